@@ -1,0 +1,58 @@
+"""Formulas derived from other formulas: gradients, and bounds over a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, cast, node, walk
+from compile_attn._ir.ops import OPS, Bounds
+
+
+def backpropagate(seeds: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
+    """From the cotangents of some roots, those of all subexpressions that one reaches."""
+    cotangents = dict(seeds)
+    for x in reversed(walk(*seeds)):
+        if x not in cotangents or x.op in LOADS:
+            continue
+        parts: tuple[Expr | None, ...] = ()
+        if x.op in ("cast", "narrow"):
+            parts = (cast(cotangents[x], x.args[0].dtype),)
+        elif x.args and (derivative := OPS[x.op].derivative):
+            parts = derivative(cotangents[x], x, *x.args)
+        for arg, part in zip(x.args, parts, strict=False):
+            if part is not None and arg.dtype.is_floating_point:
+                cotangents[arg] = cotangents[arg] + part if arg in cotangents else part
+    return cotangents
+
+
+def is_dense(x: Expr) -> bool:
+    """Whether `x` varies with both the query and the key."""
+    return {"i", "j"} <= x.indices
+
+
+def throughout_tile(condition: Expr) -> Expr:
+    """A condition that implies that `condition` holds for every pair of a tile.
+
+    What varies along one side is reduced exactly, and the results are combined as intervals. The
+    cost follows the area of the tile only where a dense tensor or an unbounded operator forces it.
+    """
+    bounds: dict[Expr, Bounds] = {}
+    for x in walk(condition):
+        rule = OPS[x.op].bounds if x.op in OPS else None
+        if not x.indices & {"i", "j"}:
+            bounds[x] = Bounds(x, x)
+        elif rule and is_dense(x) and _suits_intervals(x):
+            bounds[x] = rule(*(bounds[arg] for arg in x.args))
+        else:
+            bounds[x] = Bounds(node("tile_min", x.dtype, [x]), node("tile_max", x.dtype, [x]))
+    return bounds[condition].low
+
+
+def _suits_intervals(x: Expr) -> bool:
+    if x.op not in COMPARISONS:
+        return not x.dtype.is_floating_point
+    # A NaN has no place in an interval, and a dense tensor has to be read in full anyway.
+    reads_dense = any(part.op in LOADS and is_dense(part) for part in walk(x))
+    return x.args[0].dtype == torch.int64 and not reads_dense

@@ -1,0 +1,96 @@
+"""A Spec together with the tensors of one call, and the tensors that the call returns."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.expr import compute_dtype
+from compile_attn._ir.plan import PlanShape
+from compile_attn._ir.spec import PlanSpec, Spec
+
+
+class Outputs(NamedTuple):
+    out: Tensor  # [batch, heads, queries, value width]
+    # Both [batch, heads, queries]. Next to finfo.min, their log-sum-exp would lose the sum.
+    row_max: Tensor
+    row_sum: Tensor  # Of exp(score - row_max), the sink included.
+
+
+class Cotangents(NamedTuple):
+    """What the backward pass needs besides the inputs. All but the first are one number a row."""
+
+    d_out: Tensor
+    row_max: Tensor  # Zero on empty rows,
+    log2_sum: Tensor  # and so is this.
+    delta: Tensor  # d_score = probability * (d_probability - delta)
+
+
+class InputGradients(NamedTuple):
+    """Each is None, or absent, where nobody asked for it."""
+
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    reads: dict[int, Tensor]  # By slot.
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    spec: Spec
+    q: Tensor  # [batch, heads, queries, width]
+    k: Tensor  # [batch, heads / group, keys, width]
+    v: Tensor  # [batch, heads / group, keys, value width]
+    sink: Tensor | None  # Broadcasts to [batch, heads, queries, 1].
+    plan: Tensor | None
+    captured: Sequence[Tensor]
+    sizes: Sequence[int]
+
+    @classmethod
+    def unpack(cls, spec: Spec, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Call:
+        """`tensors` are in the order of the fields, less those that the Spec does not have."""
+        q, k, v, *rest = tensors
+        sink = rest.pop(0) if spec.has_sink else None
+        plan = rest.pop(0) if spec.plan else None
+        return cls(spec, q, k, v, sink, plan, rest, sizes)
+
+    @property
+    def first_captured(self) -> int:
+        """Where the captured tensors start in the operator's list."""
+        return 3 + (self.sink is not None) + (self.plan is not None)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.spec.score.dtype, compute_dtype(self.v.dtype))
+
+    def new_outputs(self) -> Outputs:
+        batch, heads, queries, _ = self.q.shape
+        width = self.v.shape[-1]
+        inner = (width, heads * width) if self.spec.heads_last else (queries * width, width)
+        shape, strides = (batch, heads, queries, width), (heads * queries * width, *inner, 1)
+        row_max = self.q.new_empty(shape[:3], dtype=self.compute_dtype)
+        return Outputs(self.v.new_empty_strided(shape, strides), row_max, torch.empty_like(row_max))
+
+    def new_gradients(self, wanted: Collection[int]) -> InputGradients:
+        """Room for the gradients of the tensors at these places in the operator's list."""
+        operands = enumerate((self.q, self.k, self.v))
+        q, k, v = (torch.empty_like(x) if n in wanted else None for n, x in operands)
+        slots = [n - self.first_captured for n in wanted if n >= self.first_captured]
+        reads = {n: self.captured[n].new_empty(self.captured[n].shape) for n in slots}
+        return InputGradients(q, k, v, reads)
+
+
+@dataclass(frozen=True, slots=True)
+class PlanCall:
+    spec: PlanSpec
+    shape: PlanShape
+    device: torch.device
+    captured: Sequence[Tensor]
+    sizes: Sequence[int]
+
+    def new_plan(self) -> Tensor:
+        return torch.empty(self.shape.numel, dtype=torch.int32, device=self.device)

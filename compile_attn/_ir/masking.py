@@ -1,0 +1,140 @@
+"""Finds the masks in a score: where a pair gets no weight, and where no mask has any effect."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, apply, const, where, with_args
+
+# A score this low is a mask. Next to a score above FAINT_ROW its weight is exactly zero.
+MASKED = -1e3
+# A finite mask is a value: rows whose largest score is no higher than this visit hidden pairs too.
+FAINT_ROW = MASKED / 2
+# An added mask hides a pair only if no plausible score could lift it again.
+_OVERWHELMING = -1e30
+_OVERWHELMING_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
+
+
+@dataclass(frozen=True)
+class Masking:
+    bare: Expr  # The score, with its masks removed.
+    clear: Expr = TRUE  # Where `bare` may stand for the score.
+    hidden: Expr = FALSE  # Where the score is at most MASKED, whatever the product.
+    finite: bool = False  # Whether a hidden score may be above -inf.
+
+
+@dataclass(frozen=True)
+class _Level:
+    """How low a subexpression must be for the whole score to be hidden."""
+
+    alone: float = MASKED
+    added: float = _OVERWHELMING
+
+
+def find_masks(score: Expr) -> Masking:
+    return _MaskFinder().visit(score, _Level())
+
+
+def may_be_mask(term: Expr) -> bool:
+    """Whether adding `term` to a score may mask it."""
+    return _MaskFinder().visit_term(term, _Level()).clear is not TRUE
+
+
+def _is_scored(x: Expr) -> bool:
+    return "product" in x.ops
+
+
+def _is_opaque_mask(x: Expr) -> bool:
+    """A tensor that is not learned, or anything times a huge number: only its values can tell."""
+    if x.op in ("cast", "narrow", "neg", "detach"):
+        return _is_opaque_mask(x.args[0])
+    if x.op == "mul":
+        return x.args[1].op == "const" and abs(x.args[1].value) >= -MASKED
+    return x.op in LOADS and not x.value.learned and x.dtype.is_floating_point
+
+
+class _MaskFinder:
+    def __init__(self) -> None:
+        self._found: dict[tuple[Expr, _Level], Masking] = {}
+
+    def visit(self, x: Expr, level: _Level) -> Masking:
+        if (x, level) not in self._found:
+            self._found[x, level] = self._analyse(x, level)
+        return self._found[x, level]
+
+    def visit_term(self, x: Expr, level: _Level) -> Masking:
+        """`x` is one term of a sum."""
+        level = replace(level, alone=min(level.alone, level.added))
+        if _is_scored(x) or not x.indices or not _is_opaque_mask(x):
+            return self.visit(x, level)
+        if {"i", "j"} <= x.indices:  # Worth not reading where it is zero.
+            return Masking(const(0, x.dtype), apply("eq", x, 0), x <= level.alone, finite=True)
+        return Masking(x, x > MASKED, x <= level.alone, finite=True)
+
+    def _analyse(self, x: Expr, level: _Level) -> Masking:
+        if not x.dtype.is_floating_point:
+            return Masking(x)
+        match x.op, x.args:
+            case "const", _ if x.value <= MASKED:
+                hides = x.value <= level.alone
+                return Masking(x, FALSE, const(hides, torch.bool), hides and x.value > -math.inf)
+            case "where", (condition, _, _) if not _is_scored(condition):
+                return self._choice(x, level)
+            case "add", (a, b):
+                return self._sum(a, b, level)
+            case "sub", (a, b):
+                found = self._sum(a, -b, level)
+                return Masking(x) if found.clear is TRUE else found
+            case "mul" | "div", (a, scale) if scale.op == "const" and 0 < scale.value < math.inf:
+                gain = scale.value if x.op == "mul" else 1 / scale.value
+                return self._through(x, replace(level, alone=level.alone / gain))
+            case "maximum" | "clamp_min", (_, low) if low.op == "const" and low.value <= level.alone:
+                return replace(self._through(x, level), finite=True)
+            case "narrow", (a,):
+                if x.value == torch.float16:
+                    level = _Level(max(level.alone, _OVERWHELMING_IN_FLOAT16), _OVERWHELMING_IN_FLOAT16)
+                found = self.visit(a, level)
+                # A score is rounded only for the sake of its mask.
+                unrounded = _is_scored(a) and found.clear is not TRUE
+                return found if unrounded else self._through(x, level)
+            case "cast" | "detach" | "clamp_max" | "minimum" | "log_sigmoid", _:
+                return self._through(x, level)
+        return Masking(x)
+
+    def _through(self, x: Expr, level: _Level) -> Masking:
+        """`x` is low wherever its first argument is."""
+        found = self.visit(x.args[0], level)
+        return replace(found, bare=with_args(x, found.bare, *x.args[1:]))
+
+    def _sum(self, a: Expr, b: Expr, level: _Level) -> Masking:
+        first, second = self.visit_term(a, level), self.visit_term(b, level)
+        return Masking(
+            first.bare + second.bare,
+            first.clear & second.clear,
+            first.hidden | second.hidden,
+            first.finite or second.finite,
+        )
+
+    def _choice(self, x: Expr, level: _Level) -> Masking:
+        def branch(value: Expr) -> Masking:
+            if _is_scored(x) and not _is_scored(value) and value.op != "const":  # A run-time fill.
+                return Masking(value, FALSE, value <= level.alone, finite=True)
+            return self.visit(value, level)
+
+        condition, chosen, other = x.args[0], branch(x.args[1]), branch(x.args[2])
+        if other.clear is FALSE:
+            bare, clear = chosen.bare, condition & chosen.clear
+        elif chosen.clear is FALSE:
+            bare, clear = other.bare, ~condition & other.clear
+        else:
+            bare, clear = where(condition, chosen.bare, other.bare), chosen.clear & other.clear
+        if chosen.hidden is TRUE:
+            hidden = condition | other.hidden
+        elif other.hidden is TRUE:
+            hidden = ~condition | chosen.hidden
+        else:
+            hidden = where(condition, chosen.hidden, other.hidden)
+        return Masking(bare, clear, hidden, chosen.finite or other.finite)

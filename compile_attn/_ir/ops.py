@@ -1,0 +1,131 @@
+"""The operators of the expression language, each defined once.
+
+An entry gives the printed form, the value on tensors, the derivative and the bounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.expr import Expr, apply, where
+
+
+class Bounds(NamedTuple):
+    """The least and greatest value. Of a condition: whether it always holds, and whether it may."""
+
+    low: Expr
+    high: Expr
+
+
+@dataclass(frozen=True)
+class Op:
+    form: str  # As Python source, with the arguments in braces.
+    value: Callable[..., Tensor]
+    # (cotangent, result, *arguments) -> the cotangent of each argument. None: nothing flows back.
+    derivative: Callable[..., tuple[Expr | None, ...]] | None = None
+    # For integers and conditions: (*bounds of the arguments) -> bounds of the result.
+    bounds: Callable[..., Bounds] | None = None
+
+
+def _rising(op: str) -> Callable[..., Bounds]:
+    return lambda *args: Bounds(*(apply(op, *ends) for ends in zip(*args, strict=True)))
+
+
+def _spanning(*candidates: Expr) -> Bounds:
+    def pick(op: str) -> Expr:
+        return reduce(lambda a, b: apply(op, a, b), candidates)
+
+    return Bounds(pick("minimum"), pick("maximum"))
+
+
+def _abs_bounds(x: Bounds) -> Bounds:
+    least = apply("maximum", apply("maximum", x.low, -x.high), 0)
+    return Bounds(least, apply("maximum", -x.low, x.high))
+
+
+def _eq_bounds(a: Bounds, b: Bounds) -> Bounds:
+    return Bounds((a.high <= b.low) & (b.high <= a.low), (a.low <= b.high) & (b.low <= a.high))
+
+
+def _share_ties(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """PyTorch splits the gradient of a maximum or minimum evenly between equal arguments."""
+    shared = where(apply("eq", a, b), g * 0.5, g)
+    return where(apply("eq", a, y), shared, 0), where(apply("eq", b, y), shared, 0)
+
+
+def _mix(a: Tensor, b: Tensor) -> Tensor:
+    """A 31-bit hash of two integers, with the multipliers of MurmurHash3."""
+    x = (a ^ b) & 0xFFFFFFFF
+    x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    return ((x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF) >> 1
+
+
+OPS: dict[str, Op] = {
+    "add": Op("{} + {}", torch.add, lambda g, y, a, b: (g, g), _rising("add")),
+    "sub": Op(
+        "{} - {}",
+        torch.sub,
+        lambda g, y, a, b: (g, -g),
+        lambda a, b: Bounds(a.low - b.high, a.high - b.low),
+    ),
+    "mul": Op(
+        "{} * {}",
+        torch.mul,
+        lambda g, y, a, b: (g * b, g * a),
+        lambda a, b: _spanning(*(x * y for x in a for y in b)),
+    ),
+    "div": Op("{} / {}", torch.div, lambda g, y, a, b: (g / b, -g * (y / b))),
+    "neg": Op("-{}", torch.neg, lambda g, y, x: (-g,), lambda x: Bounds(-x.high, -x.low)),
+    "abs": Op(
+        "absolute({})",
+        torch.abs,
+        lambda g, y, x: (where(x < 0, -g, where(x > 0, g, 0)),),
+        _abs_bounds,
+    ),
+    "maximum": Op("maximum({}, {})", torch.maximum, _share_ties, _rising("maximum")),
+    "minimum": Op("minimum({}, {})", torch.minimum, _share_ties, _rising("minimum")),
+    "clamp_min": Op(
+        "maximum({}, {})",
+        torch.maximum,
+        lambda g, y, x, low: (where(x >= low, g, 0), where(x < low, g, 0)),
+        _rising("maximum"),
+    ),
+    "clamp_max": Op(
+        "minimum({}, {})",
+        torch.minimum,
+        lambda g, y, x, high: (where(x <= high, g, 0), where(x > high, g, 0)),
+        _rising("minimum"),
+    ),
+    "exp": Op("exp({})", torch.exp, lambda g, y, x: (g * y,)),
+    "log": Op("log({})", torch.log, lambda g, y, x: (g / x,)),
+    "sqrt": Op("sqrt({})", torch.sqrt, lambda g, y, x: (g / (y * 2),)),
+    "tanh": Op("tanh({})", torch.tanh, lambda g, y, x: (g * (1 - y * y),)),
+    "sigmoid": Op("sigmoid({})", torch.sigmoid, lambda g, y, x: (g * (1 - y) * y,)),
+    "log_sigmoid": Op(
+        "log_sigmoid({})",
+        torch.nn.functional.logsigmoid,
+        lambda g, y, x: (g * apply("sigmoid", -x),),
+    ),
+    "detach": Op("{}", lambda x: x),
+    "where": Op(
+        "where({}, {}, {})",
+        torch.where,
+        lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
+        lambda c, a, b: _spanning(*a, *b),
+    ),
+    "floor_div": Op("floor_div({}, {})", torch.floor_divide),
+    "remainder": Op("remainder({}, {})", torch.remainder),
+    "mix": Op("mix({}, {})", _mix),
+    "lt": Op("{} < {}", torch.lt, bounds=lambda a, b: Bounds(a.high < b.low, a.low < b.high)),
+    "le": Op("{} <= {}", torch.le, bounds=lambda a, b: Bounds(a.high <= b.low, a.low <= b.high)),
+    "eq": Op("{} == {}", torch.eq, bounds=_eq_bounds),
+    "and": Op("{} & {}", torch.logical_and, bounds=_rising("and")),
+    "or": Op("{} | {}", torch.logical_or, bounds=_rising("or")),
+    "not": Op("{} == 0", torch.logical_not, bounds=lambda x: Bounds(~x.high, ~x.low)),
+}

@@ -1,0 +1,76 @@
+"""Specs as text. A call carries its whole Spec, since compiled graphs outlive the process."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from compile_attn._ir.expr import LOADS, Expr, const, node, walk
+from compile_attn._ir.ops import OPS
+from compile_attn._ir.spec import AXES, PlanSpec, Slot, Spec
+
+VERSION = 1
+
+_DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if type(x) is torch.dtype}
+
+
+def dumps(spec: Spec | PlanSpec) -> str:
+    fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    formulas = {name: x for name, x in fields.items() if isinstance(x, Expr)}
+    numbers = {x: n for n, x in enumerate(walk(*formulas.values()))}
+    document = {
+        "version": VERSION,
+        "nodes": [[x.op, x.dtype, x.value, *(numbers[arg] for arg in x.args)] for x in numbers],
+        "formulas": {name: numbers[x] for name, x in formulas.items()},
+        "flags": {name: x for name, x in fields.items() if name not in formulas},
+    }
+    return json.dumps(document, separators=(",", ":"), default=_dtype_name)
+
+
+@lru_cache(maxsize=1024)
+def load_spec(text: str) -> Spec:
+    return Spec(**_fields(text))
+
+
+@lru_cache(maxsize=1024)
+def load_plan_spec(text: str) -> PlanSpec:
+    return PlanSpec(**_fields(text))
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _fields(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+        if (version := document["version"]) != VERSION:
+            raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+        nodes: list[Expr] = []
+        for op, dtype, value, *args in document["nodes"]:
+            nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[n] for n in args]))
+        formulas = {name: nodes[n] for name, n in document["formulas"].items()}
+        return formulas | {name: bool(flag) for name, flag in document["flags"].items()}
+    except (ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"compile_attn cannot read this attention spec: {error}") from error
+
+
+def _parse(op: str, dtype: torch.dtype, value: Any, args: list[Expr]) -> Expr:
+    """Kernel source is printed from the result, so no text passes through unchecked."""
+    if op == "const":
+        return const(value, dtype)
+    if op in LOADS:
+        return node(op, dtype, args, Slot(int(value[0]), bool(value[1])))
+    if op == "size":
+        return node(op, dtype, value=int(value))
+    if op == "index" and value in AXES:
+        return node(op, dtype, value=value)
+    if op == "narrow":
+        return node(op, dtype, args, _DTYPES[value])
+    if op in OPS or op in ("cast", "product"):
+        return node(op, dtype, args)
+    raise ValueError(f"unknown operator {op!r} with value {value!r}")

@@ -1,0 +1,98 @@
+"""The Spec: all that one attention site means, with no tensor and no length in it.
+
+    out[b, h, i] = sum over j of softmax_j(score) * weight * v[b, h // group, j]
+
+The formulas are over these leaves:
+
+    product          the dot product of q[b, h, i] and k[b, h // group, j]
+    index            b, h, i or j
+    size             a run-time integer
+    read             a captured tensor that broadcasts to [batch, heads, queries, keys]
+    gather           a captured tensor of any shape, at indices that are in range; no gradient
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from compile_attn._ir.calculus import backpropagate, throughout_tile
+from compile_attn._ir.expr import FALSE, TRUE, Expr, node, walk
+from compile_attn._ir.masking import Masking, find_masks
+
+AXES = ("b", "h", "i", "j")
+
+
+class Slot(NamedTuple):
+    """Which captured tensor a `read` or `gather` refers to."""
+
+    number: int
+    learned: bool = False
+
+
+@dataclass(frozen=True)
+class PlanSpec:
+    """The two conditions by which a tile plan sorts tiles."""
+
+    hidden: Expr
+    clear: Expr
+
+    @cached_property
+    def indices(self) -> frozenset[str]:
+        return self.hidden.indices | self.clear.indices
+
+    @cached_property
+    def tile_tests(self) -> tuple[Expr, Expr]:
+        """Whether a whole tile is hidden, and whether it is clear."""
+        return throughout_tile(self.hidden), throughout_tile(self.clear)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Formulas over the leaves of a Spec, `d_score` and `d_weight`."""
+
+    product: Expr | None
+    reads: dict[int, Expr]  # By slot. Not yet summed over the axes that a read broadcasts along.
+
+
+@dataclass(frozen=True)
+class Spec:
+    score: Expr
+    weight: Expr  # A factor after the softmax, such as dropout. It does not use the product.
+    has_sink: bool = False  # One more logit joins each row's softmax, and has no value.
+    empty_rows_are_zero: bool = False  # Else a row of -inf gives NaN.
+    heads_last: bool = False  # The result lies in memory as [batch, queries, heads, width].
+
+    @cached_property
+    def masking(self) -> Masking:
+        return find_masks(self.score)
+
+    @cached_property
+    def plan(self) -> PlanSpec | None:
+        """None where a plan would tell nothing."""
+        if self.masking.hidden is FALSE and self.masking.clear is TRUE:
+            return None
+        return PlanSpec(self.masking.hidden, self.masking.clear)
+
+    @cached_property
+    def learned_reads(self) -> dict[int, Expr]:
+        """The `read` leaves that a gradient reaches, by slot."""
+        reached = self.gradients.reads
+        leaves = walk(self.score, self.weight)
+        return {x.value.number: x for x in leaves if x.op == "read" and x.value.number in reached}
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        return self._differentiate(self.score)
+
+    @cached_property
+    def bare_gradients(self) -> Gradients:
+        return self._differentiate(self.masking.bare)
+
+    def _differentiate(self, score: Expr) -> Gradients:
+        seeds = {score: node("d_score", score.dtype), self.weight: node("d_weight", self.weight.dtype)}
+        reached = backpropagate(seeds)
+        product = next((g for x, g in reached.items() if x.op == "product"), None)
+        reads = {x.value.number: g for x, g in reached.items() if x.op == "read" and x.value.learned}
+        return Gradients(product, reads)

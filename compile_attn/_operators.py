@@ -1,0 +1,135 @@
+"""The `torch.library` operators that stand in a graph for fused attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_attn import lowerings
+from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn._ir.plan import PlanShape
+from compile_attn._ir.serial import load_plan_spec, load_spec
+
+_SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
+_SCHEMAS = (
+    f"attention({_SITE}) -> (Tensor, Tensor, Tensor)",
+    f"attention_backward({_SITE}, Tensor[] cotangents, int[] wanted) -> Tensor[]",
+    f"tile_plan({_SITE}, SymInt[] shape, Device device) -> Tensor",
+)
+
+_library = torch.library.Library("compile_attn", "DEF")
+for _schema in _SCHEMAS:
+    # Inductor then passes views as they are, and lays out the rest as eager would.
+    _library.define(_schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+
+
+def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> Outputs:
+    call = Call.unpack(load_spec(spec), tensors, sizes)
+    outputs = call.new_outputs()
+    lowerings.choose(backend, call).forward(call, outputs)
+    return outputs
+
+
+def _attention_fake(
+    spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
+) -> tuple[Tensor, ...]:
+    return tuple(Call.unpack(load_spec(spec), tensors, sizes).new_outputs())
+
+
+def _listed(gradients: InputGradients) -> list[Tensor]:
+    return [x for x in (*gradients[:3], *gradients.reads.values()) if x is not None]
+
+
+def _attention_backward(
+    spec: str,
+    backend: str,
+    tensors: list[Tensor],
+    sizes: list[int],
+    cotangents: list[Tensor],
+    wanted: list[int],
+) -> list[Tensor]:
+    call = Call.unpack(load_spec(spec), tensors, sizes)
+    gradients = call.new_gradients(wanted)
+    lowerings.choose(backend, call).backward(call, Cotangents(*cotangents), gradients)
+    return _listed(gradients)
+
+
+def _attention_backward_fake(
+    spec: str,
+    backend: str,
+    tensors: list[Tensor],
+    sizes: list[int],
+    cotangents: list[Tensor],
+    wanted: list[int],
+) -> list[Tensor]:
+    return _listed(Call.unpack(load_spec(spec), tensors, sizes).new_gradients(wanted))
+
+
+def _tile_plan(
+    spec: str,
+    backend: str,
+    tensors: list[Tensor],
+    sizes: list[int],
+    shape: list[int],
+    device: torch.device,
+) -> Tensor:
+    call = PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes)
+    plan = call.new_plan()
+    lowerings.choose(backend, call).plan(call, plan)
+    return plan
+
+
+def _tile_plan_fake(
+    spec: str,
+    backend: str,
+    tensors: list[Tensor],
+    sizes: list[int],
+    shape: list[int],
+    device: torch.device,
+) -> Tensor:
+    return PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes).new_plan()
+
+
+def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.spec, ctx.backend, tensors, ctx.sizes = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*output, *tensors)
+
+
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor, d_sum: Tensor) -> tuple[Any, ...]:
+    """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
+    out, row_max, row_sum, *tensors = ctx.saved_tensors
+    call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
+    delta = (d_out.to(row_sum.dtype) * out).sum(-1) - d_sum * row_sum
+    empty = row_sum == 0
+    row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
+
+    reached = [0, 1, 2] if call.spec.gradients.product else [2]
+    reached += sorted(call.first_captured + slot for slot in call.spec.learned_reads)
+    wanted = [n for n in reached if ctx.needs_input_grad[2][n]]
+    cotangents = list(Cotangents(d_out, row_max, row_sum.log2(), delta))
+    found = torch.ops.compile_attn.attention_backward(
+        ctx.spec, ctx.backend, tensors, ctx.sizes, cotangents, wanted
+    )
+    gradients = dict(zip(wanted, found, strict=True))
+    if call.sink is not None and ctx.needs_input_grad[2][3]:
+        share = (call.sink - row_max[..., None]).exp() / row_sum[..., None]
+        gradients[3] = (-share * delta[..., None]).sum_to_size(call.sink.shape).to(call.sink.dtype)
+    # An empty list counts as a list of tensors, and wants a list of gradients.
+    return None, None, [gradients.get(n) for n in range(len(tensors))], None if ctx.sizes else []
+
+
+for _name, _real, _fake in (
+    ("attention", _attention, _attention_fake),
+    ("attention_backward", _attention_backward, _attention_backward_fake),
+    ("tile_plan", _tile_plan, _tile_plan_fake),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
+
+torch.library.register_autograd(
+    "compile_attn::attention", _differentiate, setup_context=_save_for_backward, lib=_library
+)

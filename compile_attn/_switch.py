@@ -1,0 +1,84 @@
+"""The hook into `torch.compile`: the global switch, and the Dynamo back end."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from compile_attn import _torch, lowerings
+from compile_attn._fuse import fuse_attention
+from compile_attn._stock_patterns import WithoutStockPatterns
+
+_lock = threading.Lock()
+_backend: str | None = None  # None while disabled.
+_is_hooked = False
+_run_inductor = _torch.InductorBackend.__call__
+
+
+def enable(backend: str = "auto") -> None:
+    """Fuse attention in everything that `torch.compile` builds with its default back end.
+
+    This reaches all threads. Functions that were already compiled are compiled again.
+
+    Args:
+        backend: What runs a fused site. "auto" picks by the device of the tensors. "triton" is
+            our generated kernels, which on a CPU run in Triton's interpreter; it warns when it has
+            to fall back. "tiled" is plain PyTorch, in memory that is linear in the length.
+    """
+    if backend not in lowerings.BACKENDS:
+        choices = ", ".join(map(repr, lowerings.BACKENDS))
+        raise ValueError(f"compile_attn has no backend {backend!r}; the choices are {choices}")
+    if backend == "triton" and not lowerings.has_triton():
+        raise ImportError("compile_attn's backend 'triton' needs Triton: pip install triton")
+    _switch(backend)
+
+
+def disable() -> None:
+    """Undo `enable`. Functions that were already compiled are compiled again, without us."""
+    _switch(None)
+
+
+def _switch(backend: str | None) -> None:
+    global _backend, _is_hooked, _run_inductor
+    with _lock:
+        if backend == _backend:
+            return
+        inductor = _torch.InductorBackend
+        if not _is_hooked:
+            _run_inductor, inductor.__call__, _is_hooked = inductor.__call__, _hook, True
+        elif backend is None and inductor.__call__ is _hook:  # Else someone has wrapped it since.
+            inductor.__call__, _is_hooked = _run_inductor, False
+        _backend = backend
+        _torch.reset_compiled_code()
+
+
+def _hook(inductor: Any, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    if _backend is None:
+        return _run_inductor(inductor, graph, inputs, **options)
+    return _compile(_backend, inductor, graph, inputs, **options)
+
+
+def _compile(
+    backend: str, inductor: Any, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
+) -> Any:
+    # Inductor's caches see the rewritten graph, so no setting of ours can find a stale entry.
+    fuse_attention(graph, backend)
+    inductor = _torch.with_joint_pass(inductor, WithoutStockPatterns)
+    run = _run_inductor if _is_hooked else _torch.InductorBackend.__call__
+    return run(inductor, graph, inputs, **options)
+
+
+def dynamo_backend(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Any:
+    """`torch.compile(model, backend="compile_attn")`: the same rewrite, with no global state."""
+    return _compile("auto", _torch.InductorBackend(mode, options, None), graph, inputs)
+
+
+_torch.register_backend("compile_attn", dynamo_backend)

@@ -1,0 +1,207 @@
+"""Every private PyTorch name that we rely on, so that a new release is met in one place."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._ops import HigherOrderOperator, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["CustomGraphPass", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map"]
+
+Operator: TypeAlias = torch._ops.OpOverload
+Compiler = Callable[..., Any]
+
+# The hook into torch.compile
+
+InductorBackend: Any = torch._TorchCompileInductorWrapper
+reset_compiled_code = torch._dynamo.reset
+
+
+def register_backend(name: str, compiler: Compiler) -> None:
+    from torch._dynamo.backends.registry import _COMPILER_FNS
+
+    if name not in _COMPILER_FNS:
+        torch._dynamo.register_backend(compiler, name=name)
+
+
+def with_joint_pass(backend: Any, wrap: Callable[[Sequence[Any]], CustomGraphPass]) -> Any:
+    """A copy of an Inductor back end, with its passes over the joint graph replaced by one."""
+    from torch._inductor import config
+
+    given = backend.config.get("joint_custom_pre_pass", config.joint_custom_pre_pass)
+    passes = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    backend = copy.copy(backend)
+    backend.config = backend.config | {"joint_custom_pre_pass": wrap(passes)}
+    return backend
+
+
+def current_joint_pass() -> object:
+    from torch._inductor import config
+
+    return config.joint_custom_pre_pass
+
+
+def inductor_attention_patterns() -> Iterator[Any]:
+    """The entries, each with an `extra_check`, by which Inductor itself fuses attention."""
+    from torch._inductor.fx_passes.joint_graph import patterns
+
+    for entries in patterns.patterns.values():
+        yield from (x for x in entries if (getattr(x, "pattern_name", "") or "").startswith("_sfdp"))
+
+
+# Fake tensors and symbolic sizes
+
+
+def is_plain_fake(x: object) -> bool:
+    """Not a subclass such as DTensor, not sparse, and not wrapped by a function transform."""
+    return type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested
+
+
+def fake_mode_of(examples: Sequence[object]) -> FakeTensorMode | None:
+    return next((x.fake_mode for x in examples if isinstance(x, FakeTensor)), None)
+
+
+def known_number(x: Tensor) -> Any:
+    """The value of a one-element tensor that is a literal of the program, else None."""
+    literal = x.constant if isinstance(x, FakeTensor) else x
+    if literal is None or literal.numel() != 1:
+        return None
+    with torch.utils._python_dispatch._disable_current_modes():
+        return literal.item()
+
+
+def storage_id(x: Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+@contextmanager
+def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators as Dynamo did, and undo what they change of the thread's state."""
+    with ExitStack() as stack:
+        stack.enter_context(mode)
+        stack.enter_context(enable_python_dispatcher())
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+@contextmanager
+def restoring_modes() -> Iterator[None]:
+    """A graph may end, or fail, inside `no_grad`, `autocast` or `vmap`."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        stack.enter_context(torch._C._PreserveDispatchKeyGuard())
+        stack.callback(torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth, depth)
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        yield
+
+
+def is_under_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def symbol_of(x: Any) -> Any:
+    """The sympy expression of a symbolic number. A plain number is returned as it is."""
+    return x.node.expr if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else x
+
+
+def hint_of(size: Any) -> int | None:
+    """What a size was in the call that is being compiled. None if it depends on data."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return None if hint is None else int(hint)
+
+
+# Operators and Dynamo's graphs
+
+
+def arguments_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By name, in the order of the schema, with the defaults filled in."""
+    return {
+        a.name: args[n] if n < len(args) else kwargs.get(a.name, a.default_value)
+        for n, a in enumerate(op._schema.arguments)
+    }
+
+
+def as_call(op: Operator, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `arguments_of`."""
+    by_keyword = {a.name: arguments[a.name] for a in op._schema.arguments if a.kwarg_only}
+    return [x for name, x in arguments.items() if name not in by_keyword], by_keyword
+
+
+def written_arguments(op: Operator) -> list[str]:
+    if not op._schema.is_mutable:
+        return []
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def name_of(op: Operator) -> str:
+    """As "add_" for aten.add_.Tensor. Operators of other libraries keep their namespace."""
+    return str(op._schema.name).removeprefix("aten::")
+
+
+def is_composite(op: Operator) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return op.namespace == "aten" and op.has_kernel_for_dispatch_key(key)
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_transparent(node: fx.Node) -> bool:
+    """Whether the ATen operators that a node runs tell all that it does, its gradient included."""
+    if node.op == "call_method":
+        return node.target not in ("register_hook", "retain_grad")
+    target = node.target
+    if node.op != "call_function" or isinstance(target, HigherOrderOperator):
+        return False
+    if isinstance(target, Operator | OpOverloadPacket):
+        return str(target).startswith(("aten.", "prims."))
+    module = getattr(target, "__module__", None) or "torch"
+    is_library = module.partition(".")[0] in ("torch", "_operator", "operator", "builtins", "math")
+    return is_library and not module.startswith(("torch._dynamo", "torch.distributed"))
+
+
+def makes_new_symbols(node: fx.Node) -> bool:
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def checkpointed_body(node: fx.Node) -> fx.GraphModule | None:
+    if getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
+        return None
+    body = node.args[0]
+    assert isinstance(body, fx.Node)
+    return getattr(node.graph.owning_module, str(body.target))  # type: ignore[no-any-return]
+
+
+def takes_derivatives(node: fx.Node) -> bool:
+    """Whether the graph differentiates itself here. Our operator has no second derivative."""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    is_call = node.op.startswith("call_")
+    return is_call and name.lstrip("_") in {
+        "grad",
+        "backward",
+        "autograd_grad",
+        "grad_increment_nesting",
+        "jvp_increment_nesting",
+        "enter_dual_level",
+    }
+
+
+def safe_softmax(x: Tensor) -> Tensor:
+    """A softmax over the last axis that gives zeros for a row of -inf."""
+    return torch.ops.aten._safe_softmax(x, -1)  # type: ignore[no-any-return]

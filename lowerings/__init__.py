@@ -1,0 +1,57 @@
+"""From a Spec to a kernel. Nothing here knows of graphs.
+
+A lowering is a module with the functions of `Lowering`. The first that can run a call, runs it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import warnings
+from functools import cache
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+
+BACKENDS = ("auto", "triton", "tiled")
+
+
+class Lowering(Protocol):
+    """The functions that compute write into tensors that they are given."""
+
+    def objection(self, call: Call | PlanCall) -> str | None: ...
+
+    def plan(self, call: PlanCall, plan: Tensor) -> None: ...
+
+    def forward(self, call: Call, outputs: Outputs) -> None: ...
+
+    def backward(self, call: Call, cotangents: Cotangents, gradients: InputGradients) -> None: ...
+
+
+def serves(backend: str, device: torch.device) -> bool:
+    """Whether fusing is worth it. Where we have no kernel, `auto` keeps the vendor's own."""
+    return backend == "tiled" or device.type in ("cpu", "cuda")
+
+
+@cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def choose(backend: str, call: Call | PlanCall) -> Lowering:
+    device = call.device if isinstance(call, PlanCall) else call.q.device
+    if backend == "triton" or (backend == "auto" and device.type == "cuda"):
+        objection = _load("triton").objection(call) if has_triton() else "Triton is not installed"
+        if objection is None:
+            return _load("triton")
+        if backend == "triton":
+            warnings.warn(f"compile_attn falls back to plain PyTorch: {objection}", stacklevel=2)
+    return _load("tiled")
+
+
+@cache
+def _load(name: str) -> Lowering:
+    return cast(Lowering, importlib.import_module(f"{__name__}.{name}"))

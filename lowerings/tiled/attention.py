@@ -1,0 +1,160 @@
+"""The forward and backward pass, one strip at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.masking import FAINT_ROW
+from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
+from compile_attn.lowerings.tiled.strips import Strip, strips
+
+
+def forward(call: Call, outputs: Outputs) -> None:
+    with _in_compute_dtype(call) as call:
+        for strip in strips(call):
+            _forward_strip(call, strip, outputs)
+
+
+def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
+    def zeros(like: Tensor) -> Tensor:
+        return torch.zeros_like(like, dtype=call.compute_dtype)
+
+    q, k, v = (None if x is None else zeros(x) for x in gradients[:3])
+    sums = InputGradients(q, k, v, {slot: zeros(x) for slot, x in gradients.reads.items()})
+    with _in_compute_dtype(call) as call:
+        for strip in strips(call):
+            if _must_revisit(call, strip, cotangents.row_max[strip.window[:3]]):
+                strip = strip.with_all_keys(call.k.shape[2])
+            _backward_strip(call, strip, cotangents, sums)
+    targets, totals = ((*x[:3], *x.reads.values()) for x in (gradients, sums))
+    for target, total in zip(targets, totals, strict=True):
+        if target is not None and total is not None:
+            target.copy_(total)
+
+
+def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
+    rows = strip.window[:3]
+    scores = _score(call, strip)[0]
+    top = scores.amax(-1, keepdim=True)
+    sink = None if call.sink is None else strip.window.of(call.sink)
+    if sink is not None:
+        top = torch.maximum(top, sink)
+    if _must_revisit(call, strip, top):
+        return _forward_strip(call, strip.with_all_keys(call.k.shape[2]), outputs)
+
+    shift = top.masked_fill(top == -math.inf, 0)
+    weights = _exp_(scores.sub_(shift))
+    total = weights.sum(-1, keepdim=True)
+    if sink is not None:
+        total += (sink - shift).exp()
+    if not call.spec.weight.equals(1):
+        weights *= _evaluator(call, strip.window)(call.spec.weight)
+    divisor = total.masked_fill(total == 0, 1) if call.spec.empty_rows_are_zero else total
+    outputs.out[rows] = _matmul(weights, _keys_of(call.v, strip)) / divisor
+    outputs.row_max[rows], outputs.row_sum[rows] = top[..., 0], total[..., 0]
+
+
+def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGradients) -> None:
+    rows, spec = strip.window[:3], call.spec
+    d_out = given.d_out[rows].to(call.compute_dtype)
+    top, log2_sum, delta = (x[rows][..., None] for x in given[1:])
+    scores, runs = _score(call, strip)
+    probabilities = _exp_(scores.sub_(top).sub_(log2_sum * math.log(2)))
+    weights, d_weights = probabilities, _matmul(d_out, _keys_of(call.v, strip).mT)
+    d_factor = None
+    if not spec.weight.equals(1):
+        factor = _evaluator(call, strip.window)(spec.weight)
+        weights, d_factor = probabilities * factor, probabilities * d_weights
+        d_weights *= factor
+    if sums.v is not None:
+        _add_to_keys(sums.v, strip, weights, d_out)
+
+    d_scores = d_weights.sub_(delta).mul_(probabilities)
+    d_products = []
+    for run in runs:
+        formulas = spec.bare_gradients if run.clear else spec.gradients
+        d_score = run.evaluate.given["d_score"] = d_scores[..., run.columns]
+        if d_factor is not None:
+            run.evaluate.given["d_weight"] = d_factor[..., run.columns]
+        for slot in sums.reads.keys() & formulas.reads.keys():
+            total = run.window.of(sums.reads[slot])
+            total += run.evaluate(formulas.reads[slot]).sum_to_size(total.shape)
+        reached = formulas.product
+        d_products.append(run.evaluate(reached) if reached else torch.zeros_like(d_score))
+    d_product = _joined(d_products).to(call.compute_dtype)
+    if sums.q is not None:
+        sums.q[rows] = _matmul(d_product, _keys_of(call.k, strip))
+    if sums.k is not None:
+        _add_to_keys(sums.k, strip, d_product, call.q[rows])
+
+
+@dataclass(frozen=True)
+class _Run:
+    window: Window
+    columns: slice  # Within the strip.
+    clear: bool
+    evaluate: Evaluator
+
+
+def _score(call: Call, strip: Strip) -> tuple[Tensor, list[_Run]]:
+    """The scores of a strip, in a tensor of their own, and how each run of them came about."""
+    products = _matmul(call.q[strip.window[:3]], _keys_of(call.k, strip).mT)
+    runs, scores = [], []
+    for keys, clear in strip.runs:
+        window, first = strip.window._replace(j=keys), strip.window.j.start
+        run = _Run(window, slice(keys.start - first, keys.stop - first), clear, _evaluator(call, window))
+        product = run.evaluate.given["product"] = products[..., run.columns]
+        score = run.evaluate(call.spec.masking.bare if clear else call.spec.score)
+        scores.append(score.expand_as(product))
+        runs.append(run)
+    return torch.cat(scores, -1).to(call.compute_dtype), runs
+
+
+def _must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:
+    """Whether hidden keys were left out that some row gives weight to."""
+    skips_keys = strip.window.j != slice(0, call.k.shape[2])
+    return call.spec.masking.finite and skips_keys and bool((row_max <= FAINT_ROW).any())
+
+
+@contextmanager
+def _in_compute_dtype(call: Call) -> Iterator[Call]:
+    q, k, v = (x.to(call.compute_dtype) for x in (call.q, call.k, call.v))
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        yield replace(call, q=q, k=k, v=v)
+
+
+def _exp_(x: Tensor) -> Tensor:
+    return x.exp_()
+
+
+def _evaluator(call: Call, window: Window) -> Evaluator:
+    return Evaluator(window, call.captured, call.sizes, call.q.device)
+
+
+def _joined(runs: list[Tensor]) -> Tensor:
+    return runs[0] if len(runs) == 1 else torch.cat(runs, -1)
+
+
+def _keys_of(x: Tensor, strip: Strip) -> Tensor:
+    return x[strip.window.b, strip.key_heads, strip.window.j]
+
+
+def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
+    """The heads of a group become more rows, so that their keys need no copy."""
+    return x.reshape(x.shape[0], key_heads, -1, x.shape[-1])
+
+
+def _matmul(rows: Tensor, keys: Tensor) -> Tensor:
+    return (_by_key_head(rows, keys.shape[1]) @ keys).view(*rows.shape[:-1], -1)
+
+
+def _add_to_keys(total: Tensor, strip: Strip, weights: Tensor, rows: Tensor) -> None:
+    part = _keys_of(total, strip)
+    part += _by_key_head(weights, part.shape[1]).mT @ _by_key_head(rows, part.shape[1])

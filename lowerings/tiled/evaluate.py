@@ -1,0 +1,77 @@
+"""Evaluates formulas with PyTorch, on a rectangular part of the score matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.expr import Expr
+from compile_attn._ir.ops import OPS
+from compile_attn._ir.plan import BLOCK
+from compile_attn._ir.spec import AXES
+
+
+class Window(NamedTuple):
+    """A part of [batch, heads, queries, keys]. Each slice has a start and a stop, in range."""
+
+    b: slice
+    h: slice
+    i: slice
+    j: slice
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This part of a tensor that broadcasts to the whole."""
+        parts = zip(self, tensor.shape, strict=False)
+        return tensor[tuple(part if size > 1 else slice(None) for part, size in parts)]
+
+
+class Evaluator:
+    """Results broadcast to the shape of the window. Shared subexpressions are computed once."""
+
+    def __init__(
+        self, window: Window, captured: Sequence[Tensor], sizes: Sequence[int], device: torch.device
+    ) -> None:
+        self._window, self._captured, self._sizes, self._device = window, captured, sizes, device
+        self._values: dict[Expr, Tensor] = {}
+        self.given: dict[str, Tensor] = {}  # The product and the cotangents, by operator.
+
+    def __call__(self, x: Expr) -> Tensor:
+        if x not in self._values:
+            self._values[x] = self._compute(x)
+        return self._values[x]
+
+    def _compute(self, x: Expr) -> Tensor:
+        match x.op:
+            case "const" | "size":
+                number = x.value if x.op == "const" else self._sizes[x.value]
+                return torch.full((), number, dtype=x.dtype, device=self._device)
+            case "index":
+                part = getattr(self._window, x.value)
+                positions = torch.arange(part.start, part.stop, device=self._device)
+                return positions.view([-1 if axis == x.value else 1 for axis in AXES])
+            case "read":
+                return self._window.of(self._captured[x.value.number]).to(x.dtype)
+            case "gather":
+                return self._captured[x.value.number][tuple(map(self, x.args))].to(x.dtype)
+            case "cast":
+                return self(x.args[0]).to(x.dtype)
+            case "narrow":
+                return self(x.args[0]).to(x.value).to(x.dtype)
+            case "tile_min" | "tile_max":
+                return _reduce_tiles(self(x.args[0]), largest=x.op == "tile_max")
+            case "product" | "d_score" | "d_weight":
+                return self.given[x.op].to(x.dtype)
+        return OPS[x.op].value(*map(self, x.args))
+
+
+def _reduce_tiles(x: Tensor, largest: bool) -> Tensor:
+    """[..., rows of one tile, keys] to [..., 1, columns of tiles]."""
+    reduce = torch.amax if largest else torch.amin
+    x = reduce(x, -2, keepdim=True)
+    if x.shape[-1] == 1:
+        return x
+    filler = x[..., -1:].expand(*x.shape[:-1], -x.shape[-1] % BLOCK)
+    return reduce(torch.cat([x, filler], -1).unflatten(-1, (-1, BLOCK)), -1)

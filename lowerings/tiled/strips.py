@@ -1,0 +1,66 @@
+"""Cuts the score matrix into strips: one row of tiles, for as many heads as suit the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, product
+
+from compile_attn._ir.call import Call
+from compile_attn._ir.plan import BLOCK, FULL, HIDDEN, PlanShape
+from compile_attn.lowerings.tiled.evaluate import Window
+from compile_attn.lowerings.tiled.planning import kinds_of
+
+# Scores in one strip. A CPU wants them in its cache; an accelerator wants few launches.
+_CPU_STRIP, _ACCELERATOR_STRIP = 2**20, 2**26
+
+
+@dataclass(frozen=True)
+class Strip:
+    window: Window  # From the first tile that is not hidden to the last.
+    key_heads: slice
+    runs: tuple[tuple[slice, bool], ...]  # The keys in order, and whether each run is clear.
+
+    def with_all_keys(self, keys: int) -> Strip:
+        """The same rows, with the hidden tiles at both ends put back."""
+        before, after = slice(0, self.window.j.start), slice(self.window.j.stop, keys)
+        runs = ((before, False), *self.runs, (after, False))
+        nonempty = tuple(run for run in runs if run[0].start < run[0].stop)
+        return Strip(self.window._replace(j=slice(0, keys)), self.key_heads, nonempty)
+
+
+def strips(call: Call) -> Iterator[Strip]:
+    batch, heads, queries, _ = call.q.shape
+    key_heads, keys = call.k.shape[1:3]
+    group = heads // key_heads
+    on_cpu = call.q.device.type == "cpu"
+    budget = _CPU_STRIP if on_cpu else _ACCELERATOR_STRIP
+    lines = max(1, budget // (group * min(queries, BLOCK) * keys))
+    kinds = None
+    if call.spec.plan and call.plan is not None and on_cpu:  # Elsewhere, reading it would stall.
+        extents = zip("bh", (batch, heads), strict=True)
+        told_apart = [size if axis in call.spec.plan.indices else 1 for axis, size in extents]
+        kinds = kinds_of(call.plan, PlanShape(told_apart[0], told_apart[1], queries, keys))
+    pieces = _cut(batch, max(1, lines // key_heads)), _cut(key_heads, lines), _cut(queries, BLOCK)
+    for b, own_heads, i in product(*pieces):
+        h = slice(own_heads.start * group, own_heads.stop * group)
+        runs: tuple[tuple[slice, bool], ...] = ((slice(0, keys), False),)
+        if kinds is not None:
+            row = slice(i.start // BLOCK, i.start // BLOCK + 1)
+            tiles = Window(b, h, row, slice(None)).of(kinds).flatten(0, 2)
+            runs = _runs(tiles.amin(0).tolist(), tiles.amax(0).tolist(), keys)
+        yield Strip(Window(b, h, i, slice(runs[0][0].start, runs[-1][0].stop)), own_heads, runs)
+
+
+def _cut(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _runs(least: list[int], most: list[int], keys: int) -> tuple[tuple[slice, bool], ...]:
+    """From the least and the greatest kind of each column of tiles, over the strip's heads."""
+    visible = [n for n, kind in enumerate(least) if kind != HIDDEN] or [0]
+    runs = []
+    for clear, run in groupby(range(visible[0], visible[-1] + 1), lambda n: most[n] == FULL):
+        columns = list(run)
+        runs.append((slice(columns[0] * BLOCK, min((columns[-1] + 1) * BLOCK, keys)), clear))
+    return tuple(runs)

@@ -1,0 +1,34 @@
+"""Portable Triton kernels: fixed templates, into which the formulas of a Spec are generated."""
+
+from __future__ import annotations
+
+import torch
+
+from compile_attn._ir.call import Call, PlanCall
+from compile_attn.lowerings.triton.codegen import MAX_SIZE
+from compile_attn.lowerings.triton.passes import backward, forward, plan
+from compile_attn.lowerings.triton.targets import target_of
+from compile_attn.lowerings.triton.tiles import MAX_WIDTH
+
+__all__ = ["backward", "forward", "objection", "plan"]
+
+
+def objection(call: Call | PlanCall) -> str | None:
+    """Why these kernels cannot run the call, if they cannot."""
+    if isinstance(call, PlanCall):
+        device, lengths, operands = call.device, call.shape[2:], ()
+    else:
+        device, lengths = call.q.device, (call.q.shape[2], call.k.shape[2])
+        operands: tuple[torch.Tensor, ...] = (call.q, call.v)  # type: ignore[no-redef]
+        if call.compute_dtype == torch.float64 or call.q.dtype == torch.float64:
+            return "the Triton kernels do not compute in float64"
+        if max(call.q.shape[3], call.v.shape[3]) > MAX_WIDTH:
+            return f"the Triton kernels take head sizes up to {MAX_WIDTH}"
+    if max(map(abs, (*lengths, *call.sizes))) > MAX_SIZE:
+        return f"the Triton kernels take lengths up to {MAX_SIZE:,}"
+    target = target_of(device)
+    if target.is_too_old:
+        return "the Triton kernels need compute capability 8.0"
+    if target.is_interpreter and any(x.dtype == torch.bfloat16 for x in (*operands, *call.captured)):
+        return "Triton's interpreter has no bfloat16"
+    return None

@@ -1,0 +1,52 @@
+"""The structures that the kernels take and pass around."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+
+class Strided(NamedTuple):
+    pointer: Any
+    strides: Any
+
+
+class CallArguments(NamedTuple):
+    heads: Any
+    group: Any  # Query heads for each key head.
+    queries: Any
+    keys: Any
+    captured: Any  # A tuple of Strided.
+    sizes: Any
+    plan: Any
+
+
+class RowArguments(NamedTuple):
+    """Contiguous [batch, heads, queries]; see `Cotangents`."""
+
+    row_max: Any
+    log2_sum: Any
+    delta: Any
+
+
+class Place(NamedTuple):
+    """The indices of a tile: two scalars, and two vectors that broadcast against each other."""
+
+    b: Any
+    h: Any
+    i: Any
+    j: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """What a kernel is compiled for, besides its formulas."""
+
+    rows: tl.constexpr
+    columns: tl.constexpr
+    width: tl.constexpr  # Of a query or key.
+    value_width: tl.constexpr
+    padded_width: tl.constexpr
+    padded_value_width: tl.constexpr
+    precision: tl.constexpr  # Of a float32 dot.
+    descriptors: tl.constexpr  # Whether operands are tensor descriptors, or Strided.

@@ -1,0 +1,294 @@
+"""The backward pass. No two programs add to one number, so gradients are repeatable bit for bit.
+
+Three kernels recompute the same tiles, and differ in which way they sum:
+
+    backward_queries   along the keys      for q, and for learned tensors that ignore the key
+    backward_keys      along the queries   for k, v, and learned tensors that ignore the query
+    backward_dense     across heads        for a learned tensor that varies with both
+"""
+
+import triton
+import triton.language as tl
+
+from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels.forward import LOG2_E, has_faint_row, own_queries
+from compile_attn.lowerings.triton.kernels.functions import tile
+from compile_attn.lowerings.triton.kernels.memory import load_rows, own_tile, row_offsets, store_rows
+from compile_attn.lowerings.triton.kernels.planning import FULL, HIDDEN, PARTIAL, count_runs, run_extent, tile_kind
+
+
+@triton.jit
+def _differentiate(
+    product: tl.tensor,
+    d_weighted: tl.tensor,
+    stats: tl.tuple,
+    at: tl.tuple,
+    call: tl.tuple,
+    IS_FULL: tl.constexpr,
+    F: tl.constexpr,
+) -> tl.tuple:
+    """The weights of a tile, and what `F.gradients` makes of their cotangent."""
+    top, log2_sum, delta = stats
+    scores = F.score(product, at, call, IS_FULL) * (F.gain if IS_FULL else 1.0)
+    probability = tl.exp2(tl.fma(scores - top, LOG2_E, -log2_sum))
+    factor = F.weight(at, call, IS_FULL)
+    d_score = probability * (d_weighted * factor - delta)
+    gradients = F.gradients(product, d_score, probability * d_weighted, at, call, IS_FULL)
+    return tile(probability * factor, product, at, call, IS_FULL), gradients
+
+
+@triton.jit
+def _load_stats(rows: tl.tuple, at: tl.tuple, call: tl.tuple, IS_FULL: tl.constexpr) -> tl.tuple:
+    offsets = row_offsets(call, at.b, at.h, at.i, call.queries)
+    stats = ()
+    for n in tl.static_range(3):
+        if IS_FULL:
+            stats += (tl.load(rows[n] + offsets),)
+        else:
+            stats += (tl.load(rows[n] + offsets, at.i < call.queries, 0.0),)
+    return stats
+
+
+@triton.jit
+def _zero_sums(COUNT: tl.constexpr, LENGTH: tl.constexpr) -> tl.tuple:
+    sums = ()
+    for _ in tl.static_range(COUNT):
+        sums += (tl.zeros([LENGTH], tl.float32),)
+    return sums
+
+
+@triton.jit
+def _add_sums(sums: tl.tuple, tiles: tl.tuple) -> tl.tuple:
+    added = ()
+    for n in tl.static_range(len(sums)):
+        added += (sums[n] + tl.sum(tiles[n], 1),)
+    return added
+
+
+@triton.jit
+def _store_sums(targets: tl.tuple, sums: tl.tuple, offsets: tl.tensor, valid: tl.tensor) -> None:
+    for n in tl.static_range(len(sums)):
+        tl.store(targets[n] + offsets, sums[n], valid)
+
+
+@triton.jit
+def backward_queries(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    d_q: tl.tuple,
+    d_reads: tl.tuple,
+    faint: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Also notes in `faint` how far the faint rows of each head reach, from both of its ends."""
+    b, h, start = own_queries(call, C)
+    i = start + tl.arange(0, C.rows)
+    stats = _load_stats(rows, Place(b, h, i[:, None], i[:, None]), call, False)
+    own = (
+        load_rows(q, b, h, start, call.queries, C.rows, False, C),
+        load_rows(d_out, b, h, start, call.queries, C.rows, True, C),
+        stats,
+    )
+    acc, sums = tl.zeros([C.rows, C.padded_width], tl.float32), _zero_sums(len(d_reads), C.rows)
+
+    last_kind = tl.full((), PARTIAL, tl.int32)
+    if F.revisits:
+        if has_faint_row(stats[0].reshape(C.rows), i < call.queries):
+            last_kind += HIDDEN - PARTIAL
+            tl.atomic_max(faint + row_offsets(call, b, h, 0, 2), call.queries - start)
+            tl.atomic_max(faint + row_offsets(call, b, h, 1, 2), start + C.rows)
+    acc, sums = _along_keys(acc, sums, own, k, v, call, b, h, start, FULL, True, F, C)
+    for kind in range(PARTIAL, last_kind + 1):
+        acc, sums = _along_keys(acc, sums, own, k, v, call, b, h, start, kind, False, F, C)
+
+    store_rows(d_q, b, h, start, call.queries, C.width, acc)
+    _store_sums(d_reads, sums, row_offsets(call, b, h, i, call.queries), i < call.queries)
+
+
+@triton.jit
+def _along_keys(
+    acc: tl.tensor,
+    sums: tl.tuple,
+    own: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    call: tl.tuple,
+    b: tl.tensor,
+    h: tl.tensor,
+    start: tl.tensor,
+    kind: tl.tensor,
+    IS_FULL: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    queries, d_rows, stats = own
+    i, key_head = start + tl.arange(0, C.rows), h // call.group
+    for run in range(count_runs(call, b, h, start, kind, False, F)):
+        first, stop = run_extent(call, b, h, start, kind, run, False, F)
+        for column in range(first, stop, C.columns):
+            j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)
+            keys = load_rows(k, b, key_head, column, call.keys, C.columns, False, C)
+            values = load_rows(v, b, key_head, column, call.keys, C.columns, True, C)
+            product = tl.dot(queries, keys.T, input_precision=C.precision)
+            d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision)
+            at = Place(b, h, i[:, None], j[None, :])
+            gradients = _differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1]
+            acc = tl.dot(gradients[0].to(keys.dtype), keys, acc, input_precision=C.precision)
+            sums = _add_sums(sums, gradients[1])
+    return acc, sums
+
+
+@triton.jit
+def backward_keys(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    d_k: tl.tuple,
+    d_v: tl.tuple,
+    d_reads: tl.tuple,
+    faint: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    head, block = own_tile(tl.cdiv(call.keys, C.columns))
+    key_heads, start = call.heads // call.group, block * C.columns
+    b, key_head = head // key_heads, head % key_heads
+    j = start + tl.arange(0, C.columns)
+    own = (
+        load_rows(k, b, key_head, start, call.keys, C.columns, False, C),
+        load_rows(v, b, key_head, start, call.keys, C.columns, True, C),
+    )
+    accs = (
+        tl.zeros([C.columns, C.padded_width], tl.float32),
+        tl.zeros([C.columns, C.padded_value_width], tl.float32),
+    )
+    for member in range(call.group):
+        h = key_head * call.group + member
+        sums = _zero_sums(len(d_reads), C.columns)
+        accs, sums = _along_queries(accs, sums, own, q, d_out, rows, faint, call, b, h, start, FULL, True, F, C)
+        for kind in range(PARTIAL, (HIDDEN if F.revisits else PARTIAL) + 1):
+            accs, sums = _along_queries(accs, sums, own, q, d_out, rows, faint, call, b, h, start, kind, False, F, C)
+        _store_sums(d_reads, sums, row_offsets(call, b, h, j, call.keys), j < call.keys)
+    store_rows(d_k, b, key_head, start, call.keys, C.width, accs[0])
+    store_rows(d_v, b, key_head, start, call.keys, C.value_width, accs[1])
+
+
+@triton.jit
+def _along_queries(
+    accs: tl.tuple,
+    sums: tl.tuple,
+    own: tl.tuple,
+    q: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    faint: tl.tensor,
+    call: tl.tuple,
+    b: tl.tensor,
+    h: tl.tensor,
+    start: tl.tensor,
+    kind: tl.tensor,
+    IS_FULL: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """Tiles are transposed here: keys down, queries across."""
+    keys, values = own
+    k_acc, v_acc = accs
+    j = start + tl.arange(0, C.columns)
+    for run in range(count_runs(call, b, h, start, kind, True, F)):
+        first, stop = run_extent(call, b, h, start, kind, run, True, F)
+        if F.revisits and not IS_FULL:
+            if kind == HIDDEN:
+                first_faint = call.queries - tl.load(faint + row_offsets(call, b, h, 0, 2))
+                stop = tl.minimum(stop, tl.load(faint + row_offsets(call, b, h, 1, 2)))
+                first = tl.maximum(first, first_faint // C.rows * C.rows)
+        for row in range(first, stop, C.rows):
+            i = tl.multiple_of(row, C.rows) + tl.arange(0, C.rows)
+            at = Place(b, h, i[None, :], j[:, None])
+            queries = load_rows(q, b, h, row, call.queries, C.rows, False, C)
+            d_rows = load_rows(d_out, b, h, row, call.queries, C.rows, True, C)
+            stats = _load_stats(rows, at, call, IS_FULL)
+            if C.precision == "tf32x3" and keys.dtype == tl.float32:
+                # Its three parts must be added in the forward order, or huge scores would differ.
+                product = tl.dot(queries, keys.T, input_precision=C.precision).T
+            else:
+                product = tl.dot(keys, queries.T, input_precision=C.precision)
+            d_weighted = tl.dot(values, d_rows.T, input_precision=C.precision)
+            weights, gradients = _differentiate(product, d_weighted, stats, at, call, IS_FULL, F)
+            v_acc = tl.dot(weights.to(d_rows.dtype), d_rows, v_acc, input_precision=C.precision)
+            k_acc = tl.dot(gradients[0].to(queries.dtype), queries, k_acc, input_precision=C.precision)
+            sums = _add_sums(sums, gradients[2])
+    return (k_acc, v_acc), sums
+
+
+@triton.jit
+def backward_dense(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    d_read: tl.tuple,
+    shared_by: tl.tuple,
+    faint: tl.tensor,
+    call: tl.tuple,
+    WHICH: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """One program for each tile of the read. `shared_by` is how many batch entries and heads read it."""
+    columns = tl.cdiv(call.keys, C.columns)
+    tiles = tl.cdiv(call.queries, C.rows) * columns
+    head, number = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    own_b, own_h = head // (call.heads // shared_by[1]), head % (call.heads // shared_by[1])
+    row, column = number // columns * C.rows, number % columns * C.columns
+    i, j = row + tl.arange(0, C.rows)[:, None], column + tl.arange(0, C.columns)[None, :]
+    acc = tl.zeros([C.rows, C.columns], tl.float32)
+    for reader in range(shared_by[0] * shared_by[1]):
+        at = Place(own_b + reader // shared_by[1], own_h + reader % shared_by[1], i, j)
+        if F.has_plan:
+            kind = tile_kind(call, at.b, at.h, row, column, F)
+            is_needed = kind != HIDDEN
+            if F.revisits:
+                is_needed |= row < tl.load(faint + row_offsets(call, at.b, at.h, 1, 2))
+            if kind == FULL:
+                acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, True, F, C)[WHICH]
+            elif is_needed:
+                acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, False, F, C)[WHICH]
+        else:  # With no branch, the loads can be pipelined.
+            acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, False, F, C)[WHICH]
+    head_start = d_read.pointer + own_b.to(tl.int64) * d_read.strides[0] + own_h.to(tl.int64) * d_read.strides[1]
+    tl.store(head_start + i.to(tl.int64) * d_read.strides[2] + j, acc, (i < call.queries) & (j < call.keys))
+
+
+@triton.jit
+def _dense_tile(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    call: tl.tuple,
+    at: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    IS_FULL: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    queries = load_rows(q, at.b, at.h, row, call.queries, C.rows, False, C)
+    d_rows = load_rows(d_out, at.b, at.h, row, call.queries, C.rows, True, C)
+    keys = load_rows(k, at.b, at.h // call.group, column, call.keys, C.columns, False, C)
+    values = load_rows(v, at.b, at.h // call.group, column, call.keys, C.columns, True, C)
+    product = tl.dot(queries, keys.T, input_precision=C.precision)
+    d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision)
+    stats = _load_stats(rows, at, call, IS_FULL)
+    return _differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1][3]

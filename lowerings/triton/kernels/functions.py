@@ -1,0 +1,149 @@
+"""The names that generated formulas use. Each behaves as its PyTorch namesake."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def constant(number: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return tl.full((), number, dtype)
+
+
+@triton.jit
+def inside(at: tl.tuple, call: tl.tuple) -> tl.tensor:
+    return (at.i < call.queries) & (at.j < call.keys)
+
+
+@triton.jit
+def load_captured(
+    address: tl.tensor,
+    at: tl.tuple,
+    call: tl.tuple,
+    BY_QUERY: tl.constexpr,
+    BY_KEY: tl.constexpr,
+    FULL: tl.constexpr,
+) -> tl.tensor:
+    if FULL or not (BY_QUERY or BY_KEY):
+        x = tl.load(address)
+    elif BY_QUERY and BY_KEY:
+        x = tl.load(address, inside(at, call), 0)
+    elif BY_QUERY:
+        x = tl.load(address, at.i < call.queries, 0)
+    else:
+        x = tl.load(address, at.j < call.keys, 0)
+    return x
+
+
+@triton.jit
+def tile(
+    x: tl.tensor, like: tl.tensor, at: tl.tuple, call: tl.tuple, FULL: tl.constexpr
+) -> tl.tensor:
+    """`x` in the shape of the tile, and zero where the tile overhangs the matrix."""
+    x, _ = tl.broadcast(x.to(tl.float32), like)
+    if not FULL:
+        x = tl.where(inside(at, call), x, 0.0)
+    return x
+
+
+@triton.jit
+def tile_min(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.int1:
+        least = tl.min(tl.min(x.to(tl.int32), 0), 0) != 0
+    else:
+        least = tl.min(tl.min(x, 0), 0)
+    return least
+
+
+@triton.jit
+def tile_max(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.int1:
+        most = tl.max(tl.max(x.to(tl.int32), 0), 0) != 0
+    else:
+        most = tl.max(tl.max(x, 0), 0)
+    return most
+
+
+@triton.jit
+def where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(condition, a, b)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    return tl.log(x)
+
+
+@triton.jit
+def absolute(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = a % b  # Triton divides towards zero.
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    quotient = a // b
+    return tl.where((quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient)
+
+
+@triton.jit
+def mix(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    x = a.to(tl.uint32) ^ b.to(tl.uint32)
+    x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
+    x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return (x >> 1).to(tl.int32)
+
+
+@triton.jit
+def round_to_bfloat16(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.bfloat16, fp_downcast_rounding="rtne").to(tl.float32)
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt(x)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def log_sigmoid(x: tl.tensor) -> tl.tensor:
+    return minimum(x, 0.0) - tl.log(1 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero, where the exponential form cancels, the Taylor series takes over."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def rough_tanh(x: tl.tensor) -> tl.tensor:
+    """NVIDIA's instruction. It is good to 11 bits, which is as much as 16-bit eager keeps."""
+    return tl.inline_asm_elementwise(
+        "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+    )

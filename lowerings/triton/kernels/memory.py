@@ -1,0 +1,71 @@
+"""Which tile a program owns, and how it reads and writes rows."""
+
+import triton
+import triton.language as tl
+
+HEADS_TOGETHER = tl.constexpr(8)
+
+
+@triton.jit
+def own_tile(blocks: tl.tensor) -> tl.tuple:
+    """This program's head, counted across the batch, and its block of that head.
+
+    A few heads at a time go through their blocks side by side. Their operands then stay in the L2
+    cache, and under a causal mask the long blocks start before the short ones.
+    """
+    program, all_heads = tl.program_id(0), tl.num_programs(0) // blocks
+    first = program // (HEADS_TOGETHER * blocks) * HEADS_TOGETHER
+    together = tl.minimum(HEADS_TOGETHER, all_heads - first)
+    rest = program - first * blocks
+    return first + rest % together, rest // together
+
+
+@triton.jit
+def _addresses(
+    x: tl.tuple, b: tl.tensor, h: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    head = x.pointer + b.to(tl.int64) * x.strides[0] + h.to(tl.int64) * x.strides[1]
+    return head + rows.to(tl.int64) * x.strides[2] + columns.to(tl.int64) * x.strides[3]
+
+
+@triton.jit
+def load_rows(
+    x: tl.tuple,
+    b: tl.tensor,
+    h: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    OF_VALUES: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """x[b, h, start : start + ROWS], with zeros beyond its ends."""
+    WIDTH: tl.constexpr = C.value_width if OF_VALUES else C.width
+    PADDED: tl.constexpr = C.padded_value_width if OF_VALUES else C.padded_width
+    if C.descriptors:
+        block = x.load([b, h, start, 0]).reshape(ROWS, PADDED)
+    else:
+        rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+        block = tl.load(_addresses(x, b, h, rows, columns), (rows < length) & (columns < WIDTH), 0.0)
+    return block
+
+
+@triton.jit
+def store_rows(
+    x: tl.tuple,
+    b: tl.tensor,
+    h: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    block: tl.tensor,
+) -> None:
+    rows = start + tl.arange(0, block.shape[0])[:, None]
+    columns = tl.arange(0, block.shape[1])[None, :]
+    tl.store(_addresses(x, b, h, rows, columns), block, (rows < length) & (columns < width))
+
+
+@triton.jit
+def row_offsets(call: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Into a contiguous [batch, heads, length]."""
+    return (b.to(tl.int64) * call.heads + h) * length + i

@@ -1,0 +1,83 @@
+"""What a device can do, and how a kernel is started on it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+
+
+@dataclass(frozen=True)
+class Target:
+    vendor: str  # "nvidia", "amd" or "interpreter"
+    capability: int = 0  # NVIDIA's, as 90 for sm_90.
+
+    @property
+    def is_interpreter(self) -> bool:
+        return self.vendor == "interpreter"
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def is_too_old(self) -> bool:
+        return self.vendor == "nvidia" and self.capability < 80
+
+
+@cache
+def target_of(device: torch.device) -> Target:
+    if device.type != "cuda" or triton.knobs.runtime.interpret:
+        return Target("interpreter")
+    if torch.version.hip:
+        return Target("amd")
+    major, minor = torch.cuda.get_device_capability(device)
+    return Target("nvidia", 10 * major + minor)
+
+
+def launch(
+    kernel: Any, programs: int, device: torch.device, args: Sequence[Any], warps: int, stages: int = 1
+) -> None:
+    """The grid has one axis, because the others end at 65,535."""
+    if target_of(device).is_interpreter:
+        return _interpret(kernel, programs, args)
+    is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
+    with nullcontext() if is_current else torch.cuda.device(device):
+        # A fused `product * scale - row_max` keeps the rounding error of a huge maximum, and then
+        # overflows the exponential. The kernels ask for a fused multiply-add where it is safe.
+        kernel[(programs,)](*args, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+
+
+_interpreter_lock = threading.Lock()
+
+
+def _interpret(kernel: Any, programs: int, args: Sequence[Any]) -> None:
+    """Run on the CPU without TRITON_INTERPRET, which would have to be set before any import."""
+    import numpy
+    from triton.runtime import interpreter
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return _interpreted(function.fn).rewrite()(*args, **kwargs)
+
+    with _interpreter_lock, mock.patch.object(triton.JITFunction, "__call__", call):
+        library = interpreter._patch_lang(tl.standard.zeros.fn)  # It is written against tl.core.
+        try:
+            with numpy.errstate(all="ignore"):
+                _interpreted(kernel.fn)[(programs,)](*args)
+        finally:
+            library.restore()
+
+
+@cache
+def _interpreted(function: Any) -> Any:
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction(function)

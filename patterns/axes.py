@@ -1,0 +1,167 @@
+"""Named axes. A dimension of a tensor is a tuple of axes, and a view only regroups or splits them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from compile_attn import _torch
+from compile_attn._ir.expr import Expr, const, index, node
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.values import Size
+
+
+@dataclass(eq=False)
+class Axis:
+    size: Size
+    parts: tuple[Axis, ...] = ()  # Once a view has split it: outer, then inner.
+
+
+Axes = tuple[Axis, ...]
+
+
+def atoms(axes: Iterable[Axis]) -> Axes:
+    """The finest axes known so far."""
+    return tuple(atom for axis in axes for atom in (atoms(axis.parts) if axis.parts else [axis]))
+
+
+def extent(axes: Iterable[Axis]) -> Size:
+    return math.prod(axis.size for axis in axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """An index that counts through some axes, the last fastest, from an offset."""
+
+    axes: Axes = ()
+    offset: Size = 0
+
+    @classmethod
+    def over(cls, size: Size) -> Span:
+        """A new axis."""
+        return cls(() if same(size, 1) else (Axis(size),))
+
+    @property
+    def atoms(self) -> Axes:
+        return atoms(self.axes)
+
+    def covers(self, size: Size) -> bool:
+        return same(self.offset, 0) and agree(extent(self.axes), size)
+
+
+Position = Span | Expr  # Along one dimension. A formula is the last resort.
+At = tuple[Position, ...]
+
+
+def hint(size: Size) -> int:
+    found = _torch.hint_of(size)
+    if found is None:
+        raise Refusal(Reason.SIZE, "it depends on data")
+    return found
+
+
+def same(a: Size, b: Size) -> bool:
+    """For all inputs."""
+    return bool(statically_known_true(a == b))
+
+
+def agree(a: Size, b: Size) -> bool:
+    """For sizes that ought to be equal by construction: if sympy cannot show it, guard on it."""
+    return hint(a) == hint(b) and (same(a, b) or bool(a == b))
+
+
+def memory_order(strides: Sequence[Size]) -> list[int]:
+    """The dimensions, outermost first."""
+    return sorted(range(len(strides)), key=lambda n: -hint(strides[n]))
+
+
+def size_expr(size: Size) -> Expr:
+    symbol = _torch.symbol_of(size)
+    if isinstance(symbol, int) or symbol.is_number:
+        return const(int(symbol), torch.int64)
+    return node("size", torch.int64, value=symbol)
+
+
+def index_expr(position: Position) -> Expr:
+    if isinstance(position, Expr):
+        return position
+    offset = size_expr(position.offset)
+    return index(position.atoms) + offset if position.axes else offset
+
+
+def axes_in(*positions: Position) -> set[Axis]:
+    groups = (axes for x in positions for axes in (x.indices if isinstance(x, Expr) else [x.axes]))
+    return {atom for axes in groups for atom in atoms(axes)}
+
+
+def identify(at: At) -> Hashable:
+    return tuple(x if isinstance(x, Expr) else (x.atoms, _torch.symbol_of(x.offset)) for x in at)
+
+
+def is_whole(at: At, shape: Sequence[Size]) -> bool:
+    """Whether `at` passes over every element, and is no formula."""
+    return all(isinstance(x, Span) and x.covers(size) for x, size in zip(at, shape, strict=True))
+
+
+def broadcast(at: At, shape: Sequence[Size]) -> At:
+    """The place in an operand of `shape` that the place `at` of a broadcast result reads."""
+    own = at[len(at) - len(shape) :]
+    return tuple(Span() if same(size, 1) else x for x, size in zip(own, shape, strict=True))
+
+
+def reshape(at: At, shape: Sequence[Size], new_shape: Sequence[Size]) -> At:
+    """The same element, in row-major order, of a tensor of another shape."""
+    given = [(x, size) for x, size in zip(at, shape, strict=True) if not same(size, 1)]
+    wanted = [size for size in new_shape if not same(size, 1)]
+    found: list[Position] = []
+    while given and wanted:  # Take the shortest runs of dimensions that hold the same elements.
+        run, sizes = [given.pop(0)], [wanted.pop(0)]
+        while given or wanted:
+            have, want = math.prod(size for _, size in run), math.prod(sizes)
+            if agree(have, want):
+                break
+            if given and (hint(have) < hint(want) or not wanted):
+                run.append(given.pop(0))
+            else:
+                sizes.append(wanted.pop(0))
+        found += _regroup(run, sizes) or _unravel(run, sizes)
+    places = iter(found)
+    return tuple(Span() if same(size, 1) else next(places, Span()) for size in new_shape)
+
+
+def _regroup(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Position] | None:
+    if len(run) == len(sizes) == 1:
+        return [run[0][0]]
+    if not is_whole(*zip(*run, strict=True)):
+        return None
+    left = [atom for span, _ in run if isinstance(span, Span) for atom in span.atoms]
+    spans: list[Position] = []
+    for size in reversed(sizes[1:]):
+        taken: list[Axis] = []
+        while hint(extent(taken)) * hint(left[-1].size) <= hint(size):
+            taken.insert(0, left.pop())
+        if not agree(extent(taken), size):  # The dimension ends within the next axis.
+            axis, inner = left.pop(), size // extent(taken)
+            outer = axis.size // inner
+            if not (agree(inner * extent(taken), size) and agree(outer * inner, axis.size)):
+                return None
+            axis.parts = (Axis(outer), Axis(inner))
+            left.append(axis.parts[0])
+            taken.insert(0, axis.parts[1])
+        spans.insert(0, Span(tuple(taken)))
+    return [Span(tuple(left)), *spans]
+
+
+def _unravel(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Position]:
+    flat = const(0, torch.int64)
+    for position, size in run:
+        flat = index_expr(position) if flat.equals(0) else flat * size_expr(size) + index_expr(position)
+    places: list[Position] = []
+    for size in reversed(sizes[1:]):
+        places.insert(0, flat % size_expr(size))
+        flat = flat // size_expr(size)
+    return [flat, *places]

@@ -1,0 +1,152 @@
+"""Adds nodes to a Dynamo graph. Nothing that was there changes until `finish`.
+
+The nodes of a replaced site stay, with no users: AOTAutograd removes them once it has made their
+in-place operators pure.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from compile_attn import _torch
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.values import Step, Trace, Value
+
+aten = torch.ops.aten
+
+_SIZE_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+
+
+class Builder:
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._graph = trace, trace.module.graph
+        self.step = trace.steps[0]  # New nodes go before it.
+        self._examples: dict[fx.Node, Any] = {}
+        self._added: list[fx.Node] = []
+        self._shared: dict[Hashable, tuple[Step, fx.Node]] = {}
+        self._replacements: dict[fx.Node, fx.Node] = {}
+        self._symbols: dict[Any, tuple[Step, int | None]] = {}
+        for step in reversed(trace.steps):  # The earliest source of each symbol wins.
+            example = _torch.example_of(step.node)
+            if isinstance(example, torch.SymInt | torch.SymFloat):
+                self._symbols[_torch.symbol_of(example)] = (step, None)
+            elif step.node.op == "placeholder" and _torch.is_plain_fake(example):
+                for dim, size in enumerate(example.shape):
+                    self._symbols[_torch.symbol_of(size)] = (step, dim)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        count, replacements = len(self._added), dict(self._replacements)
+        try:
+            yield
+        except Exception:
+            while len(self._added) > count:
+                self._graph.erase_node(self._added.pop())
+            self._replacements, self._shared = replacements, {}
+            raise
+
+    def finish(self) -> None:
+        for old, new in self._replacements.items():
+            old.replace_all_uses_with(new)
+        if self._replacements:
+            self._trace.module.recompile()
+
+    def example(self, node: fx.Node) -> Any:
+        return self._examples[node] if node in self._examples else _torch.example_of(node)
+
+    def call_anew(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        args, kwargs = _torch.tree_map(self._argument, (args, kwargs))
+        examples = fx.node.map_arg((args, kwargs), self.example)
+        with _torch.fake_execution(self._trace.fake_mode), torch.no_grad():
+            example = target(*examples[0], **examples[1])
+        with self._graph.inserting_before(self.step.node):
+            node = self._graph.call_function(target, args, kwargs)
+        kept = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+        node.meta = {k: v for k, v in self.step.node.meta.items() if k in kept} | {"example_value": example}
+        self._added.append(node)
+        return node
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        """A pure call. Sites that make the same one, such as layers with one mask, share it."""
+        args, kwargs = _torch.tree_map(self._argument, (args, kwargs))
+        key = (target, repr(args), repr(kwargs))
+        return self.shared(key, lambda: self.call_anew(target, *args, **kwargs))
+
+    def shared(self, key: Hashable, make: Callable[[], fx.Node]) -> fx.Node:
+        key = (key, self.step.modes)
+        if key not in self._shared or self._shared[key][0].time > self.step.time:
+            self._shared[key] = (self.step, make())
+        return self._shared[key][1]
+
+    def tensor(self, value: Value) -> fx.Node:
+        """A node that holds `value` here, and will go on holding it."""
+        if not value.is_reachable_at(self.step):
+            raise Refusal(Reason.OVERWRITTEN)
+        if value.holder is None:
+            return self.shared(value, lambda: self._redo(value, self.tensor))
+        node = value.holder.node
+        with _torch.fake_execution(self._trace.fake_mode):  # `transpose_` changes Dynamo's example.
+            self._examples[node] = torch.empty_strided(
+                value.shape, value.strides, dtype=value.dtype, device=value.device
+            )
+        if value.is_overwritten:  # Backward would find it changed. Inductor drops a needless copy.
+            return self.shared(value, lambda: self.call_anew(aten.clone.default, node))
+        return node
+
+    def replace(self, value: Value, node: fx.Node) -> None:
+        """`node` takes the place of `value`. The rest of a composite node is redone on top of it."""
+        self.step = value.step
+        redone = {value: node}
+        later = [value]
+        for each in later:
+            later += [x for x in each.users if x.step is value.step and x not in later]
+        for each in sorted(later, key=lambda x: x.time):
+            if each is not value and each.is_live:
+                if not each.can_be_redone:
+                    raise Refusal(Reason.OVERWRITTEN)
+                redone[each] = self._redo(each, lambda x: redone.get(x) or self.tensor(x))
+            if each.holder is not None and each in redone:
+                self._replacements[each.holder.node] = redone[each]
+
+    def number(self, symbol: Any) -> fx.Node | int:
+        """A node that computes a sympy expression of sizes, or that holds a Python float."""
+        if isinstance(symbol, int | sympy.Integer):
+            return int(symbol)
+        if symbol in self._symbols and self._symbols[symbol][0].time < self.step.time:
+            step, dim = self._symbols[symbol]
+            return step.node if dim is None else self.call(aten.sym_size.int, step.node, dim)
+        combine = _SIZE_ARITHMETIC.get(type(symbol).__name__)
+        if combine is None or not symbol.is_integer:
+            raise Refusal(Reason.SIZE, f"the graph does not have {symbol}")
+        return reduce(lambda a, b: self.call(combine, a, b), map(self.number, symbol.args))
+
+    def _argument(self, x: Any) -> Any:
+        is_symbolic = isinstance(x, torch.SymInt | torch.SymFloat)
+        return self.number(_torch.symbol_of(x)) if is_symbolic else x
+
+    def _redo(self, value: Value, tensor: Callable[[Value], fx.Node]) -> fx.Node:
+        assert value.op is not None
+        arguments = _torch.tree_map(lambda x: tensor(x) if isinstance(x, Value) else x, value.arguments)
+        args, kwargs = _torch.as_call(value.op, arguments)
+        # Our own views may have other strides than those that the trace saw.
+        op = aten.reshape.default if value.name in ("view", "_unsafe_view") and "size" in arguments else value.op
+        node = self.call_anew(op, *args, **kwargs)
+        return node if value.output is None else self.call_anew(operator.getitem, node, value.output)

@@ -1,0 +1,158 @@
+"""Turns the ATen operators that run on fake tensors into pure values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from compile_attn import _torch
+from compile_attn.patterns.values import Memory, Modes, Step, Value
+
+# These take only the shape, type and device of their first argument.
+_IGNORE_CONTENTS = frozenset(
+    {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
+    | {f"new_{kind}" for kind in ("empty", "zeros", "ones", "full")}
+    | {"fill", "zero", "copy"}
+)
+_IN_PLACE_DUNDERS = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
+
+
+class Recorder(_torch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.values: list[Value] = []
+        self._clock = count()
+        # Keeping the tensors alive keeps their ids, and those of their storages, unique.
+        self._current: dict[int, tuple[Tensor, Value]] = {}
+        self._holders: dict[int, Step] = {}
+        self._memories: dict[int, Memory] = {}
+
+    def begin(self, node: fx.Node) -> None:
+        self.steps.append(Step(node, next(self._clock), Modes.current()))
+
+    def hold(self, tensor: Tensor) -> None:
+        """The current node returned `tensor`."""
+        value = self.value_of(tensor)
+        if tensor.requires_grad and not value.is_learned:  # A new leaf: its past has no gradient.
+            self._write(value.memory, None)
+            value = self.introduce(tensor, is_learned=True)
+        value.holder = self._holders.setdefault(id(tensor), self.steps[-1])
+
+    def introduce(self, tensor: Tensor, is_learned: bool) -> Value:
+        """A tensor whose origin we do not see."""
+        return self._new(tensor, next(self._clock), is_learned=is_learned)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if id(tensor) not in self._current:
+            return self.introduce(tensor, tensor.is_floating_point())
+        value = self._current[id(tensor)][1]
+        if not value.is_overwritten:
+            return value
+        for written in value.memory.writes:  # Seen through another view, or by unseen code.
+            if written is not None:
+                written.escapes = True
+        return self._new(tensor, value.memory.write_times[-1], is_learned=tensor.is_floating_point())
+
+    def expose(self, tensor: Tensor, may_be_written: bool) -> Memory:
+        """Code that we do not see reads `tensor`."""
+        value = self.value_of(tensor)
+        value.escapes = True
+        if may_be_written:
+            self._write(value.memory, None)
+            self.introduce(tensor, value.is_learned)
+        return value.memory
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim":  # A question about a tensor, such as its device.
+            return op(*args, **kwargs)
+        if _torch.is_composite(op):  # Autograd, which would have expanded it, is off.
+            with self:
+                return op.decompose(*args, **kwargs)
+        given = _torch.arguments_of(op, args, kwargs)
+        arguments = {name: self._values_in(x) for name, x in given.items()}
+        result = op(*args, **kwargs)
+        if written := _torch.written_arguments(op):
+            self._record_writes(op, arguments, {name: given[name] for name in written})
+        else:
+            results = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
+            for output, tensor in results:
+                if isinstance(tensor, Tensor):
+                    self._record(tensor, op, _torch.name_of(op), arguments, output=output)
+        return result
+
+    def _values_in(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._values_in(x) for x in argument]
+        return self.value_of(argument) if isinstance(argument, Tensor) else argument
+
+    def _record_writes(self, op: Any, arguments: dict[str, Any], written: dict[str, Any]) -> None:
+        name = _torch.name_of(op)
+        twin = _IN_PLACE_DUNDERS.get(name, name.removesuffix("_"))
+        target = written.get("self")
+        if twin != name and len(written) == 1 and isinstance(target, Tensor):
+            value = self._record(target, op, twin, arguments, in_place=True)
+            self._write(value.memory, value)
+            return
+        for value in _flat(arguments):
+            value.escapes = True
+        for tensor in _torch.tree_leaves(written):
+            if tensor is not None:
+                self._write(self.value_of(tensor).memory, None)
+
+    def _record(
+        self, tensor: Tensor, op: Any, name: str, arguments: dict[str, Any], **facts: Any
+    ) -> Value:
+        inputs = tuple(_flat(arguments))[name in _IGNORE_CONTENTS :]
+        is_literal = name in ("lift_fresh", "lift_fresh_copy")
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        value = self._new(
+            tensor,
+            next(self._clock),
+            op=op,
+            name=name,
+            arguments=arguments,
+            inputs=inputs,
+            literal=_torch.known_number(tensor) if is_literal else None,
+            is_learned=tensor.is_floating_point()
+            and name != "detach"
+            and not is_literal
+            and any(x.is_learned for x in inputs),
+            is_synthetic=is_literal or (not is_random and all(x.is_synthetic for x in inputs)),
+            **facts,
+        )
+        for source in inputs:
+            source.users.append(value)
+        return value
+
+    def _new(self, tensor: Tensor, time: int, **facts: Any) -> Value:
+        is_plain = _torch.is_plain_fake(tensor)
+        memory = self._memories.setdefault(_torch.storage_id(tensor) if is_plain else id(tensor), Memory())
+        shape, strides = (tuple(tensor.shape), tensor.stride()) if not tensor.is_nested and tensor.layout == torch.strided else ((), ())
+        value = Value(shape, strides, tensor.dtype, tensor.device, self.steps[-1], time, memory, **facts)
+        value.is_plain, value.holder = is_plain, self._holders.get(id(tensor))
+        self._current[id(tensor)] = (tensor, value)
+        self.values.append(value)
+        return value
+
+    def _write(self, memory: Memory, value: Value | None) -> None:
+        time = value.time if value else next(self._clock)
+        reached = [memory]
+        for each in reached:
+            each.writes.append(value)
+            each.write_times.append(time)
+            reached += [alias for alias in each.aliases if alias not in reached]
+
+
+def _flat(arguments: dict[str, Any]) -> Iterator[Value]:
+    for argument in arguments.values():
+        for x in argument if isinstance(argument, list) else [argument]:
+            if isinstance(x, Value):
+                yield x

@@ -1,0 +1,176 @@
+"""Operators whose result at a place depends only on their operands at that place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from compile_attn._ir.expr import Expr, apply, cast, const, narrow, node, walk, where
+from compile_attn.patterns.axes import At
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules.registry import rule
+from compile_attn.patterns.values import Value
+
+if TYPE_CHECKING:
+    from compile_attn.patterns.describe import Describer
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if exponent.op == "const" and exponent.value in (1, 2, 3, 4):
+        return reduce(Expr.__mul__, [base] * int(exponent.value))
+    if exponent.equals(0.5):
+        return apply("sqrt", base)
+    raise Refusal(Reason.UNKNOWN_STEP, "pow")
+
+
+def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
+    x = x if low is None else apply("clamp_min", x, low)
+    return x if high is None else apply("clamp_max", x, high)
+
+
+# The arguments come in the order of the schema, all in the type of the result.
+_ARITHMETIC: dict[str, Callable[..., Expr]] = {
+    "add": lambda a, b, alpha: a + b * alpha,
+    "sub": lambda a, b, alpha: a - b * alpha,
+    "rsub": lambda a, b, alpha: b - a * alpha,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / apply("sqrt", x),
+    "exp2": lambda x: apply("exp", x * math.log(2)),
+    "log2": lambda x: apply("log", x) * math.log2(math.e),
+    "log_sigmoid_forward": partial(apply, "log_sigmoid"),
+    "pow": _power,
+    "relu": lambda x: where(x <= 0, 0, x),
+    "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
+    "clamp": _clamp,
+    **{
+        name: partial(apply, name)
+        for name in (
+            *("mul", "neg", "abs", "exp", "log", "sqrt", "tanh", "sigmoid"),
+            *("maximum", "minimum", "clamp_min", "clamp_max"),
+        )
+    },
+}
+_LOGIC: dict[str, Callable[..., Expr]] = {
+    "and": Expr.__and__,
+    "or": Expr.__or__,
+    "xor": lambda a, b: (a | b) & ~(a & b),
+    "not": Expr.__invert__,
+}
+_COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "lt": Expr.__lt__,
+    "le": Expr.__le__,
+    "gt": Expr.__gt__,
+    "ge": Expr.__ge__,
+    "eq": partial(apply, "eq"),
+    "ne": lambda a, b: ~apply("eq", a, b),
+}
+
+
+@rule(*_ARITHMETIC)
+def _arithmetic(describer: Describer, value: Value, at: At) -> Expr:
+    if value.output:
+        raise Refusal(Reason.UNKNOWN_STEP, value.name)
+    # Between booleans, + is `or` and * is `and`.
+    dtype = torch.int64 if value.dtype == torch.bool else value.dtype
+    operands = [None if x is None else describer.operand(x, at, dtype) for x in value.arguments.values()]
+    return describer.stored(value, _ARITHMETIC[value.name](*operands))
+
+
+@rule("div", "floor_divide", "remainder")
+def _divide(describer: Describer, value: Value, at: At) -> Expr:
+    a, b = (describer.operand(value[name], at, value.dtype) for name in ("self", "other"))
+    rounding = value.arguments.get("rounding_mode", None if value.name == "div" else "floor")
+    if rounding is None:
+        return describer.stored(value, a / b)
+    if rounding != "floor" or value.dtype.is_floating_point:
+        raise Refusal(Reason.UNKNOWN_STEP, value.name)
+    return a % b if value.name == "remainder" else a // b
+
+
+@rule(*(f"{kind}_{name}" for kind in ("logical", "bitwise") for name in _LOGIC))
+def _logic(describer: Describer, value: Value, at: At) -> Expr:
+    kind, name = value.name.split("_")
+    if kind == "bitwise" and value.dtype != torch.bool:
+        raise Refusal(Reason.UNKNOWN_STEP, value.name)
+    operands = (_decisive(describer.operand(x, at)) for x in value.arguments.values())
+    return narrow(_LOGIC[name](*(cast(x, torch.bool) for x in operands)), value.dtype)
+
+
+@rule(*_COMPARISONS)
+def _compare(describer: Describer, value: Value, at: At) -> Expr:
+    operands = list(value.arguments.values())
+    dtype = torch.result_type(*map(_type_example, operands))
+    dtype = torch.int64 if dtype == torch.bool else dtype
+    a, b = (_decisive(narrow(describer.operand(x, at, dtype), _compared_as(dtype))) for x in operands)
+    return narrow(_COMPARISONS[value.name](a, b), value.dtype)
+
+
+@rule("where")
+def _where(describer: Describer, value: Value, at: At) -> Expr:
+    return _choose(describer, value, at, value["condition"], value["self"], value["other"])
+
+
+@rule("masked_fill")
+def _masked_fill(describer: Describer, value: Value, at: At) -> Expr:
+    return _choose(describer, value, at, value["mask"], value["value"], value["self"])
+
+
+@rule("_to_copy", "copy")
+def _convert(describer: Describer, value: Value, at: At) -> Expr:
+    source = value.arguments.get("src") or value.source
+    if source.device != value.device and not source.is_synthetic:
+        raise Refusal(Reason.UNKNOWN_STEP, "a move between devices")
+    x = describer.operand(source, at)
+    if not value.dtype.is_floating_point:
+        return narrow(_decisive(x), value.dtype)
+    return describer.stored(value, cast(x, value.dtype))
+
+
+@rule("detach")
+def _detach(describer: Describer, value: Value, at: At) -> Expr:
+    x = describer.element(value.source, at)
+    return apply("detach", x) if x.dtype.is_floating_point else x
+
+
+@rule("native_dropout")
+def _dropout(describer: Describer, value: Value, at: At) -> Expr:
+    """The kernel draws its own random numbers, one for each pair."""
+    rate, x = value["p"], describer.element(value.source, at)
+    if value.output != 0 or not describer.draws_for_each_pair(value, at):
+        raise Refusal(Reason.UNKNOWN_STEP, "dropout that is not over the pairs")
+    if value["train"] is False or rate == 0:
+        return x
+    kept = node("random", torch.int64, value=value) >= min(round(rate * 2**31), 2**31)
+    return x * where(kept, const(1 / (1 - rate) if rate < 1 else 0, x.dtype), 0)
+
+
+def _choose(describer: Describer, value: Value, at: At, condition: Value, *branches: Any) -> Expr:
+    def branch(given: Any) -> Expr:
+        x = describer.operand(given, at, value.dtype)
+        return x if isinstance(given, Value) else narrow(x, value.dtype)
+
+    return where(describer.operand(condition, at, torch.bool), *map(branch, branches))
+
+
+def _decisive(x: Expr) -> Expr:
+    """`x` decides a comparison or is cut to an integer, so its last bit must be eager's."""
+    exact = {"const", "cast", "narrow", "read", "gather", "where", "neg", "abs", "detach"}
+    exact |= {"add", "sub", "mul", "maximum", "minimum", "clamp_min", "clamp_max"}
+    if any(part.dtype.is_floating_point and part.op not in exact for part in walk(x)):
+        raise Refusal(Reason.UNKNOWN_STEP, "a decision that rounding could change")
+    return x
+
+
+def _compared_as(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.int64
+
+
+def _type_example(operand: Any) -> Any:
+    """What `torch.result_type` needs to know of an operand."""
+    if isinstance(operand, Value):
+        return torch.empty((1,) * len(operand.shape), dtype=operand.dtype, device="meta")
+    return 0.0 if isinstance(operand, float | torch.SymFloat) else 0

@@ -1,0 +1,104 @@
+"""Matrix products, and reductions along the keys. Each becomes a leaf that `weights` interprets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from compile_attn._ir.expr import Expr, cast, compute_dtype, node
+from compile_attn.patterns.axes import At, Axes, Span, extent, identify, is_whole, same
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules.registry import rule
+from compile_attn.patterns.rules.views import replaced
+from compile_attn.patterns.sources import Source
+from compile_attn.patterns.values import Value
+
+if TYPE_CHECKING:
+    from compile_attn.patterns.describe import Describer
+
+CONTRACTIONS = ("mm", "bmm", "addmm", "baddbmm")
+ROW_STATISTICS = {"sum": "row_sum", "amax": "row_max", "max": "row_max", "logsumexp": "row_lse"}
+SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    query: Source
+    key: Source
+    features: Axes
+    dtype: torch.dtype  # In which the program multiplies them.
+
+
+@dataclass(frozen=True)
+class Softmax:
+    score: Expr
+    sink: Expr | None = None  # The logit of one more column, which has no value.
+    empty_rows_are_zero: bool = False
+
+
+def factors(contraction: Value, at: At, inner: Span) -> list[tuple[Value, At]]:
+    """The two matrices of a product, each with its place."""
+    left, right = [x for x in contraction.arguments.values() if isinstance(x, Value)][-2:]
+    return [(left, (*at[:-1], inner)), (right, (*at[:-2], inner, at[-1]))]
+
+
+@rule(*CONTRACTIONS)
+def _product(describer: Describer, value: Value, at: At) -> Expr:
+    if not describer.is_scored(value) or not is_whole(at, value.shape):
+        raise Refusal(Reason.NOT_A_PRODUCT)
+    features = Span.over(factors(value, at, Span())[0][0].shape[-1])
+    sides = factors(value, at, features)
+    query, key = sorted(sides, key=lambda side: describer.varies_with_key(side[1]))
+    if describer.varies_with_key(query[1]):
+        raise Refusal(Reason.NOT_A_PRODUCT, "both factors vary with the key")
+    product = Product(describer.matrix(*query), describer.matrix(*key), features.axes, key[0].dtype)
+    x = node("product", compute_dtype(value.dtype), value=product)
+    if "alpha" not in value.arguments:
+        return x
+    x = x * describer.operand(value["alpha"], at, value.dtype)
+    beta = describer.operand(value["beta"], at, value.dtype)
+    if beta.equals(0):  # The first argument is then not read, and may hold anything.
+        return x
+    return describer.stored(value, x + describer.operand(value.source, at, value.dtype) * beta)
+
+
+@rule(*SOFTMAXES)
+def _softmax(describer: Describer, value: Value, at: At) -> Expr:
+    dim, keys = value["dim"], describer.keys
+    position, size = at[dim], value.shape[dim]
+    is_along_keys = isinstance(position, Span) and position.atoms == keys.atoms
+    if not is_along_keys or describer.varies_with_key(replaced(at, dim, Span())):
+        raise Refusal(Reason.NOT_A_SOFTMAX)
+    assert isinstance(position, Span)
+    score, sink = cast(describer.element(value.source, at), value.dtype), None
+    if value.name == "_log_softmax" and position.covers(size):
+        return score - node("row_lse", score.dtype, value=score)
+    if not position.covers(size):
+        if value.name == "_log_softmax" or not same(size, extent(keys.axes) + 1):
+            raise Refusal(Reason.NOT_A_SOFTMAX, "it covers more than the keys and one sink")
+        column = Span((), size - 1 if same(position.offset, 0) else 0)
+        sink = cast(describer.element(value.source, replaced(at, dim, column)), value.dtype)
+    return node("softmax", score.dtype, value=Softmax(score, sink, value.name == "_safe_softmax"))
+
+
+@rule(*ROW_STATISTICS)
+def _row_statistic(describer: Describer, value: Value, at: At) -> Expr:
+    dim, kind = reduced_dim(value), ROW_STATISTICS[value.name]
+    if dim is None or not describer.is_scored(value) or describer.varies_with_key(at):
+        raise Refusal(Reason.UNKNOWN_STEP, value.name)
+    keys, dtype = describer.keys, compute_dtype(value.dtype)
+    row = (*at[:dim], keys, *at[dim + bool(value["keepdim"]) :])
+    if same(value.source.shape[dim], extent(keys.axes)):
+        return node(kind, dtype, value=cast(describer.element(value.source, row), dtype))
+    if kind == "row_max":  # With the sink. It only ever cancels, so its identity is enough.
+        return node(kind, dtype, value=(value, identify(at)))
+    raise Refusal(Reason.NOT_A_SOFTMAX)
+
+
+def reduced_dim(value: Value) -> int | None:
+    """The dimension, if the value is a reduction along exactly one."""
+    dims = value.arguments.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or []
+    return dims[0] % len(value.source.shape) if len(dims) == 1 and not value.output else None

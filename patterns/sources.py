@@ -1,0 +1,36 @@
+"""The tensors that a fused call reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from compile_attn.patterns.axes import At, Axis, Span, axes_in, hint
+from compile_attn.patterns.values import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A value, and the place at which the site reads it."""
+
+    value: Value
+    at: At
+    learned: bool = False
+
+    @property
+    def axes(self) -> set[Axis]:
+        return axes_in(*self.at)
+
+    @property
+    def spans(self) -> tuple[Span, ...] | None:
+        """The places, if views alone can line the tensor up with the site's axes."""
+        spans = tuple(x for x in self.at if isinstance(x, Span))
+        each_axis_once = sum(len(span.atoms) for span in spans) == len(self.axes)
+        return spans if len(spans) == len(self.at) and each_axis_once else None
+
+    def strides(self) -> Iterator[tuple[Axis, int]]:
+        """Of each axis, in the call that is being compiled. For choices that affect only speed."""
+        for span, stride in zip(self.spans or (), map(hint, self.value.strides), strict=False):
+            for axis in reversed(span.atoms):
+                yield axis, stride
+                stride *= hint(axis.size)

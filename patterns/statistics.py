@@ -1,0 +1,60 @@
+"""Finds the row maxima, sums and log-sum-exps that a program takes of the scores of a site."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from compile_attn._ir.expr import Expr, apply, node
+from compile_attn.patterns.axes import At, Span, axes_in, is_whole
+from compile_attn.patterns.describe import FLOATS, Describer
+from compile_attn.patterns.rules.reductions import ROW_STATISTICS, reduced_dim
+from compile_attn.patterns.site import Statistic
+from compile_attn.patterns.values import Value
+from compile_attn.patterns.weights import Term
+
+
+def find_statistics(describer: Describer, term: Term) -> Iterator[Statistic]:
+    """Those that are used outside the site. The kernel's maximum has no gradient."""
+    score = term.softmax.score
+    if term.softmax.sink is not None or not term.is_normalised:
+        return
+    inside = {value for value, _, _ in describer.described.values()}
+    top = node("row_max", score.dtype, value=score)
+    tops = [apply("detach", top), *([] if describer.step.modes.grad else [top])]
+    kinds: dict[Expr, set[str]] = {apply("exp", score - x): {"row_sum"} for x in tops}
+    kinds[score] = {"row_lse", "row_max"}
+    seen = set()
+    for value, at, x in describer.described.values():
+        is_each_row_once = is_whole(at, value.shape) and axes_in(*at) >= axes_in(*describer.outer)
+        if x not in kinds or not is_each_row_once:
+            continue
+        for reduction, place in _reductions(value, at, describer):
+            kind = ROW_STATISTICS[reduction.name]
+            loses_gradient = kind == "row_max" and describer.has_gradient(reduction) and not _is_only_detached(reduction)
+            if kind in kinds[x] and not loses_gradient and reduction not in seen:
+                seen.add(reduction)
+                if _is_used_outside(reduction, inside):
+                    yield Statistic(kind, reduction, place)
+
+
+def _reductions(value: Value, at: At, describer: Describer) -> Iterator[tuple[Value, At]]:
+    for user in value.users:
+        if user.step.modes != describer.step.modes or user.dtype not in FLOATS:
+            continue
+        if user.name == "_to_copy" and user.device == value.device:
+            if user.dtype.itemsize >= 4:
+                yield from _reductions(user, at, describer)
+        elif user.name in ROW_STATISTICS and (dim := reduced_dim(user)) is not None:
+            position = at[dim]
+            if isinstance(position, Span) and position.atoms == describer.keys.atoms:
+                yield user, (*at[:dim], *[Span()] * bool(user["keepdim"]), *at[dim + 1 :])
+
+
+def _is_only_detached(value: Value) -> bool:
+    return not value.escapes and all(user.name == "detach" for user in value.users if user.is_live)
+
+
+def _is_used_outside(value: Value, inside: set[Value]) -> bool:
+    if value.escapes or (value.is_live and value not in inside):
+        return True
+    return any(_is_used_outside(user, inside) for user in value.users if len(user.inputs) == 1 or user not in inside)

@@ -1,0 +1,108 @@
+"""Runs a Dynamo graph once on fake tensors. The record is only analysed, and never compiled."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from compile_attn import _torch
+from compile_attn.patterns.library_calls import spelled_out
+from compile_attn.patterns.recorder import Recorder
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.values import Trace
+
+_TELLING_NAMES = re.compile(r"softmax|sigmoid|attention|\bexp2?_?\b", re.IGNORECASE)
+_SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def may_hold_attention(module: fx.GraphModule) -> bool:
+    calls = (node for node in _all_nodes(module) if node.op.startswith("call_"))
+    return any(_TELLING_NAMES.search(getattr(x.target, "__name__", str(x.target))) for x in calls)
+
+
+def trace(module: fx.GraphModule) -> list[Trace]:
+    """The records of the graph and of the activation checkpoints within it."""
+    if any(map(_torch.takes_derivatives, _all_nodes(module))):
+        raise Refusal(Reason.DERIVATIVE)
+    mode = _torch.fake_mode_of([_torch.example_of(node) for node in module.graph.nodes])
+    if mode is None:
+        return []
+    traces: list[Trace] = []
+    with _torch.restoring_modes(), _torch.fake_execution(mode):
+        _Interpreter(module, mode, traces).run()
+    return traces
+
+
+def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
+class _Interpreter:
+    def __init__(self, module: fx.GraphModule, mode: _torch.FakeTensorMode, traces: list[Trace]) -> None:
+        self._module, self._mode, self._traces = module, mode, traces
+        self._recorder = Recorder()
+        self._results: dict[fx.Node, Any] = {}
+
+    def run(self) -> None:
+        recorder = self._recorder
+        for node in self._module.graph.nodes:
+            recorder.begin(node)
+            result = self._results[node] = self._run_node(node)
+            if isinstance(result, Tensor):
+                recorder.hold(result)
+        for value in reversed(recorder.values):
+            value.is_live = value.escapes or any(user.is_live for user in value.users)
+        self._traces.append(Trace(self._module, self._mode, recorder.steps, recorder.values))
+
+    def _run_node(self, node: fx.Node) -> Any:
+        example = _torch.example_of(node)
+        if node.op == "output":
+            for source in (*node.all_input_nodes, *self._module.graph.find_nodes(op="placeholder")):
+                for tensor in _tensors(self._results[source]):
+                    self._recorder.expose(tensor, may_be_written=False)
+            return None
+        if isinstance(example, _SCALARS):  # Running `.item()` again would invent a new symbol.
+            return self._stand_in(node, may_write=False) if "item" in str(node.target) else example
+        if _torch.makes_new_symbols(node):
+            return self._stand_in(node, may_write=not _torch.is_transparent(node))
+        if not _torch.is_transparent(node):
+            if body := _torch.checkpointed_body(node):
+                _Interpreter(body, self._mode, self._traces).run()
+            return self._stand_in(node, may_write=True)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._results.__getitem__)
+        if isinstance(node.target, str):
+            function, args = getattr(args[0], node.target), args[1:]
+        else:
+            function = spelled_out(node.target)
+        with self._recorder:
+            return function(*args, **kwargs)
+
+    def _stand_in(self, node: fx.Node, may_write: bool) -> Any:
+        """Take the result from Dynamo's example, and assume the worst of the node."""
+        memories = {}
+        for source in node.all_input_nodes:
+            pairs = zip(_tensors(_torch.example_of(source)), _tensors(self._results[source]), strict=False)
+            for example, tensor in pairs:
+                memory = self._recorder.expose(tensor, may_write)
+                if _torch.is_plain_fake(example):
+                    memories[_torch.storage_id(example)] = memory
+
+        def copy(example: Any) -> Any:
+            if not isinstance(example, Tensor):
+                return example
+            tensor = example.detach()  # `transpose_` must not reach Dynamo's own example.
+            value = self._recorder.introduce(tensor, example.requires_grad)
+            if value.is_plain and (shared := memories.get(_torch.storage_id(example))):
+                value.memory.aliases.append(shared)
+                shared.aliases.append(value.memory)
+            return tensor
+
+        return _torch.tree_map(copy, _torch.example_of(node))
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in _torch.tree_leaves(tree) if isinstance(x, Tensor)]

@@ -1,0 +1,126 @@
+"""The recorded program: pure values, and when the Dynamo graph has a tensor that holds each."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from compile_attn import _torch
+
+Size = int | torch.SymInt
+
+
+class Modes(NamedTuple):
+    grad: bool
+    autocast: tuple[torch.dtype | None, ...]
+    transformed: bool
+
+    @classmethod
+    def current(cls) -> Modes:
+        autocast = tuple(
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            for device in ("cpu", "cuda")
+        )
+        return cls(torch.is_grad_enabled(), autocast, _torch.is_under_transform())
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One node of the Dynamo graph, as it ran."""
+
+    node: fx.Node
+    time: int  # All that the step records is later than this, and earlier than the next step.
+    modes: Modes
+
+    @property
+    def location(self) -> str:
+        frames = re.findall(r'File "(.*?)", line (\d+)', self.node.meta.get("stack_trace") or "")
+        return ":".join(frames[-1]) if frames else self.node.name
+
+
+@dataclass(eq=False)
+class Memory:
+    """What a tensor shares with its views."""
+
+    writes: list[Value | None] = field(default_factory=list)
+    write_times: list[int] = field(default_factory=list)
+    aliases: list[Memory] = field(default_factory=list)  # Through nodes that we cannot see into.
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """The contents of a tensor at one time. An in-place operator makes a new value."""
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    step: Step
+    time: int
+    memory: Memory
+    op: _torch.Operator | None = None  # None: an input, or something that we cannot see into.
+    name: str = ""  # Of the operator. An in-place one goes by its pure twin.
+    arguments: dict[str, Any] = field(default_factory=dict)  # With values in place of tensors.
+    output: int | None = None  # Which, of several.
+    inputs: tuple[Value, ...] = ()  # The arguments whose contents matter.
+    users: list[Value] = field(default_factory=list)
+    holder: Step | None = None  # The first Dynamo node that returns the tensor.
+    literal: Any = None
+    in_place: bool = False
+    is_plain: bool = True  # Not a tensor subclass.
+    is_learned: bool = False  # It would have a gradient, were gradients on.
+    is_synthetic: bool = False  # Made from numbers and sizes alone.
+    escapes: bool = False  # Something that we did not record reads it.
+    is_live: bool = False
+
+    def __repr__(self) -> str:
+        return f"{self.name or 'opaque'}@{self.step.node.name}"
+
+    def __getitem__(self, argument: str) -> Any:
+        return self.arguments[argument]
+
+    @property
+    def source(self) -> Value:
+        """The first argument."""
+        first: Value = next(iter(self.arguments.values()))
+        return first
+
+    @property
+    def is_overwritten(self) -> bool:
+        return bool(self.memory.write_times) and self.memory.write_times[-1] > self.time
+
+    def is_held_at(self, step: Step) -> bool:
+        if self.holder is None or max(self.holder.time, self.time) >= step.time:
+            return False
+        return not any(self.time < time < step.time for time in self.memory.write_times)
+
+    def is_reachable_at(self, step: Step) -> bool:
+        """Held, or from inside a composite node and cheap and safe to compute again."""
+        if self.holder is not None or self.op is None:
+            return self.is_plain and self.is_held_at(step)
+        is_view = self.op.is_view or self.name in ("_unsafe_view", "_to_copy", "clone")
+        same_modes = self.step.modes.grad == step.modes.grad if is_view else self.step.modes == step.modes
+        return same_modes and self.can_be_redone and all(x.is_reachable_at(step) for x in self.tensor_arguments())
+
+    @property
+    def can_be_redone(self) -> bool:
+        is_pure = self.op is not None and not self.in_place
+        return is_pure and torch.Tag.nondeterministic_seeded not in self.op.tags  # type: ignore[union-attr]
+
+    def tensor_arguments(self) -> Iterator[Value]:
+        return (x for x in _torch.tree_leaves(self.arguments) if isinstance(x, Value))
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The record of one graph: the root, or the body of an activation checkpoint."""
+
+    module: fx.GraphModule
+    fake_mode: _torch.FakeTensorMode
+    steps: list[Step]
+    values: list[Value]
