@@ -47,22 +47,27 @@ class Candidate:
 
 
 def find_candidates(trace: Trace) -> list[Candidate]:
-    steps_since_softmax: dict[Value, int] = {}
-    found = []
+    weighed, found = _weighed(trace), []
     for value in trace.values:
         if value.name in ("mm", "bmm") and value.is_live and not value.in_place:
-            for side, factor in enumerate(value.inputs):
-                if factor in steps_since_softmax:
-                    path = _path_to_result(value, steps_since_softmax)
-                    divisors = [x["other"] for x in path if x.name == "div"]
-                    found.append(Candidate(value, side, path, _upstream(factor, *divisors)))
-        elif value.name in _WEIGHING:
-            steps_since_softmax[value] = 0
-        elif has_rule(value) and value.name not in CONTRACTIONS:
-            steps = [steps_since_softmax[x] + 1 for x in value.inputs if x in steps_since_softmax]
-            if steps and min(steps) <= _MAX_STEPS_AFTER_SOFTMAX:
-                steps_since_softmax[value] = min(steps)
+            for side in (n for n, factor in enumerate(value.inputs) if factor in weighed):
+                path = _path_to_result(value, weighed)
+                divisors = [x["other"] for x in path if x.name == "div"]
+                found.append(Candidate(value, side, path, _upstream(value.inputs[side], *divisors)))
     return found
+
+
+def _weighed(trace: Trace) -> set[Value]:
+    """The values that come shortly after a softmax, or after a part of one."""
+    distances: dict[Value, int] = {}
+    for value in trace.values:
+        if value.name in _WEIGHING:
+            distances[value] = 0
+        elif has_rule(value) and value.name not in CONTRACTIONS:
+            steps = [distances[x] + 1 for x in value.inputs if x in distances]
+            if steps and min(steps) <= _MAX_STEPS_AFTER_SOFTMAX:
+                distances[value] = min(steps)
+    return set(distances)
 
 
 def _upstream(*roots: Value) -> tuple[Value, ...]:
@@ -74,7 +79,7 @@ def _upstream(*roots: Value) -> tuple[Value, ...]:
     return tuple(sorted(seen, key=lambda value: value.time))
 
 
-def _path_to_result(contraction: Value, weighed: dict[Value, int]) -> tuple[Value, ...]:
+def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...]:
     """Take in a late division by the row sums, and a copy that the kernel can save by its layout."""
     path, kept = [contraction], 1
     while not path[-1].escapes and path[-1].name != "clone":

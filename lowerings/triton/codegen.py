@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 
-from compile_attn._ir.expr import Expr, const, walk
+from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.expr import LOADS, Expr, const, walk
 from compile_attn._ir.ops import OPS
 from compile_attn._ir.spec import Gradients, PlanSpec, Spec
 from compile_attn.lowerings.triton.kernels import functions
@@ -41,6 +42,7 @@ class Formulas:
     weight: Any = None
     gradients: Any = None  # -> of the product, and of the reads by row, by column and dense
     gain: float = 1.0
+    reads_dense: bool = False  # Even in full tiles.
     is_weighted: bool = False
     revisits: bool = False
     has_sink: bool = False
@@ -92,6 +94,7 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
         source,
         spec.plan,
         gain=gain,
+        reads_dense=any(x.op in LOADS and is_dense(x) for x in walk(bare, spec.weight)),
         is_weighted=not spec.weight.equals(1),
         revisits=spec.masking.finite and spec.plan is not None,
         has_sink=spec.has_sink,

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -45,21 +44,32 @@ def target_of(device: torch.device) -> Target:
 
 def launch(
     kernel: Any, programs: int, device: torch.device, args: Sequence[Any], warps: int, stages: int = 1
-) -> None:
-    """The grid has one axis, because the others end at 65,535."""
+) -> Callable[..., None]:
+    """Compile and run a kernel. Returns a way to run it again, on arguments that look the same.
+
+    The grid has one axis, because the others end at 65,535.
+    """
     if target_of(device).is_interpreter:
-        return _interpret(kernel, programs, args)
-    is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
-    with nullcontext() if is_current else torch.cuda.device(device):
+        _interpret(kernel, programs, *args)
+        return partial(_interpret, kernel, programs)
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
         # A fused `product * scale - row_max` keeps the rounding error of a huge maximum, and then
         # overflows the exponential. The kernels ask for a fused multiply-add where it is safe.
-        kernel[(programs,)](*args, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+        compiled = kernel[(programs,)](*args, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+    return partial(_start, compiled[(programs, 1, 1)], device.index)
+
+
+def _start(runner: Callable[..., None], device_index: int | None, *args: Any) -> None:
+    if device_index is None or device_index == torch.cuda.current_device():
+        return runner(*args)
+    with torch.cuda.device(device_index):
+        return runner(*args)
 
 
 _interpreter_lock = threading.Lock()
 
 
-def _interpret(kernel: Any, programs: int, args: Sequence[Any]) -> None:
+def _interpret(kernel: Any, programs: int, *args: Any) -> None:
     """Run on the CPU without TRITON_INTERPRET, which would have to be set before any import."""
     import numpy
     from triton.runtime import interpreter

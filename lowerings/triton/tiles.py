@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
 
 from compile_attn.lowerings.triton.targets import Target
 
@@ -21,13 +20,23 @@ class Tiles:
     stages: int
 
 
-# By kernel and by the wider of the two head sizes, for 16-bit operands.
+@dataclass(frozen=True)
+class Work:
+    width: int  # The larger of the two head sizes.
+    queries: int
+    is_float32: bool
+    reads_dense: bool
+
+
+# By kernel and width, for 16-bit operands. Two small programs on one multiprocessor beat one large
+# one, since one's softmax runs during the other's matrix products.
 _HOPPER = {
-    "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
-    "backward_queries": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 4, 2)},
-    "backward_keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 128, 8, 3), 256: Tiles(64, 64, 8, 2)},
-    "backward_dense": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 64, 4, 2), 256: Tiles(64, 64, 4, 1)},
+    "forward": {64: Tiles(64, 128, 4, 2), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
+    "backward_queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 4, 2)},
+    "backward_keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(64, 64, 8, 2)},
+    "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 64, 4, 1)},
 }
+_HOPPER_READING_DENSE = {("forward", 64): Tiles(64, 64, 4, 3), ("forward", 128): Tiles(128, 64, 8, 3)}
 _OTHERS = {
     "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
     "backward_queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 1)},
@@ -39,23 +48,27 @@ _INTERPRETER = Tiles(64, 128, 4, 1)
 _SMALLEST = 16  # That `tl.dot` takes.
 
 
-@cache
-def candidates(
-    kernel: str, target: Target, width: int, is_float32: bool, few_queries: bool
-) -> tuple[Tiles, ...]:
+def candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
     """The best tiles, then ever smaller ones: captured tensors need shared memory too."""
-    table = _FLOAT32 if is_float32 else (_HOPPER if target.is_hopper else _OTHERS)[kernel]
-    tiles = _INTERPRETER if target.is_interpreter else table[min(n for n in table if n >= width)]
-    if few_queries:
+    tiles = _preferred(kernel, target, work)
+    if work.queries <= _SMALLEST:
         tiles = replace(tiles, rows=_SMALLEST, columns=min(tiles.columns, 64), warps=4)
     found = [tiles]
     while (tiles := _smaller(tiles)) != found[-1]:
         found.append(tiles)
-    return tuple(found)
+    return found
 
 
-def has_few(queries: int) -> bool:
-    return queries <= _SMALLEST
+def _preferred(kernel: str, target: Target, work: Work) -> Tiles:
+    width = min(n for n in _FLOAT32 if n >= work.width)
+    if target.is_interpreter:
+        return _INTERPRETER
+    if work.is_float32:
+        return _FLOAT32[width]
+    if not target.is_hopper:
+        return _OTHERS[kernel][width]
+    tiles = _HOPPER[kernel][width]
+    return _HOPPER_READING_DENSE.get((kernel, width), tiles) if work.reads_dense else tiles
 
 
 def _smaller(tiles: Tiles) -> Tiles:

@@ -44,6 +44,7 @@ class Config:
 
     rows: tl.constexpr
     columns: tl.constexpr
+    stages: tl.constexpr
     width: tl.constexpr  # Of a query or key.
     value_width: tl.constexpr
     padded_width: tl.constexpr

@@ -13,7 +13,7 @@ import triton.language as tl
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, has_faint_row, own_queries
 from compile_attn.lowerings.triton.kernels.functions import tile
-from compile_attn.lowerings.triton.kernels.memory import load_rows, own_tile, row_offsets, store_rows
+from compile_attn.lowerings.triton.kernels.memory import load_rows, own_tile, pipeline_depth, row_offsets, store_rows
 from compile_attn.lowerings.triton.kernels.planning import FULL, HIDDEN, PARTIAL, count_runs, run_extent, tile_kind
 
 
@@ -130,7 +130,7 @@ def _along_keys(
     i, key_head = start + tl.arange(0, C.rows), h // call.group
     for run in range(count_runs(call, b, h, start, kind, False, F)):
         first, stop = run_extent(call, b, h, start, kind, run, False, F)
-        for column in range(first, stop, C.columns):
+        for column in tl.range(first, stop, C.columns, num_stages=pipeline_depth(C.stages, IS_FULL)):
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)
             keys = load_rows(k, b, key_head, column, call.keys, C.columns, False, C)
             values = load_rows(v, b, key_head, column, call.keys, C.columns, True, C)
@@ -210,7 +210,7 @@ def _along_queries(
                 first_faint = call.queries - tl.load(faint + row_offsets(call, b, h, 0, 2))
                 stop = tl.minimum(stop, tl.load(faint + row_offsets(call, b, h, 1, 2)))
                 first = tl.maximum(first, first_faint // C.rows * C.rows)
-        for row in range(first, stop, C.rows):
+        for row in tl.range(first, stop, C.rows, num_stages=pipeline_depth(C.stages, IS_FULL)):
             i = tl.multiple_of(row, C.rows) + tl.arange(0, C.rows)
             at = Place(b, h, i[None, :], j[:, None])
             queries = load_rows(q, b, h, row, call.queries, C.rows, False, C)

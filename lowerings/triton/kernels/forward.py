@@ -8,7 +8,7 @@ import triton.language as tl
 from compile_attn._ir import masking
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.functions import inside
-from compile_attn.lowerings.triton.kernels.memory import load_rows, own_tile, row_offsets, store_rows
+from compile_attn.lowerings.triton.kernels.memory import load_rows, own_tile, pipeline_depth, row_offsets, store_rows
 from compile_attn.lowerings.triton.kernels.planning import FULL, HIDDEN, PARTIAL, count_runs, run_extent
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -85,7 +85,7 @@ def _visit(
     i, key_head = start + tl.arange(0, C.rows), h // call.group
     for run in range(count_runs(call, b, h, start, kind, False, F)):
         first, stop = run_extent(call, b, h, start, kind, run, False, F)
-        for column in range(first, stop, C.columns):
+        for column in tl.range(first, stop, C.columns, num_stages=pipeline_depth(C.stages, IS_FULL)):
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)
             at = Place(b, h, i[:, None], j[None, :])
             keys = load_rows(k, b, key_head, column, call.keys, C.columns, False, C)

@@ -20,6 +20,12 @@ def own_tile(blocks: tl.tensor) -> tl.tuple:
     return first + rest % together, rest // together
 
 
+@triton.constexpr_function
+def pipeline_depth(stages: int, is_full: bool) -> int:
+    """Runs of partial tiles are short, and their masks would take the shared memory of a whole program."""
+    return stages if is_full else min(stages, 2)
+
+
 @triton.jit
 def _addresses(
     x: tl.tuple, b: tl.tensor, h: tl.tensor, rows: tl.tensor, columns: tl.tensor
