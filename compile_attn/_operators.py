@@ -18,6 +18,9 @@ _SCHEMAS = (
     f"attention({_SITE}) -> (Tensor, Tensor, Tensor)",
     f"attention_backward({_SITE}, Tensor[] cotangents, int[] wanted) -> Tensor[]",
     f"tile_plan({_SITE}, SymInt[] shape, Device device) -> Tensor",
+    # The caller of a graph may overwrite what it returns, so that must not be what backward reads.
+    # Inductor would remove a plain `clone`.
+    "lasting_copy(Tensor x) -> Tensor",
 )
 
 _library = torch.library.Library("compile_attn", "DEF")
@@ -126,10 +129,12 @@ for _name, _real, _fake in (
     ("attention", _attention, _attention_fake),
     ("attention_backward", _attention_backward, _attention_backward_fake),
     ("tile_plan", _tile_plan, _tile_plan_fake),
+    ("lasting_copy", lambda x: x.clone(), lambda x: torch.empty_like(x)),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
 
+torch.library.register_autograd("compile_attn::lasting_copy", lambda ctx, g: g, lib=_library)
 torch.library.register_autograd(
     "compile_attn::attention", _differentiate, setup_context=_save_for_backward, lib=_library
 )

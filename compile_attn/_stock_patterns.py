@@ -23,8 +23,7 @@ class WithoutStockPatterns(_torch.CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         # Inductor registers its patterns lazily, just before this pass.
         for pattern in _torch.inductor_attention_patterns():
-            if not isinstance(pattern.extra_check, _UnlessTurnedOff):
-                pattern.extra_check = _UnlessTurnedOff(pattern.extra_check)
+            pattern.extra_check = _UnlessTurnedOff(pattern.extra_check)
         for custom_pass in self._passes:
             custom_pass(graph)
 

@@ -53,11 +53,16 @@ def current_joint_pass() -> object:
 
 
 def inductor_attention_patterns() -> Iterator[Any]:
-    """The entries, each with an `extra_check`, by which Inductor itself fuses attention."""
+    """The entries by which Inductor itself fuses attention, while they have their own `extra_check`."""
     from torch._inductor.fx_passes.joint_graph import patterns
 
+    def name_of_search(check: Any) -> str:  # Entries have no names in torch 2.11.
+        cells = getattr(check, "__closure__", None) or ()
+        names = (getattr(cell.cell_contents, "__name__", "") for cell in cells)
+        return next((name for name in names if name.startswith("_sfdp")), "")
+
     for entries in patterns.patterns.values():
-        yield from (x for x in entries if (getattr(x, "pattern_name", "") or "").startswith("_sfdp"))
+        yield from (entry for entry in entries if name_of_search(entry.extra_check))
 
 
 # Fake tensors and symbolic sizes

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +16,7 @@ from compile_attn._ir.spec import AXES, PlanSpec, Slot, Spec
 
 VERSION = 1
 
+_Loaded = TypeVar("_Loaded")
 _DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if type(x) is torch.dtype}
 
 
@@ -33,19 +35,19 @@ def dumps(spec: Spec | PlanSpec) -> str:
 
 @lru_cache(maxsize=1024)
 def load_spec(text: str) -> Spec:
-    return Spec(**_fields(text))
+    return _load(Spec, text)
 
 
 @lru_cache(maxsize=1024)
 def load_plan_spec(text: str) -> PlanSpec:
-    return PlanSpec(**_fields(text))
+    return _load(PlanSpec, text)
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _fields(text: str) -> dict[str, Any]:
+def _load(kind: Callable[..., _Loaded], text: str) -> _Loaded:
     try:
         document = json.loads(text)
         if (version := document["version"]) != VERSION:
@@ -54,7 +56,7 @@ def _fields(text: str) -> dict[str, Any]:
         for op, dtype, value, *args in document["nodes"]:
             nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[n] for n in args]))
         formulas = {name: nodes[n] for name, n in document["formulas"].items()}
-        return formulas | {name: bool(flag) for name, flag in document["flags"].items()}
+        return kind(**formulas, **{name: bool(flag) for name, flag in document["flags"].items()})
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"compile_attn cannot read this attention spec: {error}") from error
 

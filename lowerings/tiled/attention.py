@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -131,7 +131,8 @@ def _in_compute_dtype(call: Call) -> Iterator[Call]:
 
 
 def _exp_(x: Tensor) -> Tensor:
-    return x.exp_()
+    """On a CPU, `exp` is up to a hundred times slower than `exp2` where it underflows."""
+    return x.mul_(math.log2(math.e)).exp2_()
 
 
 def _evaluator(call: Call, window: Window) -> Evaluator:

@@ -216,8 +216,8 @@ def _along_queries(
             queries = load_rows(q, b, h, row, call.queries, C.rows, False, C)
             d_rows = load_rows(d_out, b, h, row, call.queries, C.rows, True, C)
             stats = _load_stats(rows, at, call, IS_FULL)
-            if C.precision == "tf32x3" and keys.dtype == tl.float32:
-                # Its three parts must be added in the forward order, or huge scores would differ.
+            if keys.dtype == tl.float32:
+                # Transposed, it would add in another order than forward, and huge scores would differ.
                 product = tl.dot(queries, keys.T, input_precision=C.precision).T
             else:
                 product = tl.dot(keys, queries.T, input_precision=C.precision)

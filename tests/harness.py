@@ -1,0 +1,163 @@
+"""Runs a program compiled and eagerly, and says what ran and whether the two agree.
+
+A result is right when its error against float64 is at most twice eager's, plus a floor for rounding.
+"""
+
+import importlib
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+import torch._functorch.config
+import torch._inductor.compile_fx as inductor
+
+import compile_attn
+from compile_attn._ir.serial import load_spec
+from tests.programs.case import Maker
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Triton's interpreter has no bfloat16.
+KERNEL_DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE == "cuda")]
+ROUNDING_FLOOR = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+@dataclass
+class Observed:
+    graphs: list = field(default_factory=list)  # The forward graphs that reached Inductor.
+    backward_graphs: list = field(default_factory=list)
+    ran: Counter = field(default_factory=Counter)  # Calls, by lowering and function.
+
+    def calls(self, operator):
+        target = getattr(torch.ops.compile_attn, operator).default
+        return [node for graph in self.graphs for node in graph.nodes if node.target is target]
+
+    @property
+    def sites(self):
+        return len(self.calls("attention"))
+
+    @property
+    def specs(self):
+        return [load_spec(node.args[0]) for node in self.calls("attention")]
+
+    @property
+    def lowerings(self):
+        return {lowering for lowering, _ in self.ran}
+
+    def shapes(self):
+        """Of all tensors that the graphs compute."""
+        nodes = [node for graph in self.graphs + self.backward_graphs for node in graph.nodes]
+        values = (node.meta.get("val") for node in nodes if node.op == "call_function")
+        return {tuple(x.shape) for x in values if isinstance(x, torch.Tensor)}
+
+
+@contextmanager
+def observe(codegen=False):
+    """Without `codegen` the graphs run as they are, since Inductor's C++ is slow to build."""
+    observed, generate_code = Observed(), inductor._compile_fx_inner
+
+    def compile_graph(module, inputs, **options):
+        graph = torch.fx.Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        (observed.backward_graphs if options.get("is_backward") else observed.graphs).append(graph)
+        if codegen:
+            return generate_code(module, inputs, **options)
+        module.recompile()
+
+        def run(values):
+            return module(*values)
+
+        run._boxed_call = True
+        return run
+
+    def counting(key, function):
+        def call(*args):
+            observed.ran[key] += 1
+            return function(*args)
+
+        return call
+
+    torch.compiler.reset()
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(inductor, "_compile_fx_inner", compile_graph))
+        stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
+        for name in ("tiled", "triton"):
+            module = importlib.import_module(f"compile_attn.lowerings.{name}")
+            for function in ("forward", "backward"):
+                spy = counting((name, function), getattr(module, function))
+                stack.enter_context(mock.patch.object(module, function, spy))
+        yield observed
+
+
+def cotangent(like, seed):
+    values = torch.randn(like.shape, generator=torch.Generator().manual_seed(seed))
+    return values.half().bfloat16().to(like.device, like.dtype)
+
+
+def evaluate(call, leaves, train=True):
+    """Outputs of `call`, and with `train` the gradients of `leaves` for random cotangents."""
+    with torch.set_grad_enabled(train):
+        result = call()
+    outputs = result if isinstance(result, tuple) else (result,)
+    values = {f"output {n}": x.detach().clone() for n, x in enumerate(outputs)}
+    roots = [(x, cotangent(x, n)) for n, x in enumerate(outputs) if x.requires_grad]
+    leaves = {name: x for name, x in leaves.items() if x.requires_grad}
+    if train and roots and leaves:
+        tensors, seeds = zip(*roots)
+        grads = torch.autograd.grad(tensors, list(leaves.values()), seeds, materialize_grads=True)
+        values |= {f"gradient of {name}": grad for name, grad in zip(leaves, grads)}
+    return values
+
+
+def run(program, tensors, train=True):
+    """Outputs, gradients and the final contents of the inputs."""
+    inputs = {f"input {n}": x for n, x in enumerate(tensors) if isinstance(x, torch.Tensor)}
+    values = evaluate(lambda: program(*tensors), inputs, train)
+    return values | {name: x.detach() for name, x in inputs.items()}
+
+
+def rms(x):
+    return x.double().square().mean().sqrt().item() if x.numel() else 0.0
+
+
+def assert_agree(got, eager, exact, floor, keep_nan=True):
+    assert got.keys() == eager.keys()
+    # A gradient that is zero in exact arithmetic is judged on the scale of the others.
+    gradients = [rms(x[x.isfinite()]) for name, x in exact.items() if "gradient" in name]
+    for name, want in eager.items():
+        have = got[name]
+        assert (have.shape, have.dtype) == (want.shape, want.dtype), name
+        if keep_nan and "output" in name:
+            assert not (want.isnan() & ~have.isnan()).any(), f"{name} hides a NaN"
+        finite = want.isfinite() & exact[name].isfinite()
+        truth = exact[name][finite].double()
+        size = max(rms(truth), 1e-2 * max(gradients) if "gradient" in name else 0.0)
+        error, own = (rms(x[finite].double() - truth) for x in (have, want))
+        assert error <= 2 * own + floor * size, f"{name}: off by {error:.1e}, eager by {own:.1e}"
+
+
+def check(
+    program,
+    inputs=Maker.qkv,
+    *,
+    backend="tiled",
+    dtype=torch.float32,
+    train=True,
+    codegen=False,
+    floor=None,
+    keep_nan=True,
+    **options,
+):
+    """Assert that compiling changes nothing. `inputs` takes a Maker; `options` go to torch.compile."""
+
+    def results(function, dtype):
+        return run(function, inputs(Maker(DEVICE, dtype)), train)
+
+    compile_attn.enable(backend)
+    with observe(codegen) as observed:
+        got = results(torch.compile(program, **{"fullgraph": True} | options), dtype)
+    eager, exact = results(program, dtype), results(program, torch.float64)
+    assert_agree(got, eager, exact, floor or ROUNDING_FLOOR[dtype], keep_nan)
+    assert observed.lowerings == ({backend} if observed.sites else set())
+    return observed

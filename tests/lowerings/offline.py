@@ -1,0 +1,77 @@
+"""Compiles the Triton kernels for a GPU that is not there."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from compile_attn._fuse import fuse_attention
+from compile_attn.lowerings import triton as lowering
+from compile_attn.lowerings.triton import launcher, targets
+
+
+@dataclass(frozen=True)
+class Card:
+    target: GPUTarget
+    shared_memory: int  # For one program, in bytes.
+
+
+CARDS = {
+    "sm_80": Card(GPUTarget("cuda", 80, 32), 163 * 1024),
+    "sm_89": Card(GPUTarget("cuda", 89, 32), 99 * 1024),
+    "sm_90": Card(GPUTarget("cuda", 90, 32), 227 * 1024),
+    "sm_100": Card(GPUTarget("cuda", 100, 32), 227 * 1024),
+    "sm_120": Card(GPUTarget("cuda", 120, 32), 99 * 1024),
+    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 64 * 1024),
+}
+
+
+_started = []  # Triton keeps its kernels, and so their launchers, from one test to the next.
+
+
+@contextmanager
+def compiling_for(card):
+    """Triton does all but load and start a kernel. Yields the kernels that it would have started."""
+    _started.clear()
+
+    def load_binary(*_):
+        return object(), object(), 0, 0, 1024  # Module, function, registers, spills, threads.
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: card.target,
+        get_current_device=lambda: card,
+        get_current_stream=lambda device: 0,
+        launcher_cls=lambda source, metadata: lambda *_: _started.append(metadata),
+        utils=SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": card.shared_memory},
+            load_binary=load_binary,
+            unload_module=lambda module: None,
+        ),
+    )
+    is_nvidia = card.target.backend == "cuda"
+    target = targets.Target("nvidia", card.target.arch) if is_nvidia else targets.Target("amd")
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(targets, "target_of", lambda device: target),
+        mock.patch.object(lowering, "target_of", lambda device: target),
+        mock.patch.object(triton.compiler.CompiledKernel, "__del__", lambda self: None, create=True),
+    ):
+        launcher.launches_for.cache_clear()
+        yield _started
+        launcher.launches_for.cache_clear()
+
+
+def _fused(graph, _):
+    fuse_attention(graph, "triton")
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+def training_step(program, inputs):
+    out = torch.compile(program, backend=_fused)(*inputs)
+    out.backward(torch.ones_like(out))

@@ -1,0 +1,55 @@
+"""The kernels compile for each GPU that we support, within its shared memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.lowerings.offline import CARDS, compiling_for, training_step
+from tests.programs.case import Maker, causal, logits
+
+KERNELS = {"classify_tiles", "list_runs", "forward", "backward_queries", "backward_keys"}
+
+
+def plain(q, k, v):
+    return causal(logits(q, k)).softmax(-1) @ v
+
+
+def everything(q, k, v, bias, gate, mask, sink):
+    s = 20 * torch.tanh(logits(q, k.repeat_interleave(2, 1)) / 20) + bias
+    s = causal(s + (gate[..., None] - gate[..., None, :]) + mask)
+    s = torch.cat([s, sink.expand(*s.shape[:-1], 1)], -1)
+    return F.dropout(s.softmax(-1)[..., :-1], 0.1) @ v.repeat_interleave(2, 1)
+
+
+def assert_fits(started, card, names):
+    assert {kernel.name for kernel in started} == names
+    assert {kernel.target for kernel in started} == {card.target}
+    assert max(kernel.shared for kernel in started) <= card.shared_memory
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 256)], ids=str
+)
+def test_causal(card, dtype, width):
+    with compiling_for(CARDS[card]) as started:
+        training_step(plain, Maker("cpu", dtype).qkv(160, d=width))
+    assert_fits(started, CARDS[card], KERNELS)
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_all_features_at_once(card):
+    m = Maker("cpu", torch.bfloat16)
+    more = m.randn(4, 160, 160), m.randn(2, 4, 160), m.additive(m.keep(2, 1, 160, 160)), m.randn(4, 1, 1)
+    with compiling_for(CARDS[card]) as started:
+        training_step(everything, (*m.qkv(160, h=4, hk=2, d=128), *more))
+    assert_fits(started, CARDS[card], KERNELS | {"backward_dense"})
+
+
+def test_twenty_shapes_share_a_few_kernels():
+    """Triton tells apart only lengths that are multiples of 16 and those that are not."""
+    with compiling_for(CARDS["sm_90"]) as started:
+        for n in range(20):
+            training_step(plain, Maker("cpu", torch.float16).qkv(40 + 28 * n, b=2 + n % 5, d=64))
+    assert len(started) == 20 * len(KERNELS)
+    assert len({kernel.hash for kernel in started}) == 2 * len(KERNELS)

@@ -1,0 +1,41 @@
+"""Data moves one way: patterns and lowerings meet only in the Spec."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def imported_by(folder):
+    names = set()
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    assert names
+    return names
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("patterns", r"compile_attn\.(?!patterns|_ir|_torch)|triton|transformers"),
+        ("lowerings", r"compile_attn\.(?!lowerings|_ir)|torch\.fx|transformers"),
+        ("lowerings/tiled", r".*triton"),
+        ("compile_attn/_ir", r"compile_attn\.(?!_ir)|torch\.fx|triton"),
+    ],
+)
+def test_direction(folder, forbidden):
+    assert [name for name in imported_by(folder) if re.match(forbidden, name)] == []
+
+
+def test_private_torch_names_stay_in_one_module():
+    files = [*ROOT.glob("compile_attn/*.py")]
+    files += [x for folder in ("compile_attn/_ir", "patterns", "lowerings") for x in (ROOT / folder).rglob("*.py")]
+    users = {x.name for x in files if re.search(r"\btorch(\.\w+)*\._(?!_)", x.read_text())}
+    assert users == {"_torch.py"}

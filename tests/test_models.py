@@ -1,0 +1,70 @@
+"""Unchanged transformers models give eager's outputs and gradients, with every site fused."""
+
+import pytest
+import torch
+
+import compile_attn
+from tests import zoo
+from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, evaluate, observe
+
+BACKEND = "triton" if DEVICE == "cuda" else "tiled"
+MODEL_FLOOR = 3e-4  # float32 models are compared with eager itself, through several layers.
+FAMILIES = [
+    *("llama", "llama_packed", "mistral", "gemma2", "gpt_oss", "gpt2", "bloom", "bert", "t5", "vit"),
+    *("granite_swa", "gptj", "falcon", "xlnet", "swin", "sam", "siglip", "layoutlmv3"),
+]
+
+
+def check_model(name, attn="eager", dtype=torch.float32, backend=BACKEND, prepare=None, **options):
+    def results(dtype, compiled=False):
+        case = zoo.build(name, DEVICE, dtype, attn)
+        if prepare:
+            prepare(case.model)
+        model = torch.compile(case.model, **options) if compiled else case.model
+        return evaluate(lambda: case.output(model(**case.inputs)), dict(case.model.named_parameters()))
+
+    compile_attn.enable(backend)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with observe() as observed:
+            got = results(dtype, compiled=True)
+        eager = results(dtype)
+        exact = eager if dtype == torch.float32 else results(torch.float32)
+    assert_agree(got, eager, exact, max(MODEL_FLOOR, ROUNDING_FLOOR[dtype]))
+    assert observed.sites == zoo.FAMILIES[name].sites
+    assert observed.lowerings == {backend}
+    return observed
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_eager_attention(name):
+    check_model(name)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_the_default_sdpa_attention(name):
+    check_model(name, attn="sdpa")
+
+
+def test_left_padded_rows_in_float16_through_the_kernels():
+    check_model("llama", dtype=torch.float16, backend="triton")
+
+
+def test_dynamic_shapes():
+    check_model("gpt2", dynamic=True)
+
+
+def test_gradient_checkpointing():
+    check_model("llama", prepare=lambda model: model.train().gradient_checkpointing_enable())
+
+
+def test_layers_share_one_plan_and_one_spec_and_store_no_mask():
+    observed = check_model("llama")
+    assert len(observed.calls("tile_plan")) == 1
+    assert len(set(observed.specs)) == 1
+    assert not any(shape[-2:] == (zoo.LENGTH, zoo.LENGTH) for shape in observed.shapes())
+
+
+def test_grouped_keys_are_not_copied():
+    for call in check_model("llama").calls("attention"):
+        q, k, v = (x.meta["val"] for x in call.args[2][:3])
+        assert (q.shape[1], k.shape[1], v.shape[1]) == (4, 2, 2)
