@@ -59,7 +59,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lengths", nargs="*", type=int, default=[1024, 2048, 4096, 8192])
     lengths = parser.parse_args().lengths
-    print(f"{torch.get_num_threads()} threads, torch {torch.__version__}; forward, then with backward")
+    print(
+        f"{torch.get_num_threads()} threads, torch {torch.__version__}; forward, then with backward"
+    )
     for label, switch in (("stock", compile_attn.disable), ("ours", compile_attn.enable)):
         switch()
         for length in lengths:

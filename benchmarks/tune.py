@@ -24,10 +24,37 @@ from compile_attn.lowerings.triton.launcher import Launcher
 from compile_attn.lowerings.triton.tiles import Tiles
 
 GRID = {  # Rows, columns, warps and stages.
-    "forward": [(64, 64, 4, 2), (64, 64, 4, 3), (64, 128, 4, 2), (128, 64, 4, 2), (128, 64, 8, 2), (128, 64, 8, 3), (128, 128, 8, 3)],
-    "backward_queries": [(64, 32, 4, 3), (64, 64, 4, 2), (64, 64, 4, 3), (128, 32, 8, 3), (128, 64, 8, 3)],
-    "backward_keys": [(32, 64, 4, 3), (32, 64, 4, 4), (64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 8, 2), (64, 128, 8, 3)],
-    "backward_dense": [(64, 64, 4, 2), (64, 64, 4, 3), (64, 128, 4, 2), (128, 64, 8, 3), (128, 128, 8, 2)],
+    "forward": [
+        (64, 64, 4, 2),
+        (64, 64, 4, 3),
+        (64, 128, 4, 2),
+        (128, 64, 4, 2),
+        (128, 64, 8, 2),
+        (128, 64, 8, 3),
+        (128, 128, 8, 3),
+    ],
+    "backward_queries": [
+        (64, 32, 4, 3),
+        (64, 64, 4, 2),
+        (64, 64, 4, 3),
+        (128, 32, 8, 3),
+        (128, 64, 8, 3),
+    ],
+    "backward_keys": [
+        (32, 64, 4, 3),
+        (32, 64, 4, 4),
+        (64, 64, 4, 2),
+        (64, 64, 4, 3),
+        (64, 64, 8, 2),
+        (64, 128, 8, 3),
+    ],
+    "backward_dense": [
+        (64, 64, 4, 2),
+        (64, 64, 4, 3),
+        (64, 128, 4, 2),
+        (128, 64, 8, 3),
+        (128, 128, 8, 2),
+    ],
 }
 
 
@@ -64,7 +91,9 @@ def attempt(arguments: tuple[Any, ...], size: Tiles, timed: bool) -> float | Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=list(VARIANTS | WIDE))
-    parser.add_argument("--jobs", type=int, default=0, help="processes that fill the compile cache first")
+    parser.add_argument(
+        "--jobs", type=int, default=0, help="processes that fill the compile cache first"
+    )
     parser.add_argument("--compile-part", type=int, nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     parts = max(1, args.jobs // len(args.workloads))

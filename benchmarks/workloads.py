@@ -47,11 +47,15 @@ def attend(s: Tensor, v: Tensor, keep: Tensor | None = None, sink: Tensor | None
     return p @ v.repeat_interleave(s.shape[1] // v.shape[1], 1)
 
 
-def blocks(keep: Callable[..., Tensor] = lambda b, h, i, j: j <= i, batch: int | None = None) -> BlockMask:
+def blocks(
+    keep: Callable[..., Tensor] = lambda b, h, i, j: j <= i, batch: int | None = None
+) -> BlockMask:
     return create_block_mask(keep, batch, None, N, N, device="cuda")
 
 
-def flex(mask: BlockMask | None, score: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
+def flex(
+    mask: BlockMask | None, score: Callable[..., Tensor] | None = None
+) -> Callable[..., Tensor]:
     """`score` takes the workload's further inputs, then FlexAttention's five arguments."""
 
     def run(q: Tensor, k: Tensor, v: Tensor, *more: Tensor) -> Tensor:
@@ -137,7 +141,9 @@ def forgetting_gate() -> Workload:
         total = F.logsigmoid(gate + 5).cumsum(-1)
         return decayed(q, k, v, total, -total)  # A tensor with a gradient may be indexed only once.
 
-    decayed = flex(blocks(), lambda rows, columns, s, b, h, i, j: s + (rows[b, h, i] + columns[b, h, j]))
+    decayed = flex(
+        blocks(), lambda rows, columns, s, b, h, i, j: s + (rows[b, h, i] + columns[b, h, j])
+    )
     # The gate's gradient is a long sum of terms that nearly cancel.
     return Workload(program, peer, (*qkv(), randn(4, 16, N, dtype=torch.float32)), tolerance=0.1)
 

@@ -15,7 +15,9 @@ _warned: set[tuple[type, str]] = set()
 
 
 def fuse_attention(graph: fx.GraphModule, backend: str) -> None:
-    for outcome in patterns.rewrite(graph, backend, lambda device: lowerings.serves(backend, device)):
+    for outcome in patterns.rewrite(
+        graph, backend, lambda device: lowerings.serves(backend, device)
+    ):
         if outcome.error is not None:
             _warn_once(outcome.error, outcome.location)
         elif outcome.refusal is not None:

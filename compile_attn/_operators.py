@@ -9,18 +9,15 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn._ir.call import Call, Cotangents, PlanCall
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.serial import load_plan_spec, load_spec
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
 _SCHEMAS = (
-    f"attention({_SITE}) -> (Tensor, Tensor, Tensor)",
+    f"attention({_SITE}) -> Tensor[]",
     f"attention_backward({_SITE}, Tensor[] cotangents, int[] wanted) -> Tensor[]",
     f"tile_plan({_SITE}, SymInt[] shape, Device device) -> Tensor",
-    # The caller of a graph may overwrite what it returns, so that must not be what backward reads.
-    # Inductor would remove a plain `clone`.
-    "lasting_copy(Tensor x) -> Tensor",
 )
 
 _library = torch.library.Library("compile_attn", "DEF")
@@ -29,21 +26,17 @@ for _schema in _SCHEMAS:
     _library.define(_schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
 
 
-def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> Outputs:
+def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     call = Call.unpack(load_spec(spec), tensors, sizes)
     outputs = call.new_outputs()
     lowerings.choose(backend, call).forward(call, outputs)
-    return outputs
+    return outputs.listed()
 
 
 def _attention_fake(
     spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
-) -> tuple[Tensor, ...]:
-    return tuple(Call.unpack(load_spec(spec), tensors, sizes).new_outputs())
-
-
-def _listed(gradients: InputGradients) -> list[Tensor]:
-    return [x for x in (*gradients[:3], *gradients.reads.values()) if x is not None]
+) -> list[Tensor]:
+    return Call.unpack(load_spec(spec), tensors, sizes).new_outputs().listed()
 
 
 def _attention_backward(
@@ -57,7 +50,7 @@ def _attention_backward(
     call = Call.unpack(load_spec(spec), tensors, sizes)
     gradients = call.new_gradients(wanted)
     lowerings.choose(backend, call).backward(call, Cotangents(*cotangents), gradients)
-    return _listed(gradients)
+    return gradients.listed()
 
 
 def _attention_backward_fake(
@@ -68,7 +61,7 @@ def _attention_backward_fake(
     cotangents: list[Tensor],
     wanted: list[int],
 ) -> list[Tensor]:
-    return _listed(Call.unpack(load_spec(spec), tensors, sizes).new_gradients(wanted))
+    return Call.unpack(load_spec(spec), tensors, sizes).new_gradients(wanted).listed()
 
 
 def _tile_plan(
@@ -98,14 +91,15 @@ def _tile_plan_fake(
 
 def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.spec, ctx.backend, tensors, ctx.sizes = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*output, *tensors)
+    ctx.mark_non_differentiable(output[-2])
+    ctx.save_for_backward(*output[-3:], *tensors)
 
 
-def _differentiate(ctx: Any, d_out: Tensor, _: Tensor, d_sum: Tensor) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
     out, row_max, row_sum, *tensors = ctx.saved_tensors
     call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
+    d_out, d_sum = d_outputs[0], d_outputs[-1]
     delta = (d_out.to(row_sum.dtype) * out).sum(-1) - d_sum * row_sum
     empty = row_sum == 0
     row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
@@ -129,12 +123,10 @@ for _name, _real, _fake in (
     ("attention", _attention, _attention_fake),
     ("attention_backward", _attention_backward, _attention_backward_fake),
     ("tile_plan", _tile_plan, _tile_plan_fake),
-    ("lasting_copy", lambda x: x.clone(), lambda x: torch.empty_like(x)),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
 
-torch.library.register_autograd("compile_attn::lasting_copy", lambda ctx, g: g, lib=_library)
 torch.library.register_autograd(
     "compile_attn::attention", _differentiate, setup_context=_save_for_backward, lib=_library
 )

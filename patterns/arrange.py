@@ -9,9 +9,8 @@ from torch import fx
 
 from compile_attn.patterns.axes import Axes, atoms, extent, memory_order, same
 from compile_attn.patterns.builder import Builder
-from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.sources import Source
-from compile_attn.patterns.values import Size, Value
+from compile_attn.patterns.values import Size
 
 aten = torch.ops.aten
 
@@ -22,9 +21,13 @@ def arrange(builder: Builder, source: Source, dimensions: Sequence[Axes], expand
     x = builder.tensor(source.value)
     for dim, (span, size) in enumerate(zip(source.spans, source.value.shape, strict=True)):
         if not span.covers(size):
-            x = builder.call(aten.slice.Tensor, x, dim, span.offset, span.offset + extent(span.axes))
+            x = builder.call(
+                aten.slice.Tensor, x, dim, span.offset, span.offset + extent(span.axes)
+            )
     own = atoms(axis for span in source.spans for axis in span.axes)
-    wanted = [atoms(axes) if expand or not set(own).isdisjoint(atoms(axes)) else () for axes in dimensions]
+    wanted = [
+        atoms(axes) if expand or not set(own).isdisjoint(atoms(axes)) else () for axes in dimensions
+    ]
     order = [axis for axes in wanted for axis in axes]
     x = _permuted(builder, x, own, [axis for axis in order if axis in own])
     if len(order) > len(own):
@@ -40,10 +43,7 @@ def restore(builder: Builder, x: fx.Node, dimensions: Sequence[Axes], target: So
     own = atoms(axis for axes in dimensions for axis in axes)
     x = _permuted(builder, x, own, atoms(axis for span in target.spans for axis in span.axes))
     x = converted(builder, _reshaped(builder, x, value.shape), value.dtype)
-    # Backward needs the operator's own results, so whatever may be overwritten is a copy.
-    if builder.step.modes.grad and value.is_learned and _leaves_the_graph(value):
-        x = builder.call_anew(torch.ops.compile_attn.lasting_copy.default, x)
-    elif value.is_overwritten:
+    if value.is_overwritten:  # Backward needs the operator's own results.
         x = builder.call_anew(aten.clone.default, x)
     order = memory_order(value.strides)
     x = builder.call(aten.contiguous.default, _reordered(builder, x, order))
@@ -52,12 +52,6 @@ def restore(builder: Builder, x: fx.Node, dimensions: Sequence[Axes], target: So
 
 def converted(builder: Builder, x: fx.Node, dtype: torch.dtype) -> fx.Node:
     return x if builder.example(x).dtype == dtype else builder.call(aten.to.dtype, x, dtype)
-
-
-def _leaves_the_graph(value: Value) -> bool:
-    """Itself, as a view, or as a copy that Inductor may turn into a view."""
-    aliases = (user for user in value.users if user.name in VIEWS or user.name == "detach")
-    return value.escapes or any(map(_leaves_the_graph, aliases))
 
 
 def _permuted(builder: Builder, x: fx.Node, own: Axes, order: Sequence[object]) -> fx.Node:

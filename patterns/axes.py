@@ -159,7 +159,11 @@ def _regroup(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Positi
 def _unravel(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Position]:
     flat = const(0, torch.int64)
     for position, size in run:
-        flat = index_expr(position) if flat.equals(0) else flat * size_expr(size) + index_expr(position)
+        flat = (
+            index_expr(position)
+            if flat.equals(0)
+            else flat * size_expr(size) + index_expr(position)
+        )
     places: list[Position] = []
     for size in reversed(sizes[1:]):
         places.insert(0, flat % size_expr(size))

@@ -66,7 +66,9 @@ class Binder:
         example = self._builder.example(x)
         if example.device != self._device:  # A single number may lie on the CPU.
             return self._builder.call(aten.to.device, x, self._device, example.dtype)
-        is_dense = all(not source.axes.isdisjoint(axes) for axes in (self._layout.i, self._layout.j))
+        is_dense = all(
+            not source.axes.isdisjoint(axes) for axes in (self._layout.i, self._layout.j)
+        )
         if is_dense and source.value.op and dict(source.strides())[self._layout.j[-1]] > 1:
             return self._builder.call(aten.contiguous.default, x)  # Inductor writes it so at once.
         return x
@@ -88,8 +90,14 @@ class Binder:
     def _read(self, x: Expr) -> Expr:
         source: Source = x.value
         if self._layout.lines_up(source) or (source.learned and self._builder.step.modes.grad):
-            used = (name for name, axes in self._layout.dimensions.items() if not source.axes.isdisjoint(axes))
-            return node("read", x.dtype, map(index, used), _slot(self.lined_up(source), source.learned))
+            used = (
+                name
+                for name, axes in self._layout.dimensions.items()
+                if not source.axes.isdisjoint(axes)
+            )
+            return node(
+                "read", x.dtype, map(index, used), _slot(self.lined_up(source), source.learned)
+            )
         slot = _slot(self._builder.tensor(source.value), source.learned)
         return node("gather", x.dtype, map(self.bind, x.args), slot)
 
@@ -120,7 +128,9 @@ class Binder:
         """31 bits for each pair. Only the last of the hashes is computed for every pair."""
 
         def draw() -> fx.Node:
-            return self._builder.call_anew(aten.randint.default, 2**31, [1] * 4, device=self._device)
+            return self._builder.call_anew(
+                aten.randint.default, 2**31, [1] * 4, device=self._device
+            )
 
         seed = node("read", torch.int64, value=_slot(self._builder.shared(("seed", dropout), draw)))
         row = reduce(lambda hashed, axis: apply("mix", hashed, index(axis)), "bhi", seed)

@@ -80,7 +80,9 @@ class Builder:
         with self._graph.inserting_before(self.step.node):
             node = self._graph.call_function(target, args, kwargs)
         kept = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
-        node.meta = {k: v for k, v in self.step.node.meta.items() if k in kept} | {"example_value": example}
+        node.meta = {k: v for k, v in self.step.node.meta.items() if k in kept} | {
+            "example_value": example
+        }
         self._added.append(node)
         return node
 
@@ -144,9 +146,17 @@ class Builder:
 
     def _redo(self, value: Value, tensor: Callable[[Value], fx.Node]) -> fx.Node:
         assert value.op is not None
-        arguments = _torch.tree_map(lambda x: tensor(x) if isinstance(x, Value) else x, value.arguments)
+        arguments = _torch.tree_map(
+            lambda x: tensor(x) if isinstance(x, Value) else x, value.arguments
+        )
         args, kwargs = _torch.as_call(value.op, arguments)
         # Our own views may have other strides than those that the trace saw.
-        op = aten.reshape.default if value.name in ("view", "_unsafe_view") and "size" in arguments else value.op
+        op = (
+            aten.reshape.default
+            if value.name in ("view", "_unsafe_view") and "size" in arguments
+            else value.op
+        )
         node = self.call_anew(op, *args, **kwargs)
-        return node if value.output is None else self.call_anew(operator.getitem, node, value.output)
+        return (
+            node if value.output is None else self.call_anew(operator.getitem, node, value.output)
+        )

@@ -74,7 +74,9 @@ def _upstream(*roots: Value) -> tuple[Value, ...]:
     seen, frontier = set(roots), list(roots)
     for _ in range(_MAX_STEPS_FROM_PRODUCT):
         passable = (x for x in frontier if has_rule(x) and x.name not in CONTRACTIONS)
-        frontier = list({source: None for x in passable for source in x.inputs if source not in seen})
+        frontier = list(
+            {source: None for x in passable for source in x.inputs if source not in seen}
+        )
         seen.update(frontier)
     return tuple(sorted(seen, key=lambda value: value.time))
 
@@ -84,16 +86,34 @@ def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...
     path, kept = [contraction], 1
     while not path[-1].escapes and path[-1].name != "clone":
         users = [user for user in path[-1].users if user.is_live]
-        if len(users) != 1 or (user := users[0]).in_place or user.step.modes != contraction.step.modes:
+        if (
+            len(users) != 1
+            or (user := users[0]).in_place
+            or user.step.modes != contraction.step.modes
+        ):
             break
         is_view = user.name in (*RESHAPES, *PERMUTATIONS) and user.dtype == path[-1].dtype
-        is_cast = user.name == "_to_copy" and user.dtype.is_floating_point and user.device == contraction.device
-        divides = user.name == "div" and user.source is path[-1] and not user.arguments.get("rounding_mode")
+        is_cast = (
+            user.name == "_to_copy"
+            and user.dtype.is_floating_point
+            and user.device == contraction.device
+        )
+        divides = (
+            user.name == "div"
+            and user.source is path[-1]
+            and not user.arguments.get("rounding_mode")
+        )
         is_normalisation = divides and isinstance(user["other"], Value) and user["other"] in weighed
-        if not (is_view or is_cast or (is_normalisation and kept == 1 and _numel(user) == _numel(contraction))):
+        if not (
+            is_view
+            or is_cast
+            or (is_normalisation and kept == 1 and _numel(user) == _numel(contraction))
+        ):
             break
         path.append(user)
-        if is_normalisation or (user.name == "clone" and all(x.name != "_to_copy" for x in path[kept:])):
+        if is_normalisation or (
+            user.name == "clone" and all(x.name != "_to_copy" for x in path[kept:])
+        ):
             kept = len(path)
     return tuple(path[:kept])
 

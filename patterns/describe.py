@@ -14,9 +14,31 @@ from typing import Any
 import torch
 
 from compile_attn import _torch
-from compile_attn._ir.expr import LOADS, TRUE, Expr, apply, cast, compute_dtype, const, narrow, node, walk
+from compile_attn._ir.expr import (
+    LOADS,
+    TRUE,
+    Expr,
+    apply,
+    cast,
+    compute_dtype,
+    const,
+    narrow,
+    node,
+    walk,
+)
 from compile_attn._ir.masking import find_masks
-from compile_attn.patterns.axes import At, Axis, Span, axes_in, broadcast, hint, identify, index_expr, is_whole, size_expr
+from compile_attn.patterns.axes import (
+    At,
+    Axis,
+    Span,
+    axes_in,
+    broadcast,
+    hint,
+    identify,
+    index_expr,
+    is_whole,
+    size_expr,
+)
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import RULES, VIEWS
 from compile_attn.patterns.sources import Source
@@ -136,7 +158,9 @@ class Describer:
 
     def _is_worth_inlining(self, value: Value, x: Expr, is_dense: bool) -> bool:
         if not is_dense:  # Index arithmetic is free; anything else is computed once, in the graph.
-            return x.op == "const" or not any(p.op in LOADS or p.dtype.is_floating_point for p in walk(x))
+            return x.op == "const" or not any(
+                p.op in LOADS or p.dtype.is_floating_point for p in walk(x)
+            )
         stored = {s.value for s in sources_in(x) if self._is_dense(s.axes) and s.value.op}
         saves_memory = value.name in VIEWS or sum(map(_bytes, stored)) <= _bytes(value)
         return saves_memory and len(walk(x)) <= MAX_INLINED

@@ -18,8 +18,10 @@ from compile_attn.patterns.binding import Arguments, Binder
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.layout import Layout, choose_layout
 from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import Part, Site
 from compile_attn.patterns.sources import Source
+from compile_attn.patterns.values import Value
 
 aten = torch.ops.aten
 
@@ -40,7 +42,10 @@ def emit(site: Site, builder: Builder, backend: str) -> None:
         out = results.out if part.term.is_normalised else _unnormalised(results, builder)
         outs.append(restore(builder, out, (*rows, site.features), site.result))
         for statistic in site.statistics:
-            x, target = _statistic(statistic.kind, results, builder), Source(statistic.value, statistic.at)
+            x, target = (
+                _statistic(statistic.kind, results, builder),
+                Source(statistic.value, statistic.at),
+            )
             replacements.append((statistic.value, restore(builder, x, rows, target)))
     total = reduce(lambda a, b: builder.call(aten.add.Tensor, a, b), outs)
     for value, node in (*replacements, (site.result.value, total)):
@@ -48,7 +53,8 @@ def emit(site: Site, builder: Builder, backend: str) -> None:
 
 
 def _call(site: Site, part: Part, layout: Layout, builder: Builder, backend: str) -> _Results:
-    softmax, device = part.term.softmax, site.result.value.device
+    softmax, result = part.term.softmax, site.result.value
+    device = result.device
     binder = Binder(builder, layout, device)
     tensors = _operands(site, part, layout, builder)
     if softmax.sink is not None:
@@ -63,6 +69,7 @@ def _call(site: Site, part: Part, layout: Layout, builder: Builder, backend: str
         has_sink=softmax.sink is not None,
         empty_rows_are_zero=softmax.empty_rows_are_zero,
         heads_last=_wants_heads_last(site.result, layout),
+        writes_twice=site.step.modes.grad and result.is_learned and _leaves_the_graph(result),
     )
     results = builder.call_anew(
         torch.ops.compile_attn.attention.default,
@@ -71,7 +78,8 @@ def _call(site: Site, part: Part, layout: Layout, builder: Builder, backend: str
         [*tensors, *arguments.tensors],
         [builder.number(size) for size in arguments.sizes],
     )
-    return _Results(*(builder.call_anew(operator.getitem, results, n) for n in range(3)))
+    places = (0, 1 + spec.writes_twice, 2 + spec.writes_twice)
+    return _Results(*(builder.call_anew(operator.getitem, results, n) for n in places))
 
 
 def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[fx.Node]:
@@ -86,7 +94,9 @@ def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[
         return pieces[0] if len(pieces) == 1 else builder.call(aten.cat.default, pieces, -1)
 
     queries, keys = (layout.b, layout.h, layout.i), (layout.b, layout.key_heads, layout.j)
-    q = joined([arrange(builder, x.query, (*queries, x.features), expand=True) for x in part.products])
+    q = joined(
+        [arrange(builder, x.query, (*queries, x.features), expand=True) for x in part.products]
+    )
     k = joined([arrange(builder, x.key, (*keys, x.features), expand=True) for x in part.products])
     v = arrange(builder, site.values, (*keys, site.features), expand=True)
     return [q, k, converted(builder, v, site.values_dtype)]
@@ -94,15 +104,21 @@ def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[
 
 def _sink(logit: Expr, binder: Binder, builder: Builder, device: torch.device) -> fx.Node:
     if logit.op == "const":
-        return builder.call(aten.full.default, [1] * 4, logit.value, dtype=logit.dtype, device=device)
+        return builder.call(
+            aten.full.default, [1] * 4, logit.value, dtype=logit.dtype, device=device
+        )
     if logit.op == "read" and logit.value.spans is not None:
         return binder.lined_up(logit.value)
     if logit.op in ("cast", "narrow") and logit.args[0].dtype.is_floating_point:
-        return converted(builder, _sink(logit.args[0], binder, builder, device), logit.value or logit.dtype)
+        return converted(
+            builder, _sink(logit.args[0], binder, builder, device), logit.value or logit.dtype
+        )
     raise Refusal(Reason.NOT_A_SOFTMAX, "the sink is scaled along with the scores")
 
 
-def _plan(spec: PlanSpec, layout: Layout, builder: Builder, backend: str, device: torch.device) -> fx.Node:
+def _plan(
+    spec: PlanSpec, layout: Layout, builder: Builder, backend: str, device: torch.device
+) -> fx.Node:
     arguments = Arguments()
     numbered = PlanSpec(arguments.number(spec.hidden), arguments.number(spec.clear))
     told_apart = spec.indices | {"i", "j"}
@@ -123,12 +139,26 @@ def _wants_heads_last(result: Source, layout: Layout) -> bool:
     return bool(layout.h and layout.i) and order.index(layout.i[0]) < order.index(layout.h[0])
 
 
+def _leaves_the_graph(value: Value) -> bool:
+    """Itself, as a view, or as a copy that Inductor may turn into a view."""
+    aliases = (user for user in value.users if user.name in VIEWS or user.name == "detach")
+    return value.escapes or any(map(_leaves_the_graph, aliases))
+
+
 def _statistic(kind: str, results: _Results, builder: Builder) -> fx.Node:
     if kind == "row_lse":
-        return builder.call(aten.add.Tensor, results.row_max, builder.call(aten.log.default, results.row_sum))
-    return results.row_max if kind == "row_max" else results.row_sum
+        return builder.call(
+            aten.add.Tensor, results.row_max, builder.call(aten.log.default, results.row_sum)
+        )
+    x = results.row_max if kind == "row_max" else results.row_sum
+    # A copy for the program to overwrite. Inductor would remove a `clone`.
+    return builder.call(aten.neg.default, builder.call(aten.neg.default, x))
 
 
 def _unnormalised(results: _Results, builder: Builder) -> fx.Node:
-    total = builder.call(aten.mul.Tensor, results.row_sum, builder.call(aten.exp.default, results.row_max))
-    return builder.call(aten.mul.Tensor, results.out, builder.call(aten.unsqueeze.default, total, -1))
+    total = builder.call(
+        aten.mul.Tensor, results.row_sum, builder.call(aten.exp.default, results.row_max)
+    )
+    return builder.call(
+        aten.mul.Tensor, results.out, builder.call(aten.unsqueeze.default, total, -1)
+    )

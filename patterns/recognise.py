@@ -58,7 +58,9 @@ def _recognise(candidate: Candidate, scored: set[Value]) -> Site:
         parts=parts,
         values=reading.values,
         values_dtype=contraction.inputs[1 - candidate.side].dtype,
-        outer=atoms(axis for span in describer.outer if isinstance(span, Span) for axis in span.axes),
+        outer=atoms(
+            axis for span in describer.outer if isinstance(span, Span) for axis in span.axes
+        ),
         rows=describer.rows.atoms,
         keys=keys.atoms,
         features=reading.features.atoms,
@@ -77,7 +79,11 @@ def _read(candidate: Candidate, scored: set[Value], at: At, keys: Span) -> _Read
     for value in reversed(candidate.path[1:]):
         if value.name == "div":
             divisors.append((value["other"], at))
-        at = VIEWS[value.name](value, at) if value.name in VIEWS else broadcast(at, value.source.shape)
+        at = (
+            VIEWS[value.name](value, at)
+            if value.name in VIEWS
+            else broadcast(at, value.source.shape)
+        )
     if not is_whole(at, contraction.shape):
         raise Refusal(Reason.UNKNOWN_STEP, "the result is reshaped across its axes")
     rows, features = at[-2:] if candidate.side == 0 else at[:-3:-1]
@@ -145,7 +151,9 @@ def _check_weights_are_private(describer: Describer, candidate: Candidate) -> No
     """Shared weights would be computed twice, and with dropout they would not even agree."""
     inside = {value for value, _, _ in describer.described.values()} | set(candidate.path)
     for value, _, x in describer.described.values():
-        is_normalised = "product" in x.ops and not x.ops.isdisjoint({"row_sum", "row_lse", "sigmoid"})
+        is_normalised = "product" in x.ops and not x.ops.isdisjoint(
+            {"row_sum", "row_lse", "sigmoid"}
+        )
         if is_normalised or not x.ops.isdisjoint({"softmax", "random"}):
             if value.escapes or any(user.is_live and user not in inside for user in value.users):
                 raise Refusal(Reason.WEIGHTS_USED)

@@ -56,7 +56,9 @@ class Recorder(_torch.TorchDispatchMode):
         for written in value.memory.writes:  # Seen through another view, or by unseen code.
             if written is not None:
                 written.escapes = True
-        return self._new(tensor, value.memory.write_times[-1], is_learned=tensor.is_floating_point())
+        return self._new(
+            tensor, value.memory.write_times[-1], is_learned=tensor.is_floating_point()
+        )
 
     def expose(self, tensor: Tensor, may_be_written: bool) -> Memory:
         """Code that we do not see reads `tensor`."""
@@ -134,9 +136,17 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _new(self, tensor: Tensor, time: int, **facts: Any) -> Value:
         is_plain = _torch.is_plain_fake(tensor)
-        memory = self._memories.setdefault(_torch.storage_id(tensor) if is_plain else id(tensor), Memory())
-        shape, strides = (tuple(tensor.shape), tensor.stride()) if not tensor.is_nested and tensor.layout == torch.strided else ((), ())
-        value = Value(shape, strides, tensor.dtype, tensor.device, self.steps[-1], time, memory, **facts)
+        memory = self._memories.setdefault(
+            _torch.storage_id(tensor) if is_plain else id(tensor), Memory()
+        )
+        shape, strides = (
+            (tuple(tensor.shape), tensor.stride())
+            if not tensor.is_nested and tensor.layout == torch.strided
+            else ((), ())
+        )
+        value = Value(
+            shape, strides, tensor.dtype, tensor.device, self.steps[-1], time, memory, **facts
+        )
         value.is_plain, value.holder = is_plain, self._holders.get(id(tensor))
         self._current[id(tensor)] = (tensor, value)
         self.values.append(value)

@@ -30,7 +30,11 @@ def find_statistics(describer: Describer, term: Term) -> Iterator[Statistic]:
             continue
         for reduction, place in _reductions(value, at, describer):
             kind = ROW_STATISTICS[reduction.name]
-            loses_gradient = kind == "row_max" and describer.has_gradient(reduction) and not _is_only_detached(reduction)
+            loses_gradient = (
+                kind == "row_max"
+                and describer.has_gradient(reduction)
+                and not _is_only_detached(reduction)
+            )
             if kind in kinds[x] and not loses_gradient and reduction not in seen:
                 seen.add(reduction)
                 if _is_used_outside(reduction, inside):
@@ -57,4 +61,8 @@ def _is_only_detached(value: Value) -> bool:
 def _is_used_outside(value: Value, inside: set[Value]) -> bool:
     if value.escapes or (value.is_live and value not in inside):
         return True
-    return any(_is_used_outside(user, inside) for user in value.users if len(user.inputs) == 1 or user not in inside)
+    return any(
+        _is_used_outside(user, inside)
+        for user in value.users
+        if len(user.inputs) == 1 or user not in inside
+    )

@@ -42,7 +42,9 @@ def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
 
 
 class _Interpreter:
-    def __init__(self, module: fx.GraphModule, mode: _torch.FakeTensorMode, traces: list[Trace]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, mode: _torch.FakeTensorMode, traces: list[Trace]
+    ) -> None:
         self._module, self._mode, self._traces = module, mode, traces
         self._recorder = Recorder()
         self._results: dict[fx.Node, Any] = {}
@@ -85,7 +87,9 @@ class _Interpreter:
         """Take the result from Dynamo's example, and assume the worst of the node."""
         memories = {}
         for source in node.all_input_nodes:
-            pairs = zip(_tensors(_torch.example_of(source)), _tensors(self._results[source]), strict=False)
+            pairs = zip(
+                _tensors(_torch.example_of(source)), _tensors(self._results[source]), strict=False
+            )
             for example, tensor in pairs:
                 memory = self._recorder.expose(tensor, may_write)
                 if _torch.is_plain_fake(example):

@@ -104,8 +104,14 @@ class Value:
         if self.holder is not None or self.op is None:
             return self.is_plain and self.is_held_at(step)
         is_view = self.op.is_view or self.name in ("_unsafe_view", "_to_copy", "clone")
-        same_modes = self.step.modes.grad == step.modes.grad if is_view else self.step.modes == step.modes
-        return same_modes and self.can_be_redone and all(x.is_reachable_at(step) for x in self.tensor_arguments())
+        same_modes = (
+            self.step.modes.grad == step.modes.grad if is_view else self.step.modes == step.modes
+        )
+        return (
+            same_modes
+            and self.can_be_redone
+            and all(x.is_reachable_at(step) for x in self.tensor_arguments())
+        )
 
     @property
     def can_be_redone(self) -> bool:

@@ -24,10 +24,14 @@ class Term:
 def read_terms(weights: Expr) -> list[Term]:
     match weights.op, weights.args:
         case "softmax", _:
-            return [_term(weights.value.score, weights.value.sink, weights.value.empty_rows_are_zero)]
+            return [
+                _term(weights.value.score, weights.value.sink, weights.value.empty_rows_are_zero)
+            ]
         case "sigmoid", (x,):
             return [replace(_term(apply("log_sigmoid", x), None, True), is_normalised=False)]
-        case "exp", (x,) if x.op == "sub" and x.args[1].op == "row_lse" and x.args[1].value is x.args[0]:
+        case "exp", (x,) if (
+            x.op == "sub" and x.args[1].op == "row_lse" and x.args[1].value is x.args[0]
+        ):
             return [_term(x.args[0], None)]
         case "cast", (x,):
             return read_terms(x)

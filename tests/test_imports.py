@@ -36,6 +36,10 @@ def test_direction(folder, forbidden):
 
 def test_private_torch_names_stay_in_one_module():
     files = [*ROOT.glob("compile_attn/*.py")]
-    files += [x for folder in ("compile_attn/_ir", "patterns", "lowerings") for x in (ROOT / folder).rglob("*.py")]
+    files += [
+        x
+        for folder in ("compile_attn/_ir", "patterns", "lowerings")
+        for x in (ROOT / folder).rglob("*.py")
+    ]
     users = {x.name for x in files if re.search(r"\btorch(\.\w+)*\._(?!_)", x.read_text())}
     assert users == {"_torch.py"}

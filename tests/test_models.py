@@ -10,7 +10,18 @@ from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, evaluate, observ
 BACKEND = "triton" if DEVICE == "cuda" else "tiled"
 MODEL_FLOOR = 3e-4  # float32 models are compared with eager itself, through several layers.
 FAMILIES = [
-    *("llama", "llama_packed", "mistral", "gemma2", "gpt_oss", "gpt2", "bloom", "bert", "t5", "vit"),
+    *(
+        "llama",
+        "llama_packed",
+        "mistral",
+        "gemma2",
+        "gpt_oss",
+        "gpt2",
+        "bloom",
+        "bert",
+        "t5",
+        "vit",
+    ),
     *("granite_swa", "gptj", "falcon", "xlnet", "swin", "sam", "siglip", "layoutlmv3"),
 ]
 
@@ -21,7 +32,9 @@ def check_model(name, attn="eager", dtype=torch.float32, backend=BACKEND, prepar
         if prepare:
             prepare(case.model)
         model = torch.compile(case.model, **options) if compiled else case.model
-        return evaluate(lambda: case.output(model(**case.inputs)), dict(case.model.named_parameters()))
+        return evaluate(
+            lambda: case.output(model(**case.inputs)), dict(case.model.named_parameters())
+        )
 
     compile_attn.enable(backend)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

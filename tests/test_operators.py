@@ -39,7 +39,9 @@ def test_opcheck(name, operator):
     def fresh(x):
         return x.detach().requires_grad_(operator == "attention" and x.is_floating_point())
 
-    results = torch.library.opcheck(target, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args))
+    results = torch.library.opcheck(
+        target, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args)
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -51,7 +53,18 @@ def padded_causal(q, k, v, valid):
 def test_twenty_shapes_need_no_more_graphs_than_stock_and_two_specs():
     lengths = [40, 33, 128, 129, 7, 256, 300, 64, 2, 385]
     shapes = [(2 + n % 3, length) for n, length in enumerate(lengths)]
-    shapes += [(1, 50), (1, 200), (5, 1), (6, 127), (7, 16), (3, 512), (4, 17), (9, 90), (2, 3), (8, 8)]
+    shapes += [
+        (1, 50),
+        (1, 200),
+        (5, 1),
+        (6, 127),
+        (7, 16),
+        (3, 512),
+        (4, 17),
+        (9, 90),
+        (2, 3),
+        (8, 8),
+    ]
     graphs = []
     for switch in (compile_attn.disable, compile_attn.enable):
         switch()
@@ -77,7 +90,9 @@ def test_a_float_argument_changes_without_a_new_graph():
     with observe() as observed:
         compiled = torch.compile(scaled, dynamic=True)
         for scale in (0.3, 0.11, -0.2):
-            torch.testing.assert_close(compiled(*inputs, scale), scaled(*inputs, scale), atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(
+                compiled(*inputs, scale), scaled(*inputs, scale), atol=1e-4, rtol=1e-4
+            )
     assert (len(observed.graphs), observed.sites) == (1, 1)
 
 

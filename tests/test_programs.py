@@ -68,7 +68,13 @@ def test_in_16_bits(name, backend, dtype):
 
 @pytest.mark.parametrize(
     "name",
-    [*VARIANTS[:7], "bmm_with_head_views", "causal_bottom_right", "checkpointed", "sdpa_dense_mask"],
+    [
+        *VARIANTS[:7],
+        "bmm_with_head_views",
+        "causal_bottom_right",
+        "checkpointed",
+        "sdpa_dense_mask",
+    ],
 )
 def test_with_dynamic_shapes(name):
     check_case(BY_NAME[name], dynamic=True)

@@ -36,7 +36,10 @@ def test_changing_the_backend_takes_effect_with_warm_caches():
     compiled = torch.compile(BY_NAME["matmul_divide"].fn)
     for backend in ("tiled", "triton", "tiled"):
         compile_attn.enable(backend)
-        with mock.patch.object(lowerings, "choose", wraps=lowerings.choose) as choose, torch.no_grad():
+        with (
+            mock.patch.object(lowerings, "choose", wraps=lowerings.choose) as choose,
+            torch.no_grad(),
+        ):
             compiled(*BY_NAME["matmul_divide"].make_inputs(DEVICE, torch.float32))
         assert [call.args[0] for call in choose.call_args_list] == [backend]
 

@@ -85,8 +85,14 @@ def prompt() -> Kwargs:
 
 def packed_prompts() -> Kwargs:
     """Two documents in each row, told apart only by position ids that restart."""
-    positions = torch.stack([torch.cat([torch.arange(first), torch.arange(LENGTH - first)]) for first in (25, 9)])
-    return {"input_ids": torch.randint(3, VOCAB, (BATCH, LENGTH)), "position_ids": positions, "use_cache": False}
+    positions = torch.stack(
+        [torch.cat([torch.arange(first), torch.arange(LENGTH - first)]) for first in (25, 9)]
+    )
+    return {
+        "input_ids": torch.randint(3, VOCAB, (BATCH, LENGTH)),
+        "position_ids": positions,
+        "use_cache": False,
+    }
 
 
 def prompt_with_image() -> Kwargs:
@@ -96,7 +102,9 @@ def prompt_with_image() -> Kwargs:
 
 
 def target() -> Kwargs:
-    return {f"decoder_{key}": value for key, value in text(TARGET_LENGTH).items()} | {"use_cache": False}
+    return {f"decoder_{key}": value for key, value in text(TARGET_LENGTH).items()} | {
+        "use_cache": False
+    }
 
 
 def text_and_target() -> Kwargs:
@@ -124,12 +132,18 @@ def document() -> Kwargs:
 
 def packed_patches() -> Kwargs:
     """Two images of 24 and 16 patches, packed into one sequence."""
-    return {"hidden_states": torch.randn(LENGTH, 3 * 2 * 4 * 4), "grid_thw": torch.tensor([[1, 4, 6], [1, 4, 4]])}
+    return {
+        "hidden_states": torch.randn(LENGTH, 3 * 2 * 4 * 4),
+        "grid_thw": torch.tensor([[1, 4, 6], [1, 4, 4]]),
+    }
 
 
 def waveform() -> Kwargs:
     samples = 4 * LENGTH
-    return {"input_values": torch.randn(BATCH, samples), "attention_mask": padding_mask(samples, padding=4 * PADDING)}
+    return {
+        "input_values": torch.randn(BATCH, samples),
+        "attention_mask": padding_mask(samples, padding=4 * PADDING),
+    }
 
 
 def mel_and_target() -> Kwargs:
@@ -143,18 +157,51 @@ STACK = dict(hidden_size=64, num_hidden_layers=2, num_attention_heads=4)
 LAYERS = STACK | dict(intermediate_size=128)
 TEXT = LAYERS | TOKENS
 GQA = TEXT | dict(num_key_value_heads=2, head_dim=16)
-LOCAL_GLOBAL = GQA | dict(sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
+LOCAL_GLOBAL = GQA | dict(
+    sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"]
+)
 SOFTCAP = LOCAL_GLOBAL | dict(attn_logit_softcapping=2.0, query_pre_attn_scalar=24)
 MOE = dict(moe_intermediate_size=32, num_experts_per_tok=2)
 ROUTED = MOE | dict(n_routed_experts=4, n_group=1, topk_group=1)
-MLA = TEXT | ROUTED | dict(num_key_value_heads=4, first_k_dense_replace=1, q_lora_rank=32, kv_lora_rank=32, qk_nope_head_dim=32, qk_rope_head_dim=16, v_head_dim=32)
+MLA = (
+    TEXT
+    | ROUTED
+    | dict(
+        num_key_value_heads=4,
+        first_k_dense_replace=1,
+        q_lora_rank=32,
+        kv_lora_rank=32,
+        qk_nope_head_dim=32,
+        qk_rope_head_dim=16,
+        v_head_dim=32,
+    )
+)
 INDEXER = dict(index_n_heads=8, index_head_dim=32)
 GPT = TOKENS | dict(n_embd=64, n_layer=2, n_head=4, n_positions=256)
-DISENTANGLED = TEXT | dict(relative_attention=True, pos_att_type=["c2p", "p2c"], position_biased_input=False)
-T5 = TOKENS | dict(d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4, decoder_start_token_id=1)
-ENCODER_DECODER = dict(d_model=64, encoder_layers=2, decoder_layers=2, encoder_attention_heads=4, decoder_attention_heads=4, encoder_ffn_dim=128, decoder_ffn_dim=128)
+DISENTANGLED = TEXT | dict(
+    relative_attention=True, pos_att_type=["c2p", "p2c"], position_biased_input=False
+)
+T5 = TOKENS | dict(
+    d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4, decoder_start_token_id=1
+)
+ENCODER_DECODER = dict(
+    d_model=64,
+    encoder_layers=2,
+    decoder_layers=2,
+    encoder_attention_heads=4,
+    decoder_attention_heads=4,
+    encoder_ffn_dim=128,
+    decoder_ffn_dim=128,
+)
 BART = TOKENS | ENCODER_DECODER | dict(decoder_start_token_id=1)
-WAV2VEC = LAYERS | dict(vocab_size=32, conv_dim=(16, 16), conv_stride=(2, 2), conv_kernel=(2, 2), num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2)
+WAV2VEC = LAYERS | dict(
+    vocab_size=32,
+    conv_dim=(16, 16),
+    conv_stride=(2, 2),
+    conv_kernel=(2, 2),
+    num_conv_pos_embeddings=8,
+    num_conv_pos_embedding_groups=2,
+)
 PATCHES = dict(image_size=48, patch_size=8)
 VIT = LAYERS | PATCHES
 SWIN = dict(image_size=48, patch_size=4, embed_dim=64, depths=[2], num_heads=[4], window_size=6)
@@ -250,7 +297,6 @@ FAMILIES: dict[str, Family] = {
 # fmt: on
 
 
-
 def build(
     name: str,
     device: str | torch.device = "cpu",
@@ -273,7 +319,9 @@ def build(
             weights = model.state_dict()
             model = _instantiate(family, dtype, attn)
             model.load_state_dict(weights)
-            for parameter in model.parameters():  # DeBERTa and XLNet hard-code fp32 for some of theirs.
+            for (
+                parameter
+            ) in model.parameters():  # DeBERTa and XLNet hard-code fp32 for some of theirs.
                 parameter.data = parameter.data.to(dtype)
     return Case(name, model.to(device).eval(), inputs, family.sites, attrgetter(family.output))
 
@@ -293,7 +341,11 @@ def _instantiate(family: Family, dtype: torch.dtype, attn: str) -> nn.Module:
     model_class = attrgetter(family.model_class)(transformers)
     config = model_class.config_class(**copy.deepcopy(family.config))
     # Experts are not under test; batched_mm traces in one graph for any dtype and device.
-    experts = {"experts_implementation": "batched_mm"} if model_class._can_set_experts_implementation() else {}
+    experts = (
+        {"experts_implementation": "batched_mm"}
+        if model_class._can_set_experts_implementation()
+        else {}
+    )
     return model_class._from_config(config, dtype=dtype, attn_implementation=attn, **experts)
 
 
@@ -307,7 +359,11 @@ def _redraw_weights(model: nn.Module) -> None:
             if name == "weight" and isinstance(module, nn.Linear | transformers.Conv1D):
                 fan_in = module.in_features if isinstance(module, nn.Linear) else module.nx
                 parameter.normal_(std=fan_in**-0.5)
-            elif (isinstance(module, nn.Embedding) and "bias" in path) or "sink" in name or "bias_table" in name:
+            elif (
+                (isinstance(module, nn.Embedding) and "bias" in path)
+                or "sink" in name
+                or "bias_table" in name
+            ):
                 parameter.normal_()
             elif parameter.abs().max() < 0.2:
                 parameter.normal_(std=0.125)

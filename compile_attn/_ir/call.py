@@ -15,10 +15,14 @@ from compile_attn._ir.spec import PlanSpec, Spec
 
 
 class Outputs(NamedTuple):
-    out: Tensor  # [batch, heads, queries, value width]
+    outs: tuple[Tensor, ...]  # [batch, heads, queries, value width]; see `Spec.writes_twice`.
     # Both [batch, heads, queries]. Next to finfo.min, their log-sum-exp would lose the sum.
     row_max: Tensor
     row_sum: Tensor  # Of exp(score - row_max), the sink included.
+
+    def listed(self) -> list[Tensor]:
+        """As the operator returns them. Backward reads the last three."""
+        return [*self.outs, self.row_max, self.row_sum]
 
 
 class Cotangents(NamedTuple):
@@ -37,6 +41,9 @@ class InputGradients(NamedTuple):
     k: Tensor | None
     v: Tensor | None
     reads: dict[int, Tensor]  # By slot.
+
+    def listed(self) -> list[Tensor]:
+        return [x for x in (self.q, self.k, self.v, *self.reads.values()) if x is not None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +80,8 @@ class Call:
         inner = (width, heads * width) if self.spec.heads_last else (queries * width, width)
         shape, strides = (batch, heads, queries, width), (heads * queries * width, *inner, 1)
         row_max = self.q.new_empty(shape[:3], dtype=self.compute_dtype)
-        return Outputs(self.v.new_empty_strided(shape, strides), row_max, torch.empty_like(row_max))
+        outs = [self.v.new_empty_strided(shape, strides) for _ in range(1 + self.spec.writes_twice)]
+        return Outputs(tuple(outs), row_max, torch.empty_like(row_max))
 
     def new_gradients(self, wanted: Collection[int]) -> InputGradients:
         """Room for the gradients of the tensors at these places in the operator's list."""

@@ -91,11 +91,15 @@ class _MaskFinder:
             case "mul" | "div", (a, scale) if scale.op == "const" and 0 < scale.value < math.inf:
                 gain = scale.value if x.op == "mul" else 1 / scale.value
                 return self._through(x, replace(level, alone=level.alone / gain))
-            case "maximum" | "clamp_min", (_, low) if low.op == "const" and low.value <= level.alone:
+            case "maximum" | "clamp_min", (_, low) if (
+                low.op == "const" and low.value <= level.alone
+            ):
                 return replace(self._through(x, level), finite=True)
             case "narrow", (a,):
                 if x.value == torch.float16:
-                    level = _Level(max(level.alone, _OVERWHELMING_IN_FLOAT16), _OVERWHELMING_IN_FLOAT16)
+                    level = _Level(
+                        max(level.alone, _OVERWHELMING_IN_FLOAT16), _OVERWHELMING_IN_FLOAT16
+                    )
                 found = self.visit(a, level)
                 # A score is rounded only for the sake of its mask.
                 unrounded = _is_scored(a) and found.clear is not TRUE

@@ -63,6 +63,8 @@ class Spec:
     has_sink: bool = False  # One more logit joins each row's softmax, and has no value.
     empty_rows_are_zero: bool = False  # Else a row of -inf gives NaN.
     heads_last: bool = False  # The result lies in memory as [batch, queries, heads, width].
+    # The result leaves the graph, whose caller may overwrite it, so backward gets a copy of its own.
+    writes_twice: bool = False
 
     @cached_property
     def masking(self) -> Masking:
@@ -91,8 +93,13 @@ class Spec:
         return self._differentiate(self.masking.bare)
 
     def _differentiate(self, score: Expr) -> Gradients:
-        seeds = {score: node("d_score", score.dtype), self.weight: node("d_weight", self.weight.dtype)}
+        seeds = {
+            score: node("d_score", score.dtype),
+            self.weight: node("d_weight", self.weight.dtype),
+        }
         reached = backpropagate(seeds)
         product = next((g for x, g in reached.items() if x.op == "product"), None)
-        reads = {x.value.number: g for x, g in reached.items() if x.op == "read" and x.value.learned}
+        reads = {
+            x.value.number: g for x, g in reached.items() if x.op == "read" and x.value.learned
+        }
         return Gradients(product, reads)

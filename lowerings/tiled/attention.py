@@ -33,10 +33,8 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
             if _must_revisit(call, strip, cotangents.row_max[strip.window[:3]]):
                 strip = strip.with_all_keys(call.k.shape[2])
             _backward_strip(call, strip, cotangents, sums)
-    targets, totals = ((*x[:3], *x.reads.values()) for x in (gradients, sums))
-    for target, total in zip(targets, totals, strict=True):
-        if target is not None and total is not None:
-            target.copy_(total)
+    for target, total in zip(gradients.listed(), sums.listed(), strict=True):
+        target.copy_(total)
 
 
 def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
@@ -57,7 +55,9 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     if not call.spec.weight.equals(1):
         weights *= _evaluator(call, strip.window)(call.spec.weight)
     divisor = total.masked_fill(total == 0, 1) if call.spec.empty_rows_are_zero else total
-    outputs.out[rows] = _matmul(weights, _keys_of(call.v, strip)) / divisor
+    result = _matmul(weights, _keys_of(call.v, strip)) / divisor
+    for out in outputs.outs:
+        out[rows] = result
     outputs.row_max[rows], outputs.row_sum[rows] = top[..., 0], total[..., 0]
 
 
@@ -109,7 +109,9 @@ def _score(call: Call, strip: Strip) -> tuple[Tensor, list[_Run]]:
     runs, scores = [], []
     for keys, clear in strip.runs:
         window, first = strip.window._replace(j=keys), strip.window.j.start
-        run = _Run(window, slice(keys.start - first, keys.stop - first), clear, _evaluator(call, window))
+        run = _Run(
+            window, slice(keys.start - first, keys.stop - first), clear, _evaluator(call, window)
+        )
         product = run.evaluate.given["product"] = products[..., run.columns]
         score = run.evaluate(call.spec.masking.bare if clear else call.spec.score)
         scores.append(score.expand_as(product))

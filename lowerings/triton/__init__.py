@@ -16,10 +16,10 @@ __all__ = ["backward", "forward", "objection", "plan"]
 def objection(call: Call | PlanCall) -> str | None:
     """Why these kernels cannot run the call, if they cannot."""
     if isinstance(call, PlanCall):
-        device, lengths, operands = call.device, call.shape[2:], ()
+        device, lengths, tensors = call.device, call.shape[2:], call.captured
     else:
         device, lengths = call.q.device, (call.q.shape[2], call.k.shape[2])
-        operands: tuple[torch.Tensor, ...] = (call.q, call.v)  # type: ignore[no-redef]
+        tensors = (call.q, call.v, *call.captured, *([] if call.sink is None else [call.sink]))
         if call.compute_dtype == torch.float64 or call.q.dtype == torch.float64:
             return "the Triton kernels do not compute in float64"
         if max(call.q.shape[3], call.v.shape[3]) > MAX_WIDTH:
@@ -29,6 +29,6 @@ def objection(call: Call | PlanCall) -> str | None:
     target = target_of(device)
     if target.is_too_old:
         return "the Triton kernels need compute capability 8.0"
-    if target.is_interpreter and any(x.dtype == torch.bfloat16 for x in (*operands, *call.captured)):
+    if target.is_interpreter and any(x.dtype == torch.bfloat16 for x in tensors):
         return "Triton's interpreter has no bfloat16"
     return None

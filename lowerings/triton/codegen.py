@@ -73,8 +73,12 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
 
     def gradients(found: Gradients) -> list[str]:
         zero = const(0, torch.float32)
-        reads = [tuple(found.reads.get(n, zero) for n in part) for part in (by_row, by_column, dense)]
-        return _Printer(rough_tanh).body((found.product or zero, *reads), "tile({}, product, at, call, FULL)")
+        reads = [
+            tuple(found.reads.get(n, zero) for n in part) for part in (by_row, by_column, dense)
+        ]
+        return _Printer(rough_tanh).body(
+            (found.product or zero, *reads), "tile({}, product, at, call, FULL)"
+        )
 
     bare, gain = spec.masking.bare, 1.0
     if scale := _constant_factor(bare):
@@ -201,13 +205,18 @@ class _Printer:
                 other = args[1] if term is x.args[0] else args[0]
                 return f"tl.fma({', '.join(self._names[a] for a in term.args)}, {other})"
         if x.dtype == torch.int64 and not is_small:
-            args = [f"{n}.to({dtype})" if a.dtype == x.dtype else n for a, n in zip(x.args, args, strict=True)]
+            args = [
+                f"{n}.to({dtype})" if a.dtype == x.dtype else n
+                for a, n in zip(x.args, args, strict=True)
+            ]
         return OPS[x.op].form.format(*args)
 
     def _load(self, x: Expr, indices: list[str]) -> str:
         tensor = f"call.captured[{x.value.number}]"
         dims = ["bhij".index(a.value) for a in x.args] if x.op == "read" else range(len(indices))
-        steps = [f"{n}.to(tl.int64) * {tensor}.strides[{d}]" for n, d in zip(indices, dims, strict=True)]
+        steps = [
+            f"{n}.to(tl.int64) * {tensor}.strides[{d}]" for n, d in zip(indices, dims, strict=True)
+        ]
         address = " + ".join([f"{tensor}.pointer", *steps])
         return f"load_captured({address}, at, call, {'i' in x.indices}, {'j' in x.indices}, FULL)"
 

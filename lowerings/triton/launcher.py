@@ -30,7 +30,9 @@ def strided(x: Tensor) -> Strided:
 
 def appearance(tensors: Iterable[Tensor | None]) -> Hashable:
     """All that a kernel may be specialised on. It holds no address, and keeps no tensor alive."""
-    return tuple([(x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in tensors if x is not None])
+    return tuple(
+        [(x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in tensors if x is not None]
+    )
 
 
 @lru_cache(maxsize=512)
@@ -67,28 +69,40 @@ class Launcher:
         self.formulas: Formulas = attention_formulas(call.spec, rough_tanh)
         (_, heads, queries, _), (_, key_heads, keys, _) = q.shape, k.shape
         captured, sizes = tuple(map(strided, call.captured)), tuple(call.sizes)
-        self.arguments = CallArguments(heads, heads // key_heads, queries, keys, captured, sizes, call.plan)
+        self.arguments = CallArguments(
+            heads, heads // key_heads, queries, keys, captured, sizes, call.plan
+        )
         tensors = appearance((q, k, v, call.sink, call.plan, *call.captured, *cotangents))
-        self._known = launches_for(self.formulas, self._device, self._precision, sizes, tensors)
+        self._known = launches_for(call.spec, self._device, self._precision, sizes, tensors)
 
-    def run(self, kernel: Any, programs: Callable[[Tiles], int], rest: Sequence[Any], variant: int = 0) -> None:
+    def run(
+        self, kernel: Any, programs: Callable[[Tiles], int], rest: Sequence[Any], variant: int = 0
+    ) -> None:
         if known := self._known.get((kernel.fn, variant)):
-            known.start(*self._describe(known.size, known.config), *rest, self.formulas, known.config)
+            known.start(
+                *self._describe(known.size, known.config), *rest, self.formulas, known.config
+            )
         else:
             self._known[kernel.fn, variant] = self._run_first(kernel, programs, rest)
 
-    def _run_first(self, kernel: Any, programs: Callable[[Tiles], int], rest: Sequence[Any]) -> _Prepared:
+    def _run_first(
+        self, kernel: Any, programs: Callable[[Tiles], int], rest: Sequence[Any]
+    ) -> _Prepared:
         widths = (self._operands[0].shape[3], self._operands[2].shape[3])
         can_describe = self._target.is_hopper and not self._is_float32
         descriptors = can_describe and all(map(_is_aligned, self._operands))
-        work = tiles.Work(max(widths), self.arguments.queries, self._is_float32, self.formulas.reads_dense)
+        work = tiles.Work(
+            max(widths), self.arguments.queries, self._is_float32, self.formulas.reads_dense
+        )
         sizes = tiles.candidates(kernel.__name__, self._target, work)
         while True:
             size = sizes.pop(0)
             config = _config(size, widths, self._precision, descriptors)
             args = (*self._describe(size, config), *rest, self.formulas, config)
             try:
-                start = targets.launch(kernel, programs(size), self._device, args, size.warps, size.stages)
+                start = targets.launch(
+                    kernel, programs(size), self._device, args, size.warps, size.stages
+                )
                 return _Prepared(start, size, config)
             except OutOfResources:
                 if not sizes:
@@ -98,7 +112,12 @@ class Launcher:
         if not config.descriptors.value:
             return list(map(strided, self._operands))
         width, value_width = config.padded_width.value, config.padded_value_width.value
-        blocks = ((size.rows, width), (size.columns, width), (size.columns, value_width), (size.rows, value_width))
+        blocks = (
+            (size.rows, width),
+            (size.columns, width),
+            (size.columns, value_width),
+            (size.rows, value_width),
+        )
         pairs = zip(self._operands, blocks, strict=False)
         return [_Descriptor(x, x.shape, x.stride(), [1, 1, *block]) for x, block in pairs]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.expr import walk
-from compile_attn._ir.plan import KINDS
+from compile_attn._ir.plan import BLOCK, KINDS
 from compile_attn._ir.spec import PlanSpec
 from compile_attn.lowerings.triton import targets
 from compile_attn.lowerings.triton.codegen import plan_formulas
@@ -24,16 +24,26 @@ from compile_attn.lowerings.triton.launcher import Launcher, appearance, launche
 def plan(call: PlanCall, plan: Tensor) -> None:
     shape, formulas, sizes = call.shape, plan_formulas(call.spec), tuple(call.sizes)
     captured = tuple(map(strided, call.captured))
-    args = (CallArguments(shape.heads, 1, shape.queries, shape.keys, captured, sizes, plan), formulas)
+    args = (
+        CallArguments(shape.heads, 1, shape.queries, shape.keys, captured, sizes, plan),
+        formulas,
+    )
     known = launches_for(formulas, call.device, shape, sizes, appearance(call.captured))
     if known:
-        for start in known.values():
-            start(*args)
+        known["classify"](*args, known["rows"])
+        known["list"](*args)
         return
-    heads, warps = shape.batch * shape.heads, 8 if _reads_whole_tiles(call.spec) else 1
-    tile_count, lists = heads * shape.rows * shape.columns, heads * (shape.rows + shape.columns) * KINDS
+    heads = shape.batch * shape.heads
+    rows, warps = (64, 4) if _reads_whole_tiles(call.spec) else (BLOCK, 1)
+    tile_count, lists = (
+        heads * shape.rows * shape.columns,
+        heads * (shape.rows + shape.columns) * KINDS,
+    )
     known.update(
-        classify=targets.launch(planning.classify_tiles, tile_count, call.device, args, warps),
+        rows=rows,
+        classify=targets.launch(
+            planning.classify_tiles, tile_count, call.device, (*args, rows), warps
+        ),
         list=targets.launch(planning.list_runs, lists, call.device, args, warps=1),
     )
 
@@ -45,7 +55,13 @@ def forward(call: Call, outputs: Outputs) -> None:
     launcher.run(
         forward_kernels.forward,
         lambda size: batch * heads * _blocks(queries, size.rows),
-        (sink, strided(outputs.out), outputs.row_max, outputs.row_sum, launcher.arguments),
+        (
+            sink,
+            tuple(map(strided, outputs.outs)),
+            outputs.row_max,
+            outputs.row_sum,
+            launcher.arguments,
+        ),
     )
 
 

@@ -43,7 +43,12 @@ def target_of(device: torch.device) -> Target:
 
 
 def launch(
-    kernel: Any, programs: int, device: torch.device, args: Sequence[Any], warps: int, stages: int = 1
+    kernel: Any,
+    programs: int,
+    device: torch.device,
+    args: Sequence[Any],
+    warps: int,
+    stages: int = 1,
 ) -> Callable[..., None]:
     """Compile and run a kernel. Returns a way to run it again, on arguments that look the same.
 
@@ -55,7 +60,9 @@ def launch(
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         # A fused `product * scale - row_max` keeps the rounding error of a huge maximum, and then
         # overflows the exponential. The kernels ask for a fused multiply-add where it is safe.
-        compiled = kernel[(programs,)](*args, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+        compiled = kernel[(programs,)](
+            *args, num_warps=warps, num_stages=stages, enable_fp_fusion=False
+        )
     return partial(_start, compiled[(programs, 1, 1)], device.index)
 
 

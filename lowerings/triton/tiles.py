@@ -32,14 +32,25 @@ class Work:
 # one, since one's softmax runs during the other's matrix products.
 _HOPPER = {
     "forward": {64: Tiles(64, 128, 4, 2), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
-    "backward_queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 64, 4, 2)},
+    "backward_queries": {
+        64: Tiles(64, 64, 4, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(128, 32, 8, 3),
+    },
     "backward_keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(64, 64, 8, 2)},
-    "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 64, 4, 1)},
+    "backward_dense": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 64, 4, 1)},
 }
-_HOPPER_READING_DENSE = {("forward", 64): Tiles(64, 64, 4, 3), ("forward", 128): Tiles(128, 64, 8, 3)}
+_HOPPER_READING_DENSE = {
+    ("forward", 64): Tiles(64, 64, 4, 3),
+    ("forward", 128): Tiles(128, 64, 8, 3),
+}
 _OTHERS = {
     "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
-    "backward_queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 1)},
+    "backward_queries": {
+        64: Tiles(64, 64, 4, 2),
+        128: Tiles(64, 32, 4, 2),
+        256: Tiles(32, 32, 4, 1),
+    },
     "backward_keys": {64: Tiles(32, 64, 4, 2), 128: Tiles(32, 64, 4, 2), 256: Tiles(32, 32, 4, 1)},
     "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 1), 256: Tiles(32, 32, 4, 1)},
 }

@@ -36,7 +36,9 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
             start += piece.shape[dim]
     for piece, start in pieces:
         if isinstance(position, Span) and _lies_within(position, start, piece.shape[dim]):
-            return describer.operand(piece, replaced(at, dim, shifted(position, -start)), value.dtype)
+            return describer.operand(
+                piece, replaced(at, dim, shifted(position, -start)), value.dtype
+            )
     found = None
     for piece, start in reversed(pieces):
         own = _clamped(index_expr(shifted(position, -start)), piece.shape[dim])
@@ -59,7 +61,9 @@ def _pad(describer: Describer, value: Value, at: At) -> Expr:
         at = replaced(at, -1 - n, position)
     x = describer.element(value.source, at)
     for is_inside in conditions:
-        x = where(is_inside, x, narrow(describer.operand(value["value"], at, value.dtype), value.dtype))
+        x = where(
+            is_inside, x, narrow(describer.operand(value["value"], at, value.dtype), value.dtype)
+        )
     return x
 
 
@@ -73,7 +77,9 @@ def _index(describer: Describer, value: Value, at: At) -> Expr:
     stop = first + max(len(x.shape) for x in indices.values())
     others = iter(at[:first] + at[stop:])
     source = tuple(
-        _looked_up(describer, indices[dim], at[first:stop], size) if dim in indices else next(others)
+        _looked_up(describer, indices[dim], at[first:stop], size)
+        if dim in indices
+        else next(others)
         for dim, size in enumerate(value.source.shape)
     )
     return describer.element(value.source, source)
@@ -102,14 +108,20 @@ def _looked_up(describer: Describer, indices: Value, at: At, size: Size) -> Span
         raise Refusal(Reason.UNKNOWN_STEP, "the indices are as large as the result")
     if x.op == "index" and _lies_within(Span(x.value), 0, size):
         return Span(x.value)
-    if x.op == "const" and statically_known_true(0 <= x.value) and statically_known_true(x.value < size):
+    if (
+        x.op == "const"
+        and statically_known_true(x.value >= 0)
+        and statically_known_true(x.value < size)
+    ):
         return Span((), x.value)
     return _clamped(where(x < 0, x + size_expr(size), x), size)
 
 
 def _lies_within(span: Span, start: Size, size: Size) -> bool:
     stop = span.offset + extent(span.axes)
-    return statically_known_true(span.offset >= start) and statically_known_true(stop <= start + size)
+    return statically_known_true(span.offset >= start) and statically_known_true(
+        stop <= start + size
+    )
 
 
 def _clamped(x: Expr, size: Size) -> Expr:

@@ -76,7 +76,9 @@ def _arithmetic(describer: Describer, value: Value, at: At) -> Expr:
         raise Refusal(Reason.UNKNOWN_STEP, value.name)
     # Between booleans, + is `or` and * is `and`.
     dtype = torch.int64 if value.dtype == torch.bool else value.dtype
-    operands = [None if x is None else describer.operand(x, at, dtype) for x in value.arguments.values()]
+    operands = [
+        None if x is None else describer.operand(x, at, dtype) for x in value.arguments.values()
+    ]
     return describer.stored(value, _ARITHMETIC[value.name](*operands))
 
 
@@ -105,7 +107,9 @@ def _compare(describer: Describer, value: Value, at: At) -> Expr:
     operands = list(value.arguments.values())
     dtype = torch.result_type(*map(_type_example, operands))
     dtype = torch.int64 if dtype == torch.bool else dtype
-    a, b = (_decisive(narrow(describer.operand(x, at, dtype), _compared_as(dtype))) for x in operands)
+    a, b = (
+        _decisive(narrow(describer.operand(x, at, dtype), _compared_as(dtype))) for x in operands
+    )
     return narrow(_COMPARISONS[value.name](a, b), value.dtype)
 
 

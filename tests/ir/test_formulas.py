@@ -22,7 +22,9 @@ MIN = torch.finfo(F32).min
 
 
 def evaluator(captured=(), rows=slice(0, 1), columns=slice(0, 1)):
-    return Evaluator(Window(slice(0, 1), slice(0, 1), rows, columns), captured, (), torch.device("cpu"))
+    return Evaluator(
+        Window(slice(0, 1), slice(0, 1), rows, columns), captured, (), torch.device("cpu")
+    )
 
 
 @given(st.floats(width=32, allow_nan=False), st.sampled_from([torch.float16, torch.bfloat16]))
@@ -30,7 +32,9 @@ def test_constants_round_as_tensors_do(number, dtype):
     assert const(number, dtype).value == torch.tensor(number).to(dtype).item()
 
 
-@pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.derivative and name != "where"])
+@pytest.mark.parametrize(
+    "op", [name for name, op in OPS.items() if op.derivative and name != "where"]
+)
 def test_derivatives_are_autograds(op):
     numbers = [[0.5, 2.0, 1.5, 0.25], [0.5, 1.0, 3.0, -1.0]]  # With a tie.
     if op == "abs":
@@ -50,10 +54,13 @@ def combined(operators, operands):
 
 
 integers = st.recursive(
-    st.sampled_from([i, j, i // 3, j % 5]) | st.integers(-9, 9).map(lambda n: const(n, torch.int64)),
-    lambda x: combined(["add", "sub", "mul", "maximum", "minimum"], x)
-    | st.builds(apply, st.sampled_from(["neg", "abs"]), x)
-    | st.builds(lambda a, b, c: where(a < b, c, a), x, x, x),
+    st.sampled_from([i, j, i // 3, j % 5])
+    | st.integers(-9, 9).map(lambda n: const(n, torch.int64)),
+    lambda x: (
+        combined(["add", "sub", "mul", "maximum", "minimum"], x)
+        | st.builds(apply, st.sampled_from(["neg", "abs"]), x)
+        | st.builds(lambda a, b, c: where(a < b, c, a), x, x, x)
+    ),
     max_leaves=5,
 )
 conditions = st.recursive(
@@ -97,7 +104,9 @@ def test_a_learned_bias_is_no_mask():
     assert find_masks(product + node("read", F32, [i, j], Slot(0, True))).clear is TRUE
 
 
-SPEC = Spec(narrow(product + mask(-math.inf), torch.float16), node("read", F32, [j], Slot(0, True)), True)
+SPEC = Spec(
+    narrow(product + mask(-math.inf), torch.float16), node("read", F32, [j], Slot(0, True)), True
+)
 
 
 def test_a_spec_survives_as_text():
@@ -108,7 +117,7 @@ def test_version_1_still_loads():
     text = (
         '{"version":1,"nodes":[["product","float32",null],["const","float32",0.5],'
         '["mul","float32",null,0,1],["const","float32",1.0]],"formulas":{"score":2,"weight":3},'
-        '"flags":{"has_sink":false,"empty_rows_are_zero":true,"heads_last":false}}'
+        '"flags":{"has_sink":false,"empty_rows_are_zero":true,"heads_last":false,"writes_twice":false}}'
     )
     assert load_spec(text) == Spec(product * 0.5, const(1, F32), empty_rows_are_zero=True)
 

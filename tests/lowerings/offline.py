@@ -58,7 +58,9 @@ def compiling_for(card):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(targets, "target_of", lambda device: target),
         mock.patch.object(lowering, "target_of", lambda device: target),
-        mock.patch.object(triton.compiler.CompiledKernel, "__del__", lambda self: None, create=True),
+        mock.patch.object(
+            triton.compiler.CompiledKernel, "__del__", lambda self: None, create=True
+        ),
     ):
         launcher.launches_for.cache_clear()
         yield _started

@@ -47,12 +47,16 @@ def test_tiles_that_a_tensor_hides_are_never_read(kind, backend):
     want = run(program, (q, k, v, mask))
     assert observed.lowerings == {backend}
     for name in ("output 0", "gradient of input 0"):
-        torch.testing.assert_close(got[name][:, :, :256], want[name][:, :, :256], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            got[name][:, :, :256], want[name][:, :, :256], atol=1e-4, rtol=1e-4
+        )
 
 
 @both_lowerings
 @pytest.mark.parametrize(
-    "shape", [(), (2, 1, 1), (2, 1, N, 1), (1, 2, 1, N), (N, N), (2, N, N), (2, 1, N, N), (2, 2, N, N)], ids=str
+    "shape",
+    [(), (2, 1, 1), (2, 1, N, 1), (1, 2, 1, N), (N, N), (2, N, N), (2, 1, N, N), (2, 2, N, N)],
+    ids=str,
 )
 def test_gradient_of_a_learned_scale_of_each_shape(shape, backend):
     def program(q, k, v, scale):
@@ -91,7 +95,9 @@ def test_left_padded_rows_see_hidden_tiles_and_pass_gradients_to_a_bias(dtype, b
         got = run(torch.compile(program), inputs(Maker(DEVICE, dtype)))
     # In float64 such rows keep their scores, so eager in the same type is the only reference.
     tolerance = 1e-4 if dtype == torch.float32 else 8e-2
-    torch.testing.assert_close(got, run(program, inputs(Maker(DEVICE, dtype))), atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(
+        got, run(program, inputs(Maker(DEVICE, dtype))), atol=tolerance, rtol=tolerance
+    )
     assert observed.lowerings == {backend}
 
 
@@ -104,7 +110,9 @@ def test_huge_scores_in_full_tiles(backend):
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:], ids=str)
-@pytest.mark.parametrize(("width", "value_width"), [(1, 3), (40, 72), (64, 64), (128, 128), (256, 136)])
+@pytest.mark.parametrize(
+    ("width", "value_width"), [(1, 3), (40, 72), (64, 64), (128, 128), (256, 136)]
+)
 def test_head_sizes(width, value_width, dtype):
     def inputs(m):
         return m.qkv(260, b=1, h=2, d=width, dv=value_width)
@@ -143,7 +151,10 @@ def test_triton_warns_when_it_falls_back(name, cause):
 def test_auto_picks_by_device():
     compile_attn.enable()
     case = BY_NAME["softcap"]
-    for device, lowering in {"cpu": "tiled", DEVICE: "triton" if DEVICE == "cuda" else "tiled"}.items():
+    for device, lowering in {
+        "cpu": "tiled",
+        DEVICE: "triton" if DEVICE == "cuda" else "tiled",
+    }.items():
         with observe() as observed:
             run(torch.compile(case.fn), case.make_inputs(device, torch.float32))
         assert observed.ran == {(lowering, "forward"): 1, (lowering, "backward"): 1}
@@ -154,7 +165,11 @@ def test_memory_on_the_cpu_is_linear_in_the_length():
         inputs = Maker("cpu", torch.float32).qkv(length, b=1, h=1, d=16)
         with observe(), torch.profiler.profile(profile_memory=True) as profiler:
             run(torch.compile(BY_NAME["causal_top_left"].fn), inputs)
-        return max(event.self_cpu_memory_usage for event in profiler.events() if event.name.startswith("aten::"))
+        return max(
+            event.self_cpu_memory_usage
+            for event in profiler.events()
+            if event.name.startswith("aten::")
+        )
 
     compile_attn.enable()
     assert largest_allocation(4096) <= 4 * 128 * 4096 * 2 < 4096**2
@@ -168,4 +183,6 @@ def test_under_cuda_graphs():
     for padding in (135, 3, 140, 70):
         m = Maker(DEVICE, torch.float32)
         inputs = (*m.qkv(150), m.first([0, padding], 150))
-        torch.testing.assert_close(run(compiled, inputs), run(case.fn, inputs), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            run(compiled, inputs), run(case.fn, inputs), atol=1e-4, rtol=1e-4
+        )

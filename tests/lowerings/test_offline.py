@@ -40,7 +40,12 @@ def test_causal(card, dtype, width):
 @pytest.mark.parametrize("card", CARDS)
 def test_all_features_at_once(card):
     m = Maker("cpu", torch.bfloat16)
-    more = m.randn(4, 160, 160), m.randn(2, 4, 160), m.additive(m.keep(2, 1, 160, 160)), m.randn(4, 1, 1)
+    more = (
+        m.randn(4, 160, 160),
+        m.randn(2, 4, 160),
+        m.additive(m.keep(2, 1, 160, 160)),
+        m.randn(4, 1, 1),
+    )
     with compiling_for(CARDS[card]) as started:
         training_step(everything, (*m.qkv(160, h=4, hk=2, d=128), *more))
     assert_fits(started, CARDS[card], KERNELS | {"backward_dense"})

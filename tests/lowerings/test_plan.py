@@ -46,7 +46,9 @@ MASKS = {
 
 def build(lowering, keep, captured, keys=KEYS):
     shape = PlanShape(2 if "b" in keep.indices else 1, 1, QUERIES, keys)
-    call = PlanCall(PlanSpec(~keep, keep), shape, torch.empty(0, device=DEVICE).device, captured, [-77])
+    call = PlanCall(
+        PlanSpec(~keep, keep), shape, torch.empty(0, device=DEVICE).device, captured, [-77]
+    )
     plan = call.new_plan().fill_(-1)
     importlib.import_module(f"compile_attn.lowerings.{lowering}").plan(call, plan)
     return plan, shape
@@ -58,7 +60,9 @@ def test_each_tile_has_the_kind_that_its_pairs_give_it(name):
     plan, shape = build("tiled", keep, captured)
     whole = Window(*(slice(0, size) for size in shape))
     pairs = Evaluator(whole, captured, [-77], plan.device)(keep).expand(*shape)
-    for place, kind in zip(torch.ones(kinds_of(plan, shape).shape).nonzero().tolist(), kinds_of(plan, shape).flatten()):
+    for place, kind in zip(
+        torch.ones(kinds_of(plan, shape).shape).nonzero().tolist(), kinds_of(plan, shape).flatten()
+    ):
         batch, _, row, column = place
         tile = pairs[batch, 0, row * BLOCK :, column * BLOCK :][:BLOCK, :BLOCK]
         assert kind == (HIDDEN if not tile.any() else FULL if tile.sum() == BLOCK**2 else PARTIAL)
@@ -70,7 +74,10 @@ def test_the_kernels_build_the_same_plan(name):
 
 
 def test_lines_that_are_longer_than_one_scan():
-    plans = [build(name, (j // 384 % 3 < 1) | (j <= i), [], 70 * BLOCK)[0] for name in ("triton", "tiled")]
+    plans = [
+        build(name, (j // 384 % 3 < 1) | (j <= i), [], 70 * BLOCK)[0]
+        for name in ("triton", "tiled")
+    ]
     assert torch.equal(*plans)
 
 

@@ -142,5 +142,3 @@ def causal(s: Tensor, fill: float = -INF) -> Tensor:
     """Hide from query i every key after i."""
     i, j = grid(s)
     return s.masked_fill(j > i, fill)
-
-

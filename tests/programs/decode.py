@@ -1,7 +1,5 @@
 """Caches, pages and sparse shared keys."""
 
-
-
 import torch
 from torch import Tensor
 
@@ -235,5 +233,3 @@ def shared_kv_all_compressed(q: Tensor, kv: Tensor, cmp: Tensor, sink: Tensor) -
     far = far.masked_fill(block >= (i + 1) // 128, -INF)
     p = torch.cat([near, far, sink[:, None, None].expand(*q.shape[:-1], 1)], -1).softmax(-1)
     return p[..., :-1] @ torch.cat([kv, cmp], 1)[:, None]
-
-

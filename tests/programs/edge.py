@@ -242,5 +242,3 @@ def _far_apart_inputs(m: Maker) -> Tensors:
 def offsets_over_int32(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Few elements, but the last keys lie more than 2**31 elements from the first."""
     return logits(q, k).softmax(-1) @ v
-
-

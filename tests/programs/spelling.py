@@ -201,5 +201,3 @@ def multihead_attention_module(x: Tensor, w_in: Tensor, w_out: Tensor, pad: Tens
     """nn.MultiheadAttention with its default need_weights=True; the weights go unused."""
     weights = {"in_proj_weight": w_in, "out_proj.weight": w_out}
     return torch.func.functional_call(_MHA, weights, (x, x, x), {"key_padding_mask": pad})[0]
-
-

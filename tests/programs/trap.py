@@ -1,6 +1,5 @@
 """Look-alikes that a careless matcher gets wrong."""
 
-
 from typing import Any
 
 import torch

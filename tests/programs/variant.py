@@ -250,5 +250,3 @@ def shaw_relative_keys(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor
     i, j = grid(s)
     relative = torch.einsum("bhid,ijd->bhij", q, table[(j - i).clamp(-8, 8) + 8])
     return ((s + relative) * 0.3).softmax(-1) @ v
-
-

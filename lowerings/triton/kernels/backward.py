@@ -13,8 +13,21 @@ import triton.language as tl
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, has_faint_row, own_queries
 from compile_attn.lowerings.triton.kernels.functions import tile
-from compile_attn.lowerings.triton.kernels.memory import load_rows, own_tile, pipeline_depth, row_offsets, store_rows
-from compile_attn.lowerings.triton.kernels.planning import FULL, HIDDEN, PARTIAL, count_runs, run_extent, tile_kind
+from compile_attn.lowerings.triton.kernels.memory import (
+    load_rows,
+    own_tile,
+    pipeline_depth,
+    row_offsets,
+    store_rows,
+)
+from compile_attn.lowerings.triton.kernels.planning import (
+    FULL,
+    HIDDEN,
+    PARTIAL,
+    count_runs,
+    run_extent,
+    tile_kind,
+)
 
 
 @triton.jit
@@ -86,25 +99,26 @@ def backward_queries(
     C: tl.constexpr,
 ) -> None:
     """Also notes in `faint` how far the faint rows of each head reach, from both of its ends."""
-    b, h, start = own_queries(call, C)
+    own = own_queries(call, C)
+    b, h, start = own
     i = start + tl.arange(0, C.rows)
     stats = _load_stats(rows, Place(b, h, i[:, None], i[:, None]), call, False)
-    own = (
+    fixed = (
         load_rows(q, b, h, start, call.queries, C.rows, False, C),
         load_rows(d_out, b, h, start, call.queries, C.rows, True, C),
         stats,
     )
     acc, sums = tl.zeros([C.rows, C.padded_width], tl.float32), _zero_sums(len(d_reads), C.rows)
 
-    last_kind = tl.full((), PARTIAL, tl.int32)
+    acc, sums = _along_keys(acc, sums, fixed, k, v, call, own, FULL, True, F, C)
+    acc, sums = _along_keys(acc, sums, fixed, k, v, call, own, PARTIAL, True, F, C)
     if F.revisits:
-        if has_faint_row(stats[0].reshape(C.rows), i < call.queries):
-            last_kind += HIDDEN - PARTIAL
-            tl.atomic_max(faint + row_offsets(call, b, h, 0, 2), call.queries - start)
-            tl.atomic_max(faint + row_offsets(call, b, h, 1, 2), start + C.rows)
-    acc, sums = _along_keys(acc, sums, own, k, v, call, b, h, start, FULL, True, F, C)
-    for kind in range(PARTIAL, last_kind + 1):
-        acc, sums = _along_keys(acc, sums, own, k, v, call, b, h, start, kind, False, F, C)
+        is_faint = has_faint_row(stats[0].reshape(C.rows), i < call.queries)
+        acc, sums = _along_keys(acc, sums, fixed, k, v, call, own, HIDDEN, is_faint, F, C)
+        tl.atomic_max(
+            faint + row_offsets(call, b, h, 0, 2), call.queries - start, is_faint, "relaxed"
+        )
+        tl.atomic_max(faint + row_offsets(call, b, h, 1, 2), start + C.rows, is_faint, "relaxed")
 
     store_rows(d_q, b, h, start, call.queries, C.width, acc)
     _store_sums(d_reads, sums, row_offsets(call, b, h, i, call.queries), i < call.queries)
@@ -114,23 +128,25 @@ def backward_queries(
 def _along_keys(
     acc: tl.tensor,
     sums: tl.tuple,
-    own: tl.tuple,
+    fixed: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
     call: tl.tuple,
-    b: tl.tensor,
-    h: tl.tensor,
-    start: tl.tensor,
-    kind: tl.tensor,
-    IS_FULL: tl.constexpr,
+    own: tl.tuple,
+    KIND: tl.constexpr,
+    is_needed: tl.tensor,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
-    queries, d_rows, stats = own
+    queries, d_rows, stats = fixed
+    b, h, start = own
+    IS_FULL: tl.constexpr = KIND == FULL
     i, key_head = start + tl.arange(0, C.rows), h // call.group
-    for run in range(count_runs(call, b, h, start, kind, False, F)):
-        first, stop = run_extent(call, b, h, start, kind, run, False, F)
-        for column in tl.range(first, stop, C.columns, num_stages=pipeline_depth(C.stages, IS_FULL)):
+    for run in range(count_runs(call, own, KIND, is_needed, False, F)):
+        first, stop = run_extent(call, own, KIND, run, False, F)
+        for column in tl.range(
+            first, stop, C.columns, num_stages=pipeline_depth(C.stages, IS_FULL)
+        ):
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)
             keys = load_rows(k, b, key_head, column, call.keys, C.columns, False, C)
             values = load_rows(v, b, key_head, column, call.keys, C.columns, True, C)
@@ -162,7 +178,7 @@ def backward_keys(
     key_heads, start = call.heads // call.group, block * C.columns
     b, key_head = head // key_heads, head % key_heads
     j = start + tl.arange(0, C.columns)
-    own = (
+    fixed = (
         load_rows(k, b, key_head, start, call.keys, C.columns, False, C),
         load_rows(v, b, key_head, start, call.keys, C.columns, True, C),
     )
@@ -173,9 +189,10 @@ def backward_keys(
     for member in range(call.group):
         h = key_head * call.group + member
         sums = _zero_sums(len(d_reads), C.columns)
-        accs, sums = _along_queries(accs, sums, own, q, d_out, rows, faint, call, b, h, start, FULL, True, F, C)
-        for kind in range(PARTIAL, (HIDDEN if F.revisits else PARTIAL) + 1):
-            accs, sums = _along_queries(accs, sums, own, q, d_out, rows, faint, call, b, h, start, kind, False, F, C)
+        for kind in tl.static_range(FULL, (HIDDEN if F.revisits else PARTIAL) + 1):
+            accs, sums = _along_queries(
+                accs, sums, fixed, q, d_out, rows, faint, call, (b, h, start), kind, F, C
+            )
         _store_sums(d_reads, sums, row_offsets(call, b, h, j, call.keys), j < call.keys)
     store_rows(d_k, b, key_head, start, call.keys, C.width, accs[0])
     store_rows(d_v, b, key_head, start, call.keys, C.value_width, accs[1])
@@ -185,31 +202,30 @@ def backward_keys(
 def _along_queries(
     accs: tl.tuple,
     sums: tl.tuple,
-    own: tl.tuple,
+    fixed: tl.tuple,
     q: tl.tuple,
     d_out: tl.tuple,
     rows: tl.tuple,
     faint: tl.tensor,
     call: tl.tuple,
-    b: tl.tensor,
-    h: tl.tensor,
-    start: tl.tensor,
-    kind: tl.tensor,
-    IS_FULL: tl.constexpr,
+    own: tl.tuple,
+    KIND: tl.constexpr,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
     """Tiles are transposed here: keys down, queries across."""
-    keys, values = own
+    keys, values = fixed
+    b, h, start = own
+    IS_FULL: tl.constexpr = KIND == FULL
     k_acc, v_acc = accs
     j = start + tl.arange(0, C.columns)
-    for run in range(count_runs(call, b, h, start, kind, True, F)):
-        first, stop = run_extent(call, b, h, start, kind, run, True, F)
-        if F.revisits and not IS_FULL:
-            if kind == HIDDEN:
-                first_faint = call.queries - tl.load(faint + row_offsets(call, b, h, 0, 2))
-                stop = tl.minimum(stop, tl.load(faint + row_offsets(call, b, h, 1, 2)))
-                first = tl.maximum(first, first_faint // C.rows * C.rows)
+    lowest, highest = 0, call.queries
+    if KIND == HIDDEN:
+        lowest = (call.queries - tl.load(faint + row_offsets(call, b, h, 0, 2))) // C.rows * C.rows
+        highest = tl.load(faint + row_offsets(call, b, h, 1, 2))
+    for run in range(count_runs(call, own, KIND, lowest < highest, True, F)):
+        first, stop = run_extent(call, own, KIND, run, True, F)
+        first, stop = tl.maximum(first, lowest), tl.minimum(stop, highest)
         for row in tl.range(first, stop, C.rows, num_stages=pipeline_depth(C.stages, IS_FULL)):
             i = tl.multiple_of(row, C.rows) + tl.arange(0, C.rows)
             at = Place(b, h, i[None, :], j[:, None])
@@ -224,7 +240,9 @@ def _along_queries(
             d_weighted = tl.dot(values, d_rows.T, input_precision=C.precision)
             weights, gradients = _differentiate(product, d_weighted, stats, at, call, IS_FULL, F)
             v_acc = tl.dot(weights.to(d_rows.dtype), d_rows, v_acc, input_precision=C.precision)
-            k_acc = tl.dot(gradients[0].to(queries.dtype), queries, k_acc, input_precision=C.precision)
+            k_acc = tl.dot(
+                gradients[0].to(queries.dtype), queries, k_acc, input_precision=C.precision
+            )
             sums = _add_sums(sums, gradients[2])
     return (k_acc, v_acc), sums
 
@@ -265,8 +283,16 @@ def backward_dense(
                 acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, False, F, C)[WHICH]
         else:  # With no branch, the loads can be pipelined.
             acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, False, F, C)[WHICH]
-    head_start = d_read.pointer + own_b.to(tl.int64) * d_read.strides[0] + own_h.to(tl.int64) * d_read.strides[1]
-    tl.store(head_start + i.to(tl.int64) * d_read.strides[2] + j, acc, (i < call.queries) & (j < call.keys))
+    head_start = (
+        d_read.pointer
+        + own_b.to(tl.int64) * d_read.strides[0]
+        + own_h.to(tl.int64) * d_read.strides[1]
+    )
+    tl.store(
+        head_start + i.to(tl.int64) * d_read.strides[2] + j,
+        acc,
+        (i < call.queries) & (j < call.keys),
+    )
 
 
 @triton.jit

@@ -8,8 +8,20 @@ import triton.language as tl
 from compile_attn._ir import masking
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.functions import inside
-from compile_attn.lowerings.triton.kernels.memory import load_rows, own_tile, pipeline_depth, row_offsets, store_rows
-from compile_attn.lowerings.triton.kernels.planning import FULL, HIDDEN, PARTIAL, count_runs, run_extent
+from compile_attn.lowerings.triton.kernels.memory import (
+    load_rows,
+    own_tile,
+    pipeline_depth,
+    row_offsets,
+    store_rows,
+)
+from compile_attn.lowerings.triton.kernels.planning import (
+    FULL,
+    HIDDEN,
+    PARTIAL,
+    count_runs,
+    run_extent,
+)
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 FAINT_ROW = tl.constexpr(masking.FAINT_ROW)
@@ -21,32 +33,40 @@ def forward(
     k: tl.tuple,
     v: tl.tuple,
     sink: tl.tuple,
-    out: tl.tuple,
+    outs: tl.tuple,
     row_max: tl.tensor,
     row_sum: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    b, h, start = own_queries(call, C)
+    own = own_queries(call, C)
+    b, h, start = own
     i = start + tl.arange(0, C.rows)
     queries = load_rows(q, b, h, start, call.queries, C.rows, False, C)
     top = tl.full([C.rows], float("-inf"), tl.float32)
     total = tl.zeros([C.rows], tl.float32)
     acc = tl.zeros([C.rows, C.padded_value_width], tl.float32)
 
-    top, total, acc = _visit(top, total, acc, queries, k, v, call, b, h, start, FULL, True, F, C)
+    top, total, acc = _visit((top, total, acc), queries, k, v, call, own, FULL, True, F, C)
     top *= F.gain
     if F.has_sink:
         head = sink.pointer + b.to(tl.int64) * sink.strides[0] + h.to(tl.int64) * sink.strides[1]
-        logit = tl.load(head + i.to(tl.int64) * sink.strides[2], i < call.queries, 0.0).to(tl.float32)
+        logit = tl.load(head + i.to(tl.int64) * sink.strides[2], i < call.queries, 0.0).to(
+            tl.float32
+        )
         top, total, acc, _ = _absorb(top, total, acc, logit[:, None], LOG2_E)
-    for kind in range(PARTIAL, (HIDDEN if F.revisits else PARTIAL) + 1):
-        if (kind == PARTIAL) | has_faint_row(top, i < call.queries):
-            top, total, acc = _visit(top, total, acc, queries, k, v, call, b, h, start, kind, False, F, C)
+    state = _visit((top, total, acc), queries, k, v, call, own, PARTIAL, True, F, C)
+    if F.revisits:
+        state = _visit(
+            state, queries, k, v, call, own, HIDDEN, has_faint_row(state[0], i < call.queries), F, C
+        )
+    top, total, acc = state
 
     divisor = tl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
-    store_rows(out, b, h, start, call.queries, C.value_width, acc * (1 / divisor)[:, None])
+    acc *= (1 / divisor)[:, None]
+    for n in tl.static_range(len(outs)):
+        store_rows(outs[n], b, h, start, call.queries, C.value_width, acc)
     tl.store(row_max + row_offsets(call, b, h, i, call.queries), top, i < call.queries)
     tl.store(row_sum + row_offsets(call, b, h, i, call.queries), total, i < call.queries)
 
@@ -66,33 +86,38 @@ def has_faint_row(top: tl.tensor, valid: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _visit(
-    top: tl.tensor,
-    total: tl.tensor,
-    acc: tl.tensor,
+    state: tl.tuple,
     queries: tl.tensor,
     k: tl.tuple,
     v: tl.tuple,
     call: tl.tuple,
-    b: tl.tensor,
-    h: tl.tensor,
-    start: tl.tensor,
-    kind: tl.tensor,
-    IS_FULL: tl.constexpr,
+    own: tl.tuple,
+    KIND: tl.constexpr,
+    is_needed: tl.tensor,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
     """Add all the tiles of one kind."""
+    IS_FULL: tl.constexpr = KIND == FULL
+    top, total, acc = state
+    b, h, start = own
     i, key_head = start + tl.arange(0, C.rows), h // call.group
-    for run in range(count_runs(call, b, h, start, kind, False, F)):
-        first, stop = run_extent(call, b, h, start, kind, run, False, F)
-        for column in tl.range(first, stop, C.columns, num_stages=pipeline_depth(C.stages, IS_FULL)):
+    for run in range(count_runs(call, own, KIND, is_needed, False, F)):
+        first, stop = run_extent(call, own, KIND, run, False, F)
+        for column in tl.range(
+            first, stop, C.columns, num_stages=pipeline_depth(C.stages, IS_FULL)
+        ):
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)
             at = Place(b, h, i[:, None], j[None, :])
             keys = load_rows(k, b, key_head, column, call.keys, C.columns, False, C)
-            scores = F.score(tl.dot(queries, keys.T, input_precision=C.precision), at, call, IS_FULL)
+            scores = F.score(
+                tl.dot(queries, keys.T, input_precision=C.precision), at, call, IS_FULL
+            )
             if not IS_FULL:
                 scores = tl.where(at.j < call.keys, scores, float("-inf"))
-            top, total, acc, weights = _absorb(top, total, acc, scores, LOG2_E * (F.gain if IS_FULL else 1.0))
+            top, total, acc, weights = _absorb(
+                top, total, acc, scores, LOG2_E * (F.gain if IS_FULL else 1.0)
+            )
             weights *= F.weight(at, call, IS_FULL)
             if F.is_weighted and not IS_FULL:
                 weights = tl.where(inside(at, call), weights, 0.0)

@@ -48,18 +48,18 @@ def tile(
 @triton.jit
 def tile_min(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.int1:
-        least = tl.min(tl.min(x.to(tl.int32), 0), 0) != 0
+        least = tl.min(x.to(tl.int32)) != 0
     else:
-        least = tl.min(tl.min(x, 0), 0)
+        least = tl.min(x)
     return least
 
 
 @triton.jit
 def tile_max(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.int1:
-        most = tl.max(tl.max(x.to(tl.int32), 0), 0) != 0
+        most = tl.max(x.to(tl.int32)) != 0
     else:
-        most = tl.max(tl.max(x, 0), 0)
+        most = tl.max(x)
     return most
 
 
@@ -137,7 +137,9 @@ def log_sigmoid(x: tl.tensor) -> tl.tensor:
 def tanh(x: tl.tensor) -> tl.tensor:
     """Near zero, where the exponential form cancels, the Taylor series takes over."""
     square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    series = x * (
+        1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    )
     return tl.where(square < 0.09, series, 1 - 2 / (tl.exp(2 * x) + 1))
 
 

@@ -52,7 +52,9 @@ def load_rows(
         block = x.load([b, h, start, 0]).reshape(ROWS, PADDED)
     else:
         rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-        block = tl.load(_addresses(x, b, h, rows, columns), (rows < length) & (columns < WIDTH), 0.0)
+        block = tl.load(
+            _addresses(x, b, h, rows, columns), (rows < length) & (columns < WIDTH), 0.0
+        )
     return block
 
 
@@ -72,6 +74,8 @@ def store_rows(
 
 
 @triton.jit
-def row_offsets(call: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, length: tl.tensor) -> tl.tensor:
+def row_offsets(
+    call: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, length: tl.tensor
+) -> tl.tensor:
     """Into a contiguous [batch, heads, length]."""
     return (b.to(tl.int64) * call.heads + h) * length + i

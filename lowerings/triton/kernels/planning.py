@@ -32,7 +32,13 @@ def _section(call: tl.tuple, b: tl.tensor, h: tl.tensor, F: tl.constexpr) -> tl.
 
 @triton.jit
 def _run_list(
-    call: tl.tuple, b: tl.tensor, h: tl.tensor, line: tl.tensor, kind: tl.tensor, DOWN: tl.constexpr, F: tl.constexpr
+    call: tl.tuple,
+    b: tl.tensor,
+    h: tl.tensor,
+    line: tl.tensor,
+    kind: tl.tensor,
+    DOWN: tl.constexpr,
+    F: tl.constexpr,
 ) -> tl.tensor:
     rows, columns = _grid(call)
     rows, columns = rows.to(tl.int64), columns.to(tl.int64)
@@ -43,20 +49,32 @@ def _run_list(
 
 
 @triton.jit
-def classify_tiles(call: tl.tuple, F: tl.constexpr) -> None:
-    """One program for each tile."""
+def classify_tiles(call: tl.tuple, F: tl.constexpr, ROWS: tl.constexpr) -> None:
+    """One program for each tile, which it takes ROWS at a time."""
     rows, columns = _grid(call)
     head, number = tl.program_id(0) // (rows * columns), tl.program_id(0) % (rows * columns)
     b, h = head // call.heads, head % call.heads
     first_i, first_j = number // columns * BLOCK, number % columns * BLOCK
-    i, j = first_i + tl.arange(0, BLOCK)[:, None], first_j + tl.arange(0, BLOCK)[None, :]
+    corner = Place(b, h, first_i, first_j)
     if (first_i + BLOCK <= call.queries) & (first_j + BLOCK <= call.keys):
-        hidden, clear = F.classify(Place(b, h, i, j), call, True)
-        kind = tl.where(hidden, HIDDEN, tl.where(clear, FULL, PARTIAL))
-    else:
-        clamped = Place(b, h, tl.minimum(i, call.queries - 1), tl.minimum(j, call.keys - 1))
-        kind = tl.where(F.classify(clamped, call, True)[0], HIDDEN, PARTIAL)
+        kind = _classify(call, corner, ROWS, True, F)
+    else:  # Clamped indices take many registers, so fewer at a time.
+        kind = _classify(call, corner, ROWS // 8, False, F)
     tl.store(_section(call, b, h, F) + number, kind)
+
+
+@triton.jit
+def _classify(
+    call: tl.tuple, corner: tl.tuple, ROWS: tl.constexpr, IS_WHOLE: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
+    all_hidden, all_clear = tl.full((), True, tl.int1), tl.full((), IS_WHOLE, tl.int1)
+    for row in range(corner.i, tl.minimum(corner.i + BLOCK, call.queries), ROWS):
+        i, j = row + tl.arange(0, ROWS)[:, None], corner.j + tl.arange(0, BLOCK)[None, :]
+        if not IS_WHOLE:
+            i, j = tl.minimum(i, call.queries - 1), tl.minimum(j, call.keys - 1)
+        hidden, clear = F.classify(Place(corner.b, corner.h, i, j), call, True)
+        all_hidden, all_clear = all_hidden & hidden, all_clear & clear
+    return tl.where(all_hidden, HIDDEN, tl.where(all_clear, FULL, PARTIAL))
 
 
 @triton.jit
@@ -68,7 +86,9 @@ def list_runs(call: tl.tuple, F: tl.constexpr) -> None:
     b, h = head // call.heads, head % call.heads
     kinds = _section(call, b, h, F)
     if line < rows:
-        _write_edges(_run_list(call, b, h, line, kind, False, F), kinds + line * columns, 1, columns, kind)
+        _write_edges(
+            _run_list(call, b, h, line, kind, False, F), kinds + line * columns, 1, columns, kind
+        )
     else:
         line -= rows
         _write_edges(_run_list(call, b, h, line, kind, True, F), kinds + line, columns, rows, kind)
@@ -94,35 +114,44 @@ def _write_edges(
 
 @triton.jit
 def count_runs(
-    call: tl.tuple, b: tl.tensor, h: tl.tensor, start: tl.tensor, kind: tl.tensor, DOWN: tl.constexpr, F: tl.constexpr
+    call: tl.tuple,
+    own: tl.tuple,
+    kind: tl.constexpr,
+    is_needed: tl.tensor,
+    DOWN: tl.constexpr,
+    F: tl.constexpr,
 ) -> tl.tensor:
-    """How many runs of a kind the row of tiles at query `start` has; if DOWN, the column at that key."""
+    """How many runs of a kind to visit, in a row of tiles or, if DOWN, in a column.
+
+    `own` is the batch entry, the head and the first query of the row, or key of the column.
+    Runs that are not needed count as none: under an `if`, ptxas would serialise all matrix products.
+    """
+    b, h, start = own
     if F.has_plan:
         count = tl.load(_run_list(call, b, h, start // BLOCK, kind, DOWN, F)) // 2
     else:
         count = tl.full((), 1, tl.int32)
-    return count
+    return tl.where(is_needed, count, 0)
 
 
 @triton.jit
 def run_extent(
     call: tl.tuple,
-    b: tl.tensor,
-    h: tl.tensor,
-    start: tl.tensor,
-    kind: tl.tensor,
+    own: tl.tuple,
+    kind: tl.constexpr,
     run: tl.tensor,
     DOWN: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tuple:
     """The first key of a run and the one after its last; if DOWN, the queries."""
+    b, h, start = own
     along, across = call.queries if DOWN else call.keys, call.keys if DOWN else call.queries
     if F.has_plan:
         edges = _run_list(call, b, h, start // BLOCK, kind, DOWN, F) + 1 + 2 * run
         first, stop = tl.load(edges) * BLOCK, tl.minimum(tl.load(edges + 1) * BLOCK, along)
     else:  # With no mask, only the tiles that overhang are partial.
         whole = tl.where(start < across // BLOCK * BLOCK, along // BLOCK, 0) * BLOCK
-        first, stop = tl.where(kind == FULL, 0, whole), tl.where(kind == FULL, whole, along)
+        first, stop = whole * (0 if kind == FULL else 1), whole if kind == FULL else along
     return tl.multiple_of(first, BLOCK), stop
 
 
