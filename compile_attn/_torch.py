@@ -53,7 +53,7 @@ def current_joint_pass() -> object:
 
 
 def inductor_attention_patterns() -> Iterator[Any]:
-    """The entries by which Inductor itself fuses attention, while they have their own `extra_check`."""
+    """The entries by which Inductor fuses attention, if their `extra_check` is still its own."""
     from torch._inductor.fx_passes.joint_graph import patterns
 
     def name_of_search(check: Any) -> str:  # Entries have no names in torch 2.11.
@@ -190,7 +190,7 @@ def checkpointed_body(node: fx.Node) -> fx.GraphModule | None:
         return None
     body = node.args[0]
     assert isinstance(body, fx.Node)
-    return getattr(node.graph.owning_module, str(body.target))  # type: ignore[no-any-return]
+    return getattr(node.graph.owning_module, str(body.target))
 
 
 def takes_derivatives(node: fx.Node) -> bool:
@@ -209,4 +209,4 @@ def takes_derivatives(node: fx.Node) -> bool:
 
 def safe_softmax(x: Tensor) -> Tensor:
     """A softmax over the last axis that gives zeros for a row of -inf."""
-    return torch.ops.aten._safe_softmax(x, -1)  # type: ignore[no-any-return]
+    return torch.ops.aten._safe_softmax(x, -1)

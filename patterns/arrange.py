@@ -1,4 +1,4 @@
-"""Views that take a tensor from the program's arrangement of the axes to the operator's, and back."""
+"""Views from the program's arrangement of the axes to the operator's, and back."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def arrange(builder: Builder, source: Source, dimensions: Sequence[Axes], expand: bool) -> fx.Node:
-    """The tensor with these dimensions. Without `expand`, one that it has no part of gets size 1."""
+    """The tensor with these dimensions. Unless it is to `expand`, those it lacks get size 1."""
     assert source.spans is not None
     x = builder.tensor(source.value)
     for dim, (span, size) in enumerate(zip(source.spans, source.value.shape, strict=True)):

@@ -1,4 +1,4 @@
-"""Named axes. A dimension of a tensor is a tuple of axes, and a view only regroups or splits them."""
+"""Named axes. A dimension is a tuple of axes, and a view only regroups or splits them."""
 
 from __future__ import annotations
 

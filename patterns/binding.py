@@ -12,7 +12,7 @@ from torch import fx
 from compile_attn._ir.expr import LOADS, Expr, apply, cast, const, index, node, walk, with_args
 from compile_attn._ir.spec import Slot
 from compile_attn.patterns.arrange import arrange
-from compile_attn.patterns.axes import Axes, extent, size_expr
+from compile_attn.patterns.axes import Axes, extent, hint, size_expr
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.layout import Layout
 from compile_attn.patterns.sources import Source
@@ -69,7 +69,7 @@ class Binder:
         is_dense = all(
             not source.axes.isdisjoint(axes) for axes in (self._layout.i, self._layout.j)
         )
-        if is_dense and source.value.op and dict(source.strides())[self._layout.j[-1]] > 1:
+        if is_dense and source.value.op and hint(example.stride(3)) > 1:
             return self._builder.call(aten.contiguous.default, x)  # Inductor writes it so at once.
         return x
 
@@ -108,7 +108,7 @@ class Binder:
         return reduce(count_on, self._runs(axes), const(0, torch.int64))
 
     def _runs(self, axes: Axes) -> Iterator[tuple[Axes, Expr]]:
-        """`axes` in runs that are neighbours in one of the operator's dimensions, with their index."""
+        """`axes` in runs that are neighbours in a dimension of the layout, with their index."""
         while axes:
             name, whole = next(x for x in self._layout.dimensions.items() if axes[0] in x[1])
             first = whole.index(axes[0])

@@ -114,7 +114,7 @@ class Builder:
         return node
 
     def replace(self, value: Value, node: fx.Node) -> None:
-        """`node` takes the place of `value`. The rest of a composite node is redone on top of it."""
+        """Put `node` in the place of `value`, and redo the rest of a composite node on top."""
         self.step = value.step
         redone = {value: node}
         later = [value]
@@ -125,6 +125,7 @@ class Builder:
                 if not each.can_be_redone:
                     raise Refusal(Reason.OVERWRITTEN)
                 redone[each] = self._redo(each, lambda x: redone.get(x) or self.tensor(x))
+            each.is_replaced = True
             if each.holder is not None and each in redone:
                 self._replacements[each.holder.node] = redone[each]
 

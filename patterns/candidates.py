@@ -82,40 +82,34 @@ def _upstream(*roots: Value) -> tuple[Value, ...]:
 
 
 def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...]:
-    """Take in a late division by the row sums, and a copy that the kernel can save by its layout."""
-    path, kept = [contraction], 1
-    while not path[-1].escapes and path[-1].name != "clone":
-        users = [user for user in path[-1].users if user.is_live]
-        if (
-            len(users) != 1
-            or (user := users[0]).in_place
-            or user.step.modes != contraction.step.modes
-        ):
-            break
-        is_view = user.name in (*RESHAPES, *PERMUTATIONS) and user.dtype == path[-1].dtype
-        is_cast = (
-            user.name == "_to_copy"
-            and user.dtype.is_floating_point
-            and user.device == contraction.device
-        )
-        divides = (
-            user.name == "div"
-            and user.source is path[-1]
-            and not user.arguments.get("rounding_mode")
-        )
-        is_normalisation = divides and isinstance(user["other"], Value) and user["other"] in weighed
-        if not (
-            is_view
-            or is_cast
-            or (is_normalisation and kept == 1 and _numel(user) == _numel(contraction))
-        ):
-            break
-        path.append(user)
-        if is_normalisation or (
-            user.name == "clone" and all(x.name != "_to_copy" for x in path[kept:])
-        ):
-            kept = len(path)
-    return tuple(path[:kept])
+    """Take in a late division by the row sums, and a copy that the right layout saves."""
+    path = [contraction]
+    steps = _steps_after(contraction, casts=True)
+    if (last := _only_user(steps[-1] if steps else contraction)) and last.name == "div":
+        divides_rows = last.source in (contraction, *steps) and _numel(last) == _numel(contraction)
+        is_late = divides_rows and isinstance(last["other"], Value) and last["other"] in weighed
+        if is_late and not last.arguments.get("rounding_mode"):
+            path += [*steps, last]
+    steps = _steps_after(path[-1], casts=False)
+    if (last := _only_user(steps[-1] if steps else path[-1])) and last.name == "clone":
+        path += [*steps, last]
+    return tuple(path)
+
+
+def _steps_after(value: Value, casts: bool) -> list[Value]:
+    """The views, and perhaps casts, that are all that is done with a value at first."""
+    user = _only_user(value)
+    if user is None or user.name == "clone":
+        return []
+    is_view = user.name in (*RESHAPES, *PERMUTATIONS) and user.dtype == value.dtype
+    return [user, *_steps_after(user, casts)] if is_view or (casts and user.is_float_cast) else []
+
+
+def _only_user(value: Value) -> Value | None:
+    users = [user for user in value.users if user.is_live]
+    if value.escapes or len(users) != 1 or users[0].in_place:
+        return None
+    return users[0] if users[0].step.modes == value.step.modes else None
 
 
 def _numel(value: Value) -> int:

@@ -42,12 +42,11 @@ from compile_attn.patterns.axes import (
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import RULES, VIEWS
 from compile_attn.patterns.sources import Source
-from compile_attn.patterns.values import Step, Value
+from compile_attn.patterns.values import FLOATS, Step, Value
 
 MAX_DEPTH = 64  # Operators from the weights to anything that is inlined.
 MAX_INLINED = 200  # Nodes in the formula of a mask or a bias.
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _READABLE = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -176,7 +175,8 @@ class Describer:
 
     def _reachable(self, value: Value, at: At, casts: int) -> Source:
         """The earliest tensor that the graph still has, of those that `value` merely rearranges."""
-        for origin, place in reversed(list(self._origins(value, at, casts))):
+        origins = list(self._origins(value, at, casts))[::-1]
+        for origin, place in sorted(origins, key=lambda x: x[0].holder is None):
             if origin.is_reachable_at(self.step):
                 return Source(origin, place, origin.is_learned)
         raise Refusal(Reason.OVERWRITTEN if value.is_plain else Reason.TRANSFORMED)
@@ -189,9 +189,8 @@ class Describer:
             place = VIEWS[value.name](value, at)
             if is_whole(place, value.source.shape):
                 yield from self._origins(value.source, place, casts)
-        elif value.name == "_to_copy" and casts:
-            if value.source.dtype in FLOATS and value.source.device == value.device:
-                yield from self._origins(value.source, at, casts - 1)
+        elif casts and value.is_float_cast:
+            yield from self._origins(value.source, at, casts - 1)
 
     def _number(self, number: Any) -> Expr:
         if isinstance(number, torch.SymInt):
@@ -213,7 +212,9 @@ class Describer:
 
 
 def has_rule(value: Value) -> bool:
-    return (value.name in VIEWS or value.name in RULES) and not value.dtype.is_complex
+    is_known = value.name in VIEWS or value.name in RULES
+    # What lies behind the result of a fused site is gone.
+    return is_known and not value.dtype.is_complex and not value.is_replaced
 
 
 def sources_in(*formulas: Expr) -> list[Source]:

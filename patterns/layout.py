@@ -1,4 +1,4 @@
-"""Sorts the axes of a site into batch, head, query and key. Any sorting is right; some are faster."""
+"""Sorts the axes of a site into batch, head, query and key. The choice affects only speed."""
 
 from __future__ import annotations
 

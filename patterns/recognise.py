@@ -1,4 +1,4 @@
-"""Works out whether a candidate is `out[i, d] = sum over j of weight(i, j) * v[j, d]`, and is safe to fuse."""
+"""Works out whether a candidate is attention, and whether fusing it is safe."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from compile_attn._ir.expr import Expr, cast, node, substitute, walk
 from compile_attn.patterns.axes import At, Span, atoms, axes_in, broadcast, extent, hint, is_whole
 from compile_attn.patterns.candidates import Candidate
-from compile_attn.patterns.describe import FLOATS, Describer, sources_in
+from compile_attn.patterns.describe import Describer, sources_in
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import factors
 from compile_attn.patterns.site import Part, Site
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.statistics import find_statistics
-from compile_attn.patterns.values import Value
+from compile_attn.patterns.values import FLOATS, Value
 from compile_attn.patterns.weights import Term, read_terms
 
 MAX_HEAD_SIZE = 1024
@@ -99,7 +99,7 @@ def _read(candidate: Candidate, scored: set[Value], at: At, keys: Span) -> _Read
 
 
 def _part(term: Term) -> Part:
-    """A sum of products is one product, of queries and keys that are joined along their features."""
+    """A sum of products is one product, of queries and keys joined along their features."""
     score = term.softmax.score
     total = [x for x in walk(score) if "product" in x.ops and x.ops <= {"product", "add"}][-1]
     one = node("product", total.dtype)
@@ -154,9 +154,9 @@ def _check_weights_are_private(describer: Describer, candidate: Candidate) -> No
         is_normalised = "product" in x.ops and not x.ops.isdisjoint(
             {"row_sum", "row_lse", "sigmoid"}
         )
-        if is_normalised or not x.ops.isdisjoint({"softmax", "random"}):
-            if value.escapes or any(user.is_live and user not in inside for user in value.users):
-                raise Refusal(Reason.WEIGHTS_USED)
+        is_shared = value.escapes or any(x.is_live and x not in inside for x in value.users)
+        if is_shared and (is_normalised or not x.ops.isdisjoint({"softmax", "random"})):
+            raise Refusal(Reason.WEIGHTS_USED)
 
 
 def _with_statistics(site: Site, describer: Describer, term: Term) -> Site:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from compile_attn._ir.expr import Expr, apply, node
 from compile_attn.patterns.axes import At, Span, axes_in, is_whole
-from compile_attn.patterns.describe import FLOATS, Describer
+from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.rules.reductions import ROW_STATISTICS, reduced_dim
 from compile_attn.patterns.site import Statistic
-from compile_attn.patterns.values import Value
+from compile_attn.patterns.values import FLOATS, Value
 from compile_attn.patterns.weights import Term
 
 
@@ -45,7 +45,7 @@ def _reductions(value: Value, at: At, describer: Describer) -> Iterator[tuple[Va
     for user in value.users:
         if user.step.modes != describer.step.modes or user.dtype not in FLOATS:
             continue
-        if user.name == "_to_copy" and user.device == value.device:
+        if user.is_float_cast:
             if user.dtype.itemsize >= 4:
                 yield from _reductions(user, at, describer)
         elif user.name in ROW_STATISTICS and (dim := reduced_dim(user)) is not None:

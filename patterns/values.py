@@ -13,6 +13,7 @@ from torch import fx
 from compile_attn import _torch
 
 Size = int | torch.SymInt
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Modes(NamedTuple):
@@ -77,6 +78,7 @@ class Value:
     is_synthetic: bool = False  # Made from numbers and sizes alone.
     escapes: bool = False  # Something that we did not record reads it.
     is_live: bool = False
+    is_replaced: bool = False  # By a result of a fused call.
 
     def __repr__(self) -> str:
         return f"{self.name or 'opaque'}@{self.step.node.name}"
@@ -89,6 +91,12 @@ class Value:
         """The first argument."""
         first: Value = next(iter(self.arguments.values()))
         return first
+
+    @property
+    def is_float_cast(self) -> bool:
+        if self.name != "_to_copy" or self.source.device != self.device:
+            return False
+        return self.dtype in FLOATS and self.source.dtype in FLOATS
 
     @property
     def is_overwritten(self) -> bool:

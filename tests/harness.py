@@ -1,6 +1,6 @@
 """Runs a program compiled and eagerly, and says what ran and whether the two agree.
 
-A result is right when its error against float64 is at most twice eager's, plus a floor for rounding.
+A result is right when its error against float64 is at most twice eager's, plus a rounding floor.
 """
 
 import importlib
@@ -154,7 +154,7 @@ def check(
     keep_nan=True,
     **options,
 ):
-    """Assert that compiling changes nothing. `inputs` takes a Maker; `options` go to torch.compile."""
+    """Assert that compiling, with `options`, changes nothing. `inputs` takes a Maker."""
 
     def results(function, dtype):
         return run(function, inputs(Maker(DEVICE, dtype)), train)

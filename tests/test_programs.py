@@ -1,4 +1,4 @@
-"""Every program gives eager's results, with its sites fused, through the lowering that was asked for."""
+"""Every program gives eager's results, with its sites fused, through the chosen lowering."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from tests.programs import BY_NAME, CASES, LARGE_CASES
 
 NOT_YET_FUSED = {"varlen_scaled_gate_mul_sum", "shared_kv_all_compressed"}
 BEYOND_THE_KERNELS = {"float64", "head_dim_576"}
-BEYOND_THE_INTERPRETER = {"batch_over_65535", "autocast_bfloat16"}
+BEYOND_THE_INTERPRETER = {"batch_over_65535", "autocast_bfloat16", "shared_kv_topk_gather"}
 # One of each kind that a kernel treats differently.
 VARIANTS = [
     "gqa_expand_reshape",

@@ -115,7 +115,7 @@ def _rounded(number: Number, dtype: torch.dtype) -> Number:
         return bool(number)
     if not dtype.is_floating_point:
         limits = torch.iinfo(dtype)
-        return (int(number) - limits.min) % 2**limits.bits + limits.min
+        return (int(number) - limits.min) % (1 << limits.bits) + limits.min
     if dtype == torch.float64 or not math.isfinite(number):
         return float(number)
     code = "<e" if dtype == torch.float16 else "<f"

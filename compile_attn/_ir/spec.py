@@ -63,7 +63,7 @@ class Spec:
     has_sink: bool = False  # One more logit joins each row's softmax, and has no value.
     empty_rows_are_zero: bool = False  # Else a row of -inf gives NaN.
     heads_last: bool = False  # The result lies in memory as [batch, queries, heads, width].
-    # The result leaves the graph, whose caller may overwrite it, so backward gets a copy of its own.
+    # The graph's caller may overwrite the result, so backward gets a copy of its own.
     writes_twice: bool = False
 
     @cached_property

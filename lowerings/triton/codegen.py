@@ -129,8 +129,8 @@ def _build(source: str, plan: PlanSpec | None, **facts: Any) -> Formulas:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     scope = vars(functions) | {"__name__": key}
     exec(compile(source, filename, "exec"), scope)
-    generated = {name: scope.get(name) for name in ("classify", "score", "weight", "gradients")}
-    return Formulas(key, **generated, **facts)
+    facts |= {name: scope.get(name) for name in ("classify", "score", "weight", "gradients")}
+    return Formulas(key, **facts)
 
 
 def _function(signature: str, body: Sequence[str]) -> str:

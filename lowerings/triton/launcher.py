@@ -48,7 +48,7 @@ class _Prepared:
     config: Config
 
 
-class _Descriptor(TensorDescriptor):  # type: ignore[misc]
+class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """`_is_aligned` has made these checks."""
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_attn._ir.expr import Expr, apply, narrow, where
-from compile_attn.patterns.axes import At, Span, extent, index_expr, same, size_expr
+from compile_attn.patterns.axes import At, Position, Span, extent, index_expr, same, size_expr
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.rules.views import replaced, shifted
@@ -35,7 +35,7 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
             pieces.append((piece, start))
             start += piece.shape[dim]
     for piece, start in pieces:
-        if isinstance(position, Span) and _lies_within(position, start, piece.shape[dim]):
+        if _lies_within(position, start, piece.shape[dim]):
             return describer.operand(
                 piece, replaced(at, dim, shifted(position, -start)), value.dtype
             )
@@ -51,19 +51,22 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
 
 @rule("constant_pad_nd")
 def _pad(describer: Describer, value: Value, at: At) -> Expr:
+    fill = narrow(describer.operand(value["value"], at, value.dtype), value.dtype)
     conditions = []
     for n, before in enumerate(value["pad"][::2]):
         position, size = shifted(at[-1 - n], -before), value.source.shape[-1 - n]
-        if not (isinstance(position, Span) and _lies_within(position, 0, size)):
+        if _lies_within(position, -before, before) or _lies_within(
+            position, size, value.shape[-1 - n]
+        ):
+            return fill
+        if not _lies_within(position, 0, size):
             own = index_expr(position)
             conditions.append((own >= 0) & (own < size_expr(size)))
             position = _clamped(own, size)
         at = replaced(at, -1 - n, position)
     x = describer.element(value.source, at)
     for is_inside in conditions:
-        x = where(
-            is_inside, x, narrow(describer.operand(value["value"], at, value.dtype), value.dtype)
-        )
+        x = where(is_inside, x, fill)
     return x
 
 
@@ -72,7 +75,7 @@ def _index(describer: Describer, value: Value, at: At) -> Expr:
     indices = {dim: x for dim, x in enumerate(value["indices"]) if x is not None}
     if any(x.dtype not in (torch.int32, torch.int64) for x in indices.values()):
         raise Refusal(Reason.UNKNOWN_STEP, "indexing by a mask")
-    # The indices' dimensions take the place of the ones they index, or come first if those are apart.
+    # The indices' dimensions stand for the ones they index, or come first if those are apart.
     first = min(indices) if max(indices) - min(indices) < len(indices) else 0
     stop = first + max(len(x.shape) for x in indices.values())
     others = iter(at[:first] + at[stop:])
@@ -101,7 +104,7 @@ def _gather(describer: Describer, value: Value, at: At) -> Expr:
     return describer.element(value.source, replaced(at, dim, position))
 
 
-def _looked_up(describer: Describer, indices: Value, at: At, size: Size) -> Span | Expr:
+def _looked_up(describer: Describer, indices: Value, at: At, size: Size) -> Position:
     """The place that a tensor of indices points to. It is clamped, so that it is safe to read."""
     x = describer.operand(indices, at, torch.int64)
     if describer.reads_dense(x):
@@ -117,7 +120,9 @@ def _looked_up(describer: Describer, indices: Value, at: At, size: Size) -> Span
     return _clamped(where(x < 0, x + size_expr(size), x), size)
 
 
-def _lies_within(span: Span, start: Size, size: Size) -> bool:
+def _lies_within(span: Position, start: Size, size: Size) -> bool:
+    if not isinstance(span, Span):
+        return False
     stop = span.offset + extent(span.axes)
     return statically_known_true(span.offset >= start) and statically_known_true(
         stop <= start + size

@@ -81,7 +81,8 @@ def _split_with_sizes(value: Value, at: At) -> At:
 
 @view("select", "unbind")
 def _select(value: Value, at: At) -> At:
-    dim, chosen = value["dim"] % (len(at) + 1), value.arguments.get("index", value.output)
+    dim = value["dim"] % (len(at) + 1)
+    chosen = value["index"] if value.output is None else value.output
     offset = chosen + value.source.shape[dim] if chosen < 0 else chosen
     return (*at[:dim], Span((), offset), *at[dim:])
 

@@ -35,7 +35,7 @@ _started = []  # Triton keeps its kernels, and so their launchers, from one test
 
 @contextmanager
 def compiling_for(card):
-    """Triton does all but load and start a kernel. Yields the kernels that it would have started."""
+    """Triton does all but load and start kernels. Yields those that it would have started."""
     _started.clear()
 
     def load_binary(*_):

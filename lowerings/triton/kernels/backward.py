@@ -233,7 +233,7 @@ def _along_queries(
             d_rows = load_rows(d_out, b, h, row, call.queries, C.rows, True, C)
             stats = _load_stats(rows, at, call, IS_FULL)
             if keys.dtype == tl.float32:
-                # Transposed, it would add in another order than forward, and huge scores would differ.
+                # It must add in the forward pass's order, or huge scores would differ.
                 product = tl.dot(queries, keys.T, input_precision=C.precision).T
             else:
                 product = tl.dot(keys, queries.T, input_precision=C.precision)
@@ -262,7 +262,7 @@ def backward_dense(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """One program for each tile of the read. `shared_by` is how many batch entries and heads read it."""
+    """One program for each tile of a read that `shared_by` batch entries and heads share."""
     columns = tl.cdiv(call.keys, C.columns)
     tiles = tl.cdiv(call.queries, C.rows) * columns
     head, number = tl.program_id(0) // tiles, tl.program_id(0) % tiles

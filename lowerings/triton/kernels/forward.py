@@ -1,4 +1,4 @@
-"""The forward pass: each program takes a block of queries through their keys, with an online softmax."""
+"""The forward pass: each program takes a block of queries through an online softmax."""
 
 import math
 
@@ -73,7 +73,7 @@ def forward(
 
 @triton.jit
 def own_queries(call: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """The batch entry, head and first query of this program. Late queries see most keys, and go first."""
+    """This program's batch entry, head and first query. Late queries, with most keys, go first."""
     blocks = tl.cdiv(call.queries, C.rows)
     head, block = own_tile(blocks)
     return head // call.heads, head % call.heads, (blocks - 1 - block) * C.rows

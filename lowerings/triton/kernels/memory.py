@@ -22,7 +22,7 @@ def own_tile(blocks: tl.tensor) -> tl.tuple:
 
 @triton.constexpr_function
 def pipeline_depth(stages: int, is_full: bool) -> int:
-    """Runs of partial tiles are short, and their masks would take the shared memory of a whole program."""
+    """Runs of partial tiles are short, and buffers for their masks would crowd out a program."""
     return stages if is_full else min(stages, 2)
 
 

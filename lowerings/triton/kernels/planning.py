@@ -124,7 +124,7 @@ def count_runs(
     """How many runs of a kind to visit, in a row of tiles or, if DOWN, in a column.
 
     `own` is the batch entry, the head and the first query of the row, or key of the column.
-    Runs that are not needed count as none: under an `if`, ptxas would serialise all matrix products.
+    Needless runs count as none: a loop under an `if` makes ptxas serialise all matrix products.
     """
     b, h, start = own
     if F.has_plan:
@@ -159,7 +159,7 @@ def run_extent(
 def tile_kind(
     call: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, F: tl.constexpr
 ) -> tl.tensor:
-    rows, columns = _grid(call)
+    columns = _grid(call)[1]
     if F.has_plan:
         kind = tl.load(_section(call, b, h, F) + i // BLOCK * columns + j // BLOCK)
     else:

@@ -1,0 +1,57 @@
+"""Each way of building a mask or bias is inlined, and means what it means in eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.harness import check
+from tests.programs.case import grid, logits
+
+QUERIES, KEYS = 21, 34
+
+
+def ones(i, j):
+    return torch.ones(len(i), len(j), device=i.device)
+
+
+# Each takes the indices, as a column and a row, and a table of 64 numbers.
+BIASES = {
+    "negative floor division": lambda i, j, t: (j - i) // 3 + (i - j) % -4,
+    "eye": lambda i, j, t: torch.eye(len(i), len(j), device=i.device),
+    "flip": lambda i, j, t: ones(i, j).tril(2).flip(-1),
+    "triangles": lambda i, j, t: ones(i, j).triu(-3) - 2 * ones(i, j).tril(-5),
+    "stepped slice": lambda i, j, t: (i > torch.arange(2 * len(j) + 1, device=i.device))[:, 1::2],
+    "negative slice": lambda i, j, t: (i + 9 > torch.arange(50, device=i.device))[:, -len(j) :],
+    "concatenation": lambda i, j, t: torch.cat([i > j[:10], t[:24] * (i < 7)], -1),
+    "padding": lambda i, j, t: F.pad((i[2:] > j[:-3]).to(t.dtype), (3, 0, 0, 2), value=-2),
+    "negative indices": lambda i, j, t: t[j - i],
+    "embedding": lambda i, j, t: F.embedding((j - i).abs(), t.view(-1, 1))[..., 0],
+    "gather": lambda i, j, t: t.expand(len(i), -1).gather(1, (i + j).clamp(max=40)),
+    "blocks": lambda i, j, t: t.view(8, 8)[i // 4, j // 5],
+    "repeat": lambda i, j, t: (i[:7] > j[:17]).repeat(3, 2),
+    "uneven reshape": lambda i, j, t: (j[:, None] > i.T).reshape(len(i), len(j)),
+    "logic": lambda i, j, t: (i > j).logical_xor(t[: len(j)] > 0) | (i == j) & (j != 3),
+    "booleans as numbers": lambda i, j, t: (i > j) + (j > 20) * (i > 3),
+    "wrap-around": lambda i, j, t: (i * j).to(torch.int8) / 64,
+    "fractional threshold": lambda i, j, t: i - j > -2.5,
+    "cut to integer": lambda i, j, t: (t[: len(j)] * (i - 10)).long().clamp(-2, 2),
+    "powers": lambda i, j, t: ((i - j) / 9) ** 2 - ((i + j + 1) / 9).rsqrt() + (i + j + 1).log2(),
+    "in place": lambda i, j, t: ones(i, j).mul_(t[: len(j)]).clamp_(-1, 1).masked_fill_(i < j, 2),
+    "split": lambda i, j, t: (i * 2 > torch.arange(68, device=i.device)).chunk(2, -1)[1],
+    "select": lambda i, j, t: (t[:3, None, None] * (i > j))[-1],
+}
+
+
+@pytest.mark.parametrize("backend", ["tiled", "triton"])
+@pytest.mark.parametrize("name", BIASES)
+def test_bias(name, backend):
+    def program(q, k, v, table):
+        s = logits(q, k)
+        return (s + BIASES[name](*grid(s), table)).softmax(-1).to(v.dtype) @ v
+
+    def inputs(m):
+        return *m.qkv(QUERIES, KEYS, b=1, h=1, d=8), m.randn(64, grad=False)
+
+    observed = check(program, inputs, backend=backend, train=False)
+    assert observed.sites == 1
+    assert not any(shape[-2:] == (QUERIES, KEYS) for shape in observed.shapes())

@@ -1,0 +1,146 @@
+"""Programs in which it matters when a tensor is read, and where a gradient stops."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import compile_attn
+from compile_attn.patterns.refusal import Reason
+from tests.harness import DEVICE, check, observe
+from tests.programs import BY_NAME
+from tests.programs.case import Maker, causal, logits
+
+
+def with_bias(m):
+    return *m.qkv(), m.randn(3, 45, 45)
+
+
+def detached_keys(q, k, v, bias):
+    return (logits(q, k.detach()) + bias).softmax(-1) @ v
+
+
+def detached_scores(q, k, v, bias):
+    return (logits(q, k).detach() + bias).softmax(-1) @ v
+
+
+def bias_scaled_under_no_grad(q, k, v, bias):
+    with torch.no_grad():
+        frozen = bias * 2
+    return (logits(q, k) + frozen + bias).softmax(-1) @ v
+
+
+def keys_viewed_under_no_grad(q, k, v, bias):
+    with torch.no_grad():
+        k = k.mT.contiguous()
+    return (q @ k / 5).softmax(-1) @ v
+
+
+def input_overwritten_afterwards(q, k, v, bias):
+    bias = bias * 1.5
+    out = (logits(q, k) + bias).softmax(-1) @ v
+    return out, bias.zero_()
+
+
+def mask_edited_between_two_sites(q, k, v, bias):
+    mask = bias.detach() > 1
+    first = logits(q, k).masked_fill(mask.clone(), -1e4).softmax(-1) @ v
+    mask[:, :, 5:9] = True
+    return logits(first, k).masked_fill(mask, -1e4).softmax(-1) @ v
+
+
+def transposed_in_place(q, k, v, bias):
+    return (q @ (k * 0.2).transpose_(-1, -2) + (bias * 1).transpose_(-1, -2)).softmax(-1) @ v
+
+
+def log_sum_exp_used_first(q, k, v, bias):
+    s = causal(logits(q, k))
+    gate = (s.logsumexp(-1, keepdim=True) - bias[..., :1]).sigmoid()
+    return gate * (s.softmax(-1) @ v)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        detached_keys,
+        detached_scores,
+        bias_scaled_under_no_grad,
+        keys_viewed_under_no_grad,
+        input_overwritten_afterwards,
+        mask_edited_between_two_sites,
+        transposed_in_place,
+        log_sum_exp_used_first,
+    ],
+)
+def test_fused_exactly(program):
+    observed = check(program, with_bias)
+    assert observed.sites == 1 + (program is mask_edited_between_two_sites)
+
+
+def test_a_returned_log_sum_exp_comes_from_the_kernel():
+    case = BY_NAME["returned_lse"]
+    assert not any(shape[-2:] == (70, 70) for shape in check(case.fn, lambda m: m.qkv(70)).shapes())
+
+
+def clamped_under_no_grad(q, k, v):
+    s = logits(q, k)
+    with torch.no_grad():
+        s.clamp_(-1, 1)  # The gradient passes as if it had not happened.
+    return s.softmax(-1) @ v
+
+
+def under_vmap(q, k, v):
+    return torch.vmap(lambda q, k, v: logits(q, k).softmax(-1) @ v)(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("program", "reason"),
+    [
+        (clamped_under_no_grad, Reason.UNKNOWN_STEP),
+        (under_vmap, Reason.TRANSFORMED),
+        (BY_NAME["softmax_over_queries"].fn, Reason.NOT_A_SOFTMAX),
+        (BY_NAME["returned_probabilities"].fn, Reason.WEIGHTS_USED),
+        (BY_NAME["double_backward"].fn, Reason.DERIVATIVE),
+    ],
+)
+def test_left_alone_with_a_reason(program, reason, caplog):
+    with caplog.at_level(logging.INFO, "compile_attn"):
+        assert check(program).sites == 0
+    assert reason.value in caplog.text
+
+
+def test_two_linear_layers_are_not_attention():
+    def perceptron(x, first, second):
+        return torch.sigmoid(x @ first) @ second
+
+    assert (
+        check(perceptron, lambda m: (m.randn(2, 9, 8), m.randn(8, 16), m.randn(16, 8))).sites == 0
+    )
+
+
+def test_a_library_call_with_no_mask_keeps_its_kernel():
+    assert check(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)).sites == 0
+
+
+def test_the_library_call_inside_a_transformer_layer():
+    layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True, device=DEVICE)
+    m = Maker(DEVICE, torch.float32)
+    x, padding = m.randn(2, 45, 32), ~m.first([45, 30], 45)
+    compile_attn.enable()
+    with observe() as observed:
+        got = torch.compile(layer, fullgraph=True)(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(got, layer(x, src_key_padding_mask=padding), atol=1e-4, rtol=1e-4)
+    assert observed.sites == 1
+
+
+def test_inference_mode():
+    case = BY_NAME["gqa_repeat_interleave"]
+    compile_attn.enable()
+    with torch.inference_mode(), observe() as observed:
+        inputs = [x.detach() for x in case.make_inputs(DEVICE, torch.float32)]
+        torch.testing.assert_close(
+            torch.compile(case.fn)(*inputs), case.fn(*inputs), atol=1e-4, rtol=1e-4
+        )
+    assert observed.sites == 1
