@@ -18,6 +18,8 @@ _SCHEMAS = (
     f"attention({_SITE}) -> Tensor[]",
     f"attention_backward({_SITE}, Tensor[] cotangents, int[] wanted) -> Tensor[]",
     f"tile_plan({_SITE}, SymInt[] shape, Device device) -> Tensor",
+    # A copy that backward can rely on. Inductor would remove a `clone`, or redo it too late.
+    "snapshot(Tensor x) -> Tensor",
 )
 
 _library = torch.library.Library("compile_attn", "DEF")
@@ -123,10 +125,12 @@ for _name, _real, _fake in (
     ("attention", _attention, _attention_fake),
     ("attention_backward", _attention_backward, _attention_backward_fake),
     ("tile_plan", _tile_plan, _tile_plan_fake),
+    ("snapshot", lambda x: x.clone(), lambda x: torch.empty_like(x)),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
 
+torch.library.register_autograd("compile_attn::snapshot", lambda ctx, g: g, lib=_library)
 torch.library.register_autograd(
     "compile_attn::attention", _differentiate, setup_context=_save_for_backward, lib=_library
 )

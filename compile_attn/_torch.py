@@ -13,11 +13,18 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import HigherOrderOperator, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["CustomGraphPass", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map"]
+__all__ = [
+    "CustomGraphPass",
+    "DataDependentOutputException",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "tree_leaves",
+    "tree_map",
+]
 
 Operator: TypeAlias = torch._ops.OpOverload
 Compiler = Callable[..., Any]
@@ -167,11 +174,16 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+_AUTOGRAD_EDITS = ("register_hook", "retain_grad", "detach_", "requires_grad_")
+
+
 def is_transparent(node: fx.Node) -> bool:
     """Whether the ATen operators that a node runs tell all that it does, its gradient included."""
     if node.op == "call_method":
-        return node.target not in ("register_hook", "retain_grad")
+        return node.target not in _AUTOGRAD_EDITS
     target = node.target
+    if getattr(target, "__name__", "").partition(".")[0] in _AUTOGRAD_EDITS:
+        return False
     if node.op != "call_function" or isinstance(target, HigherOrderOperator):
         return False
     if isinstance(target, Operator | OpOverloadPacket):

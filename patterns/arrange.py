@@ -15,10 +15,11 @@ from compile_attn.patterns.values import Size
 aten = torch.ops.aten
 
 
-def arrange(builder: Builder, source: Source, dimensions: Sequence[Axes], expand: bool) -> fx.Node:
-    """The tensor with these dimensions. Unless it is to `expand`, those it lacks get size 1."""
+def arrange(
+    builder: Builder, x: fx.Node, source: Source, dimensions: Sequence[Axes], expand: bool
+) -> fx.Node:
+    """`x`, which holds the source, with these dimensions. Those it lacks expand, or get size 1."""
     assert source.spans is not None
-    x = builder.tensor(source.value)
     for dim, (span, size) in enumerate(zip(source.spans, source.value.shape, strict=True)):
         if not span.covers(size):
             x = builder.call(

@@ -54,6 +54,7 @@ class Binder:
     def __init__(self, builder: Builder, layout: Layout, device: torch.device) -> None:
         self._builder, self._layout, self._device = builder, layout, device
         self._bound: dict[Expr, Expr] = {}
+        self.watched: list[fx.Node] = []  # Inputs of the graph, of which the call reads views.
 
     def bind(self, x: Expr) -> Expr:
         if x not in self._bound:
@@ -62,7 +63,8 @@ class Binder:
 
     def lined_up(self, source: Source) -> fx.Node:
         """As [batch, heads, queries, keys], with size 1 where it does not vary."""
-        x = arrange(self._builder, source, list(self._layout.dimensions.values()), expand=False)
+        dimensions = list(self._layout.dimensions.values())
+        x = arrange(self._builder, self._captured(source.value), source, dimensions, expand=False)
         example = self._builder.example(x)
         if example.device != self._device:  # A single number may lie on the CPU.
             return self._builder.call(aten.to.device, x, self._device, example.dtype)
@@ -72,6 +74,24 @@ class Binder:
         if is_dense and source.value.op and hint(example.stride(3)) > 1:
             return self._builder.call(aten.contiguous.default, x)  # Inductor writes it so at once.
         return x
+
+    def _captured(self, value: Value) -> fx.Node:
+        """Backward reads masks and biases again, which eager need not do.
+
+        The caller may reuse their memory by then. A small one is copied. For the others the call
+        also takes the input itself, since autograd notices changes to that but not to its views.
+        """
+        builder, layout = self._builder, self._layout
+        if builder.has_backward and not value.is_synthetic:
+            longest = max(hint(extent(layout.i)), hint(extent(layout.j)))
+            if not value.is_learned and value.numel <= hint(extent(layout.b + layout.h)) * longest:
+                return builder.snapshot(value)
+            given = value.memory.placeholder
+            if given is not None and not value.is_overwritten:
+                example = builder.example(given)
+                if (example.dtype, example.device) == (value.dtype, self._device):
+                    self.watched.append(given)
+        return builder.tensor(value)
 
     def _bind(self, x: Expr) -> Expr:
         match x.op:
@@ -96,9 +116,9 @@ class Binder:
                 if not source.axes.isdisjoint(axes)
             )
             return node(
-                "read", x.dtype, map(index, used), _slot(self.lined_up(source), source.learned)
+                "read", x.dtype, map(index, used), Slot(self.lined_up(source), source.learned)
             )
-        slot = _slot(self._builder.tensor(source.value), source.learned)
+        slot = Slot(self._captured(source.value), source.learned)
         return node("gather", x.dtype, map(self.bind, x.args), slot)
 
     def _index(self, axes: Axes) -> Expr:
@@ -122,7 +142,7 @@ class Binder:
         stored = dtype if dtype.is_floating_point else torch.float64
         one = self._builder.call(aten.ones.default, [1] * 4, dtype=stored, device=self._device)
         tensor = self._builder.call(aten.mul.Tensor, one, self._builder.number(symbol))
-        return cast(node("read", stored, value=_slot(tensor)), dtype)
+        return cast(node("read", stored, value=Slot(tensor)), dtype)
 
     def _random(self, dropout: Value) -> Expr:
         """31 bits for each pair. Only the last of the hashes is computed for every pair."""
@@ -132,10 +152,6 @@ class Binder:
                 aten.randint.default, 2**31, [1] * 4, device=self._device
             )
 
-        seed = node("read", torch.int64, value=_slot(self._builder.shared(("seed", dropout), draw)))
+        seed = node("read", torch.int64, value=Slot(self._builder.shared(("seed", dropout), draw)))
         row = reduce(lambda hashed, axis: apply("mix", hashed, index(axis)), "bhi", seed)
         return apply("mix", row, apply("mix", apply("mix", seed, 0x3C6EF372), index("j")))
-
-
-def _slot(tensor: Any, learned: bool = False) -> Slot:
-    return Slot(tensor, learned)

@@ -39,6 +39,7 @@ class Builder:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._graph = trace, trace.module.graph
         self.step = trace.steps[0]  # New nodes go before it.
+        self.has_backward = False  # Whether what is being added will be differentiated.
         self._examples: dict[fx.Node, Any] = {}
         self._added: list[fx.Node] = []
         self._shared: dict[Hashable, tuple[Step, fx.Node]] = {}
@@ -98,8 +99,23 @@ class Builder:
             self._shared[key] = (self.step, make())
         return self._shared[key][1]
 
+    def snapshot(self, value: Value) -> fx.Node:
+        """A copy of `value` that nobody else has."""
+        copy = torch.ops.compile_attn.snapshot.default
+        return self.shared(("snapshot", value), lambda: self.call_anew(copy, self._holder(value)))
+
     def tensor(self, value: Value) -> fx.Node:
-        """A node that holds `value` here, and will go on holding it."""
+        """A node that holds `value` here, and that the graph does not overwrite before backward."""
+        if not (value.is_overwritten and self.step.modes.grad):
+            return self._holder(value)
+        if value.memory.placeholder is not None and self.has_backward:
+            return self.snapshot(value)
+        # Only autograd has to be convinced. Inductor drops the copy.
+        return self.shared(
+            ("clone", value), lambda: self.call_anew(aten.clone.default, self._holder(value))
+        )
+
+    def _holder(self, value: Value) -> fx.Node:
         if not value.is_reachable_at(self.step):
             raise Refusal(Reason.OVERWRITTEN)
         if value.holder is None:
@@ -109,8 +125,6 @@ class Builder:
             self._examples[node] = torch.empty_strided(
                 value.shape, value.strides, dtype=value.dtype, device=value.device
             )
-        if value.is_overwritten:  # Backward would find it changed. Inductor drops a needless copy.
-            return self.shared(value, lambda: self.call_anew(aten.clone.default, node))
         return node
 
     def replace(self, value: Value, node: fx.Node) -> None:

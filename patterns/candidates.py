@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
-from compile_attn import _torch
+import torch
+
 from compile_attn.patterns.describe import has_rule
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
 from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES
@@ -33,8 +33,8 @@ class Candidate:
     def product_choices(self) -> list[set[Value]]:
         """Which earlier products might be those of queries and keys, the likeliest first."""
         found = [value for value in self.upstream if value.name in CONTRACTIONS]
-        found.sort(key=lambda value: -_numel(value))
-        largest = {value for value in found if _numel(value) == _numel(found[0])}
+        found.sort(key=lambda value: -value.numel)
+        largest = {value for value in found if value.numel == found[0].numel}
         alone = [{value} for value in found[:_MAX_PRODUCTS_TRIED]]
         return [largest, *alone] if len(largest) > 1 else alone
 
@@ -63,17 +63,23 @@ def _weighed(trace: Trace) -> set[Value]:
     for value in trace.values:
         if value.name in _WEIGHING:
             distances[value] = 0
-        elif has_rule(value) and value.name not in CONTRACTIONS:
+        elif _is_passable(value):
             steps = [distances[x] + 1 for x in value.inputs if x in distances]
             if steps and min(steps) <= _MAX_STEPS_AFTER_SOFTMAX:
                 distances[value] = min(steps)
     return set(distances)
 
 
+def _is_passable(value: Value) -> bool:
+    """Pointwise operators that we have no rule for are passed too, so that a refusal names them."""
+    is_pointwise = value.op is not None and torch.Tag.pointwise in value.op.tags
+    return value.name not in CONTRACTIONS and (has_rule(value) or is_pointwise)
+
+
 def _upstream(*roots: Value) -> tuple[Value, ...]:
     seen, frontier = set(roots), list(roots)
     for _ in range(_MAX_STEPS_FROM_PRODUCT):
-        passable = (x for x in frontier if has_rule(x) and x.name not in CONTRACTIONS)
+        passable = (x for x in frontier if _is_passable(x))
         frontier = list(
             {source: None for x in passable for source in x.inputs if source not in seen}
         )
@@ -86,7 +92,7 @@ def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...
     path = [contraction]
     steps = _steps_after(contraction, casts=True)
     if (last := _only_user(steps[-1] if steps else contraction)) and last.name == "div":
-        divides_rows = last.source in (contraction, *steps) and _numel(last) == _numel(contraction)
+        divides_rows = last.source in (contraction, *steps) and last.numel == contraction.numel
         is_late = divides_rows and isinstance(last["other"], Value) and last["other"] in weighed
         if is_late and not last.arguments.get("rounding_mode"):
             path += [*steps, last]
@@ -110,7 +116,3 @@ def _only_user(value: Value) -> Value | None:
     if value.escapes or len(users) != 1 or users[0].in_place:
         return None
     return users[0] if users[0].step.modes == value.step.modes else None
-
-
-def _numel(value: Value) -> int:
-    return math.prod(_torch.hint_of(size) or 0 for size in value.shape)

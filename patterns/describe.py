@@ -6,7 +6,6 @@ that saves storing a tensor of queries by keys, and is otherwise captured and re
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,7 +32,6 @@ from compile_attn.patterns.axes import (
     Span,
     axes_in,
     broadcast,
-    hint,
     identify,
     index_expr,
     is_whole,
@@ -42,18 +40,17 @@ from compile_attn.patterns.axes import (
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import RULES, VIEWS
 from compile_attn.patterns.sources import Source
-from compile_attn.patterns.values import FLOATS, Step, Value
+from compile_attn.patterns.values import FLOATS, READABLE, Step, Value
 
 MAX_DEPTH = 64  # Operators from the weights to anything that is inlined.
 MAX_INLINED = 200  # Nodes in the formula of a mask or a bias.
-
-_READABLE = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @dataclass
 class Describer:
     step: Step  # Before which the call will stand.
     device: torch.device
+    dtype: torch.dtype  # Of the weights, as they meet the values.
     outer: At  # The places along all but the keys.
     rows: Span  # Those among them that the program has as rows of its matrices.
     keys: Span
@@ -100,6 +97,8 @@ class Describer:
         """
         if not self.is_scored(value):
             return x if value.dtype == torch.int32 else narrow(x, value.dtype)
+        if value.is_float_cast and value.dtype.itemsize < self.dtype.itemsize:
+            return narrow(x, value.dtype)  # It loses more than the rest of the site does.
         if any(op == "softmax" or op.startswith("row_") for op in x.ops):
             return x
         adds_tensor = value.dtype == torch.float16 and x.op == "add" and bool(x.ops & LOADS)
@@ -167,7 +166,7 @@ class Describer:
     def _capture(self, value: Value, at: At) -> Expr:
         source = self._reachable(value, at, casts=0)
         is_elsewhere = source.value.device != self.device and source.value.shape != ()
-        if value.dtype not in _READABLE or is_elsewhere:
+        if value.dtype not in READABLE or is_elsewhere:
             raise Refusal(Reason.UNKNOWN_STEP, f"a {value.dtype} tensor on {value.device}")
         if self.has_gradient(value) and source.spans is None:
             raise Refusal(Reason.UNKNOWN_STEP, "a learned tensor at computed indices")
@@ -214,7 +213,7 @@ class Describer:
 def has_rule(value: Value) -> bool:
     is_known = value.name in VIEWS or value.name in RULES
     # What lies behind the result of a fused site is gone.
-    return is_known and not value.dtype.is_complex and not value.is_replaced
+    return is_known and value.dtype in READABLE and not value.is_replaced
 
 
 def sources_in(*formulas: Expr) -> list[Source]:
@@ -222,4 +221,4 @@ def sources_in(*formulas: Expr) -> list[Source]:
 
 
 def _bytes(value: Value) -> int:
-    return math.prod(map(hint, value.shape)) * value.dtype.itemsize
+    return value.numel * value.dtype.itemsize

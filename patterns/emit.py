@@ -13,7 +13,7 @@ from compile_attn._ir.expr import Expr
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import PlanSpec, Spec
 from compile_attn.patterns.arrange import arrange, converted, restore
-from compile_attn.patterns.axes import atoms, extent, memory_order
+from compile_attn.patterns.axes import Axes, atoms, extent, memory_order
 from compile_attn.patterns.binding import Arguments, Binder
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.layout import Layout, choose_layout
@@ -34,6 +34,7 @@ class _Results(NamedTuple):
 
 def emit(site: Site, builder: Builder, backend: str) -> None:
     builder.step = site.step
+    builder.has_backward = site.step.modes.grad and site.result.value.is_learned
     outs, replacements = [], []
     for part in site.parts:
         layout = choose_layout(site, part)
@@ -69,13 +70,14 @@ def _call(site: Site, part: Part, layout: Layout, builder: Builder, backend: str
         has_sink=softmax.sink is not None,
         empty_rows_are_zero=softmax.empty_rows_are_zero,
         heads_last=_wants_heads_last(site.result, layout),
-        writes_twice=site.step.modes.grad and result.is_learned and _leaves_the_graph(result),
+        writes_twice=builder.has_backward and _leaves_the_graph(result),
     )
+    tensors += dict.fromkeys([*arguments.tensors, *binder.watched])
     results = builder.call_anew(
         torch.ops.compile_attn.attention.default,
         dumps(spec),
         backend,
-        [*tensors, *arguments.tensors],
+        tensors,
         [builder.number(size) for size in arguments.sizes],
     )
     places = (0, 1 + spec.writes_twice, 2 + spec.writes_twice)
@@ -89,17 +91,22 @@ def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[
     if dtype == torch.float32 and given == {site.values_dtype} and site.values_dtype.itemsize == 2:
         dtype = site.values_dtype
 
-    def joined(pieces: list[fx.Node]) -> fx.Node:
-        pieces = [converted(builder, x, dtype) for x in pieces]
-        return pieces[0] if len(pieces) == 1 else builder.call(aten.cat.default, pieces, -1)
+    def operand(pieces: list[tuple[Source, Axes]], rows: list[Axes], dtype: torch.dtype) -> fx.Node:
+        """Each piece comes with its features, along which they are joined."""
+        nodes = []
+        for source, features in pieces:
+            x = arrange(
+                builder, builder.tensor(source.value), source, [*rows, features], expand=True
+            )
+            nodes.append(converted(builder, x, dtype))
+        return nodes[0] if len(nodes) == 1 else builder.call(aten.cat.default, nodes, -1)
 
-    queries, keys = (layout.b, layout.h, layout.i), (layout.b, layout.key_heads, layout.j)
-    q = joined(
-        [arrange(builder, x.query, (*queries, x.features), expand=True) for x in part.products]
-    )
-    k = joined([arrange(builder, x.key, (*keys, x.features), expand=True) for x in part.products])
-    v = arrange(builder, site.values, (*keys, site.features), expand=True)
-    return [q, k, converted(builder, v, site.values_dtype)]
+    queries, keys = [layout.b, layout.h, layout.i], [layout.b, layout.key_heads, layout.j]
+    return [
+        operand([(x.query, x.features) for x in part.products], queries, dtype),
+        operand([(x.key, x.features) for x in part.products], keys, dtype),
+        operand([(site.values, site.features)], keys, site.values_dtype),
+    ]
 
 
 def _sink(logit: Expr, binder: Binder, builder: Builder, device: torch.device) -> fx.Node:

@@ -88,7 +88,9 @@ def _read(candidate: Candidate, scored: set[Value], at: At, keys: Span) -> _Read
         raise Refusal(Reason.UNKNOWN_STEP, "the result is reshaped across its axes")
     rows, features = at[-2:] if candidate.side == 0 else at[:-3:-1]
     assert isinstance(rows, Span) and isinstance(features, Span)
-    describer = Describer(step, contraction.device, (*at[:-2], rows), rows, keys, scored)
+    describer = Describer(
+        step, contraction.device, contraction.dtype, (*at[:-2], rows), rows, keys, scored
+    )
     sides = factors(contraction, at, keys)
     weights = describer.element(*sides[candidate.side])
     for divisor, place in divisors:

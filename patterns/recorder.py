@@ -37,11 +37,9 @@ class Recorder(_torch.TorchDispatchMode):
 
     def hold(self, tensor: Tensor) -> None:
         """The current node returned `tensor`."""
-        value = self.value_of(tensor)
-        if tensor.requires_grad and not value.is_learned:  # A new leaf: its past has no gradient.
-            self._write(value.memory, None)
-            value = self.introduce(tensor, is_learned=True)
-        value.holder = self._holders.setdefault(id(tensor), self.steps[-1])
+        if tensor.requires_grad and not self.value_of(tensor).is_learned:  # A new leaf.
+            self.forget(tensor, is_learned=True)
+        self.value_of(tensor).holder = self._holders.setdefault(id(tensor), self.steps[-1])
 
     def introduce(self, tensor: Tensor, is_learned: bool) -> Value:
         """A tensor whose origin we do not see."""
@@ -49,7 +47,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     def value_of(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._current:
-            return self.introduce(tensor, tensor.is_floating_point())
+            return self.introduce(tensor, _is_differentiable(tensor))
         value = self._current[id(tensor)][1]
         if not value.is_overwritten:
             return value
@@ -57,17 +55,20 @@ class Recorder(_torch.TorchDispatchMode):
             if written is not None:
                 written.escapes = True
         return self._new(
-            tensor, value.memory.write_times[-1], is_learned=tensor.is_floating_point()
+            tensor, value.memory.write_times[-1], is_learned=_is_differentiable(tensor)
         )
 
-    def expose(self, tensor: Tensor, may_be_written: bool) -> Memory:
+    def expose(self, tensor: Tensor) -> Memory:
         """Code that we do not see reads `tensor`."""
         value = self.value_of(tensor)
         value.escapes = True
-        if may_be_written:
-            self._write(value.memory, None)
-            self.introduce(tensor, value.is_learned)
         return value.memory
+
+    def forget(self, tensor: Tensor, is_learned: bool) -> None:
+        """Code that we do not see may have changed `tensor`."""
+        value = self.value_of(tensor)
+        self._write(value.memory, None)
+        self.introduce(tensor, is_learned or value.is_learned)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -123,7 +124,7 @@ class Recorder(_torch.TorchDispatchMode):
             arguments=arguments,
             inputs=inputs,
             literal=_torch.known_number(tensor) if is_literal else None,
-            is_learned=tensor.is_floating_point()
+            is_learned=_is_differentiable(tensor)
             and name != "detach"
             and not is_literal
             and any(x.is_learned for x in inputs),
@@ -166,3 +167,7 @@ def _flat(arguments: dict[str, Any]) -> Iterator[Value]:
         for x in argument if isinstance(argument, list) else [argument]:
             if isinstance(x, Value):
                 yield x
+
+
+def _is_differentiable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -65,7 +65,7 @@ class _Interpreter:
         if node.op == "output":
             for source in (*node.all_input_nodes, *self._module.graph.find_nodes(op="placeholder")):
                 for tensor in _tensors(self._results[source]):
-                    self._recorder.expose(tensor, may_be_written=False)
+                    self._recorder.expose(tensor)
             return None
         if isinstance(example, _SCALARS):  # Running `.item()` again would invent a new symbol.
             return self._stand_in(node, may_write=False) if "item" in str(node.target) else example
@@ -80,8 +80,11 @@ class _Interpreter:
             function, args = getattr(args[0], node.target), args[1:]
         else:
             function = spelled_out(node.target)
-        with self._recorder:
-            return function(*args, **kwargs)
+        try:
+            with self._recorder:
+                return function(*args, **kwargs)
+        except _torch.DataDependentOutputException:  # Dynamo knew the value of a constant tensor.
+            return self._stand_in(node, may_write=True)
 
     def _stand_in(self, node: fx.Node, may_write: bool) -> Any:
         """Take the result from Dynamo's example, and assume the worst of the node."""
@@ -91,7 +94,9 @@ class _Interpreter:
                 _tensors(_torch.example_of(source)), _tensors(self._results[source]), strict=False
             )
             for example, tensor in pairs:
-                memory = self._recorder.expose(tensor, may_write)
+                memory = self._recorder.expose(tensor)
+                if may_write:
+                    self._recorder.forget(tensor, example.requires_grad)
                 if _torch.is_plain_fake(example):
                     memories[_torch.storage_id(example)] = memory
 
@@ -100,6 +105,8 @@ class _Interpreter:
                 return example
             tensor = example.detach()  # `transpose_` must not reach Dynamo's own example.
             value = self._recorder.introduce(tensor, example.requires_grad)
+            if node.op in ("placeholder", "get_attr"):
+                value.memory.placeholder = value.memory.placeholder or node
             if value.is_plain and (shared := memories.get(_torch.storage_id(example))):
                 value.memory.aliases.append(shared)
                 shared.aliases.append(value.memory)

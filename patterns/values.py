@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from compile_attn import _torch
 
 Size = int | torch.SymInt
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+READABLE = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Modes(NamedTuple):
@@ -48,6 +50,7 @@ class Step:
 class Memory:
     """What a tensor shares with its views."""
 
+    placeholder: fx.Node | None = None  # If it belongs to the caller of the graph.
     writes: list[Value | None] = field(default_factory=list)
     write_times: list[int] = field(default_factory=list)
     aliases: list[Memory] = field(default_factory=list)  # Through nodes that we cannot see into.
@@ -91,6 +94,11 @@ class Value:
         """The first argument."""
         first: Value = next(iter(self.arguments.values()))
         return first
+
+    @property
+    def numel(self) -> int:
+        """In the call that is being compiled. Zero if it depends on data."""
+        return math.prod(_torch.hint_of(size) or 0 for size in self.shape)
 
     @property
     def is_float_cast(self) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
-from compile_attn._ir.expr import FALSE, Expr, apply, cast, const, where, with_args
-from compile_attn._ir.masking import find_masks
+from compile_attn._ir.expr import Expr, apply, cast, const, walk, where, with_args
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.reductions import Softmax
 
@@ -65,17 +65,30 @@ def _scaled(terms: list[Term], factor: Expr) -> list[Term]:
 
 def _zeroed(term: Term, dropped: Expr) -> Term:
     """Unlike a factor of zero, a fill also erases the NaN of a row that has no key."""
-    masks = find_masks(term.softmax.score)
     softmax = term.softmax
-    if masks.hidden is dropped:
+    if dropped in _where_minus_infinity(softmax.score):
         softmax = replace(softmax, empty_rows_are_zero=True)
-    elif not softmax.empty_rows_are_zero and _may_be_empty(softmax):
+    elif (
+        softmax.sink is None and not softmax.empty_rows_are_zero and _may_be_infinite(softmax.score)
+    ):
         raise Refusal(Reason.NOT_A_SOFTMAX, "a fill after the softmax may erase its NaN")
     return replace(term, softmax=softmax, factor=where(dropped, 0, term.factor))
 
 
-def _may_be_empty(softmax: Softmax) -> bool:
-    return softmax.sink is None and find_masks(softmax.score).hidden is not FALSE
+def _where_minus_infinity(score: Expr) -> set[Expr]:
+    """The conditions under which the score's fills apply."""
+    fills = [x.args for x in walk(score) if x.op == "where"]
+    if_true = {condition for condition, chosen, _ in fills if chosen.equals(-math.inf)}
+    return if_true | {~condition for condition, _, other in fills if other.equals(-math.inf)}
+
+
+def _may_be_infinite(score: Expr) -> bool:
+    def is_suspect(x: Expr) -> bool:
+        if x.op == "const":
+            return not math.isfinite(x.value)
+        return x.op in ("read", "log", "narrow") or (x.op == "div" and x.args[1].op != "const")
+
+    return any(x.dtype.is_floating_point and is_suspect(x) for x in walk(score))
 
 
 def _term(score: Expr, sink: Expr | None, empty_rows_are_zero: bool = False) -> Term:

@@ -207,6 +207,8 @@ def _identity(op: str, first: Expr, second: Expr | None = None) -> Expr | None:
         return _identity(op, second, first) or node(op, second.dtype, [second, first])
     if op in _NEUTRAL and second.equals(_NEUTRAL[op]):
         return first
+    if op == "eq" and second.equals(0) and first.op == "cast" and first.args[0].dtype == torch.bool:
+        return ~first.args[0]
     if op in ("and", "or") and (second.op == "const" or first is second):
         return second
     return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, apply, const, where, with_args
+from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, apply, const, walk, where, with_args
 
 # A score this low is a mask. Next to a score above FAINT_ROW its weight is exactly zero.
 MASKED = -1e3
@@ -48,11 +48,12 @@ def _is_scored(x: Expr) -> bool:
 
 
 def _is_opaque_mask(x: Expr) -> bool:
-    """A tensor that is not learned, or anything times a huge number: only its values can tell."""
+    """A tensor, or anything times a huge number, that is not learned: only its values can tell."""
     if x.op in ("cast", "narrow", "neg", "detach"):
         return _is_opaque_mask(x.args[0])
     if x.op == "mul":
-        return x.args[1].op == "const" and abs(x.args[1].value) >= -MASKED
+        is_huge = x.args[1].op == "const" and abs(x.args[1].value) >= -MASKED
+        return is_huge and not any(part.op in LOADS and part.value.learned for part in walk(x))
     return x.op in LOADS and not x.value.learned and x.dtype.is_floating_point
 
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compile_attn._ir.calculus import backpropagate, throughout_tile
 from compile_attn._ir.expr import FALSE, TRUE, Expr, node, walk
@@ -27,7 +27,7 @@ AXES = ("b", "h", "i", "j")
 class Slot(NamedTuple):
     """Which captured tensor a `read` or `gather` refers to."""
 
-    number: int
+    number: Any  # Its place in the call. While a call is being built, whatever stands for it.
     learned: bool = False
 
 

@@ -123,6 +123,21 @@ def _masked_fill(describer: Describer, value: Value, at: At) -> Expr:
     return _choose(describer, value, at, value["mask"], value["value"], value["self"])
 
 
+@rule("index_put")
+def _assign_under_mask(describer: Describer, value: Value, at: At) -> Expr:
+    """x[..., mask] = number"""
+    *skipped, mask = value["indices"]
+    is_fill = not value["accumulate"] and value["values"].shape == ()
+    if any(skipped) or mask is None or mask.dtype != torch.bool or not is_fill:
+        raise Refusal(Reason.UNKNOWN_STEP, "assignment by indices")
+    condition = describer.element(mask, at[len(skipped) :][: len(mask.shape)])
+    return where(
+        condition,
+        describer.operand(value["values"], at, value.dtype),
+        describer.element(value.source, at),
+    )
+
+
 @rule("_to_copy", "copy")
 def _convert(describer: Describer, value: Value, at: At) -> Expr:
     source = value.arguments.get("src") or value.source
@@ -155,7 +170,10 @@ def _dropout(describer: Describer, value: Value, at: At) -> Expr:
 def _choose(describer: Describer, value: Value, at: At, condition: Value, *branches: Any) -> Expr:
     def branch(given: Any) -> Expr:
         x = describer.operand(given, at, value.dtype)
-        return x if isinstance(given, Value) else narrow(x, value.dtype)
+        is_stored_so = isinstance(given, Value) and (
+            given.dtype == value.dtype or describer.is_scored(given)
+        )
+        return x if is_stored_so else narrow(x, value.dtype)
 
     return where(describer.operand(condition, at, torch.bool), *map(branch, branches))
 

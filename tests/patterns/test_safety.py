@@ -144,3 +144,101 @@ def test_inference_mode():
             torch.compile(case.fn)(*inputs), case.fn(*inputs), atol=1e-4, rtol=1e-4
         )
     assert observed.sites == 1
+
+
+def added(q, k, v, bias):
+    return (logits(q, k) + bias).softmax(-1) @ v
+
+
+def test_a_mask_that_the_graph_overwrites_after_the_site():
+    def program(q, k, v, keep):
+        out = added(q, k, v, torch.where(keep, 0, -1e9).to(q.dtype))
+        keep.fill_(True)
+        return out
+
+    assert check(program, lambda m: (*m.qkv(), m.keep(45, 45)), codegen=True).sites == 1
+
+
+def gradients_after_reusing_the_mask(function, shape):
+    m = Maker(DEVICE, torch.float32)
+    qkv, mask = m.qkv(), m.randn(*shape, grad=False)
+    out = function(*qkv, mask)
+    mask.zero_()
+    return torch.autograd.grad(out.square().sum(), qkv)
+
+
+def test_the_caller_may_reuse_a_padding_mask_before_backward():
+    compile_attn.enable()
+    results = (gradients_after_reusing_the_mask(x, [45]) for x in (torch.compile(added), added))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_reusing_a_dense_mask_before_backward_is_an_error_and_not_a_wrong_gradient():
+    compile_attn.enable()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradients_after_reusing_the_mask(torch.compile(added), [45, 45])
+
+
+def filled_twice(q, k, v, keep):
+    s = (q @ k.mT).masked_fill(~keep, -torch.inf) / q.shape[-1] ** 0.5
+    return s.softmax(-1).masked_fill(keep == 0, 0) @ v
+
+
+def emptied_by_a_logarithm(q, k, v, keep):
+    return (logits(q, k) + keep.to(q.dtype).log()).softmax(-1).masked_fill(~keep, 0) @ v
+
+
+def assigned_under_a_mask(q, k, v, keep):
+    s = logits(q, k)
+    s[:, :, ~keep] = -1e4
+    return s.softmax(-1) @ v
+
+
+def filled_with_a_number_that_overflows(q, k, v, keep):
+    return torch.where(keep, logits(q, k), torch.tensor(-1e9)).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("program", "options", "sites"),
+    [
+        (filled_twice, {"dynamic": True}, 1),
+        (emptied_by_a_logarithm, {}, 0),
+        (assigned_under_a_mask, {}, 1),
+        (filled_with_a_number_that_overflows, {"dtype": torch.float16}, 1),
+    ],
+)
+def test_a_row_with_no_key(program, options, sites):
+    assert (
+        check(program, lambda m: (*m.qkv(), m.keep(45, 45, empty=(3,))), **options).sites == sites
+    )
+
+
+def test_a_bias_that_passes_through_complex_numbers_is_still_learned():
+    assert (
+        check(
+            lambda q, k, v, bias: added(q, k, v, torch.fft.irfft(torch.fft.rfft(bias), 45)),
+            with_bias,
+        ).sites
+        == 1
+    )
+
+
+def test_detaching_in_place_stops_the_gradient():
+    check(lambda q, k, v, bias: added(q, k, v, (bias * 2).detach_()), with_bias, fullgraph=False)
+
+
+def test_a_learned_soft_mask_has_a_gradient_where_it_masks_nothing():
+    def inputs(m):
+        return *m.qkv(256, b=1, h=1), torch.ones(256, 256).tril().to(
+            m.device, m.dtype
+        ).requires_grad_()
+
+    assert check(lambda q, k, v, keep: added(q, k, v, (1 - keep) * -1e4), inputs).sites == 1
+
+
+@pytest.mark.parametrize("coarse", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
+def test_weights_that_are_rounded_on_purpose_stay_rounded(coarse):
+    def program(q, k, v):
+        return logits(q, k).softmax(-1).to(coarse).to(v.dtype) @ v
+
+    assert check(program, train=False).sites == 0
