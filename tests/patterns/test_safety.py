@@ -237,8 +237,11 @@ def test_a_learned_soft_mask_has_a_gradient_where_it_masks_nothing():
 
 
 @pytest.mark.parametrize("coarse", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
-def test_weights_that_are_rounded_on_purpose_stay_rounded(coarse):
+def test_weights_that_are_rounded_on_purpose_are_left_alone(coarse):
     def program(q, k, v):
         return logits(q, k).softmax(-1).to(coarse).to(v.dtype) @ v
 
-    assert check(program, train=False).sites == 0
+    compile_attn.enable()
+    with observe() as observed:
+        torch.compile(program)(*Maker(DEVICE, torch.float32).qkv(grad=False))
+    assert (len(observed.graphs), observed.sites) == (1, 0)
