@@ -14,11 +14,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 from workloads import VARIANTS, WIDE
 
 from compile_attn._fuse import fuse_attention
+from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton import tiles
 from compile_attn.lowerings.triton.launcher import Launcher
 from compile_attn.lowerings.triton.tiles import Tiles
@@ -83,7 +83,7 @@ def attempt(arguments: tuple[Any, ...], size: Tiles, timed: bool) -> float | Non
     with mock.patch.object(tiles, "candidates", lambda *_: [size]):
         try:
             launch()
-        except OutOfResources:
+        except BuildError:  # Too large for the shared memory.
             return None
         return float(do_bench(launch, warmup=3, rep=12, return_mode="median")) if timed else None
 

@@ -31,7 +31,7 @@ for _schema in _SCHEMAS:
 def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     call = Call.unpack(load_spec(spec), tensors, sizes)
     outputs = call.new_outputs()
-    lowerings.choose(backend, call).forward(call, outputs)
+    lowerings.run(backend, call, lambda lowering: lowering.forward(call, outputs))
     return outputs.listed()
 
 
@@ -51,7 +51,8 @@ def _attention_backward(
 ) -> list[Tensor]:
     call = Call.unpack(load_spec(spec), tensors, sizes)
     gradients = call.new_gradients(wanted)
-    lowerings.choose(backend, call).backward(call, Cotangents(*cotangents), gradients)
+    given = Cotangents(*cotangents)
+    lowerings.run(backend, call, lambda lowering: lowering.backward(call, given, gradients))
     return gradients.listed()
 
 
@@ -76,7 +77,7 @@ def _tile_plan(
 ) -> Tensor:
     call = PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes)
     plan = call.new_plan()
-    lowerings.choose(backend, call).plan(call, plan)
+    lowerings.run(backend, call, lambda lowering: lowering.plan(call, plan))
     return plan
 
 

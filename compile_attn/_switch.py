@@ -81,4 +81,4 @@ def dynamo_backend(
     return _compile("auto", _torch.InductorBackend(mode, options, None), graph, inputs)
 
 
-_torch.register_backend("compile_attn", dynamo_backend)
+_torch.register_backend(dynamo_backend, name="compile_attn")

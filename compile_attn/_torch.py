@@ -27,19 +27,12 @@ __all__ = [
 ]
 
 Operator: TypeAlias = torch._ops.OpOverload
-Compiler = Callable[..., Any]
 
 # The hook into torch.compile
 
 InductorBackend: Any = torch._TorchCompileInductorWrapper
+register_backend = torch._dynamo.register_backend
 reset_compiled_code = torch._dynamo.reset
-
-
-def register_backend(name: str, compiler: Compiler) -> None:
-    from torch._dynamo.backends.registry import _COMPILER_FNS
-
-    if name not in _COMPILER_FNS:
-        torch._dynamo.register_backend(compiler, name=name)
 
 
 def with_joint_pass(backend: Any, wrap: Callable[[Sequence[Any]], CustomGraphPass]) -> Any:

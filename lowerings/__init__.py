@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import warnings
+from collections.abc import Callable
 from functools import cache
 from typing import Protocol, cast
 
@@ -15,8 +16,15 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn._ir.spec import PlanSpec, Spec
 
 BACKENDS = ("auto", "triton", "tiled")
+
+_unbuildable: set[Spec | PlanSpec] = set()
+
+
+class BuildError(Exception):
+    """A lowering had no objection to a call, but its compiler failed."""
 
 
 class Lowering(Protocol):
@@ -41,15 +49,30 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def run(backend: str, call: Call | PlanCall, step: Callable[[Lowering], None]) -> None:
+    """Have the first lowering that can, do `step`."""
+    try:
+        step(choose(backend, call))
+    except BuildError as error:
+        _unbuildable.add(call.spec)
+        _warn_of_fallback(f"a kernel did not build: {error}")
+        step(_load("tiled"))
+
+
 def choose(backend: str, call: Call | PlanCall) -> Lowering:
     device = call.device if isinstance(call, PlanCall) else call.q.device
-    if backend == "triton" or (backend == "auto" and device.type == "cuda"):
+    wants_triton = backend == "triton" or (backend == "auto" and device.type == "cuda")
+    if wants_triton and not (_unbuildable and call.spec in _unbuildable):
         objection = _load("triton").objection(call) if has_triton() else "Triton is not installed"
         if objection is None:
             return _load("triton")
         if backend == "triton":
-            warnings.warn(f"compile_attn falls back to plain PyTorch: {objection}", stacklevel=2)
+            _warn_of_fallback(objection)
     return _load("tiled")
+
+
+def _warn_of_fallback(cause: str) -> None:
+    warnings.warn(f"compile_attn falls back to plain PyTorch: {cause}", stacklevel=2)
 
 
 @cache

@@ -81,3 +81,16 @@ def test_grouped_keys_are_not_copied():
     for call in check_model("llama").calls("attention"):
         q, k, v = (x.meta["val"] for x in call.args[2][:3])
         assert (q.shape[1], k.shape[1], v.shape[1]) == (4, 2, 2)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_greedy_generation_from_left_padded_prompts(cache):
+    case = zoo.build("llama", DEVICE)
+    options = {"max_new_tokens": 5, "do_sample": False, "disable_compile": True}
+    options |= {name: case.inputs[name] for name in ("input_ids", "attention_mask")}
+    eager = case.model.generate(**options, cache_implementation=cache)
+    compile_attn.enable(BACKEND)
+    with observe() as observed:
+        case.model.compile()
+        assert torch.equal(case.model.generate(**options, cache_implementation=cache), eager)
+    assert observed.ran == {(BACKEND, "forward"): 5 * case.sites}

@@ -18,6 +18,7 @@ from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from compile_attn._ir.call import Call
+from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton import targets, tiles
 from compile_attn.lowerings.triton.codegen import Formulas, attention_formulas
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, Config, Strided
@@ -104,8 +105,8 @@ class Launcher:
                     kernel, programs(size), self._device, args, size.warps, size.stages
                 )
                 return _Prepared(start, size, config)
-            except OutOfResources:
-                if not sizes:
+            except BuildError as error:
+                if not (sizes and isinstance(error.__cause__, OutOfResources)):
                     raise
 
     def _describe(self, size: Tiles, config: Config) -> list[Any]:

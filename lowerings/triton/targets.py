@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
+from compile_attn.lowerings import BuildError
+
 
 @dataclass(frozen=True)
 class Target:
@@ -57,12 +59,14 @@ def launch(
     if target_of(device).is_interpreter:
         _interpret(kernel, programs, *args)
         return partial(_interpret, kernel, programs)
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        # A fused `product * scale - row_max` keeps the rounding error of a huge maximum, and then
-        # overflows the exponential. The kernels ask for a fused multiply-add where it is safe.
-        compiled = kernel[(programs,)](
-            *args, num_warps=warps, num_stages=stages, enable_fp_fusion=False
-        )
+    # A fused `product * scale - row_max` keeps the rounding error of a huge maximum, and then
+    # overflows the exponential. The kernels ask for a fused multiply-add where it is safe.
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+    try:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            compiled = kernel[(programs,)](*args, **options)
+    except Exception as error:  # Triton, ptxas and the C compiler each raise their own kind.
+        raise BuildError(f"{type(error).__name__}: {str(error)[-200:]}") from error
     return partial(_start, compiled[(programs, 1, 1)], device.index)
 
 

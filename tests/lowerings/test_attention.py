@@ -1,11 +1,13 @@
 """What only shows at lengths of several tiles: skipping, and each way of summing a gradient."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 import compile_attn
+from compile_attn import lowerings
 from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, run
 from tests.programs import BY_NAME
 from tests.programs.case import Maker, causal, grid, logits
@@ -146,6 +148,19 @@ def test_triton_warns_when_it_falls_back(name, cause):
     with observe() as observed, pytest.warns(UserWarning, match=cause):
         torch.compile(case.fn)(*case.make_inputs(DEVICE, torch.float32))
     assert observed.lowerings == {"tiled"}
+
+
+def test_a_kernel_that_does_not_build_is_tried_once_and_changes_no_result(monkeypatch):
+    launch = mock.Mock(side_effect=lowerings.BuildError("ptxas crashed"))
+    monkeypatch.setattr("compile_attn.lowerings.triton.targets.launch", launch)
+    monkeypatch.setattr(lowerings, "_unbuildable", set())
+    compile_attn.enable("triton")
+    case = BY_NAME["matmul_divide"]
+    inputs = Maker(DEVICE, torch.float32).qkv(19, 23)
+    with observe(), pytest.warns(UserWarning, match="ptxas crashed"):
+        got = run(torch.compile(case.fn), inputs)
+    torch.testing.assert_close(got, run(case.fn, inputs), atol=1e-4, rtol=1e-4)
+    assert launch.call_count == 1
 
 
 def test_auto_picks_by_device():
