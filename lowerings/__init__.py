@@ -68,6 +68,8 @@ def choose(backend: str, call: Call | PlanCall) -> Lowering:
             return _load("triton")
         if backend == "triton":
             _warn_of_fallback(objection)
+    if backend == "auto" and device.type == "cpu" and _load("cpu_library").objection(call) is None:
+        return _load("cpu_library")
     return _load("tiled")
 
 

@@ -71,6 +71,9 @@ def _call(site: Site, part: Part, layout: Layout, builder: Builder, backend: str
         empty_rows_are_zero=softmax.empty_rows_are_zero,
         heads_last=_wants_heads_last(site.result, layout),
         writes_twice=builder.has_backward and _leaves_the_graph(result),
+        wants_statistics=builder.has_backward
+        or bool(site.statistics)
+        or not part.term.is_normalised,
     )
     tensors += dict.fromkeys([*arguments.tensors, *binder.watched])
     results = builder.call_anew(

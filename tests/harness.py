@@ -87,7 +87,7 @@ def observe(codegen=False):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(inductor, "_compile_fx_inner", compile_graph))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
-        for name in ("tiled", "triton"):
+        for name in ("tiled", "triton", "cpu_library"):
             module = importlib.import_module(f"compile_attn.lowerings.{name}")
             for function in ("forward", "backward"):
                 spy = counting((name, function), getattr(module, function))
@@ -147,6 +147,7 @@ def check(
     inputs=Maker.qkv,
     *,
     backend="tiled",
+    lowering=None,
     dtype=torch.float32,
     train=True,
     codegen=False,
@@ -164,5 +165,5 @@ def check(
         got = results(torch.compile(program, **{"fullgraph": True} | options), dtype)
     eager, exact = results(program, dtype), results(program, torch.float64)
     assert_agree(got, eager, exact, floor or ROUNDING_FLOOR[dtype], keep_nan)
-    assert observed.lowerings == ({backend} if observed.sites else set())
+    assert observed.lowerings == ({lowering or backend} if observed.sites else set())
     return observed

@@ -214,6 +214,13 @@ def _identity(op: str, first: Expr, second: Expr | None = None) -> Expr | None:
     return None
 
 
+def positive_factor(x: Expr) -> float | None:
+    """The positive constant that `x` is last multiplied or divided by."""
+    if x.op not in ("mul", "div") or x.args[1].op != "const" or not 0 < x.args[1].value < math.inf:
+        return None
+    return float(const(x.args[1].value ** (1 if x.op == "mul" else -1), x.dtype).value)
+
+
 def walk(*roots: Expr) -> list[Expr]:
     """Every subexpression once, each after its arguments."""
     seen: dict[Expr, None] = {}

@@ -7,7 +7,18 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, apply, const, walk, where, with_args
+from compile_attn._ir.expr import (
+    FALSE,
+    LOADS,
+    TRUE,
+    Expr,
+    apply,
+    const,
+    positive_factor,
+    walk,
+    where,
+    with_args,
+)
 
 # A score this low is a mask. Next to a score above FAINT_ROW its weight is exactly zero.
 MASKED = -1e3
@@ -89,8 +100,7 @@ class _MaskFinder:
             case "sub", (a, b):
                 found = self._sum(a, -b, level)
                 return Masking(x) if found.clear is TRUE else found
-            case "mul" | "div", (a, scale) if scale.op == "const" and 0 < scale.value < math.inf:
-                gain = scale.value if x.op == "mul" else 1 / scale.value
+            case "mul" | "div", _ if gain := positive_factor(x):
                 return self._through(x, replace(level, alone=level.alone / gain))
             case "maximum" | "clamp_min", (_, low) if (
                 low.op == "const" and low.value <= level.alone

@@ -65,6 +65,7 @@ class Spec:
     heads_last: bool = False  # The result lies in memory as [batch, queries, heads, width].
     # The graph's caller may overwrite the result, so backward gets a copy of its own.
     writes_twice: bool = False
+    wants_statistics: bool = True  # Else nobody reads the row maxima and sums.
 
     @cached_property
     def masking(self) -> Masking:

@@ -39,7 +39,7 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
 
 def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     rows = strip.window[:3]
-    scores = _score(call, strip)[0]
+    scores = _score(call, strip, keeps_runs=False)[0]
     top = scores.amax(-1, keepdim=True)
     sink = None if call.sink is None else strip.window.of(call.sink)
     if sink is not None:
@@ -65,7 +65,7 @@ def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGrad
     rows, spec = strip.window[:3], call.spec
     d_out = given.d_out[rows].to(call.compute_dtype)
     top, log2_sum, delta = (x[rows][..., None] for x in given[1:])
-    scores, runs = _score(call, strip)
+    scores, runs = _score(call, strip, keeps_runs=True)
     probabilities = _exp_(scores.sub_(top).sub_(log2_sum * math.log(2)))
     weights, d_weights = probabilities, _matmul(d_out, _keys_of(call.v, strip).mT)
     d_factor = None
@@ -103,8 +103,8 @@ class _Run:
     evaluate: Evaluator
 
 
-def _score(call: Call, strip: Strip) -> tuple[Tensor, list[_Run]]:
-    """The scores of a strip, in a tensor of their own, and how each run of them came about."""
+def _score(call: Call, strip: Strip, keeps_runs: bool) -> tuple[Tensor, list[_Run]]:
+    """The scores of a strip, and how each run of them came about."""
     products = _matmul(call.q[strip.window[:3]], _keys_of(call.k, strip).mT)
     runs, scores = [], []
     for keys, clear in strip.runs:
@@ -116,7 +116,9 @@ def _score(call: Call, strip: Strip) -> tuple[Tensor, list[_Run]]:
         score = run.evaluate(call.spec.masking.bare if clear else call.spec.score)
         scores.append(score.expand_as(product))
         runs.append(run)
-    return torch.cat(scores, -1).to(call.compute_dtype), runs
+    # The caller overwrites the scores, and backward may still need what they were made from.
+    is_spare = len(runs) == 1 and not keeps_runs and scores[0].is_contiguous()
+    return (scores[0] if is_spare else torch.cat(scores, -1)).to(call.compute_dtype), runs
 
 
 def _must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:

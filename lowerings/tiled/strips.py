@@ -29,13 +29,16 @@ class Strip:
         return Strip(self.window._replace(j=slice(0, keys)), self.key_heads, nonempty)
 
 
-def strips(call: Call) -> Iterator[Strip]:
+def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
+    """`by_mask` is for a caller that stores only the masks of a strip, and not its scores."""
     batch, heads, queries, _ = call.q.shape
     key_heads, keys = call.k.shape[1:3]
     group = heads // key_heads
     on_cpu = call.q.device.type == "cpu"
     budget = _CPU_STRIP if on_cpu else _ACCELERATOR_STRIP
     lines = max(1, budget // (group * min(queries, BLOCK) * keys))
+    if by_mask and "h" not in call.spec.score.indices:
+        lines *= key_heads
     kinds = None
     if call.spec.plan and call.plan is not None and on_cpu:  # Elsewhere, reading it would stall.
         extents = zip("bh", (batch, heads), strict=True)

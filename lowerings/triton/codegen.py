@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from compile_attn._ir.calculus import is_dense
-from compile_attn._ir.expr import LOADS, Expr, const, walk
+from compile_attn._ir.expr import LOADS, Expr, const, positive_factor, walk
 from compile_attn._ir.ops import OPS
 from compile_attn._ir.spec import Gradients, PlanSpec, Spec
 from compile_attn.lowerings.triton.kernels import functions
@@ -81,7 +81,7 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
         )
 
     bare, gain = spec.masking.bare, 1.0
-    if scale := _constant_factor(bare):
+    if scale := positive_factor(bare):
         bare, gain = bare.args[0], scale
     source = "\n".join([
         _function(
@@ -107,13 +107,6 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
         by_column=by_column,
         dense=dense,
     )
-
-
-def _constant_factor(x: Expr) -> float | None:
-    """The positive constant that `x` is last multiplied or divided by."""
-    if x.op not in ("mul", "div") or x.args[1].op != "const" or not 0 < x.args[1].value < math.inf:
-        return None
-    return float(const(x.args[1].value ** (1 if x.op == "mul" else -1), x.dtype).value)
 
 
 def _build(source: str, plan: PlanSpec | None, **facts: Any) -> Formulas:
@@ -199,7 +192,7 @@ class _Printer:
                 return f"{x.op}({args[0]})"
             case "tanh" if scored and self._rough_tanh:
                 return f"rough_tanh({args[0]})"
-            case "div" if scored and (factor := _constant_factor(x)):
+            case "div" if scored and (factor := positive_factor(x)):
                 return f"{args[0]} * constant({factor}, {dtype})"
             case "add" if scored and (term := next((a for a in x.args if a.op == "mul"), None)):
                 other = args[1] if term is x.args[0] else args[0]
