@@ -43,7 +43,7 @@ def milliseconds(call: Callable[[], Tensor]) -> float:
 
 def peak_mib(call: Callable[[], Tensor]) -> float:
     """Beyond the weights."""
-    with torch.profiler.profile(profile_memory=True) as profiler:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
         call()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")

@@ -106,7 +106,7 @@ def test_inductors_attention_patterns_are_off_only_while_we_are_on():
         switch()
         counters.clear()
         with mock.patch.object(lowerings, "serves", return_value=False), observe():
-            torch.compile(textbook)(*inputs())
+            torch.compile(textbook)(*CASE.make_inputs("cpu", torch.float32))
         matches.append(counters["inductor"]["fuse_attention"] > 0)
     assert matches == [False, True]
 
