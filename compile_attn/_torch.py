@@ -77,6 +77,12 @@ def fake_mode_of(examples: Sequence[object]) -> FakeTensorMode | None:
     return next((x.fake_mode for x in examples if isinstance(x, FakeTensor)), None)
 
 
+def fake_alias(mode: FakeTensorMode, example: Tensor) -> Tensor:
+    """Another tensor on the same memory. The example of a constant may be a real tensor."""
+    is_real = type(example) in (Tensor, torch.nn.Parameter) and not is_under_transform()
+    return (mode.from_tensor(example, static_shapes=True) if is_real else example).detach()
+
+
 def known_number(x: Tensor) -> Any:
     """The value of a one-element tensor that is a literal of the program, else None."""
     literal = x.constant if isinstance(x, FakeTensor) else x

@@ -103,7 +103,7 @@ class _Interpreter:
         def copy(example: Any) -> Any:
             if not isinstance(example, Tensor):
                 return example
-            tensor = example.detach()  # `transpose_` must not reach Dynamo's own example.
+            tensor = _torch.fake_alias(self._mode, example)  # Dynamo's own must not be edited.
             value = self._recorder.introduce(tensor, example.requires_grad)
             if node.op in ("placeholder", "get_attr"):
                 value.memory.placeholder = value.memory.placeholder or node

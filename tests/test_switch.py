@@ -173,3 +173,13 @@ with torch.no_grad():
 assert "compile_attn.lowerings.tiled" in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_compiled_autograd_passes_through_without_a_warning(caplog):
+    compile_attn.enable()
+    tensors = inputs()
+    wanted = torch.autograd.grad(CASE.fn(*tensors).square().sum(), tensors)
+    with observe(), torch._dynamo.compiled_autograd._enable(torch.compile):
+        torch.compile(CASE.fn)(*tensors).square().sum().backward()
+    torch.testing.assert_close([x.grad for x in tensors], list(wanted), atol=1e-3, rtol=1e-3)
+    assert "internal error" not in caplog.text

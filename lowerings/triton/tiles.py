@@ -1,6 +1,7 @@
 """Tile sizes, from a table, so that a user's first call does not search.
 
-`benchmarks/tune.py` measures the entries for Hopper. The others are conventional sizes.
+`benchmarks/tune.py` measures the entries for Hopper. Those for dense tensors at widths over 64, for
+float32 and for other cards are conventional sizes, and were not tuned.
 """
 
 from __future__ import annotations
