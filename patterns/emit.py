@@ -161,8 +161,8 @@ def _statistic(kind: str, results: _Results, builder: Builder) -> fx.Node:
             aten.add.Tensor, results.row_max, builder.call(aten.log.default, results.row_sum)
         )
     x = results.row_max if kind == "row_max" else results.row_sum
-    # A copy for the program to overwrite. Inductor would remove a `clone`.
-    return builder.call(aten.neg.default, builder.call(aten.neg.default, x))
+    # Backward reads `x`, so the program gets a copy that it may overwrite.
+    return builder.call(torch.ops.compile_attn.snapshot.default, x)
 
 
 def _unnormalised(results: _Results, builder: Builder) -> fx.Node:

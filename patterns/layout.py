@@ -11,7 +11,6 @@ import torch
 
 from compile_attn._ir.expr import Expr, walk
 from compile_attn.patterns.axes import Axes, Axis, axes_in, hint
-from compile_attn.patterns.describe import sources_in
 from compile_attn.patterns.site import Part, Site
 from compile_attn.patterns.sources import Source
 
@@ -45,8 +44,7 @@ def choose_layout(site: Site, part: Part) -> Layout:
     shared = tuple(axis for axis in site.outer if axis in keyed)
     i = _query_positions(score, tuple(x for x in site.rows if x not in keyed), site.keys)
     group = tuple(axis for axis in site.outer if axis not in keyed and axis not in i)
-    sources = [site.values, *sources_in(score, part.term.factor)]
-    sources += [side for product in part.products for side in (product.query, product.key)]
+    sources = site.sources(part)
     # Of equals the first wins: one axis of key heads, the last.
     counts = sorted(range(len(shared) + 1), key=lambda count: abs(count - 1))
     layouts = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from compile_attn._ir.expr import Expr, cast, node, substitute, walk
 from compile_attn.patterns.axes import At, Span, atoms, axes_in, broadcast, extent, hint, is_whole
 from compile_attn.patterns.candidates import Candidate
-from compile_attn.patterns.describe import Describer, sources_in
+from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import factors
@@ -164,8 +164,7 @@ def _check_weights_are_private(describer: Describer, candidate: Candidate) -> No
 def _with_statistics(site: Site, describer: Describer, term: Term) -> Site:
     """The call moves up to the first statistic that it provides, if its inputs exist by then."""
     [part] = site.parts
-    sources = [site.values, *sources_in(part.term.softmax.score, part.term.factor)]
-    sources += [side for product in part.products for side in (product.query, product.key)]
+    sources = site.sources(part)
 
     def is_in_time(value: Value) -> bool:
         is_ready = all(source.value.is_reachable_at(value.step) for source in sources)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from compile_attn.patterns.axes import At, Axes
+from compile_attn.patterns.describe import sources_in
 from compile_attn.patterns.rules.reductions import Product
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Step, Value
@@ -42,3 +43,9 @@ class Site:
     features: Axes  # Of the values.
     result: Source  # The value that the call replaces.
     statistics: tuple[Statistic, ...]
+
+    def sources(self, part: Part) -> list[Source]:
+        """What a part reads, other than its sink."""
+        captured = sources_in(part.term.softmax.score, part.term.factor)
+        sides = [side for product in part.products for side in (product.query, product.key)]
+        return [self.values, *captured, *sides]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.expr import (
     FALSE,
     LOADS,
@@ -82,7 +83,7 @@ class _MaskFinder:
         level = replace(level, alone=min(level.alone, level.added))
         if _is_scored(x) or not x.indices or not _is_opaque_mask(x):
             return self.visit(x, level)
-        if {"i", "j"} <= x.indices:  # Worth not reading where it is zero.
+        if is_dense(x):  # Worth not reading where it is zero.
             return Masking(const(0, x.dtype), apply("eq", x, 0), x <= level.alone, finite=True)
         return Masking(x, x > MASKED, x <= level.alone, finite=True)
 

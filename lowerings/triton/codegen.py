@@ -20,7 +20,7 @@ import torch
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.expr import LOADS, Expr, const, positive_factor, walk
 from compile_attn._ir.ops import OPS
-from compile_attn._ir.spec import Gradients, PlanSpec, Spec
+from compile_attn._ir.spec import AXES, Gradients, PlanSpec, Spec
 from compile_attn.lowerings.triton.kernels import functions
 
 MAX_SIZE = 2**26  # Of a length or a run-time integer. Sums of a few then fit in 32 bits.
@@ -206,7 +206,7 @@ class _Printer:
 
     def _load(self, x: Expr, indices: list[str]) -> str:
         tensor = f"call.captured[{x.value.number}]"
-        dims = ["bhij".index(a.value) for a in x.args] if x.op == "read" else range(len(indices))
+        dims = [AXES.index(a.value) for a in x.args] if x.op == "read" else range(len(indices))
         steps = [
             f"{n}.to(tl.int64) * {tensor}.strides[{d}]" for n, d in zip(indices, dims, strict=True)
         ]
