@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import Call, Cotangents, PlanCall
+from compile_attn._ir.call import Call, Cotangents, Outputs, PlanCall
 from compile_attn._ir.plan import PlanShape
-from compile_attn._ir.serial import load_plan_spec, load_spec
+from compile_attn._ir.serial import dumps, load_plan_spec, load_spec
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
 _SCHEMAS = (
@@ -95,15 +96,25 @@ def _tile_plan_fake(
 def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.spec, ctx.backend, tensors, ctx.sizes = inputs
     ctx.mark_non_differentiable(output[-2])
-    ctx.save_for_backward(*output[-3:], *tensors)
+    ctx.set_materialize_grads(False)
+    weights = Outputs.unlisted(load_spec(ctx.spec), output).weights
+    ctx.save_for_backward(weights, *output[-3:], *tensors)
 
 
 def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
-    out, row_max, row_sum, *tensors = ctx.saved_tensors
+    weights, out, row_max, row_sum, *tensors = ctx.saved_tensors
     call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
-    d_out, d_sum = d_outputs[0], d_outputs[-1]
-    delta = (d_out.to(row_sum.dtype) * out).sum(-1) - d_sum * row_sum
+    given = Outputs.unlisted(call.spec, d_outputs)
+    d_out = torch.zeros_like(out) if given.outs[0] is None else given.outs[0]
+    delta = (d_out.to(row_sum.dtype) * out).sum(-1)
+    if given.row_sum is not None:
+        delta = delta - given.row_sum * row_sum
+    if given.weights is None:
+        spec, read = replace(call.spec, returned_weights=None), tensors
+    else:
+        spec, read = call.spec, [*tensors, given.weights]
+        delta = delta + (given.weights.to(row_sum.dtype) * weights).sum(-1)
     empty = row_sum == 0
     row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
 
@@ -112,7 +123,7 @@ def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     wanted = [n for n in reached if ctx.needs_input_grad[2][n]]
     cotangents = list(Cotangents(d_out, row_max, row_sum.log2(), delta))
     found = torch.ops.compile_attn.attention_backward(
-        ctx.spec, ctx.backend, tensors, ctx.sizes, cotangents, wanted
+        dumps(spec), ctx.backend, read, ctx.sizes, cotangents, wanted
     )
     gradients = dict(zip(wanted, found, strict=True))
     if call.sink is not None and ctx.needs_input_grad[2][3]:

@@ -174,6 +174,7 @@ def example_of(node: fx.Node) -> Any:
 
 
 _AUTOGRAD_EDITS = ("register_hook", "retain_grad", "detach_", "requires_grad_")
+_PLAIN_LIBRARIES = ("torch", "_operator", "operator", "builtins", "math", "einops")
 
 
 def is_transparent(node: fx.Node) -> bool:
@@ -188,7 +189,7 @@ def is_transparent(node: fx.Node) -> bool:
     if isinstance(target, Operator | OpOverloadPacket):
         return str(target).startswith(("aten.", "prims."))
     module = getattr(target, "__module__", None) or "torch"
-    is_library = module.partition(".")[0] in ("torch", "_operator", "operator", "builtins", "math")
+    is_library = module.partition(".")[0] in _PLAIN_LIBRARIES
     return is_library and not module.startswith(("torch._dynamo", "torch.distributed"))
 
 
@@ -204,6 +205,16 @@ def checkpointed_body(node: fx.Node) -> fx.GraphModule | None:
     return getattr(node.graph.owning_module, str(body.target))
 
 
+def calls_in_custom_function(node: fx.Node) -> list[str]:
+    """The names of what a custom autograd function calls in forward. Empty for other nodes."""
+    if getattr(node.target, "__name__", "") != "autograd_function_apply":
+        return []
+    forward = node.args[0]
+    assert isinstance(forward, fx.Node)
+    nodes = getattr(node.graph.owning_module, str(forward.target)).graph.nodes
+    return [str(x.target) for x in nodes if x.op.startswith("call_")]
+
+
 def takes_derivatives(node: fx.Node) -> bool:
     """Whether the graph differentiates itself here. Our operator has no second derivative."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
@@ -216,6 +227,11 @@ def takes_derivatives(node: fx.Node) -> bool:
         "jvp_increment_nesting",
         "enter_dual_level",
     }
+
+
+# What nn.MultiheadAttention and nn.TransformerEncoderLayer call for inference.
+native_attention = torch._native_multi_head_attention
+native_encoder_layer = torch._transformer_encoder_layer_fwd
 
 
 def safe_softmax(x: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 trace       runs the graph on fake tensors, and records it as pure ATen operators
 describe    says what one element of a recorded tensor is, by the `rules`, over named `axes`
 weights     reads such a description as a softmax of scores
-recognise   puts the parts of a site together, and checks that fusing it is safe
+reading     puts the parts of a site together
+recognise   checks that fusing it is safe, and what else the call must return
 layout      sorts the axes into batch, head, query and key
 emit        writes the operator call into the Dynamo graph, through a `builder`
 """
@@ -17,9 +18,9 @@ import torch
 from torch import fx
 
 from compile_attn.patterns.builder import Builder
-from compile_attn.patterns.candidates import find_candidates
+from compile_attn.patterns.candidates import find_candidates, find_loose_ends
 from compile_attn.patterns.emit import emit
-from compile_attn.patterns.recognise import recognise
+from compile_attn.patterns.recognise import Recogniser
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.trace import may_hold_attention, trace
 
@@ -39,19 +40,19 @@ def rewrite(
     """Replace each attention site, all or nothing. `backend` is passed on to the operators."""
     try:
         traces = trace(module) if may_hold_attention(module) else []
-        work = [(Builder(each), find_candidates(each)) for each in traces]
+        work = [(each, Builder(each), find_candidates(each)) for each in traces]
     except Refusal as refusal:
         yield Outcome("the graph", refusal)
         return
     except Exception as error:
         yield Outcome("the graph", error=error)
         return
-    for builder, found in work:
-        outcomes = []
+    for each, builder, found in work:
+        outcomes, recogniser = [], Recogniser(found)
         for candidate in found:
             location = candidate.contraction.step.location
             try:
-                if (site := recognise(candidate)) is None:
+                if (site := recogniser.recognise(candidate)) is None:
                     continue
                 if not serves(device := candidate.contraction.device):
                     raise Refusal(Reason.DEVICE, str(device))
@@ -63,4 +64,7 @@ def rewrite(
             except Exception as error:
                 outcomes.append(Outcome(location, error=error))
         builder.finish()
+        outcomes += [
+            Outcome(x.step.location, Refusal(Reason.CUT)) for x in find_loose_ends(each, found)
+        ]
         yield from outcomes

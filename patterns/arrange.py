@@ -25,7 +25,18 @@ def arrange(
             x = builder.call(
                 aten.slice.Tensor, x, dim, span.offset, span.offset + extent(span.axes)
             )
-    own = atoms(axis for span in source.spans for axis in span.axes)
+    return regroup(builder, x, [span.axes for span in source.spans], dimensions, expand)
+
+
+def regroup(
+    builder: Builder,
+    x: fx.Node,
+    given: Sequence[Axes],
+    dimensions: Sequence[Axes],
+    expand: bool = False,
+) -> fx.Node:
+    """The same, for an `x` whose dimensions are `given`."""
+    own = atoms(axis for axes in given for axis in axes)
     wanted = [
         atoms(axes) if expand or not set(own).isdisjoint(atoms(axes)) else () for axes in dimensions
     ]

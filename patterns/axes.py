@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_attn import _torch
-from compile_attn._ir.expr import Expr, const, index, node
+from compile_attn._ir.expr import Expr, apply, const, index, node
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Size
 
@@ -35,7 +35,10 @@ def extent(axes: Iterable[Axis]) -> Size:
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """An index that counts through some axes, the last fastest, from an offset."""
+    """An index that counts through some axes, the last fastest, from an offset.
+
+    It may overhang its dimension where a `where` discards the element. Reads are clamped.
+    """
 
     axes: Axes = ()
     offset: Size = 0
@@ -74,6 +77,19 @@ def agree(a: Size, b: Size) -> bool:
     return hint(a) == hint(b) and (same(a, b) or bool(a == b))
 
 
+def at_most(a: Size, b: Size) -> bool:
+    """Likewise. False promises nothing."""
+    return hint(a) <= hint(b) and bool(statically_known_true(a <= b) or a <= b)
+
+
+def lies_within(position: Position, start: Size, size: Size) -> bool:
+    if not isinstance(position, Span):
+        return False
+    stop = position.offset + extent(position.axes)
+    fits_now = hint(start) <= hint(position.offset) and hint(stop) <= hint(start + size)
+    return fits_now and at_most(start, position.offset) and at_most(stop, start + size)
+
+
 def memory_order(strides: Sequence[Size]) -> list[int]:
     """The dimensions, outermost first."""
     return sorted(range(len(strides)), key=lambda n: -hint(strides[n]))
@@ -105,6 +121,12 @@ def identify(at: At) -> Hashable:
 def is_whole(at: At, shape: Sequence[Size]) -> bool:
     """Whether `at` passes over every element, and is no formula."""
     return all(isinstance(x, Span) and x.covers(size) for x, size in zip(at, shape, strict=True))
+
+
+def clamped(position: Position, size: Size) -> Position:
+    if lies_within(position, 0, size):
+        return position
+    return apply("minimum", apply("maximum", index_expr(position), 0), size_expr(size - 1))
 
 
 def broadcast(at: At, shape: Sequence[Size]) -> At:

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import fx
 
-from compile_attn._ir.expr import LOADS, Expr, apply, cast, const, index, node, walk, with_args
+from compile_attn._ir.expr import (
+    LOADS,
+    Expr,
+    apply,
+    cast,
+    const,
+    index,
+    node,
+    substitute,
+    walk,
+    with_args,
+)
 from compile_attn._ir.spec import Slot
 from compile_attn.patterns.arrange import arrange
-from compile_attn.patterns.axes import Axes, extent, hint, size_expr
+from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, extent, hint, size_expr
 from compile_attn.patterns.builder import Builder
+from compile_attn.patterns.diagonals import Distance, find_distance, wants_table
+from compile_attn.patterns.in_graph import InGraph
 from compile_attn.patterns.layout import Layout
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
@@ -27,14 +40,16 @@ class Arguments:
     def __init__(self) -> None:
         self.tensors: list[fx.Node] = []
         self.sizes: list[Any] = []  # As sympy expressions.
+        self._slots: list[fx.Node | Expr] = []
 
     def number(self, formula: Expr) -> Expr:
         done: dict[Expr, Expr] = {}
         for x in walk(formula):
             args = [done[arg] for arg in x.args]
             if x.op in LOADS:
-                slot = Slot(_place_in(self.tensors, x.value.number), x.value.learned)
-                done[x] = node(x.op, x.dtype, args, slot)
+                number = _place_in(self._slots, x if x.value.learned else x.value.number)
+                self.tensors[number : number + 1] = [x.value.number]
+                done[x] = node(x.op, x.dtype, args, Slot(number, x.value.learned))
             elif x.op == "size":
                 done[x] = node("size", x.dtype, value=_place_in(self.sizes, x.value))
             else:
@@ -51,8 +66,8 @@ def _place_in(known: list[Any], item: Any) -> int:
 class Binder:
     """In the formulas that it returns, a slot holds a graph node until `Arguments` numbers it."""
 
-    def __init__(self, builder: Builder, layout: Layout, device: torch.device) -> None:
-        self._builder, self._layout, self._device = builder, layout, device
+    def __init__(self, builder: Builder, layout: Layout, outer: Axes, device: torch.device) -> None:
+        self._builder, self._layout, self._outer, self._device = builder, layout, outer, device
         self._bound: dict[Expr, Expr] = {}
         self.watched: list[fx.Node] = []  # Inputs of the graph, of which the call reads views.
 
@@ -61,7 +76,7 @@ class Binder:
             self._bound[x] = self._bind(x)
         return self._bound[x]
 
-    def lined_up(self, source: Source) -> fx.Node:
+    def _lined_up(self, source: Source) -> fx.Node:
         """As [batch, heads, queries, keys], with size 1 where it does not vary."""
         dimensions = list(self._layout.dimensions.values())
         x = arrange(self._builder, self._captured(source.value), source, dimensions, expand=False)
@@ -94,6 +109,8 @@ class Binder:
         return builder.tensor(value)
 
     def _bind(self, x: Expr) -> Expr:
+        if wants_table(x) and (distance := find_distance(x, self._layout.j)):
+            return self._table(x, distance)
         match x.op:
             case "index":
                 return self._index(x.value)
@@ -109,17 +126,37 @@ class Binder:
 
     def _read(self, x: Expr) -> Expr:
         source: Source = x.value
-        if self._layout.lines_up(source) or (source.learned and self._builder.step.modes.grad):
+        if self._layout.lines_up(source) or (source.learned and self._is_worth_expanding(source)):
             used = (
                 name
                 for name, axes in self._layout.dimensions.items()
                 if not source.axes.isdisjoint(axes)
             )
             return node(
-                "read", x.dtype, map(index, used), Slot(self.lined_up(source), source.learned)
+                "read", x.dtype, map(index, used), Slot(self._lined_up(source), source.learned)
             )
         slot = Slot(self._captured(source.value), source.learned)
         return node("gather", x.dtype, map(self.bind, x.args), slot)
+
+    def _is_worth_expanding(self, source: Source) -> bool:
+        """A gathered tensor has a slower gradient, but needs no copy of queries by keys."""
+        sides = (self._layout.i, self._layout.j)
+        is_dense = not any(source.axes.isdisjoint(axes) for axes in sides)
+        grows_dense = is_dense and not all(source.axes.issuperset(axes) for axes in sides)
+        is_allowed = not grows_dense or torch.are_deterministic_algorithms_enabled()
+        return source.spans is not None and is_allowed
+
+    def _table(self, x: Expr, distance: Distance) -> Expr:
+        keys, queries = (atoms(leaf.value) for leaf in distance)
+        others = [(axis,) for axis in self._outer + self._layout.j if axis in axes_in(x)]
+        others = [axes for axes in others if axes[0] not in keys + queries]
+        distances = (Axis(extent(keys) + extent(queries) - 1),)
+        last_query = size_expr(extent(queries) - 1)
+        formula = substitute(x, {distance.key: index(distances), distance.query: last_query})
+        table = InGraph(self._builder, [*others, distances], self._device).expanded(formula)
+        place = [*map(index, others), (last_query - distance.query) + distance.key]
+        slot = Slot(table, x.op == "read" and x.value.learned)
+        return node("gather", x.dtype, map(self.bind, place), slot)
 
     def _index(self, axes: Axes) -> Expr:
         def count_on(outer: Expr, run: tuple[Axes, Expr]) -> Expr:
@@ -144,7 +181,7 @@ class Binder:
         tensor = self._builder.call(aten.mul.Tensor, one, self._builder.number(symbol))
         return cast(node("read", stored, value=Slot(tensor)), dtype)
 
-    def _random(self, dropout: Value) -> Expr:
+    def _random(self, dropout: Hashable) -> Expr:
         """31 bits for each pair. Only the last of the hashes is computed for every pair."""
 
         def draw() -> fx.Node:
@@ -153,5 +190,5 @@ class Binder:
             )
 
         seed = node("read", torch.int64, value=Slot(self._builder.shared(("seed", dropout), draw)))
-        row = reduce(lambda hashed, axis: apply("mix", hashed, index(axis)), "bhi", seed)
+        row = apply("mix", seed, self._index(self._outer))  # The same in every layout.
         return apply("mix", row, apply("mix", apply("mix", seed, 0x3C6EF372), index("j")))

@@ -134,9 +134,9 @@ class Builder:
         later = [value]
         for each in later:
             later += [x for x in each.users if x.step is value.step and x not in later]
-        for each in sorted(later, key=lambda x: x.time):
+        for each in sorted(later, key=lambda x: x.number):
             if each is not value and each.is_live:
-                if not each.can_be_redone:
+                if each.in_place or not each.can_be_redone:
                     raise Refusal(Reason.OVERWRITTEN)
                 redone[each] = self._redo(each, lambda x: redone.get(x) or self.tensor(x))
             each.is_replaced = True
@@ -165,6 +165,8 @@ class Builder:
             lambda x: tensor(x) if isinstance(x, Value) else x, value.arguments
         )
         args, kwargs = _torch.as_call(value.op, arguments)
+        if _torch.written_arguments(value.op):
+            args[0] = self.call_anew(aten.clone.default, args[0])
         # Our own views may have other strides than those that the trace saw.
         op = (
             aten.reshape.default

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from compile_attn import _torch
 from compile_attn.patterns.describe import has_rule
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
 from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES
@@ -16,7 +17,7 @@ _MAX_STEPS_AFTER_SOFTMAX = 24
 _MAX_STEPS_FROM_PRODUCT = 56
 _MAX_PRODUCTS_TRIED = 3
 
-_WEIGHING = (*SOFTMAXES, "exp", "exp2", "sigmoid")
+_PARTS_OF_WEIGHING = ("exp", "exp2", "sigmoid")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Candidate:
 
     @property
     def has_softmax(self) -> bool:
-        return any(value.name in SOFTMAXES for value in self.upstream)
+        return any(map(_is_softmax, self.upstream))
 
     def product_choices(self) -> list[set[Value]]:
         """Which earlier products might be those of queries and keys, the likeliest first."""
@@ -36,7 +37,12 @@ class Candidate:
         found.sort(key=lambda value: -value.numel)
         largest = {value for value in found if value.numel == found[0].numel}
         alone = [{value} for value in found[:_MAX_PRODUCTS_TRIED]]
-        return [largest, *alone] if len(largest) > 1 else alone
+        choices = [largest, *alone] if len(largest) > 1 else alone
+        scored = self.derived_from(set(found))
+        joins = (x for x in self.upstream if x.name == "cat")
+        if any(len(scored.intersection(x.inputs)) > 1 for x in joins) and set(found) not in choices:
+            choices.insert(0, set(found))
+        return choices
 
     def derived_from(self, products: set[Value]) -> set[Value]:
         scored = set(products)
@@ -57,20 +63,34 @@ def find_candidates(trace: Trace) -> list[Candidate]:
     return found
 
 
+def find_loose_ends(trace: Trace, candidates: list[Candidate]) -> list[Value]:
+    """Softmaxes of a batched product, whose weights reach no second product that we can see."""
+    claimed = {value for candidate in candidates for value in candidate.upstream}
+    loose = (x for x in trace.values if x.name in SOFTMAXES and x.is_live and x not in claimed)
+    return [x for x in loose if any("bmm" in source.name for source in _upstream(x))]
+
+
+def _is_softmax(value: Value) -> bool:
+    """Or the result of a custom autograd function that has one."""
+    if value.op is None:
+        return any("softmax" in name for name in _torch.calls_in_custom_function(value.step.node))
+    return value.name in SOFTMAXES
+
+
 def _weighed(trace: Trace) -> set[Value]:
     """The values that come shortly after a softmax, or after a part of one."""
     distances: dict[Value, int] = {}
     for value in trace.values:
-        if value.name in _WEIGHING:
+        if value.name in _PARTS_OF_WEIGHING or _is_softmax(value):
             distances[value] = 0
-        elif _is_passable(value):
+        elif is_passable(value):
             steps = [distances[x] + 1 for x in value.inputs if x in distances]
             if steps and min(steps) <= _MAX_STEPS_AFTER_SOFTMAX:
                 distances[value] = min(steps)
     return set(distances)
 
 
-def _is_passable(value: Value) -> bool:
+def is_passable(value: Value) -> bool:
     """Pointwise operators that we have no rule for are passed too, so that a refusal names them."""
     is_pointwise = value.op is not None and torch.Tag.pointwise in value.op.tags
     return value.name not in CONTRACTIONS and (has_rule(value) or is_pointwise)
@@ -79,12 +99,12 @@ def _is_passable(value: Value) -> bool:
 def _upstream(*roots: Value) -> tuple[Value, ...]:
     seen, frontier = set(roots), list(roots)
     for _ in range(_MAX_STEPS_FROM_PRODUCT):
-        passable = (x for x in frontier if _is_passable(x))
+        passable = (x for x in frontier if is_passable(x))
         frontier = list(
             {source: None for x in passable for source in x.inputs if source not in seen}
         )
         seen.update(frontier)
-    return tuple(sorted(seen, key=lambda value: value.time))
+    return tuple(sorted(seen, key=lambda value: value.number))
 
 
 def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...]:

@@ -6,9 +6,10 @@ that saves storing a tensor of queries by keys, and is otherwise captured and re
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -29,14 +30,16 @@ from compile_attn._ir.masking import find_masks
 from compile_attn.patterns.axes import (
     At,
     Axis,
+    Position,
     Span,
     axes_in,
     broadcast,
+    clamped,
     identify,
     index_expr,
-    is_whole,
     size_expr,
 )
+from compile_attn.patterns.diagonals import find_distance, is_fragile
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import RULES, VIEWS
 from compile_attn.patterns.sources import Source
@@ -51,8 +54,7 @@ class Describer:
     step: Step  # Before which the call will stand.
     device: torch.device
     dtype: torch.dtype  # Of the weights, as they meet the values.
-    outer: At  # The places along all but the keys.
-    rows: Span  # Those among them that the program has as rows of its matrices.
+    outer: tuple[Span, ...]  # The places along all but the keys. The program's rows come last.
     keys: Span
     scored: set[Value]  # The values that derive from the product.
     described: dict[Hashable, tuple[Value, At, Expr]] = field(default_factory=dict)
@@ -106,7 +108,18 @@ class Describer:
 
     def matrix(self, value: Value, at: At) -> Source:
         """An operand of a product, from before the views, copies and one cast that led up to it."""
-        return self._reachable(value, at, casts=1)
+        source = self._reachable(value, at, casts=1)
+        if source.spans is None:
+            raise Refusal(Reason.NOT_A_PRODUCT)
+        return source
+
+    def decided(self, x: Expr) -> Expr:
+        """`x` compares, or cuts to an integer, so the last bit before it must be eager's."""
+        if any(
+            find_distance(part, self.keys.atoms) is None for part in filter(is_fragile, walk(x))
+        ):
+            raise Refusal(Reason.UNKNOWN_STEP, "a decision that rounding could change")
+        return x
 
     def is_scored(self, value: Value) -> bool:
         return value in self.scored
@@ -116,6 +129,9 @@ class Describer:
 
     def varies_with_key(self, at: At) -> bool:
         return not axes_in(*at).isdisjoint(self.keys.atoms)
+
+    def is_along_keys(self, position: Position) -> TypeGuard[Span]:
+        return isinstance(position, Span) and position.atoms == self.keys.atoms
 
     def draws_for_each_pair(self, value: Value, at: At) -> bool:
         return self.is_scored(value) and axes_in(*at) >= axes_in(*self.outer, self.keys)
@@ -128,7 +144,8 @@ class Describer:
     def _describe(self, value: Value, at: At) -> Expr:
         if self.is_scored(value):
             return self._by_rule(value, at)
-        is_dense = self._is_dense(axes_in(*at))
+        # To read one edited line of a mask, we would have to store all of it.
+        is_dense = self._is_dense(axes_in(*at)) or value.memory.is_edited_in_part
         if is_dense or value.is_synthetic:
             try:
                 inlined = self._by_rule(value, at)
@@ -143,6 +160,8 @@ class Describer:
         return self._capture(value, at)
 
     def _by_rule(self, value: Value, at: At) -> Expr:
+        if value.is_replaced:
+            raise Refusal(Reason.WEIGHTS_USED)
         if not has_rule(value) or self._depth > MAX_DEPTH:
             raise Refusal(Reason.UNKNOWN_STEP, value.name)
         is_detached = self._is_detached(value)
@@ -159,17 +178,20 @@ class Describer:
             return x.op == "const" or not any(
                 p.op in LOADS or p.dtype.is_floating_point for p in walk(x)
             )
+        tables = [s.value for s in sources_in(x) if s.learned and s.spans is None]
+        if tables and torch.are_deterministic_algorithms_enabled():
+            return False  # Their gradients are summed in no fixed order,
+        if any(2 * table.numel > value.numel for table in tables):
+            return False  # and more slowly than that of a copy which is no larger.
         stored = {s.value for s in sources_in(x) if self._is_dense(s.axes) and s.value.op}
         saves_memory = value.name in VIEWS or sum(map(_bytes, stored)) <= _bytes(value)
         return saves_memory and len(walk(x)) <= MAX_INLINED
 
     def _capture(self, value: Value, at: At) -> Expr:
-        source = self._reachable(value, at, casts=0)
+        source = self._reachable(value, tuple(map(clamped, at, value.shape)), casts=0)
         is_elsewhere = source.value.device != self.device and source.value.shape != ()
         if value.dtype not in READABLE or is_elsewhere:
             raise Refusal(Reason.UNKNOWN_STEP, f"a {value.dtype} tensor on {value.device}")
-        if self.has_gradient(value) and source.spans is None:
-            raise Refusal(Reason.UNKNOWN_STEP, "a learned tensor at computed indices")
         return node("read", compute_dtype(value.dtype), map(index_expr, source.at), source)
 
     def _reachable(self, value: Value, at: At, casts: int) -> Source:
@@ -177,16 +199,16 @@ class Describer:
         origins = list(self._origins(value, at, casts))[::-1]
         for origin, place in sorted(origins, key=lambda x: x[0].holder is None):
             if origin.is_reachable_at(self.step):
-                return Source(origin, place, origin.is_learned)
+                return Source(origin, place, self.has_gradient(origin))
         raise Refusal(Reason.OVERWRITTEN if value.is_plain else Reason.TRANSFORMED)
 
     def _origins(self, value: Value, at: At, casts: int) -> Iterator[tuple[Value, At]]:
         yield value, at
-        if not has_rule(value) or self._is_detached(value) or not is_whole(at, value.shape):
+        if not has_rule(value) or self._is_detached(value) or _cuts(value, at) == math.inf:
             return
         if value.name in VIEWS and value.dtype == value.source.dtype:
             place = VIEWS[value.name](value, at)
-            if is_whole(place, value.source.shape):
+            if _cuts(value.source, place) <= _cuts(value, at):
                 yield from self._origins(value.source, place, casts)
         elif casts and value.is_float_cast:
             yield from self._origins(value.source, at, casts - 1)
@@ -207,7 +229,7 @@ class Describer:
         return self.step.modes.grad and not value.step.modes.grad and value.is_learned
 
     def _is_dense(self, axes: set[Axis]) -> bool:
-        return not axes.isdisjoint(self.keys.atoms) and not axes.isdisjoint(self.rows.atoms)
+        return not axes.isdisjoint(self.keys.atoms) and not axes.isdisjoint(self.outer[-1].atoms)
 
 
 def has_rule(value: Value) -> bool:
@@ -218,6 +240,14 @@ def has_rule(value: Value) -> bool:
 
 def sources_in(*formulas: Expr) -> list[Source]:
     return [x.value for x in walk(*formulas) if x.op == "read"]
+
+
+def _cuts(value: Value, at: At) -> float:
+    """How many slices it takes to get the places. Infinite if slices will not do."""
+    spans = Source(value, at).spans
+    if spans is None:
+        return math.inf
+    return sum(not span.covers(size) for span, size in zip(spans, value.shape, strict=True))
 
 
 def _bytes(value: Value) -> int:

@@ -28,6 +28,10 @@ class Layout:
         return self.key_heads + self.group
 
     @property
+    def rows(self) -> tuple[Axes, Axes, Axes]:
+        return self.b, self.h, self.i
+
+    @property
     def dimensions(self) -> dict[str, Axes]:
         return {"b": self.b, "h": self.h, "i": self.i, "j": self.j}
 
@@ -40,15 +44,15 @@ class Layout:
 
 def choose_layout(site: Site, part: Part) -> Layout:
     score = part.term.softmax.score
-    keyed = site.values.axes.union(*(product.key.axes for product in part.products))
+    keyed = part.keyed_axes
     shared = tuple(axis for axis in site.outer if axis in keyed)
-    i = _query_positions(score, tuple(x for x in site.rows if x not in keyed), site.keys)
+    i = _query_positions(score, tuple(x for x in site.rows if x not in keyed), part.keys)
     group = tuple(axis for axis in site.outer if axis not in keyed and axis not in i)
-    sources = site.sources(part)
+    sources = part.sources
     # Of equals the first wins: one axis of key heads, the last.
     counts = sorted(range(len(shared) + 1), key=lambda count: abs(count - 1))
     layouts = (
-        Layout(tuple(x for x in shared if x not in heads), heads, group, i, site.keys)
+        Layout(tuple(x for x in shared if x not in heads), heads, group, i, part.keys)
         for count in counts
         for heads in reversed(list(combinations(shared, count)))
     )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -13,20 +14,29 @@ from torch import Tensor
 
 from compile_attn import _torch
 from compile_attn.patterns.axes import memory_order
+from compile_attn.patterns.rules import VIEWS
+from compile_attn.patterns.values import Value
 
 _library_attention = F.scaled_dot_product_attention
+_KEY_PADDING = 1  # The `mask_type` of a mask of [batch, keys].
 
 
-def spelled_out(function: Callable[..., Any]) -> Callable[..., Any]:
+def spelled_out(
+    function: Callable[..., Any], value_of: Callable[[Tensor], Value]
+) -> Callable[..., Any]:
+    attention = partial(_attention, value_of)
     if function is _library_attention:
-        return _attention
+        return attention
     if function is F.multi_head_attention_forward:  # The same code, calling our spelling.
-        scope = function.__globals__ | {"scaled_dot_product_attention": _attention}
+        scope = function.__globals__ | {"scaled_dot_product_attention": attention}
         return FunctionType(function.__code__, scope, None, function.__defaults__)
-    return function
+    if function is _torch.native_attention:
+        return _native_attention
+    return _native_encoder_layer if function is _torch.native_encoder_layer else function
 
 
 def _attention(
+    value_of: Callable[[Tensor], Value],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -40,19 +50,84 @@ def _attention(
     like = _library_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    if attn_mask is None or is_causal or not _torch.is_plain_fake(like):
-        return like  # With no mask tensor, the call is already on a vendor's kernel.
+    if not _torch.is_plain_fake(like) or (is_causal and attn_mask is not None):
+        return like
+    if attn_mask is None and not all(_is_repeated(value_of(x)) for x in (key, value)):
+        return like  # It is on a vendor's kernel, or the trace has seen its parts.
     query, key, value = (x.to(like.dtype) for x in (query, key, value))
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
-    if attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -math.inf)
-    elif torch.is_autocast_enabled(query.device.type):
-        attn_mask = attn_mask.to(like.dtype)
-    # The library adds the mask in float32 or more.
-    wide = torch.promote_types(like.dtype, torch.float32)
-    weights = _torch.safe_softmax(scores.to(wide) + attn_mask.to(wide))
-    out = F.dropout(weights, dropout_p).to(like.dtype) @ value
+    scores = scores.to(torch.promote_types(like.dtype, torch.float32))  # Before the mask is added.
+    if is_causal:
+        attn_mask = query.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0.0, -math.inf)
+        elif torch.is_autocast_enabled(query.device.type):
+            attn_mask = attn_mask.to(like.dtype)
+        scores = scores + attn_mask.to(scores.dtype)
+    out = F.dropout(_torch.safe_softmax(scores), dropout_p).to(like.dtype) @ value
     order = memory_order(like.stride())  # Later views rely on it.
     return out.permute(order).contiguous().permute([order.index(n) for n in range(out.dim())])
+
+
+def _is_repeated(value: Value) -> bool:
+    """Whether it holds several copies of a smaller tensor, as grouped heads are often given."""
+    is_copied = False
+    while value.name in VIEWS or value.is_float_cast:
+        is_copied |= value.name in ("clone", "repeat")
+        if is_copied and value.numel > value.source.numel:
+            return True
+        value = value.source
+    return False
+
+
+def _native_attention(*args: Any) -> tuple[Tensor, Tensor | None]:
+    query, key, value, _, heads, *projections, mask, need_weights, averages, mask_type = args
+    is_on_vendors_kernel = query.is_cuda and mask is None and not need_weights
+    if is_on_vendors_kernel or not _torch.is_plain_fake(query):
+        return _torch.native_attention(*args)
+    out, weights = _self_attention((query, key, value), heads, projections, mask, mask_type)
+    return out, (weights.mean(1) if averages else weights) if need_weights else None
+
+
+def _native_encoder_layer(*args: Any) -> Tensor:
+    x, width, heads, *projections, uses_gelu, norm_first, eps = args[:10]
+    first_norm, second_norm, up, down, (mask, mask_type) = (
+        args[n : n + 2] for n in range(10, 20, 2)
+    )
+    if (x.is_cuda and mask is None) or not _torch.is_plain_fake(x):
+        return _torch.native_encoder_layer(*args)
+
+    def attend(x: Tensor) -> Tensor:
+        return _self_attention((x, x, x), heads, projections, mask, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)
+
+    for block, (gain, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        norm = partial(F.layer_norm, normalized_shape=[width], weight=gain, bias=bias, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x
+
+
+def _self_attention(
+    inputs: Sequence[Tensor],
+    heads: int,
+    projections: Sequence[Tensor],
+    mask: Tensor | None,
+    mask_type: int | None,
+) -> tuple[Tensor, Tensor]:
+    """As the native calls mean it: any number but zero in the mask hides its pair."""
+    weight, bias, *out_projection = projections
+    q, k, v = (
+        F.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for operands in zip(inputs, weight.chunk(3), bias.chunk(3), strict=True)
+    )
+    scores = q @ k.mT * int(q.shape[-1]) ** -0.5
+    if mask is not None:
+        hidden = mask[:, None, None] if mask_type == _KEY_PADDING else mask
+        scores = scores.masked_fill(hidden != 0, -math.inf)
+    weights = scores.softmax(-1)
+    return F.linear((weights @ v).transpose(1, 2).flatten(2), *out_projection), weights

@@ -1,7 +1,12 @@
-"""Turns the ATen operators that run on fake tensors into pure values."""
+"""Turns the ATen operators that run on fake tensors into pure values.
+
+An edit of a view gives each tensor behind it a new value, "written_through". Other views are then
+taken anew from those, when they are next read.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
@@ -19,6 +24,7 @@ _IGNORE_CONTENTS = frozenset(
     | {"fill", "zero", "copy"}
 )
 _IN_PLACE_DUNDERS = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
+_KEPT_WHOLE = frozenset({"fill_diagonal_"})  # Its parts compute strides, which we do not follow.
 
 
 class Recorder(_torch.TorchDispatchMode):
@@ -31,6 +37,8 @@ class Recorder(_torch.TorchDispatchMode):
         self._current: dict[int, tuple[Tensor, Value]] = {}
         self._holders: dict[int, Step] = {}
         self._memories: dict[int, Memory] = {}
+        # By the id of a view: the tensor that it was taken from, and how.
+        self._parents: dict[Memory, dict[int, tuple[Tensor, Value]]] = defaultdict(dict)
 
     def begin(self, node: fx.Node) -> None:
         self.steps.append(Step(node, next(self._clock), Modes.current()))
@@ -51,7 +59,9 @@ class Recorder(_torch.TorchDispatchMode):
         value = self._current[id(tensor)][1]
         if not value.is_overwritten:
             return value
-        for written in value.memory.writes:  # Seen through another view, or by unseen code.
+        if link := self._parents[value.memory].get(id(tensor)):
+            return self._view_again(tensor, *link)
+        for written in value.memory.writes:  # Through an unrelated tensor, or by unseen code.
             if written is not None:
                 written.escapes = True
         return self._new(
@@ -76,19 +86,22 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # A question about a tensor, such as its device.
             return op(*args, **kwargs)
-        if _torch.is_composite(op):  # Autograd, which would have expanded it, is off.
-            with self:
+        name = _torch.name_of(op)
+        if _torch.is_composite(op) and name not in _KEPT_WHOLE:
+            with self:  # Autograd, which would have expanded it, is off.
                 return op.decompose(*args, **kwargs)
         given = _torch.arguments_of(op, args, kwargs)
-        arguments = {name: self._values_in(x) for name, x in given.items()}
+        arguments = {key: self._values_in(x) for key, x in given.items()}
         result = op(*args, **kwargs)
         if written := _torch.written_arguments(op):
-            self._record_writes(op, arguments, {name: given[name] for name in written})
+            self._record_writes(op, arguments, {key: given[key] for key in written})
         else:
             results = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
             for output, tensor in results:
                 if isinstance(tensor, Tensor):
-                    self._record(tensor, op, _torch.name_of(op), arguments, output=output)
+                    value = self._record(tensor, op, name, arguments, output=output)
+                    if op.is_view and value.memory is value.source.memory and tensor is not args[0]:
+                        self._parents[value.memory][id(tensor)] = (args[0], value)
         return result
 
     def _values_in(self, argument: Any) -> Any:
@@ -101,8 +114,9 @@ class Recorder(_torch.TorchDispatchMode):
         twin = _IN_PLACE_DUNDERS.get(name, name.removesuffix("_"))
         target = written.get("self")
         if twin != name and len(written) == 1 and isinstance(target, Tensor):
-            value = self._record(target, op, twin, arguments, in_place=True)
-            self._write(value.memory, value)
+            if torch.Tag.inplace_view in op.tags:
+                self._parents.pop(arguments["self"].memory, None)
+            self._edit(target, op, twin, arguments)
             return
         for value in _flat(arguments):
             value.escapes = True
@@ -110,15 +124,44 @@ class Recorder(_torch.TorchDispatchMode):
             if tensor is not None:
                 self._write(self.value_of(tensor).memory, None)
 
+    def _edit(self, target: Tensor, op: Any, name: str, arguments: dict[str, Any]) -> None:
+        links, behind, tensor = self._parents[arguments["self"].memory], [], target
+        while id(tensor) in links:
+            tensor, view = links[id(tensor)]
+            behind.append((tensor, self.value_of(tensor), view))
+        part = self._record(target, op, name, arguments, in_place=True)
+        self._write(part.memory, part)
+        for tensor, old, view in behind:
+            inputs = {"self": old, "part": part}
+            old.memory.is_edited_in_part |= part.numel < old.numel
+            part = self._record(
+                tensor, op, "written_through", inputs, part.time, in_place=True, view=view
+            )
+
+    def _view_again(self, tensor: Tensor, parent: Tensor, view: Value) -> Value:
+        source = self.value_of(parent)
+        arguments = view.arguments | {next(iter(view.arguments)): source}
+        value = self._record(
+            tensor, view.op, view.name, arguments, source.time, in_place=True, output=view.output
+        )
+        value.step = view.step  # Its grad mode decides whether the view is detached.
+        return value
+
     def _record(
-        self, tensor: Tensor, op: Any, name: str, arguments: dict[str, Any], **facts: Any
+        self,
+        tensor: Tensor,
+        op: Any,
+        name: str,
+        arguments: dict[str, Any],
+        time: int | None = None,
+        **facts: Any,
     ) -> Value:
         inputs = tuple(_flat(arguments))[name in _IGNORE_CONTENTS :]
         is_literal = name in ("lift_fresh", "lift_fresh_copy")
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         value = self._new(
             tensor,
-            next(self._clock),
+            next(self._clock) if time is None else time,
             op=op,
             name=name,
             arguments=arguments,
@@ -145,9 +188,8 @@ class Recorder(_torch.TorchDispatchMode):
             if not tensor.is_nested and tensor.layout == torch.strided
             else ((), ())
         )
-        value = Value(
-            shape, strides, tensor.dtype, tensor.device, self.steps[-1], time, memory, **facts
-        )
+        facts |= {"step": self.steps[-1], "time": time, "number": len(self.values)}
+        value = Value(shape, strides, tensor.dtype, tensor.device, memory=memory, **facts)
         value.is_plain, value.holder = is_plain, self._holders.get(id(tensor))
         self._current[id(tensor)] = (tensor, value)
         self.values.append(value)
@@ -157,6 +199,8 @@ class Recorder(_torch.TorchDispatchMode):
         time = value.time if value else next(self._clock)
         reached = [memory]
         for each in reached:
+            if value is None:  # The shapes may have changed too.
+                self._parents.pop(each, None)
             each.writes.append(value)
             each.write_times.append(time)
             reached += [alias for alias in each.aliases if alias not in reached]

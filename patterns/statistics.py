@@ -8,12 +8,12 @@ from compile_attn._ir.expr import Expr, apply, node
 from compile_attn.patterns.axes import At, Span, axes_in, is_whole
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.rules.reductions import ROW_STATISTICS, reduced_dim
-from compile_attn.patterns.site import Statistic
+from compile_attn.patterns.site import Byproduct
 from compile_attn.patterns.values import FLOATS, Value
 from compile_attn.patterns.weights import Term
 
 
-def find_statistics(describer: Describer, term: Term) -> Iterator[Statistic]:
+def find_statistics(describer: Describer, term: Term) -> Iterator[Byproduct]:
     """Those that are used outside the site. The kernel's maximum has no gradient."""
     score = term.softmax.score
     if term.softmax.sink is not None or not term.is_normalised:
@@ -38,7 +38,7 @@ def find_statistics(describer: Describer, term: Term) -> Iterator[Statistic]:
             if kind in kinds[x] and not loses_gradient and reduction not in seen:
                 seen.add(reduction)
                 if _is_used_outside(reduction, inside):
-                    yield Statistic(kind, reduction, place)
+                    yield Byproduct(kind, reduction, place)
 
 
 def _reductions(value: Value, at: At, describer: Describer) -> Iterator[tuple[Value, At]]:
@@ -50,7 +50,7 @@ def _reductions(value: Value, at: At, describer: Describer) -> Iterator[tuple[Va
                 yield from _reductions(user, at, describer)
         elif user.name in ROW_STATISTICS and (dim := reduced_dim(user)) is not None:
             position = at[dim]
-            if isinstance(position, Span) and position.atoms == describer.keys.atoms:
+            if describer.is_along_keys(position):
                 yield user, (*at[:dim], *[Span()] * bool(user["keepdim"]), *at[dim + 1 :])
 
 

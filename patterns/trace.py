@@ -14,7 +14,7 @@ from compile_attn.patterns.recorder import Recorder
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Trace
 
-_TELLING_NAMES = re.compile(r"softmax|sigmoid|attention|\bexp2?_?\b", re.IGNORECASE)
+_TELLING_NAMES = re.compile(r"softmax|sigmoid|attention|encoder_layer|\bexp2?_?\b", re.IGNORECASE)
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -79,7 +79,7 @@ class _Interpreter:
         if isinstance(node.target, str):
             function, args = getattr(args[0], node.target), args[1:]
         else:
-            function = spelled_out(node.target)
+            function = spelled_out(node.target, self._recorder.value_of)
         try:
             with self._recorder:
                 return function(*args, **kwargs)

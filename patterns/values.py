@@ -54,6 +54,7 @@ class Memory:
     writes: list[Value | None] = field(default_factory=list)
     write_times: list[int] = field(default_factory=list)
     aliases: list[Memory] = field(default_factory=list)  # Through nodes that we cannot see into.
+    is_edited_in_part: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -65,8 +66,9 @@ class Value:
     dtype: torch.dtype
     device: torch.device
     step: Step
-    time: int
+    time: int  # From when on the tensor holds it.
     memory: Memory
+    number: int  # In the record. It is higher than those of the inputs.
     op: _torch.Operator | None = None  # None: an input, or something that we cannot see into.
     name: str = ""  # Of the operator. An in-place one goes by its pure twin.
     arguments: dict[str, Any] = field(default_factory=dict)  # With values in place of tensors.
@@ -74,6 +76,7 @@ class Value:
     inputs: tuple[Value, ...] = ()  # The arguments whose contents matter.
     users: list[Value] = field(default_factory=list)
     holder: Step | None = None  # The first Dynamo node that returns the tensor.
+    view: Value | None = None  # For "written_through": how the edited view was taken.
     literal: Any = None
     in_place: bool = False
     is_plain: bool = True  # Not a tensor subclass.
@@ -131,8 +134,9 @@ class Value:
 
     @property
     def can_be_redone(self) -> bool:
-        is_pure = self.op is not None and not self.in_place
-        return is_pure and torch.Tag.nondeterministic_seeded not in self.op.tags  # type: ignore[union-attr]
+        """An in-place operator is redone on a copy."""
+        unrepeatable = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+        return self.op is not None and self.view is None and unrepeatable.isdisjoint(self.op.tags)
 
     def tensor_arguments(self) -> Iterator[Value]:
         return (x for x in _torch.tree_leaves(self.arguments) if isinstance(x, Value))

@@ -5,12 +5,20 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from compile_attn._ir.expr import Expr, apply, cast, const, walk, where, with_args
+import torch
+
+from compile_attn._ir.expr import LOADS, Expr, apply, cast, const, node, walk, where, with_args
+from compile_attn.patterns.axes import Axes
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.reductions import Softmax
 
+# What a call of the operator returns for each row.
+OUT, TOP, TOTAL = (node(name, torch.float32) for name in ("out", "top", "total"))
+
 _STATISTICS = frozenset({"row_max", "row_sum", "row_lse"})
 _SCORED = _STATISTICS | {"product", "softmax"}
+_UNBOUNDED = frozenset({"read", "narrow", "log", "log2", "log1p", "pow", "rsqrt"})
+_NEGLIGIBLE = 1e-6  # Next to a sum of at least one, in float32.
 
 
 @dataclass(frozen=True)
@@ -19,40 +27,136 @@ class Term:
     factor: Expr  # It does not derive from the product.
     shift: Expr | None  # What the program took from the scores. It must not vary with the key.
     is_normalised: bool = True  # Else the weight is exp(score), and no row sum divides it.
+    result: Expr = OUT  # What is then done to whole rows, as a formula of OUT, TOP and TOTAL.
 
 
-def read_terms(weights: Expr) -> list[Term]:
-    match weights.op, weights.args:
-        case "softmax", _:
-            return [
-                _term(weights.value.score, weights.value.sink, weights.value.empty_rows_are_zero)
-            ]
-        case "sigmoid", (x,):
-            return [replace(_term(apply("log_sigmoid", x), None, True), is_normalised=False)]
-        case "exp", (x,) if (
-            x.op == "sub" and x.args[1].op == "row_lse" and x.args[1].value is x.args[0]
-        ):
-            return [_term(x.args[0], None)]
-        case "cast", (x,):
-            return read_terms(x)
-        case "neg", (x,):
-            return _scaled(read_terms(x), const(-1, x.dtype))
-        case "add", (a, b):
-            return read_terms(a) + read_terms(b)
-        case "sub", (a, b):
-            return read_terms(a) + read_terms(-b)
-        case "div", (a, b) if "row_sum" in b.ops:
-            return [_divided_by_sum(a, b)]
-        case "div", (a, b) if not _is_scored(b):
-            return _scaled(read_terms(a), 1 / b)
-        case "mul", (a, b) if b.op == "div" and b.args[0].equals(1):
-            return read_terms(a / b.args[1])
-        case "mul", (a, b) if _is_scored(a) != _is_scored(b):
-            return _scaled(read_terms(a), b) if _is_scored(a) else _scaled(read_terms(b), a)
-        case "where", (condition, a, b) if not _is_scored(condition) and a.equals(0) != b.equals(0):
-            dropped, kept = (condition, b) if a.equals(0) else (~condition, a)
-            return [_zeroed(term, dropped) for term in read_terms(kept)]
-    raise Refusal(Reason.NOT_A_SOFTMAX)
+@dataclass(frozen=True)
+class WeightsReader:
+    keys: Axes
+    has_backward: bool
+
+    def terms(self, weights: Expr) -> list[Term]:
+        match weights.op, weights.args:
+            case "softmax", _:
+                return [term_of(weights.value)]
+            case "sigmoid", (x,):
+                term = term_of(Softmax(apply("log_sigmoid", x), empty_rows_are_zero=True))
+                result = OUT * (TOTAL * apply("exp", TOP))
+                return [replace(term, is_normalised=False, result=result)]
+            case "exp", (x,) if (
+                x.op == "sub" and x.args[1].op == "row_lse" and x.args[1].value is x.args[0]
+            ):
+                return [term_of(Softmax(x.args[0]))]
+            case "cast", (x,):
+                return self.terms(x)
+            case "neg", (x,):
+                return _scaled(self.terms(x), const(-1, x.dtype))
+            case "add", (a, b):
+                return self.terms(a) + self.terms(b)
+            case "sub", (a, b):
+                return self.terms(a) + self.terms(-b)
+            case "div", (a, b) if "row_sum" in b.ops:
+                return [self._divided_by_sum(a, b)]
+            case "div", (a, b) if not _is_scored(b):
+                return _scaled(self.terms(a), 1 / b)
+            case "mul", (a, b) if b.op == "div" and b.args[0].equals(1):
+                return self.terms(a / b.args[1])
+            case "mul", (a, b) if _is_scored(a) != _is_scored(b):
+                weights, factor = (a, b) if _is_scored(a) else (b, a)
+                return _scaled(self.terms(weights), factor)
+            case "where", (condition, a, b) if _is_scored(condition):
+                return [self._without_nan(condition, a, b)]
+            case "where", (condition, a, b) if a.equals(0) != b.equals(0):
+                dropped, kept = (condition, b) if a.equals(0) else (~condition, a)
+                return [self._zeroed(term, dropped) for term in self.terms(kept)]
+        raise Refusal(Reason.NOT_A_SOFTMAX)
+
+    def _without_nan(self, condition: Expr, chosen: Expr, other: Expr) -> Term:
+        """`nan_to_num`, or a fill where `isnan`. A softmax is NaN throughout a row, or nowhere."""
+        weights = condition.args[0]
+        if condition is not apply("eq", weights, weights) or not other.equals(0):
+            raise Refusal(Reason.UNKNOWN_STEP, "a choice that depends on the weights")
+        infinite = [apply("eq", weights, x) for x in (math.inf, -math.inf)]
+        while chosen.op == "where" and chosen.args[0] in infinite:
+            chosen = chosen.args[2]
+        term, *more = self.terms(weights)
+        is_plain = term.is_normalised and term.result is OUT and not term.factor.ops & LOADS
+        if more or chosen is not weights or not is_plain or term.softmax.excerpt:
+            raise Refusal(Reason.UNKNOWN_STEP, "nan_to_num of weights that are no plain softmax")
+        return _with_empty_rows_zero(term, where(apply("eq", TOTAL, TOTAL), OUT, 0))
+
+    def _zeroed(self, term: Term, dropped: Expr) -> Term:
+        """Unlike a factor of zero, a fill also erases the NaN of a row that has no key."""
+        softmax = term.softmax
+        term = replace(term, factor=where(dropped, 0, term.factor))
+        if "any_key" in term.result.ops:
+            raise Refusal(Reason.NOT_A_SOFTMAX, "a second fill after it may erase its NaN")
+        if dropped in _where_minus_infinity(softmax.score):
+            return _with_empty_rows_zero(term, term.result)
+        if not _may_be_empty(softmax):
+            return term
+        keeps_a_key = node("any_key", torch.bool, [~dropped], self.keys)
+        kept = where(apply("eq", TOTAL, 0), math.nan, term.result)
+        return _with_empty_rows_zero(term, where(keeps_a_key, kept, 0))
+
+    def _divided_by_sum(self, numerator: Expr, denominator: Expr) -> Term:
+        """exp(score) / (sum of exp(score) + something)."""
+        total, extra = denominator, None
+        if denominator.op in ("add", "clamp_min", "maximum"):
+            total, extra = sorted(denominator.args, key=lambda x: x.op != "row_sum")
+        if total.op != "row_sum" or total.value.op != "exp":
+            raise Refusal(Reason.NOT_A_SOFTMAX)
+        score = total.value.args[0]
+        term = term_of(Softmax(score)) if extra is None else self._joined(score, denominator, extra)
+        while numerator is not total.value:  # Dropout may come before the division.
+            if numerator.op != "mul" or _is_scored(numerator.args[1]):
+                raise Refusal(Reason.NOT_A_SOFTMAX)
+            numerator, [term] = numerator.args[0], _scaled([term], numerator.args[1])
+        return term
+
+    def _joined(self, score: Expr, denominator: Expr, extra: Expr) -> Term:
+        """The sum gets a sink, or an epsilon that guards the division."""
+        if (denominator.op, extra.op) == ("add", "exp"):
+            return term_of(Softmax(score, extra.args[0]))
+        term = term_of(Softmax(score))
+        top = node("row_max", score.dtype, value=term.softmax.score)
+        is_from_top = term.shift in (top, apply("detach", top))  # Then the sum is at least one.
+        if extra.op == "const" and denominator.op == "add" and extra.value > 0:
+            if term.shift is None:
+                return term_of(Softmax(score, const(math.log(extra.value), extra.dtype)))
+            # The kernel's maximum has no gradient. The program's has one as small as `extra`.
+            is_negligible = extra.value <= _NEGLIGIBLE and extra.dtype == torch.float32
+            if is_from_top and (is_negligible or term.shift is not top or not self.has_backward):
+                return replace(term, result=OUT * (TOTAL / (TOTAL + extra)))
+        elif extra.op == "const" and denominator.op != "add" and is_from_top and extra.value < 1:
+            return term
+        raise Refusal(Reason.NOT_A_SOFTMAX, "something other than a sink joins the sum")
+
+
+def term_of(softmax: Softmax) -> Term:
+    term = unshifted_term(softmax)
+    if "product" not in term.softmax.score.ops:
+        raise Refusal(Reason.NOT_A_PRODUCT)
+    return term
+
+
+def unshifted_term(softmax: Softmax) -> Term:
+    """A softmax ignores a shift that its whole row shares."""
+    (score, shift), sink = _unshifted(softmax.score), softmax.sink
+    if sink is not None:
+        sink, sink_shift = _unshifted(sink)
+        if sink_shift is not shift or _is_scored(sink):
+            raise Refusal(Reason.NOT_A_SOFTMAX, "the sink depends on the scores")
+    if score.ops & (_SCORED - {"product"}):
+        raise Refusal(Reason.NOT_A_SOFTMAX, "a score depends on the rest of its row")
+    # Subtracting a maximum of -inf gives NaN before any softmax can give zeros.
+    empty_rows_are_zero = softmax.empty_rows_are_zero and shift is None
+    softmax = Softmax(score, sink, empty_rows_are_zero, softmax.excerpt)
+    return Term(softmax, const(1, score.dtype), shift)
+
+
+def _with_empty_rows_zero(term: Term, result: Expr) -> Term:
+    return replace(term, softmax=replace(term.softmax, empty_rows_are_zero=True), result=result)
 
 
 def _is_scored(x: Expr) -> bool:
@@ -63,18 +167,6 @@ def _scaled(terms: list[Term], factor: Expr) -> list[Term]:
     return [replace(term, factor=cast(term.factor, factor.dtype) * factor) for term in terms]
 
 
-def _zeroed(term: Term, dropped: Expr) -> Term:
-    """Unlike a factor of zero, a fill also erases the NaN of a row that has no key."""
-    softmax = term.softmax
-    if dropped in _where_minus_infinity(softmax.score):
-        softmax = replace(softmax, empty_rows_are_zero=True)
-    elif (
-        softmax.sink is None and not softmax.empty_rows_are_zero and _may_be_infinite(softmax.score)
-    ):
-        raise Refusal(Reason.NOT_A_SOFTMAX, "a fill after the softmax may erase its NaN")
-    return replace(term, softmax=softmax, factor=where(dropped, 0, term.factor))
-
-
 def _where_minus_infinity(score: Expr) -> set[Expr]:
     """The conditions under which the score's fills apply."""
     fills = [x.args for x in walk(score) if x.op == "where"]
@@ -82,27 +174,17 @@ def _where_minus_infinity(score: Expr) -> set[Expr]:
     return if_true | {~condition for condition, _, other in fills if other.equals(-math.inf)}
 
 
-def _may_be_infinite(score: Expr) -> bool:
+def _may_be_empty(softmax: Softmax) -> bool:
+    """Whether a row may have only scores of -inf, and so give NaN."""
+
     def is_suspect(x: Expr) -> bool:
         if x.op == "const":
             return not math.isfinite(x.value)
-        return x.op in ("read", "log", "narrow") or (x.op == "div" and x.args[1].op != "const")
+        return x.op in _UNBOUNDED or (x.op == "div" and x.args[1].op != "const")
 
-    return any(x.dtype.is_floating_point and is_suspect(x) for x in walk(score))
-
-
-def _term(score: Expr, sink: Expr | None, empty_rows_are_zero: bool = False) -> Term:
-    """A softmax ignores a shift that its whole row shares."""
-    score, shift = _unshifted(score)
-    if sink is not None:
-        sink, sink_shift = _unshifted(sink)
-        if sink_shift is not shift or _is_scored(sink):
-            raise Refusal(Reason.NOT_A_SOFTMAX, "the sink depends on the scores")
-    if "product" not in score.ops or score.ops & (_SCORED - {"product"}):
-        raise Refusal(Reason.NOT_A_SOFTMAX, "a score depends on the rest of its row")
-    # Subtracting a maximum of -inf gives NaN before any softmax can give zeros.
-    softmax = Softmax(score, sink, empty_rows_are_zero and shift is None)
-    return Term(softmax, const(1, score.dtype), shift)
+    if softmax.sink is not None or softmax.empty_rows_are_zero:
+        return False
+    return any(x.dtype.is_floating_point and is_suspect(x) for x in walk(softmax.score))
 
 
 def _unshifted(x: Expr) -> tuple[Expr, Expr | None]:
@@ -126,21 +208,3 @@ def _is_row_statistic(x: Expr) -> bool:
     if x.op in ("maximum", "clamp_min"):
         return "row_max" in x.ops and "product" not in x.ops
     return x.op in ("row_max", "row_lse")
-
-
-def _divided_by_sum(numerator: Expr, denominator: Expr) -> Term:
-    """exp(score) / (sum of exp(score) + exp(sink))."""
-    total, sink = denominator, None
-    if denominator.op == "add":
-        total, extra = sorted(denominator.args, key=lambda x: x.op != "row_sum")
-        if extra.op != "exp" and not extra.equals(1):
-            raise Refusal(Reason.NOT_A_SOFTMAX, "something other than a sink joins the sum")
-        sink = extra.args[0] if extra.op == "exp" else const(0, extra.dtype)
-    if total.op != "row_sum" or total.value.op != "exp":
-        raise Refusal(Reason.NOT_A_SOFTMAX)
-    term = _term(total.value.args[0], sink)
-    while numerator is not total.value:  # Dropout may come before the division.
-        if numerator.op != "mul" or _is_scored(numerator.args[1]):
-            raise Refusal(Reason.NOT_A_SOFTMAX)
-        numerator, [term] = numerator.args[0], _scaled([term], numerator.args[1])
-    return term

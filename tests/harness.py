@@ -15,6 +15,7 @@ import torch._inductor.compile_fx as inductor
 
 import compile_attn
 from compile_attn._ir.serial import load_spec
+from compile_attn._torch import hint_of
 from tests.programs.case import Maker
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -54,7 +55,12 @@ class Observed:
         """Of all tensors that the graphs compute."""
         nodes = [node for graph in self.graphs + self.backward_graphs for node in graph.nodes]
         values = (node.meta.get("val") for node in nodes if node.op == "call_function")
-        return {tuple(x.shape) for x in values if isinstance(x, torch.Tensor)}
+        tensors = (x for x in values if isinstance(x, torch.Tensor))
+        return {tuple(map(hint_of, x.shape)) for x in tensors}
+
+    def stores(self, queries, keys):
+        """Whether any tensor has a dimension of each of these lengths."""
+        return any(Counter([queries, keys]) <= Counter(shape) for shape in self.shapes())
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def test_layers_share_one_plan_and_one_spec_and_store_no_mask():
     observed = check_model("llama")
     assert len(observed.calls("tile_plan")) == 1
     assert len(set(observed.specs)) == 1
-    assert not any(shape[-2:] == (zoo.LENGTH, zoo.LENGTH) for shape in observed.shapes())
+    assert not observed.stores(zoo.LENGTH, zoo.LENGTH)
 
 
 def test_grouped_keys_are_not_copied():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +19,19 @@ class Outputs(NamedTuple):
     # Both [batch, heads, queries]. Next to finfo.min, their log-sum-exp would lose the sum.
     row_max: Tensor
     row_sum: Tensor  # Of exp(score - row_max), the sink included.
+    weights: Tensor | None = None  # [batch, heads, queries, keys]
 
     def listed(self) -> list[Tensor]:
         """As the operator returns them. Backward reads the last three."""
-        return [*self.outs, self.row_max, self.row_sum]
+        weights = [] if self.weights is None else [self.weights]
+        return [*weights, *self.outs, self.row_max, self.row_sum]
+
+    @classmethod
+    def unlisted(cls, spec: Spec, listed: Sequence[Any]) -> Outputs:
+        """The inverse of `listed`, also for what stands for the tensors."""
+        *outs, row_max, row_sum = listed
+        weights = None if spec.returned_weights is None else outs.pop(0)
+        return cls(tuple(outs), row_max, row_sum, weights)
 
 
 class Cotangents(NamedTuple):
@@ -81,7 +90,10 @@ class Call:
         shape, strides = (batch, heads, queries, width), (heads * queries * width, *inner, 1)
         row_max = self.q.new_empty(shape[:3], dtype=self.compute_dtype)
         outs = [self.v.new_empty_strided(shape, strides) for _ in range(1 + self.spec.writes_twice)]
-        return Outputs(tuple(outs), row_max, torch.empty_like(row_max))
+        weights = None
+        if dtype := self.spec.returned_weights:
+            weights = self.q.new_empty(batch, heads, queries, self.k.shape[2], dtype=dtype)
+        return Outputs(tuple(outs), row_max, torch.empty_like(row_max), weights)
 
     def new_gradients(self, wanted: Collection[int]) -> InputGradients:
         """Room for the gradients of the tensors at these places in the operator's list."""

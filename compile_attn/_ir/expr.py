@@ -165,6 +165,8 @@ def where(condition: Expr, chosen: Expr | Number, other: Expr | Number) -> Expr:
         return other if condition is FALSE else chosen
     if condition.op == "not":
         return where(condition.args[0], other, chosen)
+    if other.op == "where" and other.args[0] is condition:
+        return where(condition, chosen, other.args[2])
     if chosen.dtype == torch.bool:
         return (condition & chosen) | (~condition & other)
     return node("where", chosen.dtype, [condition, chosen, other])
@@ -246,7 +248,7 @@ def with_args(x: Expr, *args: Expr) -> Expr:
         return narrow(args[0], x.value)
     if x.op == "cast":
         return cast(args[0], x.dtype)
-    return node(x.op, x.dtype, args, x.value) if x.op in LOADS else apply(x.op, *args)
+    return node(x.op, x.dtype, args, x.value) if x.value is not None else apply(x.op, *args)
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:

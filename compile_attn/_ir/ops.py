@@ -5,6 +5,7 @@ An entry gives the printed form, the value on tensors, the derivative and the bo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compile_attn._ir.expr import Expr, apply, where
+from compile_attn._ir.expr import Expr, apply, const, where
 
 
 class Bounds(NamedTuple):
@@ -57,6 +58,13 @@ def _share_ties(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """PyTorch splits the gradient of a maximum or minimum evenly between equal arguments."""
     shared = where(apply("eq", a, b), g * 0.5, g)
     return where(apply("eq", a, y), shared, 0), where(apply("eq", b, y), shared, 0)
+
+
+def _power_derivative(g: Expr, y: Expr, base: Expr, exponent: Expr) -> tuple[Expr, Expr]:
+    """Where the formulas would give zero times infinity, PyTorch gives zero."""
+    by_base = where(apply("eq", exponent, 0), 0, exponent * apply("pow", base, exponent - 1))
+    by_exponent = where(apply("eq", base, 0) & (exponent >= 0), 0, y * apply("log", base))
+    return g * by_base, g * by_exponent
 
 
 def _mix(a: Tensor, b: Tensor) -> Tensor:
@@ -104,6 +112,13 @@ OPS: dict[str, Op] = {
     ),
     "exp": Op("exp({})", torch.exp, lambda g, y, x: (g * y,)),
     "log": Op("log({})", torch.log, lambda g, y, x: (g / x,)),
+    "log2": Op("log2({})", torch.log2, lambda g, y, x: (g / (x * math.log(2)),)),
+    "log1p": Op("log(1 + {})", torch.log1p, lambda g, y, x: (g / (x + 1),)),
+    "pow": Op("power({}, {})", torch.pow, _power_derivative),
+    "sin": Op("sin({})", torch.sin, lambda g, y, x: (g * apply("cos", x),)),
+    "cos": Op("cos({})", torch.cos, lambda g, y, x: (-g * apply("sin", x),)),
+    "floor": Op("floor({})", torch.floor, lambda g, y, x: (const(0, g.dtype),)),
+    "rsqrt": Op("1 / sqrt({})", torch.rsqrt, lambda g, y, x: (g * y * y * y * -0.5,)),
     "sqrt": Op("sqrt({})", torch.sqrt, lambda g, y, x: (g / (y * 2),)),
     "tanh": Op("tanh({})", torch.tanh, lambda g, y, x: (g * (1 - y * y),)),
     "sigmoid": Op("sigmoid({})", torch.sigmoid, lambda g, y, x: (g * (1 - y) * y,)),

@@ -56,9 +56,13 @@ def _load(kind: Callable[..., _Loaded], text: str) -> _Loaded:
         for op, dtype, value, *args in document["nodes"]:
             nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[n] for n in args]))
         formulas = {name: nodes[n] for name, n in document["formulas"].items()}
-        return kind(**formulas, **{name: bool(flag) for name, flag in document["flags"].items()})
+        return kind(**formulas, **{name: _flag(x) for name, x in document["flags"].items()})
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"compile_attn cannot read this attention spec: {error}") from error
+
+
+def _flag(flag: Any) -> bool | torch.dtype | None:
+    return flag if flag is None or isinstance(flag, bool) else _DTYPES[flag]
 
 
 def _parse(op: str, dtype: torch.dtype, value: Any, args: list[Expr]) -> Expr:

@@ -8,7 +8,7 @@ The formulas are over these leaves:
     index            b, h, i or j
     size             a run-time integer
     read             a captured tensor that broadcasts to [batch, heads, queries, keys]
-    gather           a captured tensor of any shape, at indices that are in range; no gradient
+    gather           a captured tensor of any shape, at indices that are in range
 """
 
 from __future__ import annotations
@@ -17,8 +17,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
+
 from compile_attn._ir.calculus import backpropagate, throughout_tile
-from compile_attn._ir.expr import FALSE, TRUE, Expr, node, walk
+from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, index, node, walk
 from compile_attn._ir.masking import Masking, find_masks
 
 AXES = ("b", "h", "i", "j")
@@ -28,7 +30,7 @@ class Slot(NamedTuple):
     """Which captured tensor a `read` or `gather` refers to."""
 
     number: Any  # Its place in the call. While a call is being built, whatever stands for it.
-    learned: bool = False
+    learned: bool = False  # Then only one leaf refers to it.
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Gradients:
     """Formulas over the leaves of a Spec, `d_score` and `d_weight`."""
 
     product: Expr | None
-    reads: dict[int, Expr]  # By slot. Not yet summed over the axes that a read broadcasts along.
+    reads: dict[int, Expr]  # By slot. Not yet summed over the pairs that read one element.
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Spec:
     # The graph's caller may overwrite the result, so backward gets a copy of its own.
     writes_twice: bool = False
     wants_statistics: bool = True  # Else nobody reads the row maxima and sums.
+    returned_weights: torch.dtype | None = None  # Of one more result: softmax(score) * weight.
 
     @cached_property
     def masking(self) -> Masking:
@@ -80,10 +83,21 @@ class Spec:
 
     @cached_property
     def learned_reads(self) -> dict[int, Expr]:
-        """The `read` leaves that a gradient reaches, by slot."""
+        """The `read` and `gather` leaves that a gradient reaches, by slot."""
         reached = self.gradients.reads
         leaves = walk(self.score, self.weight)
-        return {x.value.number: x for x in leaves if x.op == "read" and x.value.number in reached}
+        return {x.value.number: x for x in leaves if _is_learned(x) and x.value.number in reached}
+
+    @cached_property
+    def learns_tables(self) -> bool:
+        return any(x.op == "gather" for x in self.learned_reads.values())
+
+    @cached_property
+    def d_returned(self) -> Expr:
+        """The cotangent of the returned weights. Backward gets it as its last captured tensor."""
+        if self.returned_weights is None:
+            return const(0, self.score.dtype)
+        return node("read", self.score.dtype, map(index, AXES), Slot(-1))
 
     @cached_property
     def gradients(self) -> Gradients:
@@ -100,7 +114,8 @@ class Spec:
         }
         reached = backpropagate(seeds)
         product = next((g for x, g in reached.items() if x.op == "product"), None)
-        reads = {
-            x.value.number: g for x, g in reached.items() if x.op == "read" and x.value.learned
-        }
-        return Gradients(product, reads)
+        return Gradients(product, {x.value.number: g for x, g in reached.items() if _is_learned(x)})
+
+
+def _is_learned(x: Expr) -> bool:
+    return x.op in LOADS and x.value.learned

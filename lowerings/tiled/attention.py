@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.expr import Expr
 from compile_attn._ir.masking import FAINT_ROW
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.strips import Strip, strips
@@ -19,6 +21,8 @@ from compile_attn.lowerings.tiled.strips import Strip, strips
 def forward(call: Call, outputs: Outputs) -> None:
     with _in_compute_dtype(call) as call:
         for strip in strips(call):
+            if outputs.weights is not None:
+                strip = strip.with_all_keys(call.k.shape[2])
             _forward_strip(call, strip, outputs)
 
 
@@ -58,6 +62,8 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     result = _matmul(weights, _keys_of(call.v, strip)) / divisor
     for out in outputs.outs:
         out[rows] = result
+    if outputs.weights is not None:
+        outputs.weights[rows] = weights.div_(divisor)
     outputs.row_max[rows], outputs.row_sum[rows] = top[..., 0], total[..., 0]
 
 
@@ -68,6 +74,8 @@ def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGrad
     scores, runs = _score(call, strip, keeps_runs=True)
     probabilities = _exp_(scores.sub_(top).sub_(log2_sum * math.log(2)))
     weights, d_weights = probabilities, _matmul(d_out, _keys_of(call.v, strip).mT)
+    if spec.returned_weights:
+        d_weights += _evaluator(call, strip.window)(spec.d_returned)
     d_factor = None
     if not spec.weight.equals(1):
         factor = _evaluator(call, strip.window)(spec.weight)
@@ -84,8 +92,8 @@ def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGrad
         if d_factor is not None:
             run.evaluate.given["d_weight"] = d_factor[..., run.columns]
         for slot in sums.reads.keys() & formulas.reads.keys():
-            total = run.window.of(sums.reads[slot])
-            total += run.evaluate(formulas.reads[slot]).sum_to_size(total.shape)
+            gradient = run.evaluate(formulas.reads[slot])
+            _add_to_read(sums.reads[slot], spec.learned_reads[slot], run, gradient)
         reached = formulas.product
         d_products.append(run.evaluate(reached) if reached else torch.zeros_like(d_score))
     d_product = _joined(d_products).to(call.compute_dtype)
@@ -119,6 +127,17 @@ def _score(call: Call, strip: Strip, keeps_runs: bool) -> tuple[Tensor, list[_Ru
     # The caller overwrites the scores, and backward may still need what they were made from.
     is_spare = len(runs) == 1 and not keeps_runs and scores[0].is_contiguous()
     return (scores[0] if is_spare else torch.cat(scores, -1)).to(call.compute_dtype), runs
+
+
+def _add_to_read(total: Tensor, leaf: Expr, run: _Run, gradient: Tensor) -> None:
+    if leaf.op == "read":
+        part = run.window.of(total)
+        part += gradient.sum_to_size(part.shape)
+        return
+    steps = [run.evaluate(x) * stride for x, stride in zip(leaf.args, total.stride(), strict=True)]
+    places = reduce(torch.add, steps)
+    gradient = gradient.sum_to_size(places.shape).to(total.dtype)
+    total.view(-1).index_add_(0, places.flatten(), gradient.flatten())
 
 
 def _must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:

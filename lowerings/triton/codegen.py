@@ -10,7 +10,7 @@ import hashlib
 import linecache
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -27,6 +27,7 @@ MAX_SIZE = 2**26  # Of a length or a run-time integer. Sums of a few then fit in
 
 _log = logging.getLogger("compile_attn")
 _INT32_MAX = 2**31 - 1
+_GENERATED = ("classify", "score", "weight", "gradients", "d_returned", "table_indices")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +42,8 @@ class Formulas:
     score: Any = None  # Of a full tile, it is still to be multiplied by `gain`.
     weight: Any = None
     gradients: Any = None  # -> of the product, and of the reads by row, by column and dense
+    d_returned: Any = None
+    table_indices: Any = None  # -> for each of `dense`, where a table is read
     gain: float = 1.0
     reads_dense: bool = False  # Even in full tiles.
     is_weighted: bool = False
@@ -49,7 +52,8 @@ class Formulas:
     empty_rows_are_zero: bool = False
     by_row: tuple[int, ...] = ()  # The slots of the learned reads, in the order of `gradients`.
     by_column: tuple[int, ...] = ()
-    dense: tuple[int, ...] = ()
+    dense: tuple[int, ...] = ()  # With the tables, which may be read at any index.
+    returns_weights: bool = False
 
     def __repr__(self) -> str:
         return self.cache_key
@@ -63,8 +67,9 @@ def plan_formulas(spec: PlanSpec) -> Formulas:
 
 @lru_cache(maxsize=1024)
 def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
-    def sides(slot: int) -> frozenset[str]:
-        return spec.learned_reads[slot].indices & {"i", "j"}
+    def sides(slot: int) -> Set[str]:
+        leaf = spec.learned_reads[slot]
+        return {"i", "j"} if leaf.op == "gather" else leaf.indices & {"i", "j"}
 
     slots = sorted(spec.learned_reads)
     by_row = tuple(n for n in slots if "j" not in sides(n))
@@ -93,6 +98,11 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
             "gradients(product, d_score, d_weight, at, call, FULL: tl.constexpr)",
             _by_kind(gradients(spec.bare_gradients), gradients(spec.gradients)),
         ),
+        _function("d_returned(at, call, FULL: tl.constexpr)", _Printer().body(spec.d_returned)),
+        _function(
+            "table_indices(at, call, FULL: tl.constexpr)",
+            _Printer().body([spec.learned_reads[n].args for n in dense]),
+        ),
     ])  # fmt: skip
     return _build(
         source,
@@ -106,6 +116,7 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
         by_row=by_row,
         by_column=by_column,
         dense=dense,
+        returns_weights=spec.returned_weights is not None,
     )
 
 
@@ -122,7 +133,7 @@ def _build(source: str, plan: PlanSpec | None, **facts: Any) -> Formulas:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     scope = vars(functions) | {"__name__": key}
     exec(compile(source, filename, "exec"), scope)
-    facts |= {name: scope.get(name) for name in ("classify", "score", "weight", "gradients")}
+    facts |= {name: scope.get(name) for name in _GENERATED}
     return Formulas(key, **facts)
 
 
@@ -171,6 +182,7 @@ class _Printer:
         is_small = self._magnitudes[x] <= _INT32_MAX
         dtype = "tl.int32" if x.dtype == torch.int64 and is_small else _type(x.dtype)
         scored = "product" in x.ops
+        varies = scored or not x.indices.isdisjoint("ij")
         match x.op:
             case "const":
                 return f"constant({_literal(x.value)}, {dtype})"
@@ -181,7 +193,7 @@ class _Printer:
             case "product" | "d_score" | "d_weight":
                 return x.op
             case "read" | "gather":
-                return f"{self._load(x, args)}.to({dtype})"
+                return f"{self._load(x)}.to({dtype})"
             case "cast":
                 return f"{args[0]}.to({dtype})"
             case "narrow" if x.value == torch.bfloat16:
@@ -190,6 +202,9 @@ class _Printer:
                 return f"{args[0]}.to({_type(x.value)}).to({dtype})"
             case "tile_min" | "tile_max":
                 return f"{x.op}({args[0]})"
+            case "lt" | "le" | "eq" if x.args[0].dtype.is_floating_point and not varies:
+                # Triton's interpreter would broadcast such a condition as a float.
+                return f"where({OPS[x.op].form.format(*args)}, 1, 0) != 0"
             case "tanh" if scored and self._rough_tanh:
                 return f"rough_tanh({args[0]})"
             case "div" if scored and (factor := positive_factor(x)):
@@ -204,11 +219,14 @@ class _Printer:
             ]
         return OPS[x.op].form.format(*args)
 
-    def _load(self, x: Expr, indices: list[str]) -> str:
+    def _load(self, x: Expr) -> str:
         tensor = f"call.captured[{x.value.number}]"
-        dims = [AXES.index(a.value) for a in x.args] if x.op == "read" else range(len(indices))
+        dims = [AXES.index(a.value) for a in x.args] if x.op == "read" else range(len(x.args))
+        # Apart, the query's and the key's share of an index are scaled once for each line.
         steps = [
-            f"{n}.to(tl.int64) * {tensor}.strides[{d}]" for n, d in zip(indices, dims, strict=True)
+            f"{self._names[term]}.to(tl.int64) * {tensor}.strides[{dim}]"
+            for index, dim in zip(x.args, dims, strict=True)
+            for term in (index.args if index.op == "add" and is_dense(index) else [index])
         ]
         address = " + ".join([f"{tensor}.pointer", *steps])
         return f"load_captured({address}, at, call, {'i' in x.indices}, {'j' in x.indices}, FULL)"

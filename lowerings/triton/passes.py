@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
-from compile_attn._ir.expr import walk
+from compile_attn._ir.expr import Expr, walk
 from compile_attn._ir.plan import BLOCK, KINDS
 from compile_attn._ir.spec import PlanSpec
 from compile_attn.lowerings.triton import targets
@@ -18,7 +19,11 @@ from compile_attn.lowerings.triton.kernels import backward as backward_kernels
 from compile_attn.lowerings.triton.kernels import forward as forward_kernels
 from compile_attn.lowerings.triton.kernels import planning
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
+from compile_attn.lowerings.triton.kernels.weights import write_weights
 from compile_attn.lowerings.triton.launcher import Launcher, appearance, launches_for, strided
+from compile_attn.lowerings.triton.tiles import Tiles
+
+_TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
 
 
 def plan(call: PlanCall, plan: Tensor) -> None:
@@ -63,6 +68,12 @@ def forward(call: Call, outputs: Outputs) -> None:
             launcher.arguments,
         ),
     )
+    if outputs.weights is not None:
+        launcher.run(
+            write_weights,
+            partial(_squares, outputs.weights.shape),
+            (strided(outputs.weights), outputs.row_max, outputs.row_sum, launcher.arguments),
+        )
 
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
@@ -100,24 +111,37 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
         if slot in sums:
             gradient.copy_(sums[slot].sum_to_size(gradient.shape))
         else:
-            _dense_gradient(launcher, rows, faint, formulas.dense.index(slot), gradient)
+            _dense_gradient(launcher, rows, faint, call.spec.learned_reads[slot], gradient)
 
 
 def _dense_gradient(
-    launcher: Launcher, rows: RowArguments, faint: Tensor | None, which: int, gradient: Tensor
+    launcher: Launcher, rows: RowArguments, faint: Tensor | None, leaf: Expr, gradient: Tensor
 ) -> None:
-    batch, heads, queries, keys = gradient.shape
-    shared_by = (rows.delta.shape[0] // batch, rows.delta.shape[1] // heads)
+    which = launcher.formulas.dense.index(leaf.value.number)
+    batch, heads, queries = rows.delta.shape
+    shared_by = (1 if "b" in leaf.indices else batch, 1 if "h" in leaf.indices else heads)
+    shape = (batch // shared_by[0], heads // shared_by[1], queries, launcher.arguments.keys)
+    target, copies = gradient, 0
+    if leaf.op == "gather":
+        copies = min(64, 1 << (_TABLE_COPIES_NUMEL // gradient.numel() // 2).bit_length())
+        target = rows.delta.new_zeros(copies, *gradient.shape)
     launcher.run(
         backward_kernels.backward_dense,
-        lambda size: batch * heads * _blocks(queries, size.rows) * _blocks(keys, size.columns),
-        (rows, strided(gradient), shared_by, faint, launcher.arguments, which),
+        partial(_squares, shape),
+        (rows, strided(target), shared_by, faint, launcher.arguments, which, copies),
         variant=which,
     )
+    if copies:
+        gradient.copy_(target.sum(0))
 
 
 def _reads_whole_tiles(spec: PlanSpec) -> bool:
     return any(x.op.startswith("tile_") and is_dense(x) for x in walk(*spec.tile_tests))
+
+
+def _squares(shape: Sequence[int], size: Tiles) -> int:
+    batch, heads, queries, keys = shape
+    return batch * heads * _blocks(queries, size.rows) * _blocks(keys, size.columns)
 
 
 def _blocks(length: int, size: int) -> int:

@@ -56,6 +56,7 @@ _OTHERS = {
     "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 1), 256: Tiles(32, 32, 4, 1)},
 }
 _FLOAT32 = {64: Tiles(64, 64, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(32, 32, 4, 1)}
+_WRITING = Tiles(64, 128, 4, 1)
 _INTERPRETER = Tiles(64, 128, 4, 1)
 _SMALLEST = 16  # That `tl.dot` takes.
 
@@ -77,6 +78,8 @@ def _preferred(kernel: str, target: Target, work: Work) -> Tiles:
         return _INTERPRETER
     if work.is_float32:
         return _FLOAT32[width]
+    if kernel == "write_weights":
+        return _WRITING
     if not target.is_hopper:
         return _OTHERS[kernel][width]
     tiles = _HOPPER[kernel][width]

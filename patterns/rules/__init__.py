@@ -3,7 +3,13 @@
 A rule knows nothing of attention. Where it does not apply, it raises `Refusal`.
 """
 
-from compile_attn.patterns.rules import factories, indexing, pointwise, reductions  # noqa: F401
+from compile_attn.patterns.rules import (  # noqa: F401
+    edits,
+    factories,
+    indexing,
+    pointwise,
+    reductions,
+)
 from compile_attn.patterns.rules.registry import RULES
 from compile_attn.patterns.rules.views import VIEWS
 

@@ -5,10 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_attn._ir.expr import Expr, apply, narrow, where
-from compile_attn.patterns.axes import At, Position, Span, extent, index_expr, same, size_expr
+from compile_attn.patterns.axes import (
+    At,
+    Position,
+    Span,
+    hint,
+    index_expr,
+    lies_within,
+    same,
+    size_expr,
+)
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.rules.views import replaced, shifted
@@ -16,6 +24,13 @@ from compile_attn.patterns.values import Size, Value
 
 if TYPE_CHECKING:
     from compile_attn.patterns.describe import Describer
+
+
+class Seam(Exception):
+    """The scores come from one product for this many keys, and then from another."""
+
+    def __init__(self, length: Size) -> None:
+        self.length = length
 
 
 @rule("tril", "triu")
@@ -35,17 +50,32 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
             pieces.append((piece, start))
             start += piece.shape[dim]
     for piece, start in pieces:
-        if _lies_within(position, start, piece.shape[dim]):
+        if lies_within(position, start, piece.shape[dim]):
             return describer.operand(
                 piece, replaced(at, dim, shifted(position, -start)), value.dtype
             )
     found = None
     for piece, start in reversed(pieces):
-        own = _clamped(index_expr(shifted(position, -start)), piece.shape[dim])
-        x = describer.operand(piece, replaced(at, dim, own), value.dtype)
+        try:
+            x = describer.operand(piece, replaced(at, dim, shifted(position, -start)), value.dtype)
+        except Refusal:
+            if describer.is_scored(value) and describer.is_along_keys(position):
+                ends = (start + piece.shape[dim] - position.offset for piece, start in pieces)
+                raise Seam(next(end for end in ends if hint(end) > 0)) from None
+            raise
         is_here = index_expr(position) < size_expr(start + piece.shape[dim])
         found = x if found is None else where(is_here, x, found)
     assert found is not None
+    return found
+
+
+@rule("stack")
+def _stack(describer: Describer, value: Value, at: At) -> Expr:
+    dim = value["dim"] % len(at)
+    place = (*at[:dim], *at[dim + 1 :])
+    *others, found = (describer.operand(x, place, value.dtype) for x in value["tensors"])
+    for n, x in enumerate(others):
+        found = where(apply("eq", index_expr(at[dim]), n), x, found)
     return found
 
 
@@ -55,14 +85,13 @@ def _pad(describer: Describer, value: Value, at: At) -> Expr:
     conditions = []
     for n, before in enumerate(value["pad"][::2]):
         position, size = shifted(at[-1 - n], -before), value.source.shape[-1 - n]
-        if _lies_within(position, -before, before) or _lies_within(
+        if lies_within(position, -before, before) or lies_within(
             position, size, value.shape[-1 - n]
         ):
             return fill
-        if not _lies_within(position, 0, size):
+        if not lies_within(position, 0, size):
             own = index_expr(position)
             conditions.append((own >= 0) & (own < size_expr(size)))
-            position = _clamped(own, size)
         at = replaced(at, -1 - n, position)
     x = describer.element(value.source, at)
     for is_inside in conditions:
@@ -90,8 +119,9 @@ def _index(describer: Describer, value: Value, at: At) -> Expr:
 
 @rule("embedding")
 def _embedding(describer: Describer, value: Value, at: At) -> Expr:
-    if describer.has_gradient(value):  # It has options that change only the gradient.
-        raise Refusal(Reason.UNKNOWN_STEP, "a learned embedding")
+    options = value["padding_idx"] != -1 or value["scale_grad_by_freq"] or value["sparse"]
+    if options and describer.has_gradient(value):
+        raise Refusal(Reason.UNKNOWN_STEP, "an embedding whose options change its gradient")
     row = _looked_up(describer, value["indices"], at[:-1], value.source.shape[0])
     return describer.element(value.source, (row, at[-1]))
 
@@ -105,29 +135,12 @@ def _gather(describer: Describer, value: Value, at: At) -> Expr:
 
 
 def _looked_up(describer: Describer, indices: Value, at: At, size: Size) -> Position:
-    """The place that a tensor of indices points to. It is clamped, so that it is safe to read."""
+    """The place that a tensor of indices points to."""
     x = describer.operand(indices, at, torch.int64)
     if describer.reads_dense(x):
         raise Refusal(Reason.UNKNOWN_STEP, "the indices are as large as the result")
-    if x.op == "index" and _lies_within(Span(x.value), 0, size):
+    if x.op == "index" and lies_within(Span(x.value), 0, size):
         return Span(x.value)
-    if (
-        x.op == "const"
-        and statically_known_true(x.value >= 0)
-        and statically_known_true(x.value < size)
-    ):
+    if x.op == "const" and lies_within(Span((), x.value), 0, size):
         return Span((), x.value)
-    return _clamped(where(x < 0, x + size_expr(size), x), size)
-
-
-def _lies_within(span: Position, start: Size, size: Size) -> bool:
-    if not isinstance(span, Span):
-        return False
-    stop = span.offset + extent(span.axes)
-    return statically_known_true(span.offset >= start) and statically_known_true(
-        stop <= start + size
-    )
-
-
-def _clamped(x: Expr, size: Size) -> Expr:
-    return apply("minimum", apply("maximum", x, 0), size_expr(size - 1))
+    return where(x < 0, x + size_expr(size), x)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compile_attn._ir.expr import Expr, apply, cast, const, narrow, node, walk, where
-from compile_attn.patterns.axes import At
+from compile_attn._ir.expr import FALSE, Expr, apply, cast, const, narrow, node, where
+from compile_attn.patterns.axes import At, identify
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.values import Value
@@ -24,7 +24,9 @@ def _power(base: Expr, exponent: Expr) -> Expr:
         return reduce(Expr.__mul__, [base] * int(exponent.value))
     if exponent.equals(0.5):
         return apply("sqrt", base)
-    raise Refusal(Reason.UNKNOWN_STEP, "pow")
+    if not base.dtype.is_floating_point:
+        raise Refusal(Reason.UNKNOWN_STEP, "a power of integers")
+    return apply("pow", base, exponent)
 
 
 def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
@@ -38,21 +40,38 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "sub": lambda a, b, alpha: a - b * alpha,
     "rsub": lambda a, b, alpha: b - a * alpha,
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / apply("sqrt", x),
+    "addcmul": lambda x, a, b, factor: x + factor * a * b,
     "exp2": lambda x: apply("exp", x * math.log(2)),
-    "log2": lambda x: apply("log", x) * math.log2(math.e),
+    "softplus": lambda x, beta, limit: where(
+        x * beta > limit, x, -apply("log_sigmoid", -x * beta) / beta
+    ),
+    "silu": lambda x: x * apply("sigmoid", x),
     "log_sigmoid_forward": partial(apply, "log_sigmoid"),
     "pow": _power,
     "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
     "clamp": _clamp,
+    "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
     **{
         name: partial(apply, name)
         for name in (
-            *("mul", "neg", "abs", "exp", "log", "sqrt", "tanh", "sigmoid"),
+            *("mul", "neg", "abs", "exp", "log", "log2", "log1p", "sqrt", "rsqrt"),
+            *("sin", "cos", "tanh", "sigmoid"),
             *("maximum", "minimum", "clamp_min", "clamp_max"),
         )
     },
+}
+_STEPS: dict[str, Callable[[Expr], Expr]] = {
+    "floor": partial(apply, "floor"),
+    "ceil": lambda x: -apply("floor", -x),
+    "trunc": lambda x: where(x < 0, -apply("floor", -x), apply("floor", x)),
+    "sign": lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype),
+}
+_SPECIAL_VALUES: dict[str, Callable[[Expr], Expr]] = {
+    "isnan": lambda x: ~apply("eq", x, x),
+    "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
+    "isposinf": lambda x: apply("eq", x, math.inf),
+    "isneginf": lambda x: apply("eq", x, -math.inf),
 }
 _LOGIC: dict[str, Callable[..., Expr]] = {
     "and": Expr.__and__,
@@ -88,9 +107,40 @@ def _divide(describer: Describer, value: Value, at: At) -> Expr:
     rounding = value.arguments.get("rounding_mode", None if value.name == "div" else "floor")
     if rounding is None:
         return describer.stored(value, a / b)
-    if rounding != "floor" or value.dtype.is_floating_point:
+    if value.dtype.is_floating_point:
         raise Refusal(Reason.UNKNOWN_STEP, value.name)
+    if rounding == "trunc":
+        size = apply("abs", a) // apply("abs", b)
+        return where(_LOGIC["xor"](a < 0, b < 0), -size, size)
     return a % b if value.name == "remainder" else a // b
+
+
+@rule(*_STEPS)
+def _step(describer: Describer, value: Value, at: At) -> Expr:
+    x = describer.element(value.source, at)
+    if value.dtype == torch.bool or not (value.dtype.is_floating_point or value.name == "sign"):
+        return x
+    return describer.decided(_STEPS[value.name](x))
+
+
+@rule(*_SPECIAL_VALUES)
+def _is_special(describer: Describer, value: Value, at: At) -> Expr:
+    if describer.is_scored(value) and value.name != "isnan":  # Ours do not overflow with eager's.
+        raise Refusal(Reason.UNKNOWN_STEP, value.name)
+    x = describer.element(value.source, at)
+    return _SPECIAL_VALUES[value.name](x) if x.dtype.is_floating_point else FALSE
+
+
+@rule("nan_to_num")
+def _nan_to_num(describer: Describer, value: Value, at: At) -> Expr:
+    found = x = describer.element(value.source, at)
+    if not x.dtype.is_floating_point:
+        return x
+    largest = torch.finfo(value.dtype).max
+    for name, default in (("neginf", -largest), ("posinf", largest), ("nan", 0.0)):
+        given = default if value[name] is None else value[name]
+        found = where(_SPECIAL_VALUES[f"is{name}"](x), const(given, value.dtype), found)
+    return found
 
 
 @rule(*(f"{kind}_{name}" for kind in ("logical", "bitwise") for name in _LOGIC))
@@ -98,8 +148,8 @@ def _logic(describer: Describer, value: Value, at: At) -> Expr:
     kind, name = value.name.split("_")
     if kind == "bitwise" and value.dtype != torch.bool:
         raise Refusal(Reason.UNKNOWN_STEP, value.name)
-    operands = (_decisive(describer.operand(x, at)) for x in value.arguments.values())
-    return narrow(_LOGIC[name](*(cast(x, torch.bool) for x in operands)), value.dtype)
+    operands = (describer.operand(x, at, torch.bool) for x in value.arguments.values())
+    return narrow(_LOGIC[name](*map(describer.decided, operands)), value.dtype)
 
 
 @rule(*_COMPARISONS)
@@ -107,10 +157,8 @@ def _compare(describer: Describer, value: Value, at: At) -> Expr:
     operands = list(value.arguments.values())
     dtype = torch.result_type(*map(_type_example, operands))
     dtype = torch.int64 if dtype == torch.bool else dtype
-    a, b = (
-        _decisive(narrow(describer.operand(x, at, dtype), _compared_as(dtype))) for x in operands
-    )
-    return narrow(_COMPARISONS[value.name](a, b), value.dtype)
+    a, b = (narrow(describer.operand(x, at, dtype), _compared_as(dtype)) for x in operands)
+    return narrow(describer.decided(_COMPARISONS[value.name](a, b)), value.dtype)
 
 
 @rule("where")
@@ -145,7 +193,7 @@ def _convert(describer: Describer, value: Value, at: At) -> Expr:
         raise Refusal(Reason.UNKNOWN_STEP, "a move between devices")
     x = describer.operand(source, at)
     if not value.dtype.is_floating_point:
-        return narrow(_decisive(x), value.dtype)
+        return describer.decided(narrow(x, value.dtype))
     return describer.stored(value, cast(x, value.dtype))
 
 
@@ -163,7 +211,9 @@ def _dropout(describer: Describer, value: Value, at: At) -> Expr:
         raise Refusal(Reason.UNKNOWN_STEP, "dropout that is not over the pairs")
     if value["train"] is False or rate == 0:
         return x
-    kept = node("random", torch.int64, value=value) >= min(round(rate * 2**31), 2**31)
+    kept = node("random", torch.int64, value=(value, identify(at))) >= min(
+        round(rate * 2**31), 2**31
+    )
     return x * where(kept, const(1 / (1 - rate) if rate < 1 else 0, x.dtype), 0)
 
 
@@ -176,15 +226,6 @@ def _choose(describer: Describer, value: Value, at: At, condition: Value, *branc
         return x if is_stored_so else narrow(x, value.dtype)
 
     return where(describer.operand(condition, at, torch.bool), *map(branch, branches))
-
-
-def _decisive(x: Expr) -> Expr:
-    """`x` decides a comparison or is cut to an integer, so its last bit must be eager's."""
-    exact = {"const", "cast", "narrow", "read", "gather", "where", "neg", "abs", "detach"}
-    exact |= {"add", "sub", "mul", "maximum", "minimum", "clamp_min", "clamp_max"}
-    if any(part.dtype.is_floating_point and part.op not in exact for part in walk(x)):
-        raise Refusal(Reason.UNKNOWN_STEP, "a decision that rounding could change")
-    return x
 
 
 def _compared_as(dtype: torch.dtype) -> torch.dtype:

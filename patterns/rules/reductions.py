@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
 from compile_attn._ir.expr import Expr, cast, compute_dtype, node
-from compile_attn.patterns.axes import At, Axes, Span, extent, identify, is_whole, same
+from compile_attn.patterns.axes import At, Axes, Span, extent, identify, lies_within, same
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.rules.views import replaced
@@ -29,6 +30,33 @@ class Product:
     key: Source
     features: Axes
     dtype: torch.dtype  # In which the program multiplies them.
+    key_numel: int  # Of the matrix that the program multiplies.
+    gain: Expr | None = None  # Of the queries, in a sum of products that are scaled differently.
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The keys are only one stretch of those that a softmax covers."""
+
+    softmax: Value
+    at: At  # With the stretch along the softmax's dimension.
+
+    @property
+    def stretch(self) -> Span:
+        span = self.at[self.softmax["dim"]]
+        assert isinstance(span, Span)
+        return span
+
+    @property
+    def row(self) -> Hashable:
+        """The same for all stretches of the softmax."""
+        return self.softmax, identify(self.moved(Span()).at)
+
+    def moved(self, stretch: Span) -> Excerpt:
+        return Excerpt(self.softmax, replaced(self.at, self.softmax["dim"], stretch))
+
+    def score(self, describer: Describer) -> Expr:
+        return cast(describer.element(self.softmax.source, self.at), self.softmax.dtype)
 
 
 @dataclass(frozen=True)
@@ -36,6 +64,7 @@ class Softmax:
     score: Expr
     sink: Expr | None = None  # The logit of one more column, which has no value.
     empty_rows_are_zero: bool = False
+    excerpt: Excerpt | None = None
 
 
 def factors(contraction: Value, at: At, inner: Span) -> list[tuple[Value, At]]:
@@ -46,14 +75,16 @@ def factors(contraction: Value, at: At, inner: Span) -> list[tuple[Value, At]]:
 
 @rule(*CONTRACTIONS)
 def _product(describer: Describer, value: Value, at: At) -> Expr:
-    if not describer.is_scored(value) or not is_whole(at, value.shape):
+    fits = (lies_within(x, 0, size) for x, size in zip(at, value.shape, strict=True))
+    if not describer.is_scored(value) or not all(fits):
         raise Refusal(Reason.NOT_A_PRODUCT)
     features = Span.over(factors(value, at, Span())[0][0].shape[-1])
     sides = factors(value, at, features)
     query, key = sorted(sides, key=lambda side: describer.varies_with_key(side[1]))
     if describer.varies_with_key(query[1]):
         raise Refusal(Reason.NOT_A_PRODUCT, "both factors vary with the key")
-    product = Product(describer.matrix(*query), describer.matrix(*key), features.axes, key[0].dtype)
+    matrices = describer.matrix(*query), describer.matrix(*key)
+    product = Product(*matrices, features.axes, key[0].dtype, key[0].numel)
     x = node("product", compute_dtype(value.dtype), value=product)
     if "alpha" not in value.arguments:
         return x
@@ -66,21 +97,25 @@ def _product(describer: Describer, value: Value, at: At) -> Expr:
 
 @rule(*SOFTMAXES)
 def _softmax(describer: Describer, value: Value, at: At) -> Expr:
-    dim, keys = value["dim"], describer.keys
+    dim = value["dim"]
     position, size = at[dim], value.shape[dim]
-    is_along_keys = isinstance(position, Span) and position.atoms == keys.atoms
-    if not is_along_keys or describer.varies_with_key(replaced(at, dim, Span())):
+    if not describer.is_along_keys(position) or not lies_within(position, 0, size):
         raise Refusal(Reason.NOT_A_SOFTMAX)
-    assert isinstance(position, Span)
-    score, sink = cast(describer.element(value.source, at), value.dtype), None
-    if value.name == "_log_softmax" and position.covers(size):
+    if describer.varies_with_key(replaced(at, dim, Span())):
+        raise Refusal(Reason.NOT_A_SOFTMAX)
+    excerpt = Excerpt(value, at)
+    score = excerpt.score(describer)
+    softmax = Softmax(score, empty_rows_are_zero=value.name == "_safe_softmax")
+    if value.name == "_log_softmax":
+        if not position.covers(size):
+            raise Refusal(Reason.NOT_A_SOFTMAX, "its logarithm covers more than the keys")
         return score - node("row_lse", score.dtype, value=score)
-    if not position.covers(size):
-        if value.name == "_log_softmax" or not same(size, extent(keys.axes) + 1):
-            raise Refusal(Reason.NOT_A_SOFTMAX, "it covers more than the keys and one sink")
+    if same(size, extent(position.axes) + 1):
         column = Span((), size - 1 if same(position.offset, 0) else 0)
-        sink = cast(describer.element(value.source, replaced(at, dim, column)), value.dtype)
-    return node("softmax", score.dtype, value=Softmax(score, sink, value.name == "_safe_softmax"))
+        softmax = replace(softmax, sink=excerpt.moved(column).score(describer))
+    elif not position.covers(size):
+        softmax = replace(softmax, excerpt=excerpt)
+    return node("softmax", score.dtype, value=softmax)
 
 
 @rule(*ROW_STATISTICS)

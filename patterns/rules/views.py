@@ -15,6 +15,8 @@ view = partial(entry_for, VIEWS)
 
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "clone")
 PERMUTATIONS = ("permute", "transpose", "t")
+SLICES = ("slice", "split", "unsafe_split", "split_with_sizes")
+SELECTIONS = ("select", "unbind")
 
 
 def replaced(at: At, dim: int, position: Position) -> At:
@@ -26,6 +28,23 @@ def shifted(position: Position, by: Size) -> Position:
     if isinstance(position, Span):
         return Span(position.axes, position.offset + by)
     return position + size_expr(by)
+
+
+def start_of(value: Value) -> Size:
+    """Where a slice or a selection begins, in its source."""
+    start: Size | None
+    if "split_sizes" in value.arguments:
+        start = sum(value["split_sizes"][: value.output])
+    elif value.output is not None:
+        start = value.output * value.arguments.get("split_size", 1)
+    else:
+        start = value.arguments.get("start", value.arguments.get("index"))
+    size = value.source.shape[value["dim"]]
+    if start is None:
+        return 0
+    if start < 0:  # The fake kernel has already guarded on these.
+        return 0 if start + size < 0 else start + size
+    return start
 
 
 @view(*RESHAPES)
@@ -57,34 +76,47 @@ def _reverse_dimensions(value: Value, at: At) -> At:
     return at[::-1]
 
 
-@view("slice")
+@view(*SLICES)
 def _slice(value: Value, at: At) -> At:
-    dim, start, step = value["dim"], value["start"], value["step"]
-    size = value.source.shape[dim]
-    start = 0 if start is None else start
-    if start < 0:  # The fake kernel has already guarded on these.
-        start = 0 if start + size < 0 else start + size
+    dim, step = value["dim"], value.arguments.get("step", 1)
     position = at[dim] if step == 1 else index_expr(at[dim]) * size_expr(step)
-    return replaced(at, dim, shifted(position, start))
+    return replaced(at, dim, shifted(position, start_of(value)))
 
 
-@view("split", "unsafe_split")
-def _split(value: Value, at: At) -> At:
-    return replaced(at, value["dim"], shifted(at[value["dim"]], value["split_size"] * value.output))
-
-
-@view("split_with_sizes")
-def _split_with_sizes(value: Value, at: At) -> At:
-    start = sum(value["split_sizes"][: value.output])
-    return replaced(at, value["dim"], shifted(at[value["dim"]], start))
-
-
-@view("select", "unbind")
+@view(*SELECTIONS)
 def _select(value: Value, at: At) -> At:
     dim = value["dim"] % (len(at) + 1)
-    chosen = value["index"] if value.output is None else value.output
-    offset = chosen + value.source.shape[dim] if chosen < 0 else chosen
-    return (*at[:dim], Span((), offset), *at[dim:])
+    return (*at[:dim], Span((), start_of(value)), *at[dim:])
+
+
+@view("diagonal")
+def _diagonal(value: Value, at: At) -> At:
+    rank, offset = len(at) + 1, value["offset"]
+    along = {
+        value["dim1"] % rank: shifted(at[-1], max(-offset, 0)),
+        value["dim2"] % rank: shifted(at[-1], max(offset, 0)),
+    }
+    others = iter(at)
+    return tuple(along[dim] if dim in along else next(others) for dim in range(rank))
+
+
+@view("unfold")
+def _windows(value: Value, at: At) -> At:
+    if not value.source.shape:
+        return ()
+    dim = value["dimension"] % (len(at) - 1)
+    return replaced(
+        at[:-1], dim, index_expr(at[dim]) * size_expr(value["step"]) + index_expr(at[-1])
+    )
+
+
+@view("roll")
+def _roll(value: Value, at: At) -> At:
+    if not value["dims"]:
+        raise Refusal(Reason.UNKNOWN_STEP, "a roll of all elements")
+    for dim, shift in zip(value["dims"], value["shifts"], strict=True):
+        at = replaced(at, dim, index_expr(shifted(at[dim], -shift)) % size_expr(value.shape[dim]))
+    return at
 
 
 @view("flip")

@@ -14,6 +14,47 @@ def ones(i, j):
     return torch.ones(len(i), len(j), device=i.device)
 
 
+def special_values(x):
+    return x.nan_to_num(1, 2, -3) + x.isnan() - 2 * x.isinf() + x.isneginf() * 0.5
+
+
+def edited(x, edit, t):
+    edit(x, t)
+    return x
+
+
+def edit_slices(x, t):
+    x[:5, 3:-9] = 2
+    x[3:, -10:] += t[:10]
+    x[1::3, 2:20:4] *= -1
+
+
+def edit_lines(x, t):
+    x[-2] = t[: x.shape[1]]
+    x[:, 4] -= t[: x.shape[0]]
+    x[3, 7] = 3
+
+
+def edit_diagonals(x, t):
+    x.fill_diagonal_(3)
+    x.diagonal(2).mul_(t[: len(x)])
+    x.diagonal(-4).zero_()
+
+
+def edit_permuted(x, t):
+    x.T[:4] = 0
+    x.view(3, 7, 2, 17).permute(3, 0, 1, 2)[2:5].add_(t[:2])
+
+
+def stale_view(x, t):
+    view = x.T
+    x[2:9] = t[: x.shape[1]]
+    return view
+
+
+STEPS = (torch.floor, torch.ceil, torch.trunc, torch.sign)
+ACTIVATIONS = (F.softplus, F.silu, F.hardtanh, lambda x: x.abs().log1p())
+
 # Each takes the indices, as a column and a row, and a table of 64 numbers.
 BIASES = {
     "negative floor division": lambda i, j, t: (j - i) // 3 + (i - j) % -4,
@@ -39,6 +80,27 @@ BIASES = {
     "in place": lambda i, j, t: ones(i, j).mul_(t[: len(j)]).clamp_(-1, 1).masked_fill_(i < j, 2),
     "split": lambda i, j, t: (i * 2 > torch.arange(68, device=i.device)).chunk(2, -1)[1],
     "select": lambda i, j, t: (t[:3, None, None] * (i > j))[-1],
+    "stack": lambda i, j, t: torch.stack([i > j[:17], i < j[17:] - 9], -1).flatten(-2),
+    "roll": lambda i, j, t: (i > j).roll((3, -5), (0, 1)),
+    "windows": lambda i, j, t: t[:54].unfold(0, len(j), 1).flip(0),
+    "diagonal": lambda i, j, t: (t[:3, None, None, None] * (i > j) * t[3:7, None, None]).diagonal(
+        1
+    )[..., 2],
+    "division towards zero": lambda i, j, t: (j - i).div(-4, rounding_mode="trunc"),
+    "steps": lambda i, j, t: sum(f(t[: len(j)] * (i - 10)) for f in STEPS) * 0.1,
+    "waves": lambda i, j, t: (i * t[: len(j)]).sin() + (i - j).cos(),
+    "real powers": lambda i, j, t: (
+        (i - j).abs() ** 0.7 * -0.1 + 0.9 ** (i + j) + ((i - j) / 20) ** 5
+    ),
+    "activations": lambda i, j, t: sum(f(t[: len(j)] * (i - 10)) for f in ACTIVATIONS) * 0.1,
+    "special values": lambda i, j, t: special_values(t[: len(j)] * (j % 3) / (i % 2)),
+    "logarithmic buckets": lambda i, j, t: t[((j - i).abs() + 1).log2().mul(3).long()],
+    "rounded threshold": lambda i, j, t: (j - i) / 10 > 0.3,
+    "edited slices": lambda i, j, t: edited(ones(i, j), edit_slices, t),
+    "edited lines": lambda i, j, t: edited(ones(i, j), edit_lines, t),
+    "edited diagonals": lambda i, j, t: edited(ones(i, j), edit_diagonals, t),
+    "edited through permuted views": lambda i, j, t: edited(ones(i, j), edit_permuted, t),
+    "view from before the edit": lambda i, j, t: stale_view(ones(j, i), t),
 }
 
 
@@ -54,4 +116,4 @@ def test_bias(name, backend):
 
     observed = check(program, inputs, backend=backend, train=False)
     assert observed.sites == 1
-    assert not any(shape[-2:] == (QUERIES, KEYS) for shape in observed.shapes())
+    assert not observed.stores(QUERIES, KEYS)

@@ -4,8 +4,6 @@ import logging
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 import compile_attn
 from compile_attn.patterns.refusal import Reason
@@ -81,7 +79,7 @@ def test_fused_exactly(program):
 
 def test_a_returned_log_sum_exp_comes_from_the_kernel():
     case = BY_NAME["returned_lse"]
-    assert not any(shape[-2:] == (70, 70) for shape in check(case.fn, lambda m: m.qkv(70)).shapes())
+    assert not check(case.fn, lambda m: m.qkv(70)).stores(70, 70)
 
 
 def clamped_under_no_grad(q, k, v):
@@ -95,19 +93,47 @@ def under_vmap(q, k, v):
     return torch.vmap(lambda q, k, v: logits(q, k).softmax(-1) @ v)(q, k, v)
 
 
+class Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.softmax(-1)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g
+
+
+def in_a_custom_function(q, k, v):
+    return Softmax.apply(logits(q, k)) @ v
+
+
+def broken_before_the_softmax(q, k, v):
+    s = logits(q, k)
+    torch._dynamo.graph_break()
+    return s.softmax(-1) @ v
+
+
+def broken_after_the_softmax(q, k, v):
+    p = logits(q, k).softmax(-1)
+    torch._dynamo.graph_break()
+    return p @ v
+
+
 @pytest.mark.parametrize(
     ("program", "reason"),
     [
+        (in_a_custom_function, Reason.CUT),
+        (broken_before_the_softmax, Reason.CUT),
+        (broken_after_the_softmax, Reason.CUT),
         (clamped_under_no_grad, Reason.UNKNOWN_STEP),
         (under_vmap, Reason.TRANSFORMED),
         (BY_NAME["softmax_over_queries"].fn, Reason.NOT_A_SOFTMAX),
-        (BY_NAME["returned_probabilities"].fn, Reason.WEIGHTS_USED),
         (BY_NAME["double_backward"].fn, Reason.DERIVATIVE),
     ],
 )
 def test_left_alone_with_a_reason(program, reason, caplog):
     with caplog.at_level(logging.INFO, "compile_attn"):
-        assert check(program).sites == 0
+        assert check(program, fullgraph="broken" not in program.__name__).sites == 0
     assert reason.value in caplog.text
 
 
@@ -118,21 +144,6 @@ def test_two_linear_layers_are_not_attention():
     assert (
         check(perceptron, lambda m: (m.randn(2, 9, 8), m.randn(8, 16), m.randn(16, 8))).sites == 0
     )
-
-
-def test_a_library_call_with_no_mask_keeps_its_kernel():
-    assert check(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)).sites == 0
-
-
-def test_the_library_call_inside_a_transformer_layer():
-    layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True, device=DEVICE)
-    m = Maker(DEVICE, torch.float32)
-    x, padding = m.randn(2, 45, 32), ~m.first([45, 30], 45)
-    compile_attn.enable()
-    with observe() as observed:
-        got = torch.compile(layer, fullgraph=True)(x, src_key_padding_mask=padding)
-    torch.testing.assert_close(got, layer(x, src_key_padding_mask=padding), atol=1e-4, rtol=1e-4)
-    assert observed.sites == 1
 
 
 def test_inference_mode():
@@ -202,7 +213,7 @@ def filled_with_a_number_that_overflows(q, k, v, keep):
     ("program", "options", "sites"),
     [
         (filled_twice, {"dynamic": True}, 1),
-        (emptied_by_a_logarithm, {}, 0),
+        (emptied_by_a_logarithm, {}, 1),
         (assigned_under_a_mask, {}, 1),
         (filled_with_a_number_that_overflows, {"dtype": torch.float16}, 1),
     ],

@@ -1,10 +1,10 @@
-"""The backward pass. No two programs add to one number, so gradients are repeatable bit for bit.
+"""The backward pass. Tables aside, no two programs add to one number, so gradients repeat exactly.
 
 Three kernels recompute the same tiles, and differ in which way they sum:
 
     backward_queries   along the keys      for q, and for learned tensors that ignore the key
     backward_keys      along the queries   for k, v, and learned tensors that ignore the query
-    backward_dense     across heads        for a learned tensor that varies with both
+    backward_dense     across heads        for a learned tensor that varies with both, or a table
 """
 
 import triton
@@ -12,9 +12,11 @@ import triton.language as tl
 
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, has_faint_row, own_queries
-from compile_attn.lowerings.triton.kernels.functions import tile
+from compile_attn.lowerings.triton.kernels.functions import inside, tile
 from compile_attn.lowerings.triton.kernels.memory import (
+    addresses,
     load_rows,
+    own_square,
     own_tile,
     pipeline_depth,
     row_offsets,
@@ -45,6 +47,8 @@ def _differentiate(
     scores = F.score(product, at, call, IS_FULL) * (F.gain if IS_FULL else 1.0)
     probability = tl.exp2(tl.fma(scores - top, LOG2_E, -log2_sum))
     factor = F.weight(at, call, IS_FULL)
+    if F.returns_weights:
+        d_weighted += F.d_returned(at, call, IS_FULL)
     d_score = probability * (d_weighted * factor - delta)
     gradients = F.gradients(product, d_score, probability * d_weighted, at, call, IS_FULL)
     return tile(probability * factor, product, at, call, IS_FULL), gradients
@@ -259,15 +263,16 @@ def backward_dense(
     faint: tl.tensor,
     call: tl.tuple,
     WHICH: tl.constexpr,
+    COPIES: tl.constexpr,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """One program for each tile of a read that `shared_by` batch entries and heads share."""
-    columns = tl.cdiv(call.keys, C.columns)
-    tiles = tl.cdiv(call.queries, C.rows) * columns
-    head, number = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    """One program for each tile of a read that `shared_by` batch entries and heads share.
+
+    A table's gradient is added up in several COPIES, so that fewer programs meet at one address.
+    """
+    head, row, column = own_square(call, C)
     own_b, own_h = head // (call.heads // shared_by[1]), head % (call.heads // shared_by[1])
-    row, column = number // columns * C.rows, number % columns * C.columns
     i, j = row + tl.arange(0, C.rows)[:, None], column + tl.arange(0, C.columns)[None, :]
     acc = tl.zeros([C.rows, C.columns], tl.float32)
     for reader in range(shared_by[0] * shared_by[1]):
@@ -283,16 +288,15 @@ def backward_dense(
                 acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, False, F, C)[WHICH]
         else:  # With no branch, the loads can be pipelined.
             acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, False, F, C)[WHICH]
-    head_start = (
-        d_read.pointer
-        + own_b.to(tl.int64) * d_read.strides[0]
-        + own_h.to(tl.int64) * d_read.strides[1]
-    )
-    tl.store(
-        head_start + i.to(tl.int64) * d_read.strides[2] + j,
-        acc,
-        (i < call.queries) & (j < call.keys),
-    )
+    own = Place(own_b, own_h, i, j)
+    if COPIES:
+        indices = F.table_indices(own, call, False)[WHICH]
+        offsets = (i % COPIES + j * 0).to(tl.int64) * d_read.strides[0]
+        for dim in tl.static_range(len(indices)):
+            offsets += indices[dim].to(tl.int64) * d_read.strides[dim + 1]
+        tl.atomic_add(d_read.pointer + offsets, acc, inside(own, call) & (acc != 0), "relaxed")
+    else:
+        tl.store(addresses(d_read, own_b, own_h, i, j), acc, inside(own, call))
 
 
 @triton.jit

@@ -79,6 +79,35 @@ def log(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    return tl.log2(x)
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    size = tl.exp2(exponent * tl.log2(tl.abs(base)))
+    of_negative = tl.where(tl.floor(exponent / 2) * 2 == exponent, size, -size)
+    of_negative = tl.where(tl.floor(exponent) == exponent, of_negative, float("nan"))
+    found = tl.where(base == 1, 1.0, tl.where(base < 0, of_negative, size))
+    return tl.where(exponent == 0, 1.0, found)
+
+
+@triton.jit
+def sin(x: tl.tensor) -> tl.tensor:
+    return tl.sin(x)
+
+
+@triton.jit
+def cos(x: tl.tensor) -> tl.tensor:
+    return tl.cos(x)
+
+
+@triton.jit
+def floor(x: tl.tensor) -> tl.tensor:
+    return tl.floor(x)
+
+
+@triton.jit
 def absolute(x: tl.tensor) -> tl.tensor:
     return tl.abs(x)
 

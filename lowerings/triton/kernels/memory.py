@@ -20,6 +20,15 @@ def own_tile(blocks: tl.tensor) -> tl.tuple:
     return first + rest % together, rest // together
 
 
+@triton.jit
+def own_square(call: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """With one program for each tile of the scores: its head, first query and first key."""
+    columns = tl.cdiv(call.keys, C.columns)
+    tiles = tl.cdiv(call.queries, C.rows) * columns
+    head, number = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    return head, number // columns * C.rows, number % columns * C.columns
+
+
 @triton.constexpr_function
 def pipeline_depth(stages: int, is_full: bool) -> int:
     """Runs of partial tiles are short, and buffers for their masks would crowd out a program."""
@@ -27,7 +36,7 @@ def pipeline_depth(stages: int, is_full: bool) -> int:
 
 
 @triton.jit
-def _addresses(
+def addresses(
     x: tl.tuple, b: tl.tensor, h: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
     head = x.pointer + b.to(tl.int64) * x.strides[0] + h.to(tl.int64) * x.strides[1]
@@ -52,9 +61,7 @@ def load_rows(
         block = x.load([b, h, start, 0]).reshape(ROWS, PADDED)
     else:
         rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-        block = tl.load(
-            _addresses(x, b, h, rows, columns), (rows < length) & (columns < WIDTH), 0.0
-        )
+        block = tl.load(addresses(x, b, h, rows, columns), (rows < length) & (columns < WIDTH), 0.0)
     return block
 
 
@@ -70,7 +77,7 @@ def store_rows(
 ) -> None:
     rows = start + tl.arange(0, block.shape[0])[:, None]
     columns = tl.arange(0, block.shape[1])[None, :]
-    tl.store(_addresses(x, b, h, rows, columns), block, (rows < length) & (columns < width))
+    tl.store(addresses(x, b, h, rows, columns), block, (rows < length) & (columns < width))
 
 
 @triton.jit

@@ -1,0 +1,53 @@
+"""Writes the weights out, for programs that use them elsewhere. It follows the forward pass."""
+
+import triton
+import triton.language as tl
+
+from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels.forward import LOG2_E
+from compile_attn.lowerings.triton.kernels.functions import inside
+from compile_attn.lowerings.triton.kernels.memory import (
+    addresses,
+    load_rows,
+    own_square,
+    row_offsets,
+)
+from compile_attn.lowerings.triton.kernels.planning import FULL, tile_kind
+
+
+@triton.jit
+def write_weights(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    weights: tl.tuple,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """One program for each tile. Hidden tiles are computed too: the store takes longer anyway."""
+    head, row, column = own_square(call, C)
+    b, h = head // call.heads, head % call.heads
+    at = Place(b, h, row + tl.arange(0, C.rows)[:, None], column + tl.arange(0, C.columns)[None, :])
+    queries = load_rows(q, b, h, row, call.queries, C.rows, False, C)
+    keys = load_rows(k, b, h // call.group, column, call.keys, C.columns, False, C)
+    product = tl.dot(queries, keys.T, input_precision=C.precision)
+    offsets = row_offsets(call, b, h, at.i, call.queries)
+    top = tl.load(row_max + offsets, at.i < call.queries, 0.0)
+    total = tl.load(row_sum + offsets, at.i < call.queries, 1.0)
+    if tile_kind(call, b, h, row, column, F) == FULL:
+        found = _normalised(F.score(product, at, call, True) * F.gain, top, total, F)
+        found *= F.weight(at, call, True)
+    else:
+        found = _normalised(F.score(product, at, call, False), top, total, F)
+        found *= F.weight(at, call, False)
+    tl.store(addresses(weights, b, h, at.i, at.j), found, inside(at, call))
+
+
+@triton.jit
+def _normalised(scores: tl.tensor, top: tl.tensor, total: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    shift = tl.where(top == float("-inf"), 0.0, top)
+    divisor = tl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
+    return tl.exp2((scores - shift) * LOG2_E) * (1 / divisor)

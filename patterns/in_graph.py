@@ -1,0 +1,83 @@
+"""Computes a formula with ordinary graph nodes, for what is no larger than a table or a result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from compile_attn._ir.expr import Expr
+from compile_attn._ir.ops import OPS
+from compile_attn.patterns.arrange import arrange, converted, regroup
+from compile_attn.patterns.axes import Axes, atoms, extent, index_expr
+from compile_attn.patterns.builder import Builder
+
+aten = torch.ops.aten
+
+
+class InGraph:
+    """Results broadcast to `dimensions`. `given` holds the leaves that only the caller knows."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        dimensions: Sequence[Axes],
+        device: torch.device,
+        given: dict[Expr, fx.Node] | None = None,
+    ) -> None:
+        self._builder, self._dimensions, self._device = builder, dimensions, device
+        self._nodes = dict(given or {})
+
+    def __call__(self, x: Expr) -> fx.Node:
+        if x not in self._nodes:
+            self._nodes[x] = self._compute(x)
+        return self._nodes[x]
+
+    def expanded(self, x: Expr) -> fx.Node:
+        shape = [extent(axes) for axes in self._dimensions]
+        return self._builder.call(aten.expand.default, self(x), shape)
+
+    def _compute(self, x: Expr) -> fx.Node:
+        builder = self._builder
+        match x.op:
+            case "const":
+                return self._number(x.value, x.dtype)
+            case "size" | "scalar":  # As a factor, a symbol needs no guard.
+                one = self._number(1, x.dtype)
+                return builder.call(aten.mul.Tensor, one, builder.number(x.value))
+            case "index":
+                return self._index(atoms(x.value))
+            case "read":
+                return self._read(x)
+            case "any_key":  # The keys stand where the caller has the features.
+                by_key = InGraph(builder, [*self._dimensions[:-1], x.value], self._device)
+                return builder.call(aten.any.dim, by_key(x.args[0]), -1, True)
+            case "cast":
+                return converted(builder, self(x.args[0]), x.dtype)
+            case "narrow":
+                return converted(builder, converted(builder, self(x.args[0]), x.value), x.dtype)
+            case "detach":
+                return builder.call(aten.detach.default, self(x.args[0]))
+            case "clamp_min" | "clamp_max":
+                return builder.call(getattr(aten, x.op).Tensor, *map(self, x.args))
+            case "div" | "pow" if x.args[1].op == "const":  # A number may take another path.
+                return builder.call(OPS[x.op].value, self(x.args[0]), x.args[1].value)
+        return builder.call(OPS[x.op].value, *map(self, x.args))
+
+    def _number(self, number: float, dtype: torch.dtype) -> fx.Node:
+        return self._builder.call(aten.full.default, [], number, dtype=dtype, device=self._device)
+
+    def _index(self, axes: Axes) -> fx.Node:
+        builder = self._builder
+        counted = builder.call(aten.arange.default, extent(axes), device=self._device)
+        return regroup(builder, counted, [axes], self._dimensions)
+
+    def _read(self, x: Expr) -> fx.Node:
+        builder, source = self._builder, x.value
+        tensor = converted(builder, builder.tensor(source.value), x.dtype)
+        if builder.example(tensor).device != self._device:  # A single number may lie on the CPU.
+            tensor = builder.call(aten.to.device, tensor, self._device, x.dtype)
+        if source.spans is not None and x.args == tuple(map(index_expr, source.at)):
+            return arrange(builder, tensor, source, self._dimensions, expand=False)
+        return builder.call(aten.index.Tensor, tensor, list(map(self, x.args)))

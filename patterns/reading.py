@@ -1,0 +1,155 @@
+"""Describes the weights of a candidate, and turns them into the parts of a site.
+
+Scores that are joined from several products are read one stretch of keys at a time.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from compile_attn._ir.expr import Expr, cast
+from compile_attn.patterns.axes import (
+    At,
+    Span,
+    agree,
+    atoms,
+    axes_in,
+    broadcast,
+    extent,
+    hint,
+    is_whole,
+)
+from compile_attn.patterns.candidates import Candidate
+from compile_attn.patterns.describe import Describer
+from compile_attn.patterns.products import as_one_product
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules import VIEWS
+from compile_attn.patterns.rules.indexing import Seam
+from compile_attn.patterns.rules.reductions import Softmax, factors
+from compile_attn.patterns.site import Part, Site
+from compile_attn.patterns.sources import Source
+from compile_attn.patterns.values import Size, Value
+from compile_attn.patterns.weights import Term, WeightsReader, unshifted_term
+
+MAX_STRETCHES = 8
+
+
+class Reading:
+    """A candidate as a site, supposing that `scored` derive from its queries and keys."""
+
+    def __init__(self, candidate: Candidate, scored: set[Value]) -> None:
+        self._candidate, self._scored = candidate, scored
+        result = candidate.path[-1]
+        at = tuple(map(Span.over, result.shape))
+        known = None
+        while known != (known := [span.atoms for span in at]):  # Views may have split an axis.
+            self.describers: list[Describer] = []
+            self._follow_path(at)
+            parts = self._by_stretch(self._weighted, 0, candidate.contraction.source.shape[-1])
+            parts += self._rest_of_softmaxes(parts)
+        self.site = Site(
+            step=result.step,
+            parts=tuple(parts),
+            values_dtype=candidate.contraction.inputs[1 - candidate.side].dtype,
+            outer=atoms(axis for span in self._outer for axis in span.axes),
+            rows=self._outer[-1].atoms,
+            features=self._features.atoms,
+            result=Source(result, at),
+        )
+
+    def terms_of(self, describer: Describer, weights: Expr) -> list[Term]:
+        has_backward = describer.has_gradient(self._candidate.contraction)
+        return WeightsReader(describer.keys.atoms, has_backward).terms(weights)
+
+    def _follow_path(self, at: At) -> None:
+        """From the result back to the second product."""
+        self._divisors: list[tuple[Value, At]] = []
+        for value in reversed(self._candidate.path[1:]):
+            if value.name == "div":
+                self._divisors.append((value["other"], at))
+            is_view = value.name in VIEWS
+            at = VIEWS[value.name](value, at) if is_view else broadcast(at, value.source.shape)
+        if not is_whole(at, self._candidate.contraction.shape):
+            raise Refusal(Reason.UNKNOWN_STEP, "the result is reshaped across its axes")
+        self._at = tuple(x for x in at if isinstance(x, Span))
+        rows, self._features = self._at[-2:] if self._candidate.side == 0 else self._at[:-3:-1]
+        self._outer = (*self._at[:-2], rows)
+
+    def _by_stretch(
+        self, read: Callable[[Describer, Span], list[Part]], start: Size, length: Size
+    ) -> list[Part]:
+        contraction, step = self._candidate.contraction, self._candidate.path[-1].step
+        keys, known = Span.over(length), None
+        if len(self.describers) >= MAX_STRETCHES:
+            raise Refusal(Reason.NOT_A_PRODUCT, f"more than {MAX_STRETCHES} are joined")
+        try:
+            while known != (known := keys.atoms):
+                describer = Describer(
+                    step, contraction.device, contraction.dtype, self._outer, keys, self._scored
+                )
+                parts = read(describer, Span(keys.axes, start))
+        except Seam as seam:
+            first = self._by_stretch(read, start, seam.length)
+            return first + self._by_stretch(read, start + seam.length, length - seam.length)
+        self.describers.append(describer)
+        return parts
+
+    def _weighted(self, describer: Describer, keys: Span) -> list[Part]:
+        side = self._candidate.side
+        sides = factors(self._candidate.contraction, self._at, keys)
+        weights = describer.element(*sides[side])
+        for divisor, place in self._divisors:
+            if not axes_in(*broadcast(place, divisor.shape)).isdisjoint(self._features.atoms):
+                raise Refusal(Reason.NOT_A_SOFTMAX)
+            weights = weights / describer.operand(divisor, place, weights.dtype)
+        values, self.weights = describer.matrix(*sides[1 - side]), weights
+        return [_part(term, keys, values) for term in self.terms_of(describer, weights)]
+
+    def _rest_of_softmaxes(self, parts: list[Part]) -> list[Part]:
+        """The keys that share a softmax with those of `parts`, and whose weights go elsewhere."""
+        sharing: dict[Hashable, list[Term]] = defaultdict(list)
+        for part in parts:
+            if excerpt := part.term.softmax.excerpt:
+                sharing[excerpt.row].append(part.term)
+        found: list[Part] = []
+        for terms in sharing.values():
+            if len({term.shift for term in terms}) > 1:
+                raise Refusal(Reason.NOT_A_SOFTMAX, "its shift varies with the key")
+            for start, length in _gaps(terms):
+                found += self._by_stretch(partial(_unweighted, terms[0]), start, length)
+        return found
+
+
+def _gaps(terms: list[Term]) -> Iterator[tuple[Size, Size]]:
+    """The start and length of each stretch of their softmax that the terms leave out."""
+    excerpts = [x for term in terms if (x := term.softmax.excerpt)]
+    softmax = excerpts[0].softmax
+    stretches = sorted((x.stretch for x in excerpts), key=lambda span: hint(span.offset))
+    done: Size = 0
+    for stretch in (*stretches, Span((), softmax.shape[softmax["dim"]])):
+        if hint(stretch.offset) < hint(done):
+            raise Refusal(Reason.NOT_A_SOFTMAX, "overlapping slices of it are added")
+        if not agree(stretch.offset, done):
+            yield done, stretch.offset - done
+        done = stretch.offset + extent(stretch.axes)
+
+
+def _unweighted(neighbour: Term, describer: Describer, keys: Span) -> list[Part]:
+    assert neighbour.softmax.excerpt is not None
+    excerpt = neighbour.softmax.excerpt.moved(keys)
+    term = unshifted_term(Softmax(excerpt.score(describer), excerpt=excerpt))
+    if term.shift is not neighbour.shift:
+        raise Refusal(Reason.NOT_A_SOFTMAX, "its shift varies with the key")
+    return [_part(term, keys, None)]
+
+
+def _part(term: Term, keys: Span, values: Source | None) -> Part:
+    if "product" not in term.softmax.score.ops:
+        return Part(term, (), keys.atoms, values)
+    score, products = as_one_product(term.softmax.score)
+    factor = cast(term.factor, score.dtype) if term.factor.op == "const" else term.factor
+    term = replace(term, softmax=replace(term.softmax, score=score), factor=factor)
+    return Part(term, products, keys.atoms, values)

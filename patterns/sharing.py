@@ -1,0 +1,68 @@
+"""Finds the uses of a site's weights outside the site. The call then has to write the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from compile_attn._ir.expr import Expr
+from compile_attn.patterns.axes import axes_in, is_whole
+from compile_attn.patterns.candidates import Candidate, is_passable
+from compile_attn.patterns.reading import Reading
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules.reductions import CONTRACTIONS
+from compile_attn.patterns.site import Byproduct
+from compile_attn.patterns.values import Value
+from compile_attn.patterns.weights import OUT
+
+_MAX_FOLLOWED = 100
+
+
+def find_shared_weights(
+    candidate: Candidate, reading: Reading, can_fuse: Callable[[Value], bool]
+) -> Iterator[Byproduct]:
+    """Computing them a second time would gain nothing, and dropout would draw other numbers."""
+    described = [entry for x in reading.describers for entry in x.described.values()]
+    inside = {value for value, _, _ in described} | set(candidate.path)
+    for value, at, x in described:
+        outside = [user for user in value.users if user.is_live and user not in inside]
+        if not _is_weights(x) or not (value.escapes or outside):
+            continue
+        if not value.escapes and "random" not in x.ops and _end_in_sites(outside, can_fuse):
+            continue
+        site = reading.site
+        is_each_pair_once = axes_in(*at) == {*site.outer, *site.parts[0].keys}
+        if not (is_each_pair_once and is_whole(at, value.shape)) or value.in_place:
+            raise Refusal(Reason.WEIGHTS_USED)
+        if not _are_as_multiplied(reading, x):
+            raise Refusal(Reason.WEIGHTS_USED)
+        yield Byproduct("weights", value, at)
+
+
+def _is_weights(x: Expr) -> bool:
+    is_normalised = "product" in x.ops and not x.ops.isdisjoint({"row_sum", "row_lse", "sigmoid"})
+    return is_normalised or not x.ops.isdisjoint({"softmax", "random"})
+
+
+def _are_as_multiplied(reading: Reading, weights: Expr) -> bool:
+    """Whether they are those that one call multiplies with the values."""
+    [part, *more], describer = reading.site.parts, reading.describers[0]
+    if more or part.term.result is not OUT:
+        return False
+    try:
+        return reading.terms_of(describer, weights) == reading.terms_of(describer, reading.weights)
+    except Refusal:
+        return False
+
+
+def _end_in_sites(users: list[Value], can_fuse: Callable[[Value], bool]) -> bool:
+    """Whether they lead only to other sites, each of which will compute the weights for itself."""
+    followed = list(users)
+    for value in followed:
+        if value.name in CONTRACTIONS:
+            if not can_fuse(value):
+                return False
+        elif value.escapes or not is_passable(value) or len(followed) > _MAX_FOLLOWED:
+            return False
+        else:
+            followed += [user for user in value.users if user.is_live and user not in followed]
+    return True

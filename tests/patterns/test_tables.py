@@ -1,0 +1,94 @@
+"""Learned biases get their gradients with no tensor of queries by keys."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.harness import DEVICE, KERNEL_DTYPES, check, run
+from tests.programs.case import Maker, causal, grid, logits
+
+QUERIES, KEYS, HEADS = 133, 150, 3
+
+
+def buckets(distance):
+    size = distance.abs()
+    far = 4 + ((size.float() / 4).log() / math.log(100 / 4) * 4).long()
+    return (distance > 0) * 8 + torch.where(size < 4, size, far.clamp(max=7))
+
+
+def rows_and_columns(s, t):
+    """As in image models: one bias for each row of keys, and one for each column."""
+    by_row, by_column = (
+        t[:n].T[:, None] * s.new_ones(s.shape[-2], 1).cumsum(0) / 99 for n in (10, 15)
+    )
+    return (s.unflatten(-1, (10, 15)) + by_row[..., None] + by_column[..., None, :]).flatten(-2)
+
+
+def first_keys(s, t):
+    s[..., :16] += t[:16].T[:, None]
+    return s
+
+
+# Each takes the scores, their indices, and a learned table of [300, heads].
+TABLES = {
+    "buckets": lambda s, i, j, t: s + F.embedding(buckets(j - i), t).permute(2, 0, 1),
+    "distance": lambda s, i, j, t: causal(s + t.T[:, j - i + len(i)]),
+    "clipped distance": lambda s, i, j, t: s + t[(i + 3 - j).clamp(-5, 5)].movedim(-1, 0),
+    "read twice": lambda s, i, j, t: s * t[i + j, 0].sigmoid() + t[i // 9 * 2 + j % 7, 1],
+    "learned power": lambda s, i, j, t: s - (i - j).abs() ** t[0, :, None, None].sigmoid() / 9,
+    "rows and columns": lambda s, i, j, t: rows_and_columns(s, t),
+    "first keys": lambda s, i, j, t: first_keys(s, t),
+}
+
+
+def program_with(name):
+    def program(q, k, v, table):
+        s = logits(q, k)
+        return TABLES[name](s, *grid(s), table).softmax(-1).to(v.dtype) @ v
+
+    return program
+
+
+def inputs(m):
+    return *m.qkv(QUERIES, KEYS, h=HEADS, d=16), m.randn(300, HEADS)
+
+
+@pytest.mark.parametrize("backend", ["tiled", "triton"])
+@pytest.mark.parametrize("name", TABLES)
+def test_table(name, backend):
+    observed = check(program_with(name), inputs, backend=backend)
+    assert observed.sites == 1
+    assert not observed.stores(QUERIES, KEYS)
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:], ids=str)
+def test_in_16_bits(dtype):
+    assert check(program_with("buckets"), inputs, backend="triton", dtype=dtype).sites == 1
+
+
+def test_with_dynamic_shapes():
+    assert not check(program_with("buckets"), inputs, dynamic=True).stores(QUERIES, KEYS)
+
+
+def test_an_embedding_whose_padding_row_gets_no_gradient():
+    def program(q, k, v, table):
+        s = logits(q, k)
+        i, j = grid(s)
+        return (s + F.embedding((j - i).abs(), table, padding_idx=2)[..., 0]).softmax(-1) @ v
+
+    assert check(program, inputs).sites == 1
+
+
+@pytest.mark.parametrize("name", ["buckets", "rows and columns"])
+def test_gradients_repeat_on_request(name):
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        observed = check(program_with(name), inputs, backend="triton")
+        compiled = torch.compile(program_with(name))
+        first, second = (run(compiled, inputs(Maker(DEVICE, torch.float32))) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not observed.specs[0].learns_tables
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
