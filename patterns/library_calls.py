@@ -1,4 +1,4 @@
-"""PyTorch's own attention calls, spelled out for the trace so that they are one more spelling."""
+"""PyTorch's own calls that would hide attention or a mask, spelled out for the trace."""
 
 from __future__ import annotations
 
@@ -32,7 +32,17 @@ def spelled_out(
         return FunctionType(function.__code__, scope, None, function.__defaults__)
     if function is _torch.native_attention:
         return _native_attention
-    return _native_encoder_layer if function is _torch.native_encoder_layer else function
+    if function is _torch.native_encoder_layer:
+        return _native_encoder_layer
+    return _fill_diagonal if function is Tensor.fill_diagonal_ else function
+
+
+def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
+    """PyTorch computes strides for it, which no rule follows."""
+    if wrap or x.dim() != 2:
+        return x.fill_diagonal_(fill_value, wrap)
+    x.diagonal().fill_(fill_value)
+    return x
 
 
 def _attention(

@@ -24,7 +24,6 @@ _IGNORE_CONTENTS = frozenset(
     | {"fill", "zero", "copy"}
 )
 _IN_PLACE_DUNDERS = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
-_KEPT_WHOLE = frozenset({"fill_diagonal_"})  # Its parts compute strides, which we do not follow.
 
 
 class Recorder(_torch.TorchDispatchMode):
@@ -87,8 +86,8 @@ class Recorder(_torch.TorchDispatchMode):
         if op.namespace == "prim":  # A question about a tensor, such as its device.
             return op(*args, **kwargs)
         name = _torch.name_of(op)
-        if _torch.is_composite(op) and name not in _KEPT_WHOLE:
-            with self:  # Autograd, which would have expanded it, is off.
+        if _torch.is_composite(op):  # Autograd, which would have expanded it, is off.
+            with self:
                 return op.decompose(*args, **kwargs)
         given = _torch.arguments_of(op, args, kwargs)
         arguments = {key: self._values_in(x) for key, x in given.items()}

@@ -20,16 +20,19 @@ _MAX_FOLLOWED = 100
 def find_shared_weights(
     candidate: Candidate, reading: Reading, can_fuse: Callable[[Value], bool]
 ) -> Iterator[Byproduct]:
-    """Computing them a second time would gain nothing, and dropout would draw other numbers."""
+    """Computing them beside the call would be slower, and dropout would draw other numbers."""
+    site = reading.site
+    # No one call has all the weights of such a softmax, so the program goes on computing them.
+    is_joined = any(part.term.softmax.excerpt for part in site.parts)
     described = [entry for x in reading.describers for entry in x.described.values()]
     inside = {value for value, _, _ in described} | set(candidate.path)
     for value, at, x in described:
         outside = [user for user in value.users if user.is_live and user not in inside]
         if not _is_weights(x) or not (value.escapes or outside):
             continue
-        if not value.escapes and "random" not in x.ops and _end_in_sites(outside, can_fuse):
+        is_recomputed = is_joined or (not value.escapes and _end_in_sites(outside, can_fuse))
+        if is_recomputed and "random" not in x.ops:
             continue
-        site = reading.site
         is_each_pair_once = axes_in(*at) == {*site.outer, *site.parts[0].keys}
         if not (is_each_pair_once and is_whole(at, value.shape)) or value.in_place:
             raise Refusal(Reason.WEIGHTS_USED)

@@ -76,10 +76,10 @@ class _Interpreter:
                 _Interpreter(body, self._mode, self._traces).run()
             return self._stand_in(node, may_write=True)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._results.__getitem__)
-        if isinstance(node.target, str):
-            function, args = getattr(args[0], node.target), args[1:]
-        else:
-            function = spelled_out(node.target, self._recorder.value_of)
+        called = (
+            getattr(type(args[0]), node.target) if isinstance(node.target, str) else node.target
+        )
+        function = spelled_out(called, self._recorder.value_of)
         try:
             with self._recorder:
                 return function(*args, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from compile_attn._ir.expr import FALSE, TRUE, Expr, apply, narrow, where
+from compile_attn._ir.expr import FALSE, TRUE, Expr, apply, where
 from compile_attn.patterns.axes import At, index_expr, lies_within, reshape, size_expr
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import rule
@@ -35,14 +35,6 @@ def _written_through(describer: Describer, value: Value, at: At) -> Expr:
     if is_edited is TRUE:
         return edited
     return where(is_edited, edited, describer.element(value.source, at))
-
-
-@rule("fill_diagonal")
-def _fill_diagonal(describer: Describer, value: Value, at: At) -> Expr:
-    if len(at) != 2 or value["wrap"]:
-        raise Refusal(Reason.UNKNOWN_STEP, value.name)
-    fill = narrow(describer.operand(value["fill_value"], at, value.dtype), value.dtype)
-    return where(apply("eq", *map(index_expr, at)), fill, describer.element(value.source, at))
 
 
 def _place_in(view: Value, at: At) -> tuple[Expr, At]:

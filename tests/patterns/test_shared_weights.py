@@ -122,6 +122,14 @@ def test_two_products_with_the_same_weights_store_none():
     assert not observed.stores(QUERIES, KEYS)
 
 
+def test_the_program_still_computes_those_of_joined_scores():
+    def program(q, k, v, bias, keep):
+        p = torch.cat([logits(q, x) for x in k.chunk(2, 2)], -1).softmax(-1)
+        return p @ v, p
+
+    assert check(program, inputs).sites == 2
+
+
 def from_before_a_factor(q, k, v, bias, keep):
     p = logits(q, k).softmax(-1)
     return (p * bias) @ v, p

@@ -21,7 +21,7 @@ def buckets(distance):
 def rows_and_columns(s, t):
     """As in image models: one bias for each row of keys, and one for each column."""
     by_row, by_column = (
-        t[:n].T[:, None] * s.new_ones(s.shape[-2], 1).cumsum(0) / 99 for n in (10, 15)
+        t[:QUERIES].T[..., None].expand(-1, -1, n).cumsum(-1) / n for n in (10, 15)
     )
     return (s.unflatten(-1, (10, 15)) + by_row[..., None] + by_column[..., None, :]).flatten(-2)
 
