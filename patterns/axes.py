@@ -181,13 +181,20 @@ def _regroup(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Positi
 def _unravel(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Position]:
     flat = const(0, torch.int64)
     for position, size in run:
-        flat = (
-            index_expr(position)
-            if flat.equals(0)
-            else flat * size_expr(size) + index_expr(position)
-        )
+        flat = _count_on(flat, size_expr(size), index_expr(position))
     places: list[Position] = []
     for size in reversed(sizes[1:]):
         places.insert(0, flat % size_expr(size))
         flat = flat // size_expr(size)
-    return [flat, *places]
+    return [_as_position(flat), *places]
+
+
+def _count_on(outer: Expr, size: Expr, inner: Expr) -> Expr:
+    if inner.op == "remainder" and inner.args[1] is size and outer is inner.args[0] // size:
+        return inner.args[0]  # An earlier reshape took it apart.
+    return inner if outer.equals(0) else outer * size + inner
+
+
+def _as_position(x: Expr) -> Position:
+    counted, offset = x.args if x.op == "add" else (x, const(0, torch.int64))
+    return Span(counted.value, offset.value) if (counted.op, offset.op) == ("index", "const") else x

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from compile_attn._ir.expr import Expr
+from compile_attn._ir.expr import Expr, apply, index
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import PlanSpec, Spec
 from compile_attn.patterns.arrange import arrange, converted
-from compile_attn.patterns.axes import Axes, atoms, extent, memory_order
+from compile_attn.patterns.axes import Axes, Axis, atoms, extent, memory_order
 from compile_attn.patterns.binding import Arguments, Binder
+from compile_attn.patterns.block_biases import key_axes_of, with_biases_as_features
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.in_graph import InGraph
 from compile_attn.patterns.layout import Layout, choose_layout
@@ -38,6 +40,7 @@ class Results(NamedTuple):
 
 
 def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
+    part = with_biases_as_features(part)
     softmax, result, layout = part.term.softmax, site.result.value, choose_layout(site, part)
     device = result.device
     binder = Binder(builder, layout, site.outer, device)
@@ -78,8 +81,15 @@ def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
 def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[fx.Node]:
     # The product of two 16-bit numbers is exact in float32, so an upcast before it changes nothing.
     given = {side.value.dtype for x in part.products for side in (x.query, x.key)}
+    given |= {bias.value.dtype for bias in part.biases}
     dtype = part.products[0].dtype
-    if dtype == torch.float32 and given == {site.values_dtype} and site.values_dtype.itemsize == 2:
+    is_scaled = any(x.gain for x in part.products)
+    if (
+        dtype == torch.float32
+        and not is_scaled
+        and given == {site.values_dtype}
+        and site.values_dtype.itemsize == 2
+    ):
         dtype = site.values_dtype
 
     def operand(source: Source, dimensions: list[Axes], gain: Expr | None = None) -> fx.Node:
@@ -94,8 +104,16 @@ def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[
         return pieces[0] if len(pieces) == 1 else builder.call(aten.cat.default, pieces, -1)
 
     keys = (layout.b, layout.key_heads, layout.j)
-    q = joined([operand(x.query, [*layout.rows, x.features], x.gain) for x in part.products])
-    k = joined([operand(x.key, [*keys, x.features]) for x in part.products])
+    queries = [operand(x.query, [*layout.rows, x.features], x.gain) for x in part.products]
+    codes = []
+    for bias in part.biases:
+        features = key_axes_of(bias, part)
+        # The zeros of the code would turn an overflow into NaN.
+        x = operand(bias, [*layout.rows, features])
+        queries.append(builder.call(aten.clamp_min.default, x, torch.finfo(bias.value.dtype).min))
+        codes.append(_one_hot(features, keys, builder, bias.value.device))
+    q = joined(queries)
+    k = joined([*(operand(x.key, [*keys, x.features]) for x in part.products), *codes])
     if part.values is None:
         idle = builder.call(aten.slice.Tensor, k, -1, 0, _IDLE_WIDTH)
         return [q, k, builder.call(aten.detach.default, idle)]
@@ -104,6 +122,14 @@ def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[
         k,
         converted(builder, operand(part.values, [*keys, site.features]), site.values_dtype),
     ]
+
+
+def _one_hot(axes: Axes, keys: Sequence[Axes], builder: Builder, device: torch.device) -> fx.Node:
+    """For each key, its place along `axes`."""
+    places = (Axis(extent(axes)),)
+    return InGraph(builder, [*keys, places], device).expanded(
+        apply("eq", index(axes), index(places))
+    )
 
 
 def _sink(logit: Expr, layout: Layout, builder: Builder, device: torch.device) -> fx.Node:

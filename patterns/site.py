@@ -22,6 +22,7 @@ class Part:
     products: tuple[Product, ...]  # which is the sum of these. With none, it needs no call.
     keys: Axes
     values: Source | None  # None: these keys only add to the sum of a softmax that others share.
+    biases: tuple[Source, ...] = ()  # They join the product; see `block_biases`.
 
     @property
     def sources(self) -> list[Source]:
@@ -29,7 +30,7 @@ class Part:
         gains = (x.gain for x in self.products if x.gain is not None)
         captured = sources_in(self.term.softmax.score, self.term.factor, *gains)
         sides = [side for product in self.products for side in (product.query, product.key)]
-        return [*([self.values] if self.values else []), *captured, *sides]
+        return [*([self.values] if self.values else []), *captured, *sides, *self.biases]
 
     @property
     def keyed_axes(self) -> set[Axis]:

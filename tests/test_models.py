@@ -19,7 +19,6 @@ FAMILIES = [
         "gpt2",
         "bloom",
         "bert",
-        "t5",
         "vit",
     ),
     *("granite_swa", "gptj", "falcon", "xlnet", "swin", "sam", "siglip", "layoutlmv3"),
@@ -68,6 +67,66 @@ def test_dynamic_shapes():
 
 def test_gradient_checkpointing():
     check_model("llama", prepare=lambda model: model.train().gradient_checkpointing_enable())
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_layers_compiled_one_by_one(name):
+    def results(compiled):
+        case = zoo.build(name, DEVICE)
+        layers = next(x for x in case.model.modules() if isinstance(x, torch.nn.ModuleList))
+        for layer in layers if compiled else ():
+            layer.compile()
+        return evaluate(
+            lambda: case.output(case.model(**case.inputs)), dict(case.model.named_parameters())
+        )
+
+    compile_attn.enable(BACKEND)
+    with observe() as observed:
+        got = results(compiled=True)
+    eager = results(compiled=False)
+    assert_agree(got, eager, eager, MODEL_FLOOR)
+    assert observed.ran == {(BACKEND, "forward"): 2, (BACKEND, "backward"): 2}
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "bert"])
+def test_output_attentions(name):
+    case = zoo.build(name, DEVICE)
+
+    def results(model):
+        def call():
+            out = model(**case.inputs, output_attentions=True)
+            return case.output(out), *out.attentions
+
+        return evaluate(call, dict(case.model.named_parameters()))
+
+    eager = results(case.model)
+    compile_attn.enable(BACKEND)
+    with observe() as observed:
+        assert_agree(results(torch.compile(case.model)), eager, eager, MODEL_FLOOR)
+    assert [spec.returned_weights for spec in observed.specs] == [torch.float32] * 2
+
+
+def test_autocast():
+    def results(compiled, enabled=True):
+        case = zoo.build("llama", DEVICE)
+        model = torch.autocast(DEVICE, torch.bfloat16, enabled)(
+            torch.compile(case.model) if compiled else case.model
+        )
+        return evaluate(
+            lambda: case.output(model(**case.inputs)), dict(case.model.named_parameters())
+        )
+
+    compile_attn.enable(BACKEND)
+    with observe() as observed:
+        got = results(compiled=True)
+    assert_agree(got, results(False), results(False, enabled=False), ROUNDING_FLOOR[torch.bfloat16])
+    assert [x.args[2][0].meta["val"].dtype for x in observed.calls("attention")] == [
+        torch.bfloat16
+    ] * 2
+
+
+def test_a_relative_bias_is_a_table_by_distance():
+    assert not check_model("t5").stores(zoo.LENGTH, zoo.LENGTH)
 
 
 def test_layers_share_one_plan_and_one_spec_and_store_no_mask():

@@ -205,6 +205,9 @@ class _Printer:
             case "lt" | "le" | "eq" if x.args[0].dtype.is_floating_point and not varies:
                 # Triton's interpreter would broadcast such a condition as a float.
                 return f"where({OPS[x.op].form.format(*args)}, 1, 0) != 0"
+            case "floor_div" | "remainder" if _is_count(x):
+                # Triton knows which neighbours these make consecutive, and loads those at once.
+                return f"{args[0]} {'%' if x.op == 'remainder' else '//'} {args[1]}"
             case "tanh" if scored and self._rough_tanh:
                 return f"rough_tanh({args[0]})"
             case "div" if scored and (factor := positive_factor(x)):
@@ -252,6 +255,13 @@ class _Printer:
             case "read" | "gather":
                 return math.inf
         return max(args)  # The rest pick, divide or convert their arguments.
+
+
+def _is_count(x: Expr) -> bool:
+    """Whether `x` is an index, or parts of one, and so is never negative."""
+    if x.op in ("floor_div", "remainder"):
+        return _is_count(x.args[0]) and x.args[1].op == "const" and x.args[1].value > 0
+    return x.op == "index"
 
 
 def _literal(number: float) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from tests.harness import KERNEL_DTYPES, check
@@ -27,7 +27,15 @@ PRODUCTS = {
     "einsum": lambda q, k: torch.einsum("bhid,bhjd->bhij", q, k),
     "bmm": lambda q, k: torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2]),
     "halves": lambda q, k: q[..., :4] @ k[..., :4].mT + q[..., 4:] @ k[..., 4:].mT,
+    "scaled halves": lambda q, k: q[..., :4] @ k[..., :4].mT * 0.7 - q[..., 4:] @ k[..., 4:].mT,
 }
+
+
+def edited(s, x):
+    s[..., 1:] -= x[:, :1, 1:]
+    return s
+
+
 # Each takes the scores, and `x` with one learned number for each head, query and key.
 BIASES = {
     "none": lambda s, x: s,
@@ -39,6 +47,9 @@ BIASES = {
         s - (x[:, :1, :1].abs() * 0.1 * (grid(s)[0] - grid(s)[1]).abs()).to(s.dtype)
     ),
     "in place": lambda s, x: s.add_(x[0], alpha=0.5),
+    "table": lambda s, x: s + x[:, 0, (grid(s)[1] - grid(s)[0]).clamp(-2, 1)],
+    "first keys": lambda s, x: torch.cat([s[..., :1] + x[..., :1], s[..., 1:]], -1),
+    "edited": edited,
 }
 # Each takes the indices and a random [batch, keys] mask. All keep the first key.
 MASKS = {
@@ -71,12 +82,15 @@ SOFTMAXES = {
     "by hand": by_hand,
     "log": lambda s: s.log_softmax(-1).exp(),
     "zero sink": lambda s: F.pad(s, (1, 0)).softmax(-1)[..., 1:],
+    "two sinks": lambda s: F.pad(s, (0, 2), value=0.5).softmax(-1)[..., :-2],
+    "nan_to_num": lambda s: s.softmax(-1).nan_to_num(),
 }
 ENDINGS = {
     "matmul": lambda p, v: p @ v,
     "transposed": lambda p, v: (v.mT @ p.mT).mT,
     "merged heads": lambda p, v: (p @ v).transpose(1, 2).flatten(2),
     "einsum": lambda p, v: torch.einsum("bhij,bhjd->ibhd", p, v).contiguous(),
+    "with weights": lambda p, v: (p @ v, p),
 }
 
 
@@ -121,4 +135,5 @@ runs = st.sampled_from([("tiled", torch.float32), *(("triton", dtype) for dtype 
 def test_composed_programs(recipe, run, dynamic, train):
     backend, dtype = run
     options = {"backend": backend, "dtype": dtype, "dynamic": dynamic, "train": train}
+    assume(recipe.ending != "with weights" or recipe.softmax != "nan_to_num")
     assert check(recipe.program, recipe.inputs, **options).sites == 1

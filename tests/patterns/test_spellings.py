@@ -74,6 +74,13 @@ def edited_through_slices(q, k, v, learned, keep):
     return s.softmax(-1) @ v
 
 
+def edited_as_a_grid(q, k, v, learned, keep):
+    s = logits(q, k)
+    patches = s[..., 1:, 2:].view(2, 3, 4, 5, 8, 4) + learned[:, None, None]
+    s[..., 1:, 2:] = patches.view(2, 3, 20, 32)
+    return s.softmax(-1) @ v
+
+
 def edited_through_a_view_with_heads(q, k, v, learned, keep):
     s = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT)
     s.view(2, 3, QUERIES, KEYS).masked_fill_(~keep, -1e4)
@@ -150,6 +157,7 @@ PROGRAMS = [
     scores_cut,
     slices_of_one_product_joined,
     edited_through_slices,
+    edited_as_a_grid,
     edited_through_a_view_with_heads,
     nan_to_num,
     nan_filled,

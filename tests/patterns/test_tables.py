@@ -72,6 +72,32 @@ def test_with_dynamic_shapes():
     assert not check(program_with("buckets"), inputs, dynamic=True).stores(QUERIES, KEYS)
 
 
+def from_the_queries(q, table):
+    return (q @ (table[:16, :1].expand(-1, n).cumsum(-1) / 99) for n in (10, 15))
+
+
+def grid_bias_added_in_turn(q, k, v, table):
+    rows, columns = from_the_queries(q, table)
+    s = logits(q, k).unflatten(-1, (10, 15)) + rows[..., None] + columns[..., None, :]
+    return s.flatten(-2).softmax(-1) @ v
+
+
+def grid_bias_as_a_mask(q, k, v, table):
+    rows, columns = from_the_queries(q, table)
+    bias = (rows[..., None] + columns[..., None, :]).flatten(-2)
+    return F.scaled_dot_product_attention(q, k, v, bias, scale=0.3)
+
+
+@pytest.mark.parametrize("program", [grid_bias_added_in_turn, grid_bias_as_a_mask])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("tiled", torch.float32), ("triton", KERNEL_DTYPES[-1])], ids=str
+)
+def test_products_by_row_and_column_of_keys_become_features(program, backend, dtype):
+    observed = check(program, inputs, backend=backend, dtype=dtype)
+    assert observed.calls("attention")[0].args[2][0].meta["val"].shape[-1] == 16 + 10 + 15
+    assert not observed.stores(QUERIES, KEYS)
+
+
 def test_an_embedding_whose_padding_row_gets_no_gradient():
     def program(q, k, v, table):
         s = logits(q, k)
