@@ -27,7 +27,7 @@ MAX_SIZE = 2**26  # Of a length or a run-time integer. Sums of a few then fit in
 
 _log = logging.getLogger("compile_attn")
 _INT32_MAX = 2**31 - 1
-_GENERATED = ("classify", "score", "weight", "gradients", "d_returned", "table_indices")
+_GENERATED = ("classify", "fetch", "score", "weight", "gradients", "d_returned", "table_indices")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +39,7 @@ class Formulas:
     plan_by_batch: bool
     plan_by_head: bool
     classify: Any = None  # -> is the tile hidden, is it clear
+    fetch: Any = None  # -> what `score` reads from memory
     score: Any = None  # Of a full tile, it is still to be multiplied by `gain`.
     weight: Any = None
     gradients: Any = None  # -> of the product, and of the reads by row, by column and dense
@@ -90,8 +91,12 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
         bare, gain = bare.args[0], scale
     source = "\n".join([
         _function(
-            "score(product, at, call, FULL: tl.constexpr)",
-            _by_kind(_Printer(rough_tanh).body(bare), _Printer(rough_tanh).body(spec.score)),
+            "fetch(at, call, FULL: tl.constexpr)",
+            _by_kind(*(_Printer().body(_fetched(x)) for x in (bare, spec.score))),
+        ),
+        _function(
+            "score(product, fetched, at, call, FULL: tl.constexpr)",
+            _by_kind(*(_Printer(rough_tanh, _fetched(x)).body(x) for x in (bare, spec.score))),
         ),
         _function("weight(at, call, FULL: tl.constexpr)", _Printer().body(spec.weight)),
         _function(
@@ -118,6 +123,10 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
         dense=dense,
         returns_weights=spec.returned_weights is not None,
     )
+
+
+def _fetched(score: Expr) -> list[Expr]:
+    return [x for x in walk(score) if x.op in LOADS and "product" not in x.ops]
 
 
 def _build(source: str, plan: PlanSpec | None, **facts: Any) -> Formulas:
@@ -152,8 +161,8 @@ def _type(dtype: torch.dtype) -> str:
 class _Printer:
     """Integers are kept in 32 bits wherever their magnitude is known to allow it."""
 
-    def __init__(self, rough_tanh: bool = False) -> None:
-        self._rough_tanh = rough_tanh
+    def __init__(self, rough_tanh: bool = False, fetched: Sequence[Expr] = ()) -> None:
+        self._rough_tanh, self._fetched = rough_tanh, fetched
         self._lines: list[str] = []
         self._names: dict[Expr, str] = {}
         self._magnitudes: dict[Expr, float] = {}
@@ -192,6 +201,8 @@ class _Printer:
                 return f"constant(0, tl.int32) + call.sizes[{x.value}]"
             case "product" | "d_score" | "d_weight":
                 return x.op
+            case "read" | "gather" if x in self._fetched:
+                return f"fetched[{self._fetched.index(x)}]"
             case "read" | "gather":
                 return f"{self._load(x)}.to({dtype})"
             case "cast":

@@ -21,7 +21,7 @@ from compile_attn.lowerings.triton.kernels import planning
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.weights import write_weights
 from compile_attn.lowerings.triton.launcher import Launcher, appearance, launches_for, strided
-from compile_attn.lowerings.triton.tiles import Tiles
+from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles
 
 _TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
 
@@ -102,11 +102,16 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
     if gradients.k is not None or gradients.v is not None or wanted & set(formulas.by_column):
         sums |= (by_column := room_for_sums(formulas.by_column, 1, keys))
         d_k, d_v = room(gradients.k, call.k), room(gradients.v, call.v)
-        launcher.run(
-            backward_kernels.backward_keys,
-            lambda size: batch * key_heads * _blocks(keys, size.columns),
-            (rows, d_k, d_v, tuple(by_column.values()), faint, arguments),
-        )
+        d_reads = tuple(by_column.values())
+        is_wide = max(call.k.shape[3], call.v.shape[3]) > MAX_WIDTH_OF_TWO_SUMS
+        rounds = [(d_k, None, d_reads), (None, d_v, ())] if is_wide else [(d_k, d_v, d_reads)]
+        for n, results in enumerate(rounds):
+            launcher.run(
+                backward_kernels.backward_keys,
+                lambda size: batch * key_heads * _blocks(keys, size.columns),
+                (rows, *results, faint, arguments),
+                variant=n,
+            )
     for slot, gradient in gradients.reads.items():
         if slot in sums:
             gradient.copy_(sums[slot].sum_to_size(gradient.shape))

@@ -1,7 +1,7 @@
 """Tile sizes, from a table, so that a user's first call does not search.
 
 `benchmarks/tune.py` measures the entries for Hopper. Those for dense tensors at widths over 64, for
-float32 and for other cards are conventional sizes, and were not tuned.
+keys at width 256, for float32 and for other cards were not tuned.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from compile_attn.lowerings.triton.targets import Target
 
 MAX_WIDTH = 256
+MAX_WIDTH_OF_TWO_SUMS = 128  # Past it, the gradients of k and v do not both fit in registers.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ _HOPPER = {
         128: Tiles(128, 64, 8, 3),
         256: Tiles(128, 32, 8, 3),
     },
-    "backward_keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(64, 64, 8, 2)},
+    "backward_keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(32, 128, 8, 3)},
     "backward_dense": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 64, 4, 1)},
 }
 _HOPPER_READING_DENSE = {

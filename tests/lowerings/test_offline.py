@@ -51,6 +51,32 @@ def test_all_features_at_once(card):
     assert_fits(started, CARDS[card], KERNELS | {"backward_dense"})
 
 
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "gfx942"])
+def test_returned_weights_and_a_learned_table(card):
+    def program(q, k, v, table):
+        i = torch.arange(q.shape[2])
+        weights = (logits(q, k) + table[:, i[:, None] - i + 160]).softmax(-1)
+        return torch.cat([weights @ v, weights], -1)
+
+    m = Maker("cpu", torch.bfloat16)
+    with compiling_for(CARDS[card]) as started:
+        training_step(program, (*m.qkv(160, h=4, d=64), m.randn(4, 320)))
+    plain_kernels = KERNELS - {"classify_tiles", "list_runs"}
+    assert_fits(started, CARDS[card], plain_kernels | {"backward_dense", "write_weights"})
+
+
+def test_a_padding_mask_does_not_send_scores_through_shared_memory():
+    def padded(q, k, v, keep):
+        return logits(q, k).masked_fill(~keep, -torch.inf).softmax(-1) @ v
+
+    m = Maker("cpu", torch.bfloat16)
+    with compiling_for(CARDS["sm_90"]) as started:
+        training_step(plain, m.qkv(256, d=64))
+        training_step(padded, (*m.qkv(256, d=64), m.keep(2, 1, 1, 256)))
+    without, with_mask = (kernel.shared for kernel in started if kernel.name == "forward")
+    assert with_mask - without < 64 * 128
+
+
 def test_twenty_shapes_share_a_few_kernels():
     """Triton tells apart only lengths that are multiples of 16 and those that are not."""
     with compiling_for(CARDS["sm_90"]) as started:

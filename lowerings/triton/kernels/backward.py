@@ -44,7 +44,8 @@ def _differentiate(
 ) -> tl.tuple:
     """The weights of a tile, and what `F.gradients` makes of their cotangent."""
     top, log2_sum, delta = stats
-    scores = F.score(product, at, call, IS_FULL) * (F.gain if IS_FULL else 1.0)
+    scores = F.score(product, F.fetch(at, call, IS_FULL), at, call, IS_FULL)
+    scores *= F.gain if IS_FULL else 1.0
     probability = tl.exp2(tl.fma(scores - top, LOG2_E, -log2_sum))
     factor = F.weight(at, call, IS_FULL)
     if F.returns_weights:
@@ -178,6 +179,7 @@ def backward_keys(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
+    """One of `d_k` and `d_v` may be None. The compiler then drops the products that lead to it."""
     head, block = own_tile(tl.cdiv(call.keys, C.columns))
     key_heads, start = call.heads // call.group, block * C.columns
     b, key_head = head // key_heads, head % key_heads
@@ -198,8 +200,10 @@ def backward_keys(
                 accs, sums, fixed, q, d_out, rows, faint, call, (b, h, start), kind, F, C
             )
         _store_sums(d_reads, sums, row_offsets(call, b, h, j, call.keys), j < call.keys)
-    store_rows(d_k, b, key_head, start, call.keys, C.width, accs[0])
-    store_rows(d_v, b, key_head, start, call.keys, C.value_width, accs[1])
+    if d_k is not None:
+        store_rows(d_k, b, key_head, start, call.keys, C.width, accs[0])
+    if d_v is not None:
+        store_rows(d_v, b, key_head, start, call.keys, C.value_width, accs[1])
 
 
 @triton.jit

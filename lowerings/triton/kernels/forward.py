@@ -110,9 +110,11 @@ def _visit(
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)
             at = Place(b, h, i[:, None], j[None, :])
             keys = load_rows(k, b, key_head, column, call.keys, C.columns, False, C)
-            scores = F.score(
-                tl.dot(queries, keys.T, input_precision=C.precision), at, call, IS_FULL
-            )
+            # The row maxima take the layout of the last load or product before them. That of a
+            # load would send every tile of scores through shared memory.
+            fetched = F.fetch(at, call, IS_FULL)
+            product = tl.dot(queries, keys.T, input_precision=C.precision)
+            scores = F.score(product, fetched, at, call, IS_FULL)
             if not IS_FULL:
                 scores = tl.where(at.j < call.keys, scores, float("-inf"))
             top, total, acc, weights = _absorb(

@@ -38,11 +38,11 @@ def write_weights(
     top = tl.load(row_max + offsets, at.i < call.queries, 0.0)
     total = tl.load(row_sum + offsets, at.i < call.queries, 1.0)
     if tile_kind(call, b, h, row, column, F) == FULL:
-        found = _normalised(F.score(product, at, call, True) * F.gain, top, total, F)
-        found *= F.weight(at, call, True)
+        scores = F.score(product, F.fetch(at, call, True), at, call, True) * F.gain
+        found = _normalised(scores, top, total, F) * F.weight(at, call, True)
     else:
-        found = _normalised(F.score(product, at, call, False), top, total, F)
-        found *= F.weight(at, call, False)
+        scores = F.score(product, F.fetch(at, call, False), at, call, False)
+        found = _normalised(scores, top, total, F) * F.weight(at, call, False)
     tl.store(addresses(weights, b, h, at.i, at.j), found, inside(at, call))
 
 
