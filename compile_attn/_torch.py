@@ -147,6 +147,12 @@ def arguments_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> d
     }
 
 
+def in_schema_order(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """All arguments of a `torch` function that is one ATen operator."""
+    op = getattr(torch.ops.aten, function.__name__).default
+    return list(arguments_of(op, args, kwargs).values())
+
+
 def as_call(op: Operator, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """The inverse of `arguments_of`."""
     by_keyword = {a.name: arguments[a.name] for a in op._schema.arguments if a.kwarg_only}

@@ -11,7 +11,6 @@ from dataclasses import replace
 from compile_attn._ir.expr import Expr, const, positive_factor, substitute, walk
 from compile_attn.patterns.axes import Axes, extent, hint
 from compile_attn.patterns.rules import VIEWS
-from compile_attn.patterns.rules.reductions import CONTRACTIONS
 from compile_attn.patterns.site import Part
 from compile_attn.patterns.sources import Source
 
@@ -59,7 +58,7 @@ def _suits(bias: Source, part: Part) -> bool:
     while origin.name in VIEWS:
         origin = origin.source
     is_by_block = 0 < len(key_axes_of(bias, part)) < len(part.keys)
-    is_product = origin.name in CONTRACTIONS and origin.dtype == part.products[0].dtype
+    is_product = origin.name in ("mm", "bmm") and origin.dtype == part.products[0].dtype
     return is_by_block and is_product and bias.spans is not None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -52,7 +51,7 @@ def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
         tensors.append(_plan(plan, layout, builder, backend, device))
     arguments = Arguments()
     is_final = part.term.result is OUT and softmax.excerpt is None
-    returned = [x.value.dtype for x in site.byproducts if x.kind == "weights"]
+    returned = next((x.value.dtype for x in site.byproducts if x.kind == "weights"), None)
     spec = Spec(
         arguments.number(score),
         arguments.number(weight),
@@ -61,7 +60,7 @@ def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
         heads_last=_wants_heads_last(site.result, layout),
         writes_twice=builder.has_backward and is_final and _leaves_the_graph(result),
         wants_statistics=builder.has_backward or bool(site.byproducts) or not is_final,
-        returned_weights=reduce(torch.promote_types, returned) if returned else None,
+        returned_weights=returned,
     )
     tensors += arguments.tensors
     tensors += [x for x in dict.fromkeys(binder.watched) if x not in arguments.tensors]
@@ -91,6 +90,8 @@ def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[
         and site.values_dtype.itemsize == 2
     ):
         dtype = site.values_dtype
+    if dtype == torch.float16 and not all(_keeps_range(x.gain) for x in part.products if x.gain):
+        dtype = torch.float32
 
     def operand(source: Source, dimensions: list[Axes], gain: Expr | None = None) -> fx.Node:
         x = arrange(builder, builder.tensor(source.value), source, dimensions, expand=True)
@@ -122,6 +123,11 @@ def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[
         k,
         converted(builder, operand(part.values, [*keys, site.features]), site.values_dtype),
     ]
+
+
+def _keeps_range(gain: Expr) -> bool:
+    """Whether a float16 query times `gain` can neither overflow nor lose many bits."""
+    return gain.op == "const" and 2**-6 <= abs(gain.value) <= 1
 
 
 def _one_hot(axes: Axes, keys: Sequence[Axes], builder: Builder, device: torch.device) -> fx.Node:

@@ -98,7 +98,7 @@ class Describer:
         except next to a mask, where rounding and overflow decide what a fully masked row returns.
         """
         if not self.is_scored(value):
-            return x if value.dtype == torch.int32 else narrow(x, value.dtype)
+            return x if value.dtype == torch.int32 and not _may_wrap(x) else narrow(x, value.dtype)
         if value.is_float_cast and value.dtype.itemsize < self.dtype.itemsize:
             return narrow(x, value.dtype)  # It loses more than the rest of the site does.
         if any(op == "softmax" or op.startswith("row_") for op in x.ops):
@@ -240,6 +240,13 @@ def has_rule(value: Value) -> bool:
 
 def sources_in(*formulas: Expr) -> list[Source]:
     return [x.value for x in walk(*formulas) if x.op == "read"]
+
+
+def _may_wrap(x: Expr) -> bool:
+    """In 32 bits. Sums of positions and small numbers do not, and keep their bounds."""
+    integers = [part for part in walk(x) if part.dtype == torch.int64]
+    is_large = any(part.op == "const" and abs(part.value) > 2**26 for part in integers)
+    return is_large or any(part.op in ("mul", "read", "cast") for part in integers)
 
 
 def _cuts(value: Value, at: At) -> float:

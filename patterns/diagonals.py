@@ -88,8 +88,8 @@ def _combined(x: Expr, drifts: list[int]) -> int | None:
             return -a
         case "mul", [a, 0] if x.args[1].op == "const":
             return int(a * x.args[1].value)
-        case "narrow", [a] if x.value == torch.int32:  # No length is so large as to wrap around.
-            return a
+        case "narrow", [a] if x.value == torch.int32 and abs(a) == 1:
+            return a  # No length is so large as to wrap around.
         case "lt" | "le" | "eq", [a, b] if a == b:
             return 0
     return None

@@ -89,13 +89,17 @@ def _statistics(site: Site, part: Part, builder: Builder) -> tuple[fx.Node, fx.N
 
 
 def _byproduct(byproduct: Byproduct, results: Results, builder: Builder) -> fx.Node:
-    target, layout = Source(byproduct.value, byproduct.at), results.layout
+    dimensions = list(results.layout.rows)
     if results.weights is not None and byproduct.kind == "weights":
-        return restore(builder, results.weights, [*layout.rows, layout.j], target)
-    if byproduct.kind == "row_lse":
+        x, dimensions = results.weights, [*dimensions, results.layout.j]
+    elif byproduct.kind == "row_lse":
         log_sum = builder.call(aten.log.default, results.row_sum)
         x = builder.call(aten.add.Tensor, results.row_max, log_sum)
-    else:  # Backward reads these, so the program gets a copy that it may overwrite.
-        x = results.row_max if byproduct.kind == "row_max" else results.row_sum
-        x = builder.call(torch.ops.compile_attn.snapshot.default, x)
-    return restore(builder, x, layout.rows, target)
+    elif byproduct.kind == "row_sum":  # The program took -inf from the -inf of an empty row.
+        is_empty = builder.call(aten.eq.Scalar, results.row_sum, 0)
+        x = builder.call(aten.masked_fill.Scalar, results.row_sum, is_empty, math.nan)
+    else:  # Backward reads it, so the program gets a copy that it may overwrite.
+        x = builder.call(torch.ops.compile_attn.snapshot.default, results.row_max)
+    if not byproduct.value.is_learned:  # The values may still be.
+        x = builder.call(aten.detach.default, x)
+    return restore(builder, x, dimensions, Source(byproduct.value, byproduct.at))

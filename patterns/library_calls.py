@@ -93,7 +93,8 @@ def _is_repeated(value: Value) -> bool:
     return False
 
 
-def _native_attention(*args: Any) -> tuple[Tensor, Tensor | None]:
+def _native_attention(*given: Any, **named: Any) -> tuple[Tensor, Tensor | None]:
+    args = _torch.in_schema_order(_torch.native_attention, given, named)
     query, key, value, _, heads, *projections, mask, need_weights, averages, mask_type = args
     is_on_vendors_kernel = query.is_cuda and mask is None and not need_weights
     if is_on_vendors_kernel or not _torch.is_plain_fake(query):
@@ -102,7 +103,8 @@ def _native_attention(*args: Any) -> tuple[Tensor, Tensor | None]:
     return out, (weights.mean(1) if averages else weights) if need_weights else None
 
 
-def _native_encoder_layer(*args: Any) -> Tensor:
+def _native_encoder_layer(*given: Any, **named: Any) -> Tensor:
+    args = _torch.in_schema_order(_torch.native_encoder_layer, given, named)
     x, width, heads, *projections, uses_gelu, norm_first, eps = args[:10]
     first_norm, second_norm, up, down, (mask, mask_type) = (
         args[n : n + 2] for n in range(10, 20, 2)

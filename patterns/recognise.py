@@ -30,7 +30,7 @@ class Recogniser:
         """None if it is not attention at all. Raises `Refusal` if it is, or looks like it."""
         try:
             reading = _read(candidate)
-            weights = list(find_shared_weights(candidate, reading, self._can_fuse))
+            weights = find_shared_weights(candidate, reading, self._can_fuse)
             return _with_byproducts(reading, weights)
         except Refusal:
             if candidate.has_softmax:

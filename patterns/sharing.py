@@ -19,8 +19,20 @@ _MAX_FOLLOWED = 100
 
 def find_shared_weights(
     candidate: Candidate, reading: Reading, can_fuse: Callable[[Value], bool]
+) -> list[Byproduct]:
+    """Computing them beside the call would be slower, and dropout would draw other numbers.
+
+    The call gives only the first. The program's own views and copies then alias as they did.
+    """
+    used = sorted(_used_outside(candidate, reading, can_fuse), key=lambda x: x.value.number)
+    if used and not candidate.derived_from({used[0].value}).issuperset(x.value for x in used):
+        raise Refusal(Reason.WEIGHTS_USED)
+    return used[:1]
+
+
+def _used_outside(
+    candidate: Candidate, reading: Reading, can_fuse: Callable[[Value], bool]
 ) -> Iterator[Byproduct]:
-    """Computing them beside the call would be slower, and dropout would draw other numbers."""
     site = reading.site
     # No one call has all the weights of such a softmax, so the program goes on computing them.
     is_joined = any(part.term.softmax.excerpt for part in site.parts)

@@ -7,8 +7,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from compile_attn._ir.expr import LOADS, Expr, apply, cast, const, node, walk, where, with_args
-from compile_attn.patterns.axes import Axes
+from compile_attn._ir.expr import (
+    FALSE,
+    TRUE,
+    Expr,
+    apply,
+    cast,
+    const,
+    node,
+    substitute,
+    walk,
+    where,
+    with_args,
+)
+from compile_attn.patterns.axes import Axes, axes_in
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.reductions import Softmax
 
@@ -80,7 +92,7 @@ class WeightsReader:
         while chosen.op == "where" and chosen.args[0] in infinite:
             chosen = chosen.args[2]
         term, *more = self.terms(weights)
-        is_plain = term.is_normalised and term.result is OUT and not term.factor.ops & LOADS
+        is_plain = term.is_normalised and term.result is OUT and _is_finite(term.factor)
         if more or chosen is not weights or not is_plain or term.softmax.excerpt:
             raise Refusal(Reason.UNKNOWN_STEP, "nan_to_num of weights that are no plain softmax")
         return _with_empty_rows_zero(term, where(apply("eq", TOTAL, TOTAL), OUT, 0))
@@ -91,10 +103,12 @@ class WeightsReader:
         term = replace(term, factor=where(dropped, 0, term.factor))
         if "any_key" in term.result.ops:
             raise Refusal(Reason.NOT_A_SOFTMAX, "a second fill after it may erase its NaN")
-        if dropped in _where_minus_infinity(softmax.score):
-            return _with_empty_rows_zero(term, term.result)
+        if axes_in(dropped).isdisjoint(self.keys) and softmax.excerpt is None:  # Whole rows.
+            return replace(term, softmax=replace(softmax, score=where(dropped, 0, softmax.score)))
         if not _may_be_empty(softmax):
             return term
+        if not _may_be_empty(replace(softmax, score=_without_fills(softmax.score, dropped))):
+            return _with_empty_rows_zero(term, term.result)
         keeps_a_key = node("any_key", torch.bool, [~dropped], self.keys)
         kept = where(apply("eq", TOTAL, 0), math.nan, term.result)
         return _with_empty_rows_zero(term, where(keeps_a_key, kept, 0))
@@ -167,11 +181,15 @@ def _scaled(terms: list[Term], factor: Expr) -> list[Term]:
     return [replace(term, factor=cast(term.factor, factor.dtype) * factor) for term in terms]
 
 
-def _where_minus_infinity(score: Expr) -> set[Expr]:
-    """The conditions under which the score's fills apply."""
-    fills = [x.args for x in walk(score) if x.op == "where"]
-    if_true = {condition for condition, chosen, _ in fills if chosen.equals(-math.inf)}
-    return if_true | {~condition for condition, _, other in fills if other.equals(-math.inf)}
+def _without_fills(score: Expr, dropped: Expr) -> Expr:
+    """The score of a pair that is not dropped."""
+    return substitute(score, {dropped: FALSE, ~dropped: TRUE})
+
+
+def _is_finite(factor: Expr) -> bool:
+    floats = [x for x in walk(factor) if x.dtype.is_floating_point]
+    is_bounded = all(x.op in ("const", "where", "mul", "cast") for x in floats)
+    return is_bounded and all(math.isfinite(x.value) for x in floats if x.op == "const")
 
 
 def _may_be_empty(softmax: Softmax) -> bool:

@@ -60,6 +60,9 @@ class Evaluator:
                 return self(x.args[0]).to(x.dtype)
             case "narrow":
                 return self(x.args[0]).to(x.value).to(x.dtype)
+            case "floor_div" | "remainder" if x.args[1].indices:  # Zero, outside its own stretch.
+                dividend, divisor = map(self, x.args)
+                return OPS[x.op].value(dividend, divisor + (divisor == 0))
             case "tile_min" | "tile_max":
                 return _reduce_tiles(self(x.args[0]), largest=x.op == "tile_max")
             case "product" | "d_score" | "d_weight":

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from compile_attn._ir.expr import FALSE, TRUE, Expr, apply, where
+from compile_attn._ir.expr import FALSE, TRUE, Expr, apply
 from compile_attn.patterns.axes import At, index_expr, lies_within, reshape, size_expr
 from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules.pieces import pieced
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.rules.views import (
     RESHAPES,
@@ -34,7 +35,7 @@ def _written_through(describer: Describer, value: Value, at: At) -> Expr:
     edited = describer.element(value["part"], place)
     if is_edited is TRUE:
         return edited
-    return where(is_edited, edited, describer.element(value.source, at))
+    return pieced(is_edited, edited, describer.element(value.source, at))
 
 
 def _place_in(view: Value, at: At) -> tuple[Expr, At]:

@@ -18,6 +18,7 @@ from compile_attn.patterns.axes import (
     size_expr,
 )
 from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules.pieces import pieced
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.rules.views import replaced, shifted
 from compile_attn.patterns.values import Size, Value
@@ -64,7 +65,7 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
                 raise Seam(next(end for end in ends if hint(end) > 0)) from None
             raise
         is_here = index_expr(position) < size_expr(start + piece.shape[dim])
-        found = x if found is None else where(is_here, x, found)
+        found = x if found is None else pieced(is_here, x, found)
     assert found is not None
     return found
 
@@ -95,7 +96,7 @@ def _pad(describer: Describer, value: Value, at: At) -> Expr:
         at = replaced(at, -1 - n, position)
     x = describer.element(value.source, at)
     for is_inside in conditions:
-        x = where(is_inside, x, fill)
+        x = pieced(is_inside, x, fill)
     return x
 
 

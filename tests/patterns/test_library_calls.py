@@ -79,3 +79,15 @@ def test_encoder_layer(options, train):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True, **options)
     observed = check_layer(layer, lambda f, x, pad, future: f(x, future, pad), train)
     assert not any("encoder_layer" in str(x.target) for x in observed.graphs[0].nodes)
+
+
+def test_the_native_call_with_defaults_and_keywords():
+    def program(x, padding, *projections):
+        options = {"mask": padding, "mask_type": 1}
+        return torch._native_multi_head_attention(x, x, x, 16, 2, *projections, **options)
+
+    def inputs(m):
+        projections = (m.randn(*shape, std=0.3) for shape in ((48, 16), (48,), (16, 16), (16,)))
+        return m.randn(2, 12, 16), ~m.keep(2, 12), *projections
+
+    assert check(program, inputs, train=False).sites == 1

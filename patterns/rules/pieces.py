@@ -1,0 +1,34 @@
+"""Tensors that are put together from pieces, by `cat`, `pad` or an edit of a slice."""
+
+from __future__ import annotations
+
+from compile_attn._ir.expr import Expr, substitute, walk, where
+
+_LINEAR = frozenset({"add", "sub", "neg", "where", "cast", "narrow", "detach", "read"})
+
+
+def pieced(is_first: Expr, first: Expr, second: Expr) -> Expr:
+    """Unlike the branches of a `where`, a piece has no value outside its own stretch."""
+    return where(is_first, _confined(first, is_first, second), _confined(second, ~is_first, first))
+
+
+def _confined(piece: Expr, is_here: Expr, neighbour: Expr) -> Expr:
+    """Elsewhere its formula may be infinite, which would turn a gradient of zero into NaN."""
+    shared = set(walk(neighbour))
+    own = [x for x in walk(piece) if x not in shared]
+    is_weights = any(op.startswith("row_") for op in piece.ops)
+    if is_weights or all(map(_has_finite_derivative, own)):
+        return piece
+    inputs = [x for x in walk(piece) if x in shared or x.op in ("product", "read")]
+    return substitute(piece, {x: where(is_here, x, 0) for x in inputs if _has_gradient(x)})
+
+
+def _has_finite_derivative(x: Expr) -> bool:
+    if x.op in ("mul", "div") and x.args[1].op == "const":
+        return True
+    return x.op in _LINEAR or not x.args or not _has_gradient(x)
+
+
+def _has_gradient(x: Expr) -> bool:
+    is_learned = any(part.op == "read" and part.value.learned for part in walk(x))
+    return x.dtype.is_floating_point and ("product" in x.ops or is_learned)
