@@ -18,6 +18,8 @@ from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.values import Value
 
 _library_attention = F.scaled_dot_product_attention
+_IN_BASE_2 = ("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+_LOG2_E = math.log2(math.e)
 _KEY_PADDING = 1  # The `mask_type` of a mask of [batch, keys].
 
 
@@ -64,6 +66,8 @@ def _attention(
         return like
     if attn_mask is None and not all(_is_repeated(value_of(x)) for x in (key, value)):
         return like  # It is on a vendor's kernel, or the trace has seen its parts.
+    is_added = attn_mask is not None and attn_mask.dtype in (torch.float32, torch.bfloat16)
+    may_overflow = is_added and _kernel_of(value_of(like)) in _IN_BASE_2
     query, key, value = (x.to(like.dtype) for x in (query, key, value))
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
@@ -77,9 +81,15 @@ def _attention(
         elif torch.is_autocast_enabled(query.device.type):
             attn_mask = attn_mask.to(like.dtype)
         scores = scores + attn_mask.to(scores.dtype)
+    if may_overflow:  # These kernels work in base 2, where a row of finfo.min has no key.
+        scores = scores * _LOG2_E / _LOG2_E
     out = F.dropout(_torch.safe_softmax(scores), dropout_p).to(like.dtype) @ value
     order = memory_order(like.stride())  # Later views rely on it.
     return out.permute(order).contiguous().permute([order.index(n) for n in range(out.dim())])
+
+
+def _kernel_of(result: Value) -> str:
+    return _kernel_of(result.source) if result.name in VIEWS else result.name
 
 
 def _is_repeated(value: Value) -> bool:

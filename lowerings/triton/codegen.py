@@ -87,8 +87,8 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
         )
 
     bare, gain = spec.masking.bare, 1.0
-    if scale := positive_factor(bare):
-        bare, gain = bare.args[0], scale
+    while scale := positive_factor(bare):
+        bare, gain = bare.args[0], gain * scale
     source = "\n".join([
         _function(
             "fetch(at, call, FULL: tl.constexpr)",

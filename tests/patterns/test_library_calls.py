@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import compile_attn
 from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, check, evaluate, observe
@@ -91,3 +92,22 @@ def test_the_native_call_with_defaults_and_keywords():
         return m.randn(2, 12, 16), ~m.keep(2, 12), *projections
 
     assert check(program, inputs, train=False).sites == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kernel", ["MATH", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_a_row_of_finfo_min_is_what_pytorchs_kernel_makes_of_it(kernel, dtype):
+    if (DEVICE == "cpu" and kernel != "MATH") or ("CUDNN" in kernel and dtype == torch.float32):
+        pytest.skip("PyTorch has no such kernel")
+    m = Maker(DEVICE, dtype)
+    keep = m.keep(2, 1, 64, 64, empty=(3,))
+    tensors = (*m.qkv(64, d=64), torch.where(keep, 0, torch.finfo(dtype).min).to(dtype))
+
+    def program(*tensors):
+        return F.scaled_dot_product_attention(*tensors)
+
+    compile_attn.enable()
+    with sdpa_kernel(getattr(SDPBackend, kernel)), observe() as observed:
+        got, want = torch.compile(program)(*tensors), program(*tensors)
+    torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
+    assert observed.sites == 1
