@@ -6,9 +6,10 @@ Scores that are joined from several products are read one stretch of keys at a t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from compile_attn._ir.expr import Expr, cast
 from compile_attn.patterns.axes import (
@@ -36,6 +37,8 @@ from compile_attn.patterns.weights import Term, WeightsReader, unshifted_term
 
 MAX_STRETCHES = 8
 
+_Found = TypeVar("_Found")
+
 
 class Reading:
     """A candidate as a site, supposing that `scored` derive from its queries and keys."""
@@ -44,12 +47,8 @@ class Reading:
         self._candidate, self._scored = candidate, scored
         result = candidate.path[-1]
         at = tuple(map(Span.over, result.shape))
-        known = None
-        while known != (known := [span.atoms for span in at]):  # Views may have split an axis.
-            self.describers: list[Describer] = []
-            self._follow_path(at)
-            parts = self._by_stretch(self._weighted, 0, candidate.contraction.source.shape[-1])
-            parts += self._rest_of_softmaxes(parts)
+        self.describers: list[Describer] = []
+        parts = _until_settled(at, partial(self._parts, at))
         self.site = Site(
             step=result.step,
             parts=tuple(parts),
@@ -63,6 +62,12 @@ class Reading:
     def terms_of(self, describer: Describer, weights: Expr) -> list[Term]:
         has_backward = describer.has_gradient(self._candidate.contraction)
         return WeightsReader(describer.keys.atoms, has_backward).terms(weights)
+
+    def _parts(self, at: At) -> list[Part]:
+        self.describers.clear()
+        self._follow_path(at)
+        parts = self._by_stretch(self._weighted, 0, self._candidate.contraction.source.shape[-1])
+        return parts + self._rest_of_softmaxes(parts)
 
     def _follow_path(self, at: At) -> None:
         """From the result back to the second product."""
@@ -82,15 +87,17 @@ class Reading:
         self, read: Callable[[Describer, Span], list[Part]], start: Size, length: Size
     ) -> list[Part]:
         contraction, step = self._candidate.contraction, self._candidate.path[-1].step
-        keys, known = Span.over(length), None
+        keys = Span.over(length)
+
+        def attempt() -> tuple[Describer, list[Part]]:
+            device, dtype = contraction.device, contraction.dtype
+            describer = Describer(step, device, dtype, self._outer, keys, self._scored)
+            return describer, read(describer, Span(keys.axes, start))
+
         if len(self.describers) >= MAX_STRETCHES:
             raise Refusal(Reason.NOT_A_PRODUCT, f"more than {MAX_STRETCHES} are joined")
         try:
-            while known != (known := keys.atoms):
-                describer = Describer(
-                    step, contraction.device, contraction.dtype, self._outer, keys, self._scored
-                )
-                parts = read(describer, Span(keys.axes, start))
+            describer, parts = _until_settled([keys], attempt)
         except Seam as seam:
             first = self._by_stretch(read, start, seam.length)
             return first + self._by_stretch(read, start + seam.length, length - seam.length)
@@ -121,6 +128,20 @@ class Reading:
             for start, length in _gaps(terms):
                 found += self._by_stretch(partial(_unweighted, terms[0]), start, length)
         return found
+
+
+def _until_settled(spans: Sequence[Span], attempt: Callable[[], _Found]) -> _Found:
+    """Views split axes on the way, and formulas from before and after that do not match."""
+    while True:
+        known = [span.atoms for span in spans]
+        try:
+            found = attempt()
+        except Refusal:
+            if known == [span.atoms for span in spans]:
+                raise
+            continue
+        if known == [span.atoms for span in spans]:
+            return found
 
 
 def _gaps(terms: list[Term]) -> Iterator[tuple[Size, Size]]:

@@ -45,5 +45,5 @@ def test_neighbouring_draws_are_independent():
 
 def test_weights_that_are_returned_are_the_ones_that_were_used():
     observed, [results] = seeded_runs("dropout_returned_probabilities", "tiled", [1])
-    assert observed.sites == 0
+    assert observed.sites == 1
     torch.testing.assert_close(results["output 0"], results["output 1"] @ results["input 2"])

@@ -198,7 +198,7 @@ class _Printer:
             case "index":
                 return f"at.{x.value}"
             case "size":
-                return f"constant(0, tl.int32) + call.sizes[{x.value}]"
+                return f"constant(0, tl.int32) + call.sizes[0][{x.value}]"
             case "product" | "d_score" | "d_weight":
                 return x.op
             case "read" | "gather" if x in self._fetched:

@@ -71,7 +71,7 @@ class Launcher:
         (_, heads, queries, _), (_, key_heads, keys, _) = q.shape, k.shape
         captured, sizes = tuple(map(strided, call.captured)), tuple(call.sizes)
         self.arguments = CallArguments(
-            heads, heads // key_heads, queries, keys, captured, sizes, call.plan
+            heads, heads // key_heads, queries, keys, captured, (sizes,), call.plan
         )
         tensors = appearance((q, k, v, call.sink, call.plan, *call.captured, *cotangents))
         self._known = launches_for(call.spec, self._device, self._precision, sizes, tensors)

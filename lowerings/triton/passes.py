@@ -30,7 +30,7 @@ def plan(call: PlanCall, plan: Tensor) -> None:
     shape, formulas, sizes = call.shape, plan_formulas(call.spec), tuple(call.sizes)
     captured = tuple(map(strided, call.captured))
     args = (
-        CallArguments(shape.heads, 1, shape.queries, shape.keys, captured, sizes, plan),
+        CallArguments(shape.heads, 1, shape.queries, shape.keys, captured, (sizes,), plan),
         formulas,
     )
     known = launches_for(formulas, call.device, shape, sizes, appearance(call.captured))

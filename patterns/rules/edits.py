@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from compile_attn._ir.expr import FALSE, TRUE, Expr, apply
-from compile_attn.patterns.axes import At, index_expr, lies_within, reshape, size_expr
+from compile_attn.patterns.axes import At, index_expr, lies_within, reshape, same, size_expr
 from compile_attn.patterns.refusal import Reason, Refusal
-from compile_attn.patterns.rules.pieces import pieced
+from compile_attn.patterns.rules.pieces import along_all_keys, pieced
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.rules.views import (
     RESHAPES,
@@ -18,7 +18,7 @@ from compile_attn.patterns.rules.views import (
     shifted,
     start_of,
 )
-from compile_attn.patterns.values import Value
+from compile_attn.patterns.values import Size, Value
 
 if TYPE_CHECKING:
     from compile_attn.patterns.describe import Describer
@@ -35,6 +35,9 @@ def _written_through(describer: Describer, value: Value, at: At) -> Expr:
     edited = describer.element(value["part"], place)
     if is_edited is TRUE:
         return edited
+    if value.view.name in (*SLICES, *SELECTIONS) and same(_length_of(value.view), 1):
+        position = shifted(at[value.view["dim"]], -start_of(value.view))
+        edited = along_all_keys(describer, edited, position)
     return pieced(is_edited, edited, describer.element(value.source, at))
 
 
@@ -56,10 +59,14 @@ def _place_in(view: Value, at: At) -> tuple[Expr, At]:
     raise Refusal(Reason.UNKNOWN_STEP, f"an edit through {view.name}")
 
 
+def _length_of(view: Value) -> Size:
+    return 1 if view.name in SELECTIONS else view.shape[view["dim"]]
+
+
 def _place_in_slice(view: Value, at: At) -> tuple[Expr, At]:
     dim, step = view["dim"] % len(at), view.arguments.get("step", 1)
     position, whole = shifted(at[dim], -start_of(view)), view.source.shape[dim]
-    length = 1 if view.name in SELECTIONS else view.shape[dim]
+    length = _length_of(view)
     own = index_expr(position)
     is_inside = (own >= 0) & (own < size_expr(length * step))
     if step != 1:

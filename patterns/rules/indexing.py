@@ -18,7 +18,7 @@ from compile_attn.patterns.axes import (
     size_expr,
 )
 from compile_attn.patterns.refusal import Reason, Refusal
-from compile_attn.patterns.rules.pieces import pieced
+from compile_attn.patterns.rules.pieces import along_all_keys, pieced
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.rules.views import replaced, shifted
 from compile_attn.patterns.values import Size, Value
@@ -64,6 +64,8 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
                 ends = (start + piece.shape[dim] - position.offset for piece, start in pieces)
                 raise Seam(next(end for end in ends if hint(end) > 0)) from None
             raise
+        if same(piece.shape[dim], 1):
+            x = along_all_keys(describer, x, shifted(position, -start))
         is_here = index_expr(position) < size_expr(start + piece.shape[dim])
         found = x if found is None else pieced(is_here, x, found)
     assert found is not None

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from compile_attn._ir.expr import Expr, substitute, walk, where
+from compile_attn.patterns.axes import Position, Span, lies_within
+from compile_attn.patterns.rules.reductions import CONTRACTIONS
+from compile_attn.patterns.rules.views import replaced, shifted
+
+if TYPE_CHECKING:
+    from compile_attn.patterns.describe import Describer
 
 _LINEAR = frozenset({"add", "sub", "neg", "where", "cast", "narrow", "detach", "read"})
 
@@ -10,6 +18,19 @@ _LINEAR = frozenset({"add", "sub", "neg", "where", "cast", "narrow", "detach", "
 def pieced(is_first: Expr, first: Expr, second: Expr) -> Expr:
     """Unlike the branches of a `where`, a piece has no value outside its own stretch."""
     return where(is_first, _confined(first, is_first, second), _confined(second, ~is_first, first))
+
+
+def along_all_keys(describer: Describer, piece: Expr, position: Position) -> Expr:
+    """A piece of one key, which counts where `position` is zero, over its neighbours' product."""
+    parts, wider = set(walk(piece)), {}
+    for value, at, x in list(describer.described.values()):
+        if value.name in CONTRACTIONS and x in parts and describer.is_along_keys(position):
+            for dim in (-2, -1):
+                if isinstance(own := at[dim], Span) and not own.axes:
+                    place = shifted(position, own.offset)
+                    if lies_within(place, 0, value.shape[dim]):
+                        wider[x] = describer.element(value, replaced(at, dim, place))
+    return substitute(piece, wider)
 
 
 def _confined(piece: Expr, is_here: Expr, neighbour: Expr) -> Expr:

@@ -74,6 +74,6 @@ def _fused(graph, _):
     return graph
 
 
-def training_step(program, inputs):
-    out = torch.compile(program, backend=_fused)(*inputs)
+def training_step(program, inputs, **options):
+    out = torch.compile(program, backend=_fused, **options)(*inputs)
     out.backward(torch.ones_like(out))

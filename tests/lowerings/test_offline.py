@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.lowerings.offline import CARDS, compiling_for, training_step
-from tests.programs.case import Maker, causal, logits
+from tests.programs.case import Maker, causal, grid, logits
 
 KERNELS = {"classify_tiles", "list_runs", "forward", "backward_queries", "backward_keys"}
 
@@ -75,6 +75,17 @@ def test_a_padding_mask_does_not_send_scores_through_shared_memory():
         training_step(padded, (*m.qkv(256, d=64), m.keep(2, 1, 1, 256)))
     without, with_mask = (kernel.shared for kernel in started if kernel.name == "forward")
     assert with_mask - without < 64 * 128
+
+
+def test_a_run_time_size_of_one():
+    def program(q, k, v, table):
+        i, j = grid(s := logits(q, k))
+        return causal(s + table[(i - j).clamp(0, 1)]).softmax(-1) @ v
+
+    m = Maker("cpu", torch.float16)
+    with compiling_for(CARDS["sm_90"]) as started:  # The size is the table's last index.
+        training_step(program, (*m.qkv(40, b=3), m.randn(2, grad=False)), dynamic=True)
+    assert_fits(started, CARDS["sm_90"], KERNELS)
 
 
 def test_twenty_shapes_share_a_few_kernels():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from hypothesis import Phase, assume, given, settings
+from hypothesis import Phase, assume, example, given, settings
 from hypothesis import strategies as st
 
 from tests.harness import KERNEL_DTYPES, check
@@ -127,10 +127,14 @@ class Recipe:
 TABLES = (ORDERS, GROUPINGS, PRODUCTS, BIASES, MASKS, MASKINGS, SOFTMAXES, ENDINGS)
 SIZES = ([2, 1], [2, 1], [1, 3], [140, 1, 5, 256], [270, 2, 33, 128])
 recipes = st.builds(Recipe, *(st.sampled_from(list(choices)) for choices in (*TABLES, *SIZES)))
+SPLITS_AN_AXIS_LATE = Recipe(
+    *("bhld", "repeat", "matmul", "dense", "causal", "fill", "by hand", "matmul"), 2, 2, 3, 5, 33
+)
 runs = st.sampled_from([("tiled", torch.float32), *(("triton", dtype) for dtype in KERNEL_DTYPES)])
 
 
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])
+@example(SPLITS_AN_AXIS_LATE, ("tiled", torch.float32), False, True)
 @given(recipes, runs, st.sampled_from([False, False, False, True]), st.sampled_from([True, False]))
 def test_composed_programs(recipe, run, dynamic, train):
     backend, dtype = run

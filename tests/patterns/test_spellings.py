@@ -57,6 +57,12 @@ def scaled_sink(q, k, v, learned, keep):
     return (torch.cat([s, sink], -1) * 0.3).softmax(-1)[..., :-1] @ v
 
 
+def one_key_edited(q, k, v, learned, keep):
+    s = logits(q, k)
+    s[..., 3] += learned[..., 0]
+    return torch.cat([s[..., :-1], s[..., -1:] * 2], -1).softmax(-1) @ v
+
+
 def scores_cut(q, k, v, learned, keep):
     return logits(q, k)[..., 2:, :-3].softmax(-1) @ v[:, :, 3:]
 
@@ -154,6 +160,7 @@ PROGRAMS = [
     some_weights_dropped,
     several_sinks,
     scaled_sink,
+    one_key_edited,
     scores_cut,
     slices_of_one_product_joined,
     edited_through_slices,

@@ -17,7 +17,7 @@ class CallArguments(NamedTuple):
     queries: Any
     keys: Any
     captured: Any  # A tuple of Strided.
-    sizes: Any
+    sizes: Any  # ((size, ...),). Less deep, Triton 3.6 loses a size that it specialises to 1.
     plan: Any
 
 
