@@ -10,7 +10,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,11 @@ _unbuildable: set[Spec | PlanSpec] = set()
 
 class BuildError(Exception):
     """A lowering had no objection to a call, but its compiler failed."""
+
+
+class Choice(NamedTuple):
+    name: str
+    objection: str | None = None  # Why the device's own kernels do not run the call.
 
 
 class Lowering(Protocol):
@@ -60,17 +65,21 @@ def run(backend: str, call: Call | PlanCall, step: Callable[[Lowering], None]) -
 
 
 def choose(backend: str, call: Call | PlanCall) -> Lowering:
+    name, objection = choice(backend, call)
+    if objection and backend == "triton":
+        _warn_of_fallback(objection)
+    return _load(name)
+
+
+def choice(backend: str, call: Call | PlanCall) -> Choice:
     device = call.device if isinstance(call, PlanCall) else call.q.device
     wants_triton = backend == "triton" or (backend == "auto" and device.type == "cuda")
     if wants_triton and not (_unbuildable and call.spec in _unbuildable):
         objection = _load("triton").objection(call) if has_triton() else "Triton is not installed"
-        if objection is None:
-            return _load("triton")
-        if backend == "triton":
-            _warn_of_fallback(objection)
+        return Choice("tiled", objection) if objection else Choice("triton")
     if backend == "auto" and device.type == "cpu" and _load("cpu_library").objection(call) is None:
-        return _load("cpu_library")
-    return _load("tiled")
+        return Choice("cpu_library")
+    return Choice("tiled")
 
 
 def _warn_of_fallback(cause: str) -> None:
