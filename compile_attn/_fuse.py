@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import logging
 import warnings
+from functools import partial
 
 from torch import fx
 
 import compile_attn._operators  # noqa: F401  (The rewritten graph calls them.)
 from compile_attn import lowerings, patterns
+from compile_attn._exclusion import is_excluded
+from compile_attn.patterns.refusal import Reason
 
 _log = logging.getLogger("compile_attn")
 _warned: set[tuple[type, str]] = set()
 
 
-def fuse_attention(graph: fx.GraphModule, backend: str) -> None:
-    for outcome in patterns.rewrite(
-        graph, backend, lambda device: lowerings.serves(backend, device)
-    ):
-        if outcome.error is not None:
-            _warn_once(outcome.error, outcome.location)
-        elif outcome.refusal is not None:
-            _log.info("left attention unfused at %s: %s", outcome.location, outcome.refusal)
+def fuse_attention(graph: fx.GraphModule, backend: str) -> list[patterns.Outcome]:
+    policy = patterns.Policy(backend, partial(lowerings.serves, backend), is_excluded)
+    outcomes = list(patterns.rewrite(graph, policy))
+    for outcome in outcomes:
+        location, refusal = outcome.location, outcome.refusal
+        if outcome.call is not None:
+            _log.info("fused attention at %s", location)
+        elif refusal is None:
+            _log.info("kept PyTorch's attention kernel at %s", location)
+        elif refusal.reason is Reason.INTERNAL_ERROR:
+            _warn_once(refusal.__cause__, location)
         else:
-            _log.info("fused attention at %s", outcome.location)
+            _log.info("left attention unfused at %s: %s", location, refusal)
+    return outcomes
 
 
-def _warn_once(error: Exception, location: str) -> None:
+def _warn_once(error: BaseException | None, location: str) -> None:
     _log.debug("internal error at %s", location, exc_info=error)
     if (key := (type(error), location)) in _warned:
         return

@@ -8,17 +8,18 @@ from typing import Any
 
 from torch import fx
 
-from compile_attn import _torch, lowerings
+from compile_attn import _strict, _torch, lowerings
 from compile_attn._fuse import fuse_attention
 from compile_attn._stock_patterns import WithoutStockPatterns
 
 _lock = threading.Lock()
 _backend: str | None = None  # None while disabled.
+_is_strict = False
 _is_hooked = False
 _run_inductor = _torch.InductorBackend.__call__
 
 
-def enable(backend: str = "auto") -> None:
+def enable(backend: str = "auto", strict: bool = False) -> None:
     """Fuse attention in everything that `torch.compile` builds with its default back end.
 
     This reaches all threads. Functions that were already compiled are compiled again.
@@ -27,13 +28,16 @@ def enable(backend: str = "auto") -> None:
         backend: What runs a fused site. "auto" picks by the device of the tensors. "triton" is
             our generated kernels, which on a CPU run in Triton's interpreter; it warns when it has
             to fall back. "tiled" is plain PyTorch, in memory that is linear in the length.
+        strict: Raise `UnfusedAttentionError` from a graph with attention that stays unfused.
     """
     if backend not in lowerings.BACKENDS:
         choices = ", ".join(map(repr, lowerings.BACKENDS))
         raise ValueError(f"compile_attn has no backend {backend!r}; the choices are {choices}")
     if backend == "triton" and not lowerings.has_triton():
         raise ImportError("compile_attn's backend 'triton' needs Triton: pip install triton")
-    _switch(backend)
+    if not isinstance(strict, bool):
+        raise TypeError(f"compile_attn's strict must be True or False, not {strict!r}")
+    _switch(backend, strict)
 
 
 def disable() -> None:
@@ -41,17 +45,21 @@ def disable() -> None:
     _switch(None)
 
 
-def _switch(backend: str | None) -> None:
-    global _backend, _is_hooked, _run_inductor
+def current_backend() -> str:
+    return _backend or "auto"
+
+
+def _switch(backend: str | None, strict: bool = False) -> None:
+    global _backend, _is_strict, _is_hooked, _run_inductor
     with _lock:
-        if backend == _backend:
+        if (backend, strict) == (_backend, _is_strict):
             return
         inductor = _torch.InductorBackend
         if not _is_hooked:
             _run_inductor, inductor.__call__, _is_hooked = inductor.__call__, _hook, True
         elif backend is None and inductor.__call__ is _hook:  # Else someone has wrapped it since.
             inductor.__call__, _is_hooked = _run_inductor, False
-        _backend = backend
+        _backend, _is_strict = backend, strict
         _torch.reset_compiled_code()
 
 
@@ -65,7 +73,9 @@ def _compile(
     backend: str, inductor: Any, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
 ) -> Any:
     # Inductor's caches see the rewritten graph, so no setting of ours can find a stale entry.
-    fuse_attention(graph, backend)
+    outcomes = fuse_attention(graph, backend)
+    if _is_strict and (refuse := _strict.objection(outcomes)):
+        return refuse
     inductor = _torch.with_joint_pass(inductor, WithoutStockPatterns)
     run = _run_inductor if _is_hooked else _torch.InductorBackend.__call__
     return run(inductor, graph, inputs, **options)

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import logging
+import os
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from traceback import FrameSummary
+from types import FrameType
 from typing import Any, TypeAlias
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -221,6 +228,16 @@ def calls_in_custom_function(node: fx.Node) -> list[str]:
     return [str(x.target) for x in nodes if x.op.startswith("call_")]
 
 
+def hidden_bodies(node: fx.Node) -> list[fx.GraphModule]:
+    """The graphs that a node such as `cond` runs. Of a custom function, only its forward."""
+    if not isinstance(node.target, HigherOrderOperator) or checkpointed_body(node):
+        return []
+    names = [str(x.target) for x in node.all_input_nodes if x.op == "get_attr"]
+    found = [getattr(node.graph.owning_module, name, None) for name in names]
+    bodies = [x for x in found if isinstance(x, fx.GraphModule)]
+    return bodies[:1] if node.target.__name__ == "autograd_function_apply" else bodies
+
+
 def takes_derivatives(node: fx.Node) -> bool:
     """Whether the graph differentiates itself here. Our operator has no second derivative."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
@@ -235,6 +252,35 @@ def takes_derivatives(node: fx.Node) -> bool:
     }
 
 
+def frames_of(node: fx.Node) -> list[FrameSummary]:
+    """The Python stack that made a node, outermost first."""
+    found = re.findall(r'File "(.*?)", line (\d+), in (\S+)', node.meta.get("stack_trace") or "")
+    return [FrameSummary(file, int(line), name, lookup_line=False) for file, line, name in found]
+
+
+def users_frame(frames: Iterable[FrameSummary]) -> FrameSummary | None:
+    """The innermost that is not PyTorch's or ours, if there is such a one."""
+    pytorch, ours = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    frames = [x for x in frames if not x.filename.startswith(ours)]
+    outside = [x for x in frames if not x.filename.startswith(pytorch)]
+    return next(reversed(outside or frames), None)
+
+
+def location_in(frames: Iterable[FrameSummary]) -> str:
+    frame = users_frame(frames)
+    return f"{frame.filename}:{frame.lineno}" if frame else "<unknown>:0"
+
+
+def location_of(node: fx.Node) -> str:
+    return location_in(frames_of(node))
+
+
+def break_after(module: fx.GraphModule) -> str | None:
+    """The location of the graph break that ends a graph."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return location_in(reason.user_stack) if reason and reason.graph_break else None
+
+
 # What nn.MultiheadAttention and nn.TransformerEncoderLayer call for inference.
 native_attention = torch._native_multi_head_attention
 native_encoder_layer = torch._transformer_encoder_layer_fwd
@@ -243,3 +289,131 @@ native_encoder_layer = torch._transformer_encoder_layer_fwd
 def safe_softmax(x: Tensor) -> Tensor:
     """A softmax over the last axis that gives zeros for a row of -inf."""
     return torch.ops.aten._safe_softmax(x, -1)
+
+
+# Watching Dynamo
+
+CompiledModule = torch._dynamo.OptimizedModule
+
+
+def is_compiled(function: Any) -> bool:
+    is_wrapped = isinstance(function, CompiledModule) or "_torchdynamo_orig_callable" in getattr(
+        function, "__dict__", ()
+    )
+    return is_wrapped or getattr(function, "_compiled_call_impl", None) is not None
+
+
+def original_of(module: Any) -> Any:
+    return module._orig_mod if isinstance(module, CompiledModule) else module
+
+
+def is_entry_to_compiled_code(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+def module_called_in(frame: FrameType) -> torch.nn.Module | None:
+    is_call = frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl")
+    called = original_of(frame.f_locals.get("self")) if is_call else None
+    return called if isinstance(called, torch.nn.Module) else None
+
+
+def module_being_traced() -> torch.nn.Module | None:
+    """Whose method Dynamo is compiling."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    owner = InstructionTranslator.current_tx().f_locals.get("self")
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def modules_of(node: fx.Node) -> list[tuple[str, str]]:
+    """The id, as text, and the source expression of each module that was called to make a node."""
+    stack = node.meta.get("nn_module_stack") or {}
+    return [(key.partition("@")[0], source) for key, (source, _) in stack.items()]
+
+
+@contextmanager
+def listening_for_breaks(listen: Callable[[str, list[FrameSummary]], None]) -> Iterator[None]:
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+
+    log = Translator.log_graph_break
+
+    def log_and_tell(self: Any, code_options: Any, reason: str, exc: Any) -> None:
+        if not exc.logged:
+            listen(str(getattr(exc, "msg", exc)), list(getattr(exc, "real_stack", None) or []))
+        log(self, code_options, reason, exc)
+
+    logger = logging.getLogger("torch._dynamo")  # It would warn of some breaks at length.
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Translator, "log_graph_break", log_and_tell))
+        if logger.getEffectiveLevel() == logging.WARNING:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+@contextmanager
+def leaving_no_compiled_code() -> Iterator[None]:
+    """What Dynamo compiles and learns here is forgotten, and what it had before stays."""
+    from torch._dynamo import config, convert_frame, pgo, utils
+    from torch._dynamo.guards import DeletedGuardManagerWrapper
+
+    frames = torch._C._dynamo.eval_frame
+
+    def entries() -> list[tuple[Any, list[Any]]]:
+        codes = filter(None, (reference() for reference in convert_frame.input_codes.seen))
+        return [(code, frames._debug_get_cache_entry_list(code)) for code in codes]
+
+    before = entries()
+    kept = {id(x.code): x.code for _, listed in before for x in listed}
+    room = config.recompile_limit + max((len(listed) for _, listed in before), default=0)
+    for code in (code for code, listed in before if not listed):
+        frames.reset_code(code)  # A frame that was skipped must tell us why again.
+    counters = copy.deepcopy(utils.counters)
+    try:
+        with mock.patch.object(pgo, "_CODE_STATE", None), config.patch(recompile_limit=room):
+            yield
+    finally:
+        utils.counters.clear()
+        utils.counters.update(counters)
+        for code, listed in entries():
+            added = [x for x in listed if id(x.code) not in kept]
+            if len(added) == len(listed):
+                frames.reset_code(code)
+                continue
+            for entry in added:  # It cannot be removed, but it need not count as a recompilation.
+                retired = DeletedGuardManagerWrapper("compile_attn.explain has ended")
+                retired.id_matched_objs = {"": weakref.ref(torch)}
+                if (state := entry.guard_manager.extra_state) is not None:
+                    state.invalidate(entry, retired)
+
+
+class Bystander(TorchDispatchMode):
+    """A dispatch mode that sees compiled code run, and does not stop Dynamo from compiling it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, Operator) or op.namespace == "prim":
+            return op(*args, **kwargs)
+        if is_composite(op):  # As under inference_mode.
+            with self:
+                return op.decompose(*args, **kwargs)
+        return self.run(op, args, kwargs)
+
+    def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def version_of(x: Tensor) -> int | None:
+    return None if x.is_inference() else int(x._version)
+
+
+def set_version(x: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((x,), (version,))

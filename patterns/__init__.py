@@ -7,6 +7,8 @@ reading     puts the parts of a site together
 recognise   checks that fusing it is safe, and what else the call must return
 layout      sorts the axes into batch, head, query and key
 emit        writes the operator call into the Dynamo graph, through a `builder`
+
+What is not fused gets a `refusal`, which `near_misses` makes specific.
 """
 
 from __future__ import annotations
@@ -17,54 +19,98 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from compile_attn import _torch
 from compile_attn.patterns.builder import Builder
-from compile_attn.patterns.candidates import find_candidates, find_loose_ends
+from compile_attn.patterns.candidates import Candidate, find_candidates
 from compile_attn.patterns.emit import emit
+from compile_attn.patterns.library_calls import is_library_kernel
+from compile_attn.patterns.near_misses import loose_ends
 from compile_attn.patterns.recognise import Recogniser
 from compile_attn.patterns.refusal import Reason, Refusal
-from compile_attn.patterns.trace import may_hold_attention, trace
+from compile_attn.patterns.trace import calls_named, may_hold_attention, trace
+from compile_attn.patterns.values import Trace, Value
+
+_SOFTMAX_NAMES, _PRODUCT_NAMES = "softmax|attention", "matmul|mm$|einsum|attention"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one site. It was fused unless there is a refusal or an error."""
+    """What became of one site. With no call and no refusal, it keeps PyTorch's own kernel."""
 
-    location: str
+    node: fx.Node
+    value: Value | None = None  # The softmax of a refusal, or the result of PyTorch's kernel.
+    call: fx.Node | None = None
     refusal: Refusal | None = None
-    error: Exception | None = None
+
+    @property
+    def location(self) -> str:
+        return _torch.location_of(self.node)
 
 
-def rewrite(
-    module: fx.GraphModule, backend: str, serves: Callable[[torch.device], bool]
-) -> Iterator[Outcome]:
-    """Replace each attention site, all or nothing. `backend` is passed on to the operators."""
+@dataclass(frozen=True)
+class Policy:
+    backend: str  # It is passed on to the operators.
+    serves: Callable[[torch.device], bool]
+    excludes: Callable[[fx.Node], bool]
+
+
+def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
+    """Replace each attention site, all or nothing."""
     try:
         traces = trace(module) if may_hold_attention(module) else []
         work = [(each, Builder(each), find_candidates(each)) for each in traces]
-    except Refusal as refusal:
-        yield Outcome("the graph", refusal)
-        return
+        unrecognised = [x for each, _, found in work for x in _unrecognised(each, found, policy)]
     except Exception as error:
-        yield Outcome("the graph", error=error)
+        nodes = calls_named(module, _SOFTMAX_NAMES)
+        if not nodes and not isinstance(error, Refusal):
+            nodes = calls_named(module, "")[:1]
+        yield from (_refused(node, None, error, policy) for node in nodes)
         return
-    for each, builder, found in work:
-        outcomes, recogniser = [], Recogniser(found)
-        for candidate in found:
-            location = candidate.contraction.step.location
-            try:
-                if (site := recogniser.recognise(candidate)) is None:
-                    continue
-                if not serves(device := candidate.contraction.device):
-                    raise Refusal(Reason.DEVICE, str(device))
-                with builder.transaction():
-                    emit(site, builder, backend)
-                outcomes.append(Outcome(location))
-            except Refusal as refusal:
-                outcomes.append(Outcome(location, refusal))
-            except Exception as error:
-                outcomes.append(Outcome(location, error=error))
+    for _, builder, found in work:
+        recogniser = Recogniser(found)
+        outcomes = [x for each in found for x in _fuse(each, recogniser, builder, policy)]
         builder.finish()
-        outcomes += [
-            Outcome(x.step.location, Refusal(Reason.CUT)) for x in find_loose_ends(each, found)
-        ]
         yield from outcomes
+    yield from unrecognised
+
+
+def _fuse(
+    candidate: Candidate, recogniser: Recogniser, builder: Builder, policy: Policy
+) -> list[Outcome]:
+    node = candidate.contraction.step.node
+    try:
+        if (site := recogniser.recognise(candidate)) is None:
+            return []
+        if policy.excludes(node):
+            raise Refusal(Reason.EXCLUDED)
+        if not policy.serves(device := candidate.contraction.device):
+            raise Refusal(Reason.DEVICE, str(device))
+        with builder.transaction():
+            return [Outcome(node, call=call) for call in emit(site, builder, policy.backend)]
+    except Exception as error:
+        return [_refused(node, next(reversed(candidate.softmaxes), None), error, policy)]
+
+
+def _unrecognised(trace: Trace, candidates: list[Candidate], policy: Policy) -> Iterator[Outcome]:
+    yield from (Outcome(x.step.node, x) for x in trace.values if is_library_kernel(x))
+    for softmax, refusal in loose_ends(trace, candidates):
+        yield _refused(softmax.step.node, softmax, refusal, policy)
+    for step in trace.steps:
+        for body in _torch.hidden_bodies(step.node):
+            if calls_named(body, _PRODUCT_NAMES):
+                refusal = Refusal(Reason.OPAQUE_CODE, location=step.location)
+                nodes = calls_named(body, _SOFTMAX_NAMES)
+                yield from (_refused(node, None, refusal, policy) for node in nodes)
+
+
+def _refused(node: fx.Node, softmax: Value | None, error: Exception, policy: Policy) -> Outcome:
+    if not isinstance(error, Refusal):
+        refusal = Refusal(Reason.INTERNAL_ERROR, repr(error))
+        refusal.__cause__ = error
+    elif error.reason.is_miss and policy.excludes(node):
+        refusal = Refusal(Reason.EXCLUDED)
+    else:
+        refusal = error
+    if softmax is not None and refusal.reason is Reason.NOT_ATTENTION:  # The product is far off.
+        node = softmax.step.node
+    return Outcome(node, softmax, refusal=refusal)

@@ -31,6 +31,7 @@ _IDLE_WIDTH = 8  # Of the values that stand in where only the row statistics are
 
 
 class Results(NamedTuple):
+    call: fx.Node
     layout: Layout
     out: fx.Node
     row_max: fx.Node
@@ -74,7 +75,7 @@ def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
     places = range(len(builder.example(listed)))
     nodes = [builder.call_anew(operator.getitem, listed, n) for n in places]
     weights = nodes.pop(0) if returned else None
-    return Results(layout, nodes[0], nodes[-2], nodes[-1], weights)
+    return Results(listed, layout, nodes[0], nodes[-2], nodes[-1], weights)
 
 
 def _operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[fx.Node]:

@@ -28,8 +28,10 @@ class Candidate:
     upstream: tuple[Value, ...]  # What the rules can see behind the weights, in the order it ran.
 
     @property
-    def has_softmax(self) -> bool:
-        return any(map(_is_softmax, self.upstream))
+    def softmaxes(self) -> list[Value]:
+        """Of one that is written by hand, the exponential."""
+        by_hand = any(x.name in ("sum", "logsumexp") for x in self.upstream)
+        return [x for x in self.upstream if is_softmax(x) or (by_hand and x.name == "exp")]
 
     def product_choices(self) -> list[set[Value]]:
         """Which earlier products might be those of queries and keys, the likeliest first."""
@@ -63,14 +65,7 @@ def find_candidates(trace: Trace) -> list[Candidate]:
     return found
 
 
-def find_loose_ends(trace: Trace, candidates: list[Candidate]) -> list[Value]:
-    """Softmaxes of a batched product, whose weights reach no second product that we can see."""
-    claimed = {value for candidate in candidates for value in candidate.upstream}
-    loose = (x for x in trace.values if x.name in SOFTMAXES and x.is_live and x not in claimed)
-    return [x for x in loose if any("bmm" in source.name for source in _upstream(x))]
-
-
-def _is_softmax(value: Value) -> bool:
+def is_softmax(value: Value) -> bool:
     """Or the result of a custom autograd function that has one."""
     if value.op is None:
         return any("softmax" in name for name in _torch.calls_in_custom_function(value.step.node))
@@ -81,7 +76,7 @@ def _weighed(trace: Trace) -> set[Value]:
     """The values that come shortly after a softmax, or after a part of one."""
     distances: dict[Value, int] = {}
     for value in trace.values:
-        if value.name in _PARTS_OF_WEIGHING or _is_softmax(value):
+        if value.name in _PARTS_OF_WEIGHING or is_softmax(value):
             distances[value] = 0
         elif is_passable(value):
             steps = [distances[x] + 1 for x in value.inputs if x in distances]

@@ -72,6 +72,7 @@ class Describer:
             try:
                 self.described[key] = (value, at, self._describe(value, at))
             except Refusal as refusal:
+                refusal.location = refusal.location or (value.step.location if value.op else None)
                 self._failed[key] = refusal
                 raise
             finally:

@@ -21,7 +21,8 @@ from compile_attn.patterns.weights import OUT, TOP, TOTAL
 aten = torch.ops.aten
 
 
-def emit(site: Site, builder: Builder, backend: str) -> None:
+def emit(site: Site, builder: Builder, backend: str) -> list[fx.Node]:
+    """Returns the calls of the operator."""
     builder.step = site.step
     builder.has_backward = site.step.modes.grad and site.result.value.is_learned
     results = {part: call(site, part, builder, backend) for part in site.parts if part.products}
@@ -35,6 +36,7 @@ def emit(site: Site, builder: Builder, backend: str) -> None:
     replacements.append((site.result.value, restore(builder, out, dimensions, site.result)))
     for value, replacement in replacements:
         builder.replace(value, replacement)
+    return [x.call for x in results.values()]
 
 
 def _combined(

@@ -39,6 +39,13 @@ def spelled_out(
     return _fill_diagonal if function is Tensor.fill_diagonal_ else function
 
 
+def is_library_kernel(value: Value) -> bool:
+    """A call that we left to PyTorch, whose own kernel fuses it."""
+    native = (_torch.native_attention.__name__, _torch.native_encoder_layer.__name__)
+    is_kernel = value.name.startswith("_scaled_dot_product") or value.name in native
+    return is_kernel and value.is_live and not value.output
+
+
 def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
     """PyTorch computes strides for it, which no rule follows."""
     if wrap or x.dim() != 2:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.candidates import Candidate
+from compile_attn.patterns.near_misses import cause_of
 from compile_attn.patterns.reading import Reading
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.sharing import find_shared_weights
@@ -32,9 +33,9 @@ class Recogniser:
             reading = _read(candidate)
             weights = find_shared_weights(candidate, reading, self._can_fuse)
             return _with_byproducts(reading, weights)
-        except Refusal:
-            if candidate.has_softmax:
-                raise
+        except Refusal as refusal:
+            if candidate.softmaxes:
+                raise cause_of(candidate, refusal) from None
             return None
 
     def _can_fuse(self, contraction: Value) -> bool:
@@ -60,7 +61,7 @@ def _read(candidate: Candidate) -> Reading:
             return reading
         except Refusal as refusal:
             refusals.append(refusal)
-    raise refusals[0] if refusals else Refusal(Reason.CUT)
+    raise refusals[0] if refusals else Refusal(Reason.NOT_A_PRODUCT)
 
 
 def _check_tensors(contraction: Value) -> None:
@@ -87,7 +88,7 @@ def _check_part(site: Site, part: Part) -> None:
         raise Refusal(Reason.NOT_A_SOFTMAX, "its shift varies with the key")
     key_axes = set().union(*(product.key.axes for product in part.products))
     if not site.rows and not part.keyed_axes.intersection(site.outer) <= key_axes:
-        raise Refusal(Reason.NOT_A_PRODUCT, "each row mixes values of its own, as a router does")
+        raise Refusal(Reason.NOT_ATTENTION, "each row mixes values of its own")
     if not term.is_normalised and key_axes.isdisjoint(site.outer):
         raise Refusal(Reason.NOT_A_SOFTMAX, "it is two linear layers")
 

@@ -1,4 +1,4 @@
-"""Why a site was left as it was."""
+"""Why a site was left as it was, and what its author can do about it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,68 @@ from enum import Enum
 
 
 class Reason(Enum):
+    """Reports hold the names, as codes, so those never change. docs/reasons.md lists them."""
+
+    GRAPH_BREAK = "a graph break stands between the two matrix products"
+    NOT_COMPILED = "it runs outside all graphs that torch.compile captured"
+    OPAQUE_CODE = "it is inside, or passes through, code that we cannot see into"
     UNKNOWN_STEP = "a step between the two matrix products cannot be computed for each pair alone"
     NOT_A_SOFTMAX = "the weights are not a softmax over the keys that the second product sums"
     NOT_A_PRODUCT = "the scores do not come from one product of queries and keys"
-    CUT = "a graph break, or code that we cannot see into, stands between the two matrix products"
     WEIGHTS_USED = "the weights are used elsewhere, in a form that the fused call does not give"
     OVERWRITTEN = "an input is overwritten, or out of reach, where the fused call would stand"
     DERIVATIVE = "the graph takes derivatives itself, and the fused call has no second derivative"
     TRANSFORMED = "it runs under vmap, or on a tensor subclass"
     SIZE = "a size is zero, depends on data, or is past our limits"
-    DTYPE = "the tensors are not float16, bfloat16, float32 or float64"
+    DTYPE = "the tensors are not all float16, bfloat16, float32 or float64"
     DEVICE = "we have no kernel for the device"
+    INTERNAL_ERROR = "compile_attn hit an error of its own"
+    EXCLUDED = "compile_attn.exclude() covers it"
+    NOT_ATTENTION = "this softmax is no attention, but a router, a gate or a pooling"
+
+    @property
+    def code(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+    @property
+    def remedy(self) -> str:
+        return _REMEDIES[self]
+
+    @property
+    def is_miss(self) -> bool:
+        """Whether attention that should have been fused was not."""
+        return self not in (Reason.EXCLUDED, Reason.NOT_ATTENTION)
+
+
+_REMEDIES = {
+    Reason.GRAPH_BREAK: "Remove the break, or move it before the first product or after the second."
+    " torch.where can stand in for a branch on a tensor.",
+    Reason.NOT_COMPILED: "Remove torch.compiler.disable, or whatever makes Dynamo skip this"
+    " function, such as too many recompilations.",
+    Reason.OPAQUE_CODE: "Write it with plain operators, outside custom autograd functions,"
+    " torch.cond and tensor hooks.",
+    Reason.UNKNOWN_STEP: "Between the products, use only the softmax and steps that treat each"
+    " pair alone. Compute anything else from the queries and keys beforehand.",
+    Reason.NOT_A_SOFTMAX: "Normalise over the keys, and after that only scale, drop or zero the"
+    " weights.",
+    Reason.NOT_A_PRODUCT: "Compute the scores with one matmul or einsum of queries and keys, or a"
+    " sum of such.",
+    Reason.WEIGHTS_USED: "Use or return the weights just as they meet the values, or not at all.",
+    Reason.OVERWRITTEN: "Edit a copy, or edit after the second product.",
+    Reason.DERIVATIVE: "Take the gradient outside the compiled function.",
+    Reason.TRANSFORMED: "Pass plain tensors, with a batch dimension in place of vmap.",
+    Reason.SIZE: "Use at least two keys, head sizes up to 1,024, and a mask in place of a"
+    " selection whose length depends on data.",
+    Reason.DTYPE: "Keep the scores, the weights and the values in floating point.",
+    Reason.DEVICE: 'Move the model to a CPU or a GPU, or call enable(backend="tiled").',
+    Reason.INTERNAL_ERROR: "Please report it, with the output under COMPILE_ATTN_LOG=debug.",
+    Reason.EXCLUDED: "Take it out of the exclusion.",
+    Reason.NOT_ATTENTION: "Nothing needs to change.",
+}
 
 
 class Refusal(Exception):
-    def __init__(self, reason: Reason, detail: str = "") -> None:
+    def __init__(self, reason: Reason, detail: str = "", location: str | None = None) -> None:
         super().__init__(f"{reason.value} ({detail})" if detail else reason.value)
         self.reason = reason
+        self.location = location  # Of the step that is in the way, if one is.

@@ -14,19 +14,24 @@ from compile_attn.patterns.recorder import Recorder
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Trace
 
-_TELLING_NAMES = re.compile(r"softmax|sigmoid|attention|encoder_layer|\bexp2?_?\b", re.IGNORECASE)
+_TELLING_NAMES = r"(?i)softmax|sigmoid|attention|encoder_layer|\bexp2?_?\b"
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def may_hold_attention(module: fx.GraphModule) -> bool:
+    return bool(calls_named(module, _TELLING_NAMES))
+
+
+def calls_named(module: fx.GraphModule, name: str) -> list[fx.Node]:
+    """In the graph and those within it. `name` is a regular expression."""
     calls = (node for node in _all_nodes(module) if node.op.startswith("call_"))
-    return any(_TELLING_NAMES.search(getattr(x.target, "__name__", str(x.target))) for x in calls)
+    return [x for x in calls if re.search(name, getattr(x.target, "__name__", str(x.target)))]
 
 
 def trace(module: fx.GraphModule) -> list[Trace]:
     """The records of the graph and of the activation checkpoints within it."""
-    if any(map(_torch.takes_derivatives, _all_nodes(module))):
-        raise Refusal(Reason.DERIVATIVE)
+    if found := next(filter(_torch.takes_derivatives, _all_nodes(module)), None):
+        raise Refusal(Reason.DERIVATIVE, location=_torch.location_of(found))
     mode = _torch.fake_mode_of([_torch.example_of(node) for node in module.graph.nodes])
     if mode is None:
         return []
@@ -94,6 +99,7 @@ class _Interpreter:
                 _tensors(_torch.example_of(source)), _tensors(self._results[source]), strict=False
             )
             for example, tensor in pairs:
+                self._recorder.steps[-1].reads.append(self._recorder.value_of(tensor))
                 memory = self._recorder.expose(tensor)
                 if may_write:
                     self._recorder.forget(tensor, example.requires_grad)

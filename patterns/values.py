@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -39,11 +38,11 @@ class Step:
     node: fx.Node
     time: int  # All that the step records is later than this, and earlier than the next step.
     modes: Modes
+    reads: list[Value] = field(default_factory=list)  # Only of a node that we cannot see into.
 
     @property
     def location(self) -> str:
-        frames = re.findall(r'File "(.*?)", line (\d+)', self.node.meta.get("stack_trace") or "")
-        return ":".join(frames[-1]) if frames else self.node.name
+        return _torch.location_of(self.node)
 
 
 @dataclass(eq=False)

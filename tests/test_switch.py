@@ -144,9 +144,9 @@ def test_an_error_at_one_site_does_not_stop_the_next_even_when_warnings_are_erro
     attempts = []
 
     def fails_once(*args):
-        emit(*args)
-        attempts.append(1)
+        attempts.append(emit(*args))
         assert len(attempts) > 1
+        return attempts[-1]
 
     monkeypatch.setattr(compile_attn.patterns, "emit", fails_once)
     compile_attn.enable()

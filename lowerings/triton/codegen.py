@@ -25,7 +25,7 @@ from compile_attn.lowerings.triton.kernels import functions
 
 MAX_SIZE = 2**26  # Of a length or a run-time integer. Sums of a few then fit in 32 bits.
 
-_log = logging.getLogger("compile_attn")
+_log = logging.getLogger("compile_attn.kernels")
 _INT32_MAX = 2**31 - 1
 _GENERATED = ("classify", "fetch", "score", "weight", "gradients", "d_returned", "table_indices")
 

@@ -122,9 +122,9 @@ def broken_after_the_softmax(q, k, v):
 @pytest.mark.parametrize(
     ("program", "reason"),
     [
-        (in_a_custom_function, Reason.CUT),
-        (broken_before_the_softmax, Reason.CUT),
-        (broken_after_the_softmax, Reason.CUT),
+        (in_a_custom_function, Reason.OPAQUE_CODE),
+        (broken_before_the_softmax, Reason.GRAPH_BREAK),
+        (broken_after_the_softmax, Reason.GRAPH_BREAK),
         (clamped_under_no_grad, Reason.UNKNOWN_STEP),
         (under_vmap, Reason.TRANSFORMED),
         (BY_NAME["softmax_over_queries"].fn, Reason.NOT_A_SOFTMAX),

@@ -1,0 +1,155 @@
+"""Loads a HuggingFace model, and makes up inputs for it."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compile_attn._cli.output import CommandError, first_line
+
+_DEFAULT_LENGTH = 512
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise CommandError(
+            "a model needs transformers, which `pip install 'transformers>=5'` installs, as does"
+            " the extra compile-attn[hf]"
+        ) from error
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def device_of(args: argparse.Namespace) -> torch.device:
+    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise CommandError(f"cannot use the device {name!r}: {first_line(error)}") from error
+
+
+def read_config(args: argparse.Namespace) -> Any:
+    path, transformers = Path(args.model), import_transformers()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise CommandError(f"the folder {path} has no config.json")
+    if not path.exists() and args.model.startswith((".", "~", os.sep)):
+        raise CommandError(f"there is no folder {args.model}")
+    try:
+        config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
+    except Exception as error:
+        raise CommandError(
+            f"cannot read the config of {args.model}: {first_line(error)}"
+        ) from error
+    for part in _parts_of(config) if args.layers else ():
+        _keep_layers(part, args.layers)
+    return config
+
+
+def from_config(config: Any, args: argparse.Namespace, dtype: torch.dtype) -> nn.Module:
+    torch.manual_seed(0)
+    options = {"dtype": dtype, "attn_implementation": args.attn, "trust_remote_code": False}
+    try:
+        with device_of(args):
+            return import_transformers().AutoModel.from_config(config, **options).eval()
+    except Exception as error:
+        raise CommandError(f"cannot build {args.model}: {first_line(error)}") from error
+
+
+def with_weights(
+    config: Any, args: argparse.Namespace, dtype: torch.dtype
+) -> tuple[nn.Module, bool]:
+    """The model, and whether it is pretrained. A config that stands alone gets random weights."""
+    path = Path(args.model)
+    suffixes = {x.suffix for x in path.iterdir()} if path.is_dir() else set()
+    if path.exists() and suffixes.isdisjoint({".safetensors", ".bin"}):
+        return from_config(config, args, dtype), False
+    options = {"dtype": dtype, "attn_implementation": args.attn, "trust_remote_code": False}
+    try:
+        model = import_transformers().AutoModel.from_pretrained(
+            args.model, config=config, **options
+        )
+    except Exception as error:
+        raise CommandError(f"cannot load {args.model}: {first_line(error)}") from error
+    return model.to(device_of(args)).eval(), True
+
+
+def inputs_for(model: Any, args: argparse.Namespace) -> dict[str, Any]:
+    """The fewest kinds of input that the model runs on."""
+    errors = []
+    for inputs in _attempts(model, args):
+        try:
+            with torch.no_grad():
+                model(**inputs)
+            return inputs
+        except Exception as error:
+            errors.append(first_line(error))
+    cause = errors[0] if errors else "it takes no tokens, images or audio"
+    raise CommandError(
+        f"{args.model} does not run on made-up inputs ({cause}); call it from a script instead"
+    )
+
+
+def _parts_of(config: Any) -> list[Any]:
+    inner = (getattr(config, name, None) for name in config.sub_configs)
+    return [config, *(part for x in inner if x is not None for part in _parts_of(x))]
+
+
+def _keep_layers(config: Any, count: int) -> None:
+    before = getattr(config, "num_hidden_layers", None)
+    for name in ("num_hidden_layers", "decoder_layers", "num_decoder_layers"):
+        if isinstance(layers := getattr(config, name, None), int):
+            setattr(config, name, min(layers, count))
+    for name, setting in list(vars(config).items()):
+        if name.endswith("layer_types") and isinstance(setting, list) and len(setting) == before:
+            setattr(config, name, setting[:count])
+
+
+def _attempts(model: Any, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    accepted = inspect.signature(model.forward).parameters
+    config, batch, device = model.config, args.batch, device_of(args)
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(batch, *shape, generator=generator).to(device, model.dtype)
+
+    def tokens(prefix: str = "") -> dict[str, Tensor]:
+        text = config.get_text_config()
+        limit = getattr(text, "max_target_positions", None) if prefix else None
+        limit = limit or getattr(text, "max_position_embeddings", None) or -1
+        # Some models count positions from two.
+        length = args.length or (_DEFAULT_LENGTH if limit < 8 else min(_DEFAULT_LENGTH, limit - 2))
+        ids = torch.randint(3, min(text.vocab_size, 1000), (batch, length), generator=generator)
+        mask = torch.ones_like(ids)
+        mask[1:][-1:, (3 * length + 3) // 4 :] = 0
+        return {f"{prefix}input_ids": ids.to(device), f"{prefix}attention_mask": mask.to(device)}
+
+    kinds: list[dict[str, Any]] = []
+    if "input_ids" in accepted:
+        kinds.append(tokens())
+    vision = getattr(config, "vision_config", None) or config
+    if "pixel_values" in accepted:
+        size = getattr(vision, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else size
+        kinds.append({"pixel_values": noise(getattr(vision, "num_channels", 3), *sides)})
+    if "input_values" in accepted:
+        kinds.append({"input_values": noise(32000)})
+    if "input_features" in accepted and hasattr(config, "max_source_positions"):
+        kinds.append(
+            {"input_features": noise(config.num_mel_bins, 2 * config.max_source_positions)}
+        )
+    inputs: dict[str, Any] = {"use_cache": False} if "use_cache" in accepted else {}
+    if "decoder_input_ids" in accepted:
+        inputs |= tokens("decoder_")
+    for kind in kinds:
+        inputs = inputs | kind
+        yield inputs

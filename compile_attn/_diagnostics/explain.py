@@ -1,0 +1,51 @@
+"""`compile_attn.explain`"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_attn import _torch
+from compile_attn._diagnostics.observer import GENERATE_WARNING, Observer
+from compile_attn._diagnostics.report import Report
+from compile_attn._diagnostics.untouched import stand_ins, untouched
+
+
+def explain(model: Callable[..., Any]) -> Callable[..., Report]:
+    """Find out which attention `torch.compile(model)` fuses, which not, and why.
+
+        print(compile_attn.explain(model)(*args, **kwargs))
+
+    It needs no `enable()`. The model runs once, with eager's time and memory, and no kernel is
+    built. Settings, caches, random state, buffers and inputs are then as they were.
+    """
+    if not callable(model):
+        raise TypeError(f"compile_attn.explain takes a module or a function, not {type(model)}")
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        observer = Observer()
+        owner = _torch.original_of(getattr(model, "__self__", model))
+        if isinstance(owner, nn.Module):
+            observer.places.learn(owner)
+        with untouched(model, args, kwargs), observer.watching():
+            given, named = stand_ins(args, kwargs)
+            _as_compiled(model, owner, observer)(*given, **named)
+        return observer.report()
+
+    return run
+
+
+def _as_compiled(model: Callable[..., Any], owner: Any, observer: Observer) -> Callable[..., Any]:
+    can_generate = isinstance(owner, nn.Module) and hasattr(owner, "generate")
+    is_generate = can_generate and model == owner.generate
+    looks_compiled = is_generate or isinstance(model, _torch.CompiledModule)
+    if can_generate and looks_compiled and not _torch.is_compiled(owner):
+        observer.warnings.append(GENERATE_WARNING)
+        if is_generate:  # Show what the remedy would give. `untouched` takes it back.
+            owner.compile(backend=observer.compile)
+    if is_generate or _torch.is_compiled(model):
+        return model
+    return torch.compile(model, backend=observer.compile)

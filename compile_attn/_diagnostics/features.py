@@ -1,0 +1,144 @@
+"""A Spec in plain words. No kernel depends on these names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+
+from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.call import Call
+from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, positive_factor, walk
+from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
+
+_FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the length.
+
+
+def features_of(call: Call) -> str:
+    spec = call.spec
+    found = [*_masks(call), *_changes(spec.masking.bare), *_after_softmax(spec.weight)]
+    found += ["sink"] * spec.has_sink + ["returned weights"] * bool(spec.returned_weights)
+    return _joined([*found, *_sharing(call.q.shape[1], call.k.shape[1])])
+
+
+def of_library_call(arguments: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> str:
+    found = ["causal"] * bool(arguments.get("is_causal"))
+    found += ["mask tensor"] * any(arguments.get(x) for x in ("attn_mask", "attn_bias", "mask"))
+    if rate := arguments.get("dropout_p"):
+        found.append(f"dropout {rate:.3g}")
+    if len(shapes.get("key", ())) == 4:
+        found += _sharing(shapes["query"][1], shapes["key"][1])
+    return _joined(found)
+
+
+def _joined(features: list[str]) -> str:
+    return ", ".join(dict.fromkeys(features)) or "plain"
+
+
+def _sharing(heads: int, key_heads: int) -> list[str]:
+    return [f"{heads // key_heads} query heads for each key"] * (heads > key_heads)
+
+
+def _masks(call: Call) -> Iterator[str]:
+    masking = call.spec.masking
+    conditions = _conjuncts(masking.clear if masking.hidden is FALSE else ~masking.hidden)
+    by_position = [x for x in conditions if x.ops.isdisjoint(LOADS)]
+    if by_position:
+        yield from _pattern(reduce(Expr.__and__, by_position), call)
+    for condition in (x for x in conditions if x not in by_position):
+        loads = [x for x in walk(condition) if x.op in LOADS]
+        if any(map(is_dense, loads)):
+            yield "mask tensor"
+        elif not is_dense(condition):
+            yield "query padding" if "i" in condition.indices else "key padding"
+        elif condition.op == "eq" and all(x.ops & LOADS for x in condition.args):
+            yield "documents"
+        else:
+            yield "mask from positions and tensors"
+
+
+def _conjuncts(x: Expr) -> list[Expr]:
+    """Conditions that hold together where `x` does."""
+    if x.op == "and":
+        return [y for arg in x.args for y in _conjuncts(arg)]
+    if x.op == "not" and x.args[0].op == "or":
+        return [y for arg in x.args[0].args for y in _conjuncts(~arg)]
+    compared = x.args[0] if x.op == "not" else x
+    if compared.op in ("le", "lt", "eq") and compared.args[1].op == "const":
+        # An added mask is compared with a number, and is itself made from a condition.
+        parts = walk(compared.args[0])
+        inner = [y for y in parts if y.dtype == torch.bool]
+        if compared.args[0].dtype.is_floating_point and inner:
+            return _conjuncts(inner[-1])
+    return [] if x is TRUE else [x]
+
+
+def _pattern(keep: Expr, call: Call) -> list[str]:
+    """Names a mask of positions by what it does, so that its spelling does not matter."""
+
+    def visible(row: int) -> tuple[int, int] | None:
+        """The first and last key, if they and all between them are visible."""
+        window = Window(slice(0, 1), slice(0, 1), slice(row, row + 1), slice(0, 2 * _FAR))
+        seen = Evaluator(window, (), call.sizes, torch.device("cpu"))(keep).flatten().nonzero()
+        is_run = len(seen) and seen[-1] - seen[0] + 1 == len(seen)
+        return (int(seen[0]), int(seen[-1])) if is_run else None
+
+    row = _FAR - 3
+    first, second = (visible(row), visible(row + 1)) if is_dense(keep) else (None, None)
+    if not first or not second:
+        return ["mask from positions"]
+    ends_now = first[1] - row in (0, call.k.shape[2] - call.q.shape[2]) and second[1] > first[1]
+    found = ["causal"] * ends_now
+    if first[0] > 0 and second[0] == first[0] + 1 and second[1] == first[1] + 1:
+        return [*found, f"window {first[1] - first[0] + 1}"]
+    if first[0] > 0 and first[0] == second[0] and (earlier := visible(first[0] - 1)):
+        return [*found, f"chunks of {first[0] - earlier[0]}"]
+    return found if found and first[0] == 0 else ["mask from positions"]
+
+
+def _changes(score: Expr) -> Iterator[str]:
+    for x in walk(score):
+        if "product" not in x.ops:
+            continue
+        if x.op == "log_sigmoid":
+            yield "sigmoid"
+        elif x.op == "tanh":
+            cap = next((positive_factor(y) for y in walk(score) if x in y.args), None)
+            yield f"soft cap {cap:g}" if cap else "soft cap"
+        elif x.op in ("add", "sub"):
+            yield from (_bias(y) for y in x.args if "product" not in y.ops and y.indices & {*"ij"})
+        elif x.op in ("mul", "div") and any(
+            "product" not in y.ops and _is_learned(y) for y in x.args
+        ):
+            yield "learned scale"
+
+
+def _bias(term: Expr) -> str:
+    loads = [x for x in walk(term) if x.op in LOADS and x.indices & {"i", "j"}]
+    if any(x.op == "gather" and is_dense(x) for x in loads):
+        name = "bias table"
+    elif any(map(is_dense, loads)):
+        name = "bias for each pair"
+    elif loads:
+        name = {"i": "bias by query", "j": "bias by key"}.get(
+            "".join(x for x in "ij" if x in term.indices), "bias by query and key"
+        )
+    else:
+        name = "bias by distance" if is_dense(term) else "bias by position"
+    return f"learned {name}" if _is_learned(term) else name
+
+
+def _is_learned(x: Expr) -> bool:
+    return any(part.op in LOADS and part.value.learned for part in walk(x))
+
+
+def _after_softmax(weight: Expr) -> Iterator[str]:
+    if weight.op == "mul":
+        yield from (name for arg in weight.args for name in _after_softmax(arg))
+    elif "mix" in weight.ops:
+        limits = (x.args[0] for x in walk(weight) if x.op == "le" and x.args[1].op == "mix")
+        yield f"dropout {next(limits).value / 2**31:.3g}"
+    elif weight.op != "const":
+        yield "factor after the softmax"

@@ -1,0 +1,88 @@
+"""Follows scores while a model runs, to find attention that no single graph holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from compile_attn import _torch
+from compile_attn._diagnostics.places import Place
+from compile_attn._diagnostics.untouched import memory_of
+from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
+
+_SIZE_RATIO = 8  # Between a product and its softmax. Past it, they are no parts of one site.
+
+
+class Kind(IntEnum):
+    """What is made from several tensors takes the highest."""
+
+    PARAMETER, OTHER, SCORES, WEIGHTS = range(4)
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: Kind
+    time: int  # For scores and weights, that of their product.
+    numel: int = 0
+    places: tuple[Place | None, ...] = ()  # Of the product and the softmax.
+    weights: tuple[tuple[int, ...], str] = ((), "")  # Their shape and type.
+
+
+@dataclass(frozen=True)
+class StraySite:
+    origin: Origin
+    end: int
+    place: Place  # Of the second product.
+
+
+class Flow(_torch.Bystander):
+    def __init__(self, locate: Callable[[], Place | None]) -> None:
+        super().__init__()
+        self.time = 0  # It moves on when a graph starts or ends, so it is odd within one.
+        self.strays: list[StraySite] = []
+        self._locate = locate
+        self._origins = WeakIdKeyDictionary()  # By memory, which views and edits then share.
+
+    def origin_of(self, x: Tensor) -> Origin | None:
+        if isinstance(x, nn.Parameter):
+            return Origin(Kind.PARAMETER, 0)
+        return None if (memory := memory_of(x)) is None else self._origins.get(memory)
+
+    def run(self, op: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        inputs = [x for x in _torch.tree_leaves(args) if isinstance(x, Tensor)]
+        origins = [self.origin_of(x) or Origin(Kind.OTHER, 0) for x in inputs]
+        for out in _torch.tree_leaves(result):
+            if (memory := memory_of(out)) is not None and (origin := self._of(op, origins, out)):
+                self._origins[memory] = origin
+        return result
+
+    def _of(self, op: _torch.Operator, origins: list[Origin], out: Tensor) -> Origin | None:
+        name, new = _torch.name_of(op), Origin(Kind.OTHER, self.time)
+        first = max(origins, key=lambda x: (x.kind, x.numel), default=new)
+        if name in CONTRACTIONS:
+            if first.kind is Kind.WEIGHTS:
+                self._ends(first)
+                return new
+            if "bmm" not in name and any(x.kind is Kind.PARAMETER for x in origins[-2:]):
+                return new
+            return Origin(Kind.SCORES, self.time, out.numel(), (self._locate(),))
+        if first.kind is Kind.SCORES and name.removesuffix("_") in (*SOFTMAXES, "exp"):
+            if not first.numel / _SIZE_RATIO <= out.numel() <= first.numel * _SIZE_RATIO:
+                return new
+            weights = (tuple(out.shape), str(out.dtype))
+            places = (*first.places, self._locate())
+            return replace(first, kind=Kind.WEIGHTS, places=places, weights=weights)
+        if first.kind is Kind.OTHER:
+            return None if op.is_view else new
+        return first
+
+    def _ends(self, weights: Origin) -> None:
+        is_in_one_graph = weights.time == self.time and self.time % 2 == 1
+        if not is_in_one_graph and all(weights.places) and (place := self._locate()):
+            self.strays.append(StraySite(weights, self.time, place))

@@ -1,0 +1,79 @@
+"""Where something happens: the user's line, and the path of the module."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from traceback import FrameSummary
+from types import FrameType
+
+from torch import fx, nn
+
+from compile_attn import _torch
+
+
+@dataclass(frozen=True)
+class Place:
+    frames: list[FrameSummary]
+    module: str
+
+    @property
+    def location(self) -> str:
+        return _torch.location_in(self.frames)
+
+
+class Places:
+    """Modules are named within the outermost one that is running, or within a given model."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, str] = {}  # By id, as Dynamo writes it.
+        self._models: list[nn.Module] = []  # Alive, so that the ids stay theirs.
+
+    def learn(self, model: nn.Module) -> None:
+        if str(id(model)) not in self._paths:
+            self._models.append(model)
+            named = {str(id(x)): path for path, x in model.named_modules()}
+            self._paths = named | self._paths
+
+    def running_module(self, traced: nn.Module | None = None) -> str:
+        """`traced` is one whose call Dynamo has taken over, so that it may be on no stack."""
+        modules = [x for x in (traced, *map(_torch.module_called_in, _stack())) if x is not None]
+        modules = [x for x in modules if not isinstance(x, fx.GraphModule)]
+        if not modules:
+            return ""
+        self.learn(modules[-1])
+        return next(self._paths[key] for x in modules if (key := str(id(x))) in self._paths)
+
+    def of_node(self, node: fx.Node, within: str) -> Place:
+        """`within` is the module that the node's graph belongs to."""
+        modules = _torch.modules_of(node)
+        key, source = modules[-1] if modules else ("", "")
+        known = self._paths.get(key, _as_path(source) if modules else within)
+        return Place(_torch.frames_of(node), known)
+
+    def here(self) -> Place | None:
+        """Of code that runs eagerly. None unless it was called through torch.compile."""
+        frames = list(_stack())
+        entries = [n for n, frame in enumerate(frames) if _torch.is_entry_to_compiled_code(frame)]
+        if not entries:
+            return None
+        summaries = [
+            FrameSummary(x.f_code.co_filename, x.f_lineno, x.f_code.co_name, lookup_line=False)
+            for x in reversed(frames[: entries[-1]])
+        ]
+        return Place(summaries, self.running_module())
+
+
+def _stack() -> Iterator[FrameType]:
+    """Innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _as_path(source: str) -> str:
+    """`L['model']._modules['layers'][0]` as `model.layers.0`."""
+    return ".".join(x for x in re.findall(r"\w+", source)[1:] if x not in ("_modules", "self"))

@@ -1,0 +1,81 @@
+"""Makes the sites of a report from what the pass did, and from the calls that then ran."""
+
+from __future__ import annotations
+
+import linecache
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from compile_attn import _torch, lowerings
+from compile_attn._diagnostics.features import features_of, of_library_call
+from compile_attn._diagnostics.formula import formula_of
+from compile_attn._diagnostics.picture import picture_of
+from compile_attn._diagnostics.places import Place
+from compile_attn._diagnostics.report import Location, Reason, Site
+from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.call import Call
+from compile_attn._ir.expr import walk
+from compile_attn.patterns import Outcome
+from compile_attn.patterns.refusal import Refusal
+from compile_attn.patterns.values import Value
+
+_OPERANDS = ("query", "key", "value")
+
+
+def line_at(location: str) -> tuple[Location, str]:
+    where = Location(location)
+    return where, linecache.getline(where.file, where.line).strip()
+
+
+def refused(place: Place, refusal: Refusal) -> Site:
+    cause, culprit = refusal.reason, line_at(refusal.location or place.location)
+    reason = Reason(cause.code, str(refusal), cause.remedy, *culprit)
+    return Site(False, *line_at(place.location), place.module, reason=reason)
+
+
+def of_outcome(outcome: Outcome, place: Place) -> Site:
+    value = outcome.value
+    if outcome.refusal is not None:
+        site = refused(place, outcome.refusal)
+        if value is None:
+            return site
+        return replace(site, shapes={"weights": _shape(value)}, dtype=_name(value.dtype))
+    site = Site(True, *line_at(place.location), place.module)
+    if value is None:
+        return site
+    shapes = {name: _shape(value[name]) for name in _OPERANDS if name in value.arguments}
+    site = replace(site, backend="pytorch", shapes=shapes, dtype=_name(value.dtype))
+    return replace(site, features=of_library_call(value.arguments, shapes))
+
+
+def as_called(site: Site, call: Call, backend: str) -> Site:
+    choice, operands = lowerings.choice(backend, call), (call.q, call.k, call.v)
+    weights = math.prod(call.q.shape[:3]) * call.k.shape[2] * call.v.dtype.itemsize
+    return replace(
+        site,
+        shapes={name: tuple(x.shape) for name, x in zip(_OPERANDS, operands, strict=True)},
+        dtype=_name(call.v.dtype),
+        features=features_of(call),
+        backend=choice.name,
+        fallback=choice.objection,
+        formula=formula_of(call.spec.score, call.sizes),
+        memory_saved=0 if call.spec.returned_weights else weights,
+        mask=picture_of(call),
+    )
+
+
+def dense_masks(call: Call) -> list[Tensor]:
+    masking = call.spec.masking
+    reads = (x for x in walk(masking.hidden, masking.clear) if x.op == "read" and is_dense(x))
+    return [call.captured[x.value.number] for x in reads]
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return tuple(_torch.hint_of(size) or 0 for size in value.shape)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

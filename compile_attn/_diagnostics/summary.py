@@ -1,0 +1,130 @@
+"""What a report says, in the order that it says it. `text` and `page` only lay it out."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from compile_attn._diagnostics.report import (
+    CUTS_A_SITE,
+    HIDES_A_MASK,
+    OTHER,
+    GraphBreak,
+    Location,
+    Picture,
+    Report,
+    Site,
+)
+
+_BREAK_TITLES = {
+    CUTS_A_SITE: "Graph break that cuts attention in two",
+    HIDES_A_MASK: "Graph break that hides a mask",
+    OTHER: "Graph break",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    title: str
+    tone: str  # "bad", "good" or "plain"
+    facts: dict[str, str]
+    mask: Picture | None = None
+
+
+def headline(report: Report) -> str:
+    fused, missed = (sum(getattr(x, kind) for x in report.sites) for kind in ("fused", "missed"))
+    parts = [f"{fused} of {_count(fused + missed, 'attention site')} fused"]
+    if not fused + missed:
+        parts = ["No attention to fuse was found"]
+    if others := len(report.sites) - fused - missed:
+        parts.append(f"{others} more left alone")
+    return ", ".join([*parts, _count(len(report.graph_breaks), "graph break")])
+
+
+def entries(report: Report) -> Iterator[Entry]:
+    yield from (Entry("Warning", "bad", {"": warning}) for warning in report.warnings)
+    yield from (_of_break(x) for x in report.graph_breaks if x.effect != OTHER)
+    alike: dict[object, list[Site]] = defaultdict(list)
+    for site in sorted(report.sites, key=lambda x: (not x.missed, not x.fused)):
+        shapes = tuple(site.shapes.items())
+        alike[site.location, shapes, site.dtype, site.formula, site.features, site.reason].append(
+            site
+        )
+    yield from map(_of_sites, alike.values())
+    yield from (_of_break(x) for x in report.graph_breaks if x.effect == OTHER)
+
+
+def _of_break(found: GraphBreak) -> Entry:
+    facts = {"at": _short(found.location), "code": found.source, "why": found.reason}
+    if found.effect == OTHER:
+        return Entry(_BREAK_TITLES[OTHER], "plain", facts)
+    return Entry(_BREAK_TITLES[found.effect], "bad", facts | {"fix": found.remedy})
+
+
+def _of_sites(sites: list[Site]) -> Entry:
+    site, count = sites[0], _count(len(sites), "site")
+    if (calls := sum(x.calls for x in sites)) > len(sites):
+        count += f", run {calls} times"
+    shapes = ", ".join(f"{name} {'x'.join(map(str, x))}" for name, x in site.shapes.items())
+    facts = {
+        "in": _folded([x.module for x in sites]),
+        "at": _short(site.location),
+        "shapes": f"{shapes}, {site.dtype}" if shapes else "",
+    }
+    if reason := site.reason:
+        facts["why"] = str(reason)
+        if not site.missed:
+            return Entry(f"Left alone: {count}", "plain", facts)
+        if reason.location != site.location:
+            facts["cause"] = _short(reason.location)
+        facts |= {"code": reason.source, "fix": reason.remedy}
+        return Entry(f"Not fused: {count}", "bad", facts)
+    facts |= {"has": site.features, "score": site.formula or ""}
+    facts["backend"] = (
+        f"{site.backend}, since {site.fallback}" if site.fallback else site.backend or ""
+    )
+    if mask := site.mask:
+        facts["tiles"] = f"{mask.skipped} skipped, {mask.partial} partial, {mask.full} full"
+    if site.memory_saved:
+        facts["saves"] = f"{_bytes(site.memory_saved)} of weights" + " at each site" * (
+            len(sites) > 1
+        )
+    return Entry(f"Fused: {count}", "good", facts, site.mask)
+
+
+def _folded(paths: Sequence[str]) -> str:
+    """`layers.0.attn` to `layers.3.attn` as `layers.{0-3}.attn`."""
+    numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for path in filter(None, dict.fromkeys(paths)):
+        if found := re.fullmatch(r"(.*\.|)([0-9]+)(\..*|)", path):
+            numbers[found[1], found[3]].append(int(found[2]))
+        else:
+            numbers[path, ""] = []
+    return ", ".join(f"{start}{_ranges(sorted(x))}{end}" for (start, end), x in numbers.items())
+
+
+def _ranges(numbers: list[int]) -> str:
+    if len(numbers) < 2:
+        return "".join(map(str, numbers))
+    starts = [n for n in numbers if n - 1 not in numbers]
+    ends = [n for n in numbers if n + 1 not in numbers]
+    runs = (str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+    return "{" + ",".join(runs) + "}"
+
+
+def _short(location: Location) -> str:
+    """From the package's name, or from the working folder."""
+    inside = re.split(r"(?:site|dist)-packages[/\\]", location)[-1]
+    return inside.removeprefix(os.getcwd() + os.sep)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"
+
+
+def _bytes(count: int) -> str:
+    power = min((count.bit_length() - 1) // 10, 4)
+    return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

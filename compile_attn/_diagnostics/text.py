@@ -1,0 +1,26 @@
+"""A report for a terminal."""
+
+from __future__ import annotations
+
+import shutil
+import textwrap
+
+from compile_attn._diagnostics.report import Report
+from compile_attn._diagnostics.summary import entries, headline
+
+
+def as_text(report: Report) -> str:
+    width = max(40, min(shutil.get_terminal_size().columns, 100))
+    lines = textwrap.wrap(headline(report), width)
+    for entry in entries(report):
+        lines += ["", *textwrap.wrap(entry.title, width)]
+        for label, fact in entry.facts.items():
+            lead = f"  {label:9}" if label else "  "
+            wrapper = textwrap.TextWrapper(width, lead, " " * len(lead), break_on_hyphens=False)
+            lines += wrapper.wrap(_printable(fact))
+    return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """Names and source text must not steer the terminal."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in " ".join(text.split()))

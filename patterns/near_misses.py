@@ -1,0 +1,110 @@
+"""Accounts for the softmaxes that were not fused: which are attention, and what is in the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import fx, nn
+
+from compile_attn import _torch
+from compile_attn.patterns.candidates import Candidate, is_passable, is_softmax
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules import VIEWS
+from compile_attn.patterns.rules.reductions import CONTRACTIONS
+from compile_attn.patterns.values import Trace, Value
+
+_MAX_FOLLOWED = 150
+_SMALLEST_SHARE = 16  # A tensor this many times smaller than the weights holds no scores.
+
+
+def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
+    """The recogniser sees only as far as the rules reach. This looks further."""
+    if refusal.reason in (Reason.SIZE, Reason.TRANSFORMED, Reason.NOT_ATTENTION):
+        return refusal
+    behind = [x for softmax in candidate.softmaxes for x in _behind(softmax)]
+    if any(_is_product(x) and x.name in CONTRACTIONS for x in candidate.upstream if x in behind):
+        return refusal
+    if any(map(_is_product, behind)):
+        return _obstacle(behind) or Refusal(Reason.NOT_A_PRODUCT)
+    size = min(softmax.numel for softmax in candidate.softmaxes)
+    unseen = [x for x in behind if x.op is None and x.numel >= size and not _is_parameter(x)]
+    if any(x.name in CONTRACTIONS for x in behind) or not unseen:
+        return Refusal(Reason.NOT_ATTENTION)
+    return _obstacle(x for x in unseen if not x.memory.placeholder) or Refusal(Reason.GRAPH_BREAK)
+
+
+def loose_ends(trace: Trace, candidates: list[Candidate]) -> Iterator[tuple[Value, Refusal]]:
+    """Softmaxes of a product, whose weights reach no second product that the rules can see."""
+    claimed = {value for candidate in candidates for value in candidate.upstream}
+    for softmax in trace.values:
+        if softmax in claimed or not (softmax.is_live and is_softmax(softmax)):
+            continue
+        if not any(map(_is_product, _behind(softmax))):
+            continue
+        ahead = _followed(softmax, lambda x: (user for user in x.users if user.is_live))
+        if any(x.name in CONTRACTIONS or _is_product(x) for x in ahead):
+            yield softmax, _obstacle(ahead) or Refusal(Reason.NOT_A_PRODUCT)
+        elif unseen := next(filter(None, map(_unseen_reader, ahead)), None):
+            yield softmax, Refusal(Reason.OPAQUE_CODE, location=_torch.location_of(unseen))
+        elif any(x.escapes for x in ahead) and _torch.break_after(trace.module):
+            yield softmax, Refusal(Reason.GRAPH_BREAK)
+
+
+def _behind(softmax: Value) -> list[Value]:
+    """What its scores may come from. A linear layer of their own size may be mixing heads."""
+
+    def sources(value: Value) -> Iterable[Value]:
+        return (x for x in value.inputs if x.numel * _SMALLEST_SHARE >= softmax.numel)
+
+    if softmax.op is None:  # A custom function, whose inputs nothing links to it.
+        return [softmax, *(x for read in softmax.step.reads for x in _followed(read, sources))]
+    return _followed(softmax, sources)
+
+
+def _followed(start: Value, neighbours: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """As far as the next matrix products."""
+    found = {start: None}
+    queue = [start]
+    for value in queue:
+        is_end = _is_product(value) or (value.name in CONTRACTIONS and not _mixes_heads(value))
+        if not is_end and len(queue) < _MAX_FOLLOWED:
+            queue += (new := [x for x in dict.fromkeys(neighbours(value)) if x not in found])
+            found |= dict.fromkeys(new)
+    return queue
+
+
+def _obstacle(values: Iterable[Value]) -> Refusal | None:
+    for value in values:
+        if value.op is None and value.memory.placeholder is None:
+            return Refusal(Reason.OPAQUE_CODE, location=value.step.location)
+        if value.name == "sum" and _is_product(value):
+            detail = "a product is written as a multiplication and a sum"
+            return Refusal(Reason.NOT_A_PRODUCT, detail, value.step.location)
+        if value.op is not None and not is_passable(value) and value.name not in ("mm", "bmm"):
+            return Refusal(Reason.UNKNOWN_STEP, value.name, value.step.location)
+    return None
+
+
+def _unseen_reader(value: Value) -> fx.Node | None:
+    users = value.holder.node.users if value.holder and value.escapes else ()
+    return next((x for x in users if x.op != "output" and not _torch.is_transparent(x)), None)
+
+
+def _is_product(value: Value) -> bool:
+    """Of two activations, unlike a linear layer."""
+    if value.name == "sum":
+        factors = value.source.inputs if value.source.name == "mul" else ()
+        return len(factors) == 2 and all(1 < x.numel < value.source.numel for x in factors)
+    is_linear = value.name in ("mm", "addmm") and any(map(_is_parameter, value.inputs[-2:]))
+    return value.name in CONTRACTIONS and not is_linear
+
+
+def _mixes_heads(linear: Value) -> bool:
+    return linear.inputs[-2].numel == linear.numel and linear.inputs[-1].numel <= 128**2
+
+
+def _is_parameter(value: Value) -> bool:
+    while value.name in VIEWS or value.is_float_cast:
+        value = value.source
+    given = value.memory.placeholder
+    return given is not None and isinstance(_torch.example_of(given), nn.Parameter)
