@@ -317,14 +317,6 @@ def module_called_in(frame: FrameType) -> torch.nn.Module | None:
     return called if isinstance(called, torch.nn.Module) else None
 
 
-def module_being_traced() -> torch.nn.Module | None:
-    """Whose method Dynamo is compiling."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    owner = InstructionTranslator.current_tx().f_locals.get("self")
-    return owner if isinstance(owner, torch.nn.Module) else None
-
-
 def modules_of(node: fx.Node) -> list[tuple[str, str]]:
     """The id, as text, and the source expression of each module that was called to make a node."""
     stack = node.meta.get("nn_module_stack") or {}
@@ -349,6 +341,12 @@ def listening_for_breaks(listen: Callable[[str, list[FrameSummary]], None]) -> I
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield
+
+
+def backward_uncompiled() -> Any:
+    """Else Dynamo would trace the Python in a backward pass that a compiled function starts."""
+    engine = torch.compiler.disable(torch.autograd._engine_run_backward)
+    return mock.patch.object(torch.autograd, "_engine_run_backward", engine)
 
 
 @contextmanager

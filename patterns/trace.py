@@ -30,8 +30,9 @@ def calls_named(module: fx.GraphModule, name: str) -> list[fx.Node]:
 
 def trace(module: fx.GraphModule) -> list[Trace]:
     """The records of the graph and of the activation checkpoints within it."""
-    if found := next(filter(_torch.takes_derivatives, _all_nodes(module)), None):
-        raise Refusal(Reason.DERIVATIVE, location=_torch.location_of(found))
+    if found := list(filter(_torch.takes_derivatives, _all_nodes(module))):
+        placed = (_torch.location_of(node) for node in found if _torch.frames_of(node))
+        raise Refusal(Reason.DERIVATIVE, location=next(placed, None))
     mode = _torch.fake_mode_of([_torch.example_of(node) for node in module.graph.nodes])
     if mode is None:
         return []

@@ -18,6 +18,15 @@ def test_plain_attention():
     assert "fused attention at" in done.stderr
 
 
+def test_the_readme_shows_what_explain_prints():
+    done = run_example("explain.py", COLUMNS="80")
+    assert done.returncode == 0, done.stderr
+    shown = (EXAMPLES.parent / "README.md").read_text()
+    # Dynamo words the reason for a break, and does so anew in each release.
+    assert done.stdout.splitlines()[0] in shown
+    assert done.stdout[done.stdout.index("Not fused") :].split("  backend")[0] in shown
+
+
 def test_the_pretrained_model_falls_back_to_random_weights_offline(tmp_path):
     done = run_example(
         "pretrained_model.py", "--length=160", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import os
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 
 from compile_attn import __version__
 from compile_attn._cli import commands
@@ -25,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(ours, argparse.Namespace(script_arguments=scripts))
     try:
         # Only the result goes to standard output when a program reads it.
-        with redirect_stdout(sys.stderr if args.json else sys.stdout):
+        with redirect_stdout(sys.stderr if args.json else sys.stdout), _quiet(args.model):
             result = args.run(args)
     except KeyboardInterrupt:
         return 130
@@ -38,6 +40,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     return int(not result.passed)
+
+
+@contextmanager
+def _quiet(model: str) -> Iterator[None]:
+    """Hides what libraries say about their own code. A script keeps its warnings and its logs."""
+    if commands.is_script(model) or os.environ.get("COMPILE_ATTN_LOG"):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?!compile_attn)")
+        logging.disable(logging.ERROR)
+        try:
+            yield
+        finally:
+            logging.disable(logging.NOTSET)
 
 
 def _split_after_script(words: list[str]) -> tuple[list[str], list[str]]:

@@ -122,11 +122,11 @@ def _explain_script(args: argparse.Namespace) -> Report:
 
 
 def _explain_config(args: argparse.Namespace) -> Report:
-    with progress(f"Building {args.model} from its config"):
-        config = models.read_config(args)
-        with Hollow(is_building=True):
-            model = models.from_config(config, args, getattr(torch, args.dtype or "bfloat16"))
-    with progress("Tracing it"), Hollow(is_building=False):
+    config, hollow = models.read_config(args), Hollow()
+    with progress(f"Building {args.model} from its config"), hollow:
+        model = models.from_config(config, args, getattr(torch, args.dtype or "bfloat16"))
+    hollow.is_building = False
+    with progress("Tracing it"), hollow:
         report = compile_attn.explain(model)(**models.inputs_for(model, args))
     transformers = models.import_transformers()
     kinds = (getattr(transformers, name, None) for name in config.architectures or ())
@@ -138,8 +138,9 @@ def _explain_config(args: argparse.Namespace) -> Report:
 def _load(args: argparse.Namespace, dtype: torch.dtype) -> tuple[measure.Step, dict[str, Any]]:
     if is_script(args.model):
         raise CommandError("only explain takes a script; give a HuggingFace name or folder")
+    config = models.read_config(args)
     with progress(f"Loading {args.model}"):
-        model, is_pretrained = models.with_weights(models.read_config(args), args, dtype)
+        model, is_pretrained = models.with_weights(config, args, dtype)
         inputs = models.inputs_for(model, args)
     with progress("Tracing it"):
         report = compile_attn.explain(model)(**inputs)

@@ -11,6 +11,7 @@ import torch
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, positive_factor, walk
+from compile_attn._ir.masking import MASKED
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the length.
@@ -18,7 +19,7 @@ _FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the
 
 def features_of(call: Call) -> str:
     spec = call.spec
-    found = [*_masks(call), *_changes(spec.masking.bare), *_after_softmax(spec.weight)]
+    found = [*_masks(call), *_changes(call), *_after_softmax(spec.weight)]
     found += ["sink"] * spec.has_sink + ["returned weights"] * bool(spec.returned_weights)
     return _joined([*found, *_sharing(call.q.shape[1], call.k.shape[1])])
 
@@ -49,6 +50,10 @@ def _masks(call: Call) -> Iterator[str]:
         yield from _pattern(reduce(Expr.__and__, by_position), call)
     for condition in (x for x in conditions if x not in by_position):
         loads = [x for x in walk(condition) if x.op in LOADS]
+        compared = (x.args[0] for x in walk(condition) if x.op == "le")
+        if any(x.dtype.is_floating_point and not _holds_mask(x, call) for x in compared):
+            yield from ["bias for each pair"] * any(map(is_dense, loads))
+            continue
         if any(map(is_dense, loads)):
             yield "mask tensor"
         elif not is_dense(condition):
@@ -57,6 +62,15 @@ def _masks(call: Call) -> Iterator[str]:
             yield "documents"
         else:
             yield "mask from positions and tensors"
+
+
+def _holds_mask(term: Expr, call: Call) -> bool:
+    """A tensor that is added may be a mask or a bias. Its last row tells."""
+    (batch, _, queries, _), keys = call.q.shape, call.k.shape[2]
+    window = Window(slice(0, batch), slice(0, 1), slice(queries - 1, queries), slice(0, keys))
+    row = Evaluator(window, call.captured, call.sizes, call.q.device)(term)
+    is_given = bool(term.ops & LOADS) and not _is_learned(term)
+    return is_given and bool((row <= MASKED).any() or not row.any())
 
 
 def _conjuncts(x: Expr) -> list[Expr]:
@@ -98,7 +112,8 @@ def _pattern(keep: Expr, call: Call) -> list[str]:
     return found if found and first[0] == 0 else ["mask from positions"]
 
 
-def _changes(score: Expr) -> Iterator[str]:
+def _changes(call: Call) -> Iterator[str]:
+    score = call.spec.masking.bare
     for x in walk(score):
         if "product" not in x.ops:
             continue
@@ -108,7 +123,8 @@ def _changes(score: Expr) -> Iterator[str]:
             cap = next((positive_factor(y) for y in walk(score) if x in y.args), None)
             yield f"soft cap {cap:g}" if cap else "soft cap"
         elif x.op in ("add", "sub"):
-            yield from (_bias(y) for y in x.args if "product" not in y.ops and y.indices & {*"ij"})
+            terms = (y for y in x.args if "product" not in y.ops and y.indices & {"i", "j"})
+            yield from (_bias(y) for y in terms if not _holds_mask(y, call))
         elif x.op in ("mul", "div") and any(
             "product" not in y.ops and _is_learned(y) for y in x.args
         ):

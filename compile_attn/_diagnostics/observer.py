@@ -47,8 +47,14 @@ _REMEDIES = {
 @dataclass
 class _Graph:
     ends_at: str | None  # The location of its break.
+    module: str  # That it was compiled for.
     sites: list[Site] = field(default_factory=list)
-    runs: int = 0
+    others: dict[str, None] = field(default_factory=dict)  # The modules that ran it too.
+
+    def moved(self, path: str, module: str) -> str:
+        """What a path in the graph's own module is in another."""
+        inner = path.removeprefix(self.module).lstrip(".")
+        return ".".join(filter(None, (module, inner))) if path.startswith(self.module) else path
 
 
 class Observer:
@@ -60,7 +66,7 @@ class Observer:
         self._breaks: dict[str, tuple[str, list[FrameSummary]]] = {}  # By location.
         self._crossed: list[tuple[int, str]] = []  # When a graph ended in a break, and in which.
         self._hiding: set[str] = set()
-        self._running: fx.Node | None = None
+        self._running: tuple[_Graph, fx.Node] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -75,6 +81,7 @@ class Observer:
 
         with (
             _torch.leaving_no_compiled_code(),
+            _torch.backward_uncompiled(),
             _torch.listening_for_breaks(self._note_break),
             mock.patch.object(_torch.CompiledModule, "__getattr__", look_up_and_warn),
             torch.compiler.set_stance(force_backend=self.compile),
@@ -83,8 +90,8 @@ class Observer:
             yield
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        backend, graph = _switch.current_backend(), _Graph(_torch.break_after(module))
-        within = self.places.running_module(_torch.module_being_traced())
+        within = self.places.running_module()
+        backend, graph = _switch.current_backend(), _Graph(_torch.break_after(module), within)
         for n, outcome in enumerate(fuse_attention(module, backend)):
             graph.sites.append(sites.of_outcome(outcome, self.places.of_node(outcome.node, within)))
             if outcome.call is not None:
@@ -104,11 +111,10 @@ class Observer:
         for stray in self._flow.strays:
             cutting.update(breaks := self._breaks_within(stray))
             site = _stray_site(stray, breaks)
-            key = (site.location, site.module)
-            strays[key] = replace(site, calls=strays[key].calls + 1) if key in strays else site
+            strays.setdefault((site.location, site.module), site)
         # A graph sees only its own half of a site that is cut. The flow has seen the whole.
         found = [
-            replace(site, calls=graph.runs)
+            replace(site, also_in=tuple(graph.moved(site.module, x) for x in graph.others))
             for graph in self._graphs
             for site in graph.sites
             if not (site.reason and site.reason.code == Reason.GRAPH_BREAK.code)
@@ -123,10 +129,11 @@ class Observer:
         interpreter.extra_traceback, run_node = False, interpreter.run_node
 
         def note_and_run(node: fx.Node) -> Any:
-            self._running = node
+            self._running = (graph, node)
             return run_node(node)
 
-        graph.runs += 1
+        if (running := self.places.running_module()) != graph.module:
+            graph.others[running] = None
         self._flow.time += 1
         try:
             with mock.patch.object(interpreter, "run_node", note_and_run):
@@ -152,9 +159,9 @@ class Observer:
     def _locate(self) -> Place | None:
         if self._running is None:
             return self.places.here()
-        # Layers may share a graph, and then only the stack tells them apart.
-        place = self.places.of_node(self._running, running := self.places.running_module())
-        return place if place.module.startswith(running) else replace(place, module=running)
+        graph, node = self._running
+        place = self.places.of_node(node, graph.module)
+        return replace(place, module=graph.moved(place.module, self.places.running_module()))
 
     def _note_break(self, message: str, frames: list[FrameSummary]) -> None:
         self._breaks.setdefault(_torch.location_in(frames), (message, frames))

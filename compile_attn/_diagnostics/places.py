@@ -37,10 +37,9 @@ class Places:
             named = {str(id(x)): path for path, x in model.named_modules()}
             self._paths = named | self._paths
 
-    def running_module(self, traced: nn.Module | None = None) -> str:
-        """`traced` is one whose call Dynamo has taken over, so that it may be on no stack."""
-        modules = [x for x in (traced, *map(_torch.module_called_in, _stack())) if x is not None]
-        modules = [x for x in modules if not isinstance(x, fx.GraphModule)]
+    def running_module(self) -> str:
+        called = map(_torch.module_called_in, _stack())
+        modules = [x for x in called if x is not None and not isinstance(x, fx.GraphModule)]
         if not modules:
             return ""
         self.learn(modules[-1])

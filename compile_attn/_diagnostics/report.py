@@ -65,7 +65,7 @@ class Site:
     fallback: str | None = None  # Why the device's own kernels do not run it.
     formula: str | None = None
     memory_saved: int = 0  # Bytes of the one matrix of weights that is no longer stored.
-    calls: int = 1  # Layers may share one graph.
+    also_in: tuple[str, ...] = ()  # After a graph break, more layers may run the same graph.
     reason: Reason | None = None
     mask: Picture | None = None
 
@@ -162,6 +162,7 @@ def _site(fields: dict[str, Any]) -> Site:
     reason, mask = fields["reason"], fields["mask"]
     nested: dict[str, Any] = {
         "shapes": {name: tuple(shape) for name, shape in fields["shapes"].items()},
+        "also_in": tuple(fields["also_in"]),
         "reason": reason and Reason(**_located(reason)),
         "mask": mask and Picture(**mask | {name: tuple(mask[name]) for name in ("tiles", "pairs")}),
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from compile_attn._diagnostics.report import (
@@ -35,11 +35,12 @@ class Entry:
 
 
 def headline(report: Report) -> str:
-    fused, missed = (sum(getattr(x, kind) for x in report.sites) for kind in ("fused", "missed"))
+    fused = len(_modules(x for x in report.sites if x.fused))
+    missed = len(_modules(x for x in report.sites if x.missed))
     parts = [f"{fused} of {_count(fused + missed, 'attention site')} fused"]
     if not fused + missed:
         parts = ["No attention to fuse was found"]
-    if others := len(report.sites) - fused - missed:
+    if others := len(_modules(report.sites)) - fused - missed:
         parts.append(f"{others} more left alone")
     return ", ".join([*parts, _count(len(report.graph_breaks), "graph break")])
 
@@ -65,12 +66,11 @@ def _of_break(found: GraphBreak) -> Entry:
 
 
 def _of_sites(sites: list[Site]) -> Entry:
-    site, count = sites[0], _count(len(sites), "site")
-    if (calls := sum(x.calls for x in sites)) > len(sites):
-        count += f", run {calls} times"
+    site, modules = sites[0], _modules(sites)
+    count = _count(len(modules), "site")
     shapes = ", ".join(f"{name} {'x'.join(map(str, x))}" for name, x in site.shapes.items())
     facts = {
-        "in": _folded([x.module for x in sites]),
+        "in": _folded(modules),
         "at": _short(site.location),
         "shapes": f"{shapes}, {site.dtype}" if shapes else "",
     }
@@ -90,9 +90,13 @@ def _of_sites(sites: list[Site]) -> Entry:
         facts["tiles"] = f"{mask.skipped} skipped, {mask.partial} partial, {mask.full} full"
     if site.memory_saved:
         facts["saves"] = f"{_bytes(site.memory_saved)} of weights" + " at each site" * (
-            len(sites) > 1
+            len(modules) > 1
         )
     return Entry(f"Fused: {count}", "good", facts, site.mask)
+
+
+def _modules(sites: Iterable[Site]) -> list[str]:
+    return [path for site in sites for path in (site.module, *site.also_in)]
 
 
 def _folded(paths: Sequence[str]) -> str:
