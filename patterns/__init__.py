@@ -70,7 +70,7 @@ def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
         recogniser = Recogniser(found)
         outcomes = [x for each in found for x in _fuse(each, recogniser, builder, policy)]
         builder.finish()
-        yield from outcomes
+        yield from {x.call or id(x): x for x in outcomes}.values()  # Sites may share a call.
     yield from unrecognised
 
 

@@ -41,6 +41,7 @@ class Builder:
         self.step = trace.steps[0]  # New nodes go before it.
         self.has_backward = False  # Whether what is being added will be differentiated.
         self._examples: dict[fx.Node, Any] = {}
+        self._contents: dict[fx.Node, Value] = {}  # The program may edit a tensor between sites.
         self._added: list[fx.Node] = []
         self._shared: dict[Hashable, tuple[Step, fx.Node]] = {}
         self._replacements: dict[fx.Node, fx.Node] = {}
@@ -90,7 +91,8 @@ class Builder:
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """A pure call. Sites that make the same one, such as layers with one mask, share it."""
         args, kwargs = _torch.tree_map(self._argument, (args, kwargs))
-        key = (target, repr(args), repr(kwargs))
+        nodes = (x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, fx.Node))
+        key = (target, repr(args), repr(kwargs), tuple(map(self._contents.get, nodes)))
         return self.shared(key, lambda: self.call_anew(target, *args, **kwargs))
 
     def shared(self, key: Hashable, make: Callable[[], fx.Node]) -> fx.Node:
@@ -121,6 +123,7 @@ class Builder:
         if value.holder is None:
             return self.shared(value, lambda: self._redo(value, self.tensor))
         node = value.holder.node
+        self._contents[node] = value
         with _torch.fake_execution(self._trace.fake_mode):  # `transpose_` changes Dynamo's example.
             self._examples[node] = torch.empty_strided(
                 value.shape, value.strides, dtype=value.dtype, device=value.device

@@ -65,7 +65,8 @@ def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
     )
     tensors += arguments.tensors
     tensors += [x for x in dict.fromkeys(binder.watched) if x not in arguments.tensors]
-    listed = builder.call_anew(
+    # The sites of one joined softmax each need the statistics of all its stretches.
+    listed = (builder.call_anew if part.values else builder.call)(
         torch.ops.compile_attn.attention.default,
         dumps(spec),
         backend,

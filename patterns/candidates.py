@@ -30,8 +30,12 @@ class Candidate:
     @property
     def softmaxes(self) -> list[Value]:
         """Of one that is written by hand, the exponential."""
-        by_hand = any(x.name in ("sum", "logsumexp") for x in self.upstream)
-        return [x for x in self.upstream if is_softmax(x) or (by_hand and x.name == "exp")]
+        has_logsumexp = any(x.name == "logsumexp" for x in self.upstream)
+
+        def is_normalised(exp: Value) -> bool:
+            return has_logsumexp or any(x.name == "sum" for x in self.derived_from({exp}))
+
+        return [x for x in self.upstream if is_softmax(x) or (x.name == "exp" and is_normalised(x))]
 
     def product_choices(self) -> list[set[Value]]:
         """Which earlier products might be those of queries and keys, the likeliest first."""

@@ -51,7 +51,7 @@ def loose_ends(trace: Trace, candidates: list[Candidate]) -> Iterator[tuple[Valu
 
 
 def _behind(softmax: Value) -> list[Value]:
-    """What its scores may come from. A linear layer of their own size may be mixing heads."""
+    """What its scores may come from."""
 
     def sources(value: Value) -> Iterable[Value]:
         return (x for x in value.inputs if x.numel * _SMALLEST_SHARE >= softmax.numel)
@@ -100,7 +100,11 @@ def _is_product(value: Value) -> bool:
 
 
 def _mixes_heads(linear: Value) -> bool:
-    return linear.inputs[-2].numel == linear.numel and linear.inputs[-1].numel <= 128**2
+    """Whether it is applied to the result of a product, which has at most been scaled."""
+    value = linear.inputs[-2]
+    while value.inputs and (value.name in (*VIEWS, "mul", "div") or value.is_float_cast):
+        value = max(value.inputs, key=lambda x: x.numel)
+    return value.name in CONTRACTIONS and _is_product(value) and value.numel == linear.numel
 
 
 def _is_parameter(value: Value) -> bool:

@@ -46,8 +46,8 @@ def _masks(call: Call) -> Iterator[str]:
     masking = call.spec.masking
     conditions = _conjuncts(masking.clear if masking.hidden is FALSE else ~masking.hidden)
     by_position = [x for x in conditions if x.ops.isdisjoint(LOADS)]
-    if by_position:
-        yield from _pattern(reduce(Expr.__and__, by_position), call)
+    if hiding := [x for x in by_position if is_dense(x) or not _holds_throughout(x, call)]:
+        yield from _pattern(reduce(Expr.__and__, hiding), call)
     for condition in (x for x in conditions if x not in by_position):
         loads = [x for x in walk(condition) if x.op in LOADS]
         compared = (x.args[0] for x in walk(condition) if x.op == "le")
@@ -59,9 +59,14 @@ def _masks(call: Call) -> Iterator[str]:
         elif not is_dense(condition):
             yield "query padding" if "i" in condition.indices else "key padding"
         elif condition.op == "eq" and all(x.ops & LOADS for x in condition.args):
-            yield "documents"
+            yield "chunks" if "floor_div" in condition.ops else "documents"
         else:
             yield "mask from positions and tensors"
+
+
+def _holds_throughout(condition: Expr, call: Call) -> bool:
+    whole = Window(*(slice(0, size) for size in (*call.q.shape[:3], call.k.shape[2])))
+    return bool(Evaluator(whole, (), call.sizes, torch.device("cpu"))(condition).all())
 
 
 def _holds_mask(term: Expr, call: Call) -> bool:

@@ -36,6 +36,7 @@ GENERATE_WARNING = (
     "torch.compile(model).generate(...) compiles nothing, because generate is looked up on the"
     " original module. Call model.compile(), then model.generate(...)."
 )
+_CUT = Reason.GRAPH_BREAK.code
 _REMEDIES = {
     CUTS_A_SITE: Reason.GRAPH_BREAK.remedy,
     HIDES_A_MASK: "The mask is stored, and read to find the tiles to skip. Remove the break, or"
@@ -110,14 +111,15 @@ class Observer:
         strays: dict[tuple[str, str], Site] = {}
         for stray in self._flow.strays:
             cutting.update(breaks := self._breaks_within(stray))
-            site = _stray_site(stray, breaks)
-            strays.setdefault((site.location, site.module), site)
+            softmax = stray.origin.places[-1] or stray.place  # It may feed several products.
+            strays.setdefault((softmax.location, softmax.module), _stray_site(stray, breaks))
         # A graph sees only its own half of a site that is cut. The flow has seen the whole.
+        lines = {x.location for y in self._flow.strays for x in (y.place, *y.origin.places) if x}
         found = [
             replace(site, also_in=tuple(graph.moved(site.module, x) for x in graph.others))
             for graph in self._graphs
             for site in graph.sites
-            if not (site.reason and site.reason.code == Reason.GRAPH_BREAK.code)
+            if not (site.reason and (site.location in lines or site.reason.code == _CUT))
         ]
         breaks_seen = [self._described(location, cutting) for location in self._breaks]
         breaks_seen.sort(key=lambda x: EFFECTS.index(x.effect))

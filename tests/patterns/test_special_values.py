@@ -103,6 +103,26 @@ def test_a_large_factor_on_one_of_two_products_does_not_overflow_float16():
     assert check(program, dtype=torch.float16, train=False).sites == 1
 
 
+@pytest.mark.parametrize("train", [False, True])
+def test_keys_and_masks_that_are_edited_between_two_sites(train):
+    def program(q, k, v, keep):
+        def attend():
+            s = q @ k.to(q.dtype).repeat(1, 3, 1, 1).mT
+            return s.masked_fill(~keep, -INF).softmax(-1) @ v
+
+        first = attend()
+        k.mul_(2)
+        keep.fill_(True)
+        return first, attend()
+
+    def inputs(m):
+        q, _, v = m.qkv(140, h=3, d=8)
+        keep = torch.arange(140, device=m.device) < 100
+        return q, m.randn(2, 1, 140, 8, dtype=torch.bfloat16, grad=False), v, keep
+
+    assert check(program, inputs, train=train).sites == 2
+
+
 def weights_and_their_copy(q, k, v):
     weights = logits(q, k).softmax(-1)
     copy = weights.clone()
