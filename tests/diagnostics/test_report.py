@@ -16,7 +16,9 @@ HOSTILE = '<script>alert("x")</script> & <img src=x onerror=y> \x1b[2J'
 
 def with_hostile_text():
     sites = [
-        replace(x, module=HOSTILE, reason=x.reason and replace(x.reason, source=HOSTILE))
+        replace(
+            x, module=HOSTILE, also_in=(), reason=x.reason and replace(x.reason, source=HOSTILE)
+        )
         for x in REPORT.sites
     ]
     breaks = [replace(x, source=HOSTILE, reason=HOSTILE) for x in REPORT.graph_breaks]
