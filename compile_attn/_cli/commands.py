@@ -122,17 +122,27 @@ def _explain_script(args: argparse.Namespace) -> Report:
 
 
 def _explain_config(args: argparse.Namespace) -> Report:
-    config, hollow = models.read_config(args), Hollow()
-    with progress(f"Building {args.model} from its config"), hollow:
-        model = models.from_config(config, args, getattr(torch, args.dtype or "bfloat16"))
-    hollow.is_building = False
-    with progress("Tracing it"), hollow:
-        report = compile_attn.explain(model)(**models.inputs_for(model, args))
+    config = models.read_config(args)
+    try:
+        report = _explain_hollow(config, args, args.dtype or "bfloat16")
+    except CommandError:  # Some models run only in float32, and experts compile only in bfloat16.
+        if args.dtype:
+            raise
+        report = _explain_hollow(config, args, "float32")
     transformers = models.import_transformers()
     kinds = (getattr(transformers, name, None) for name in config.architectures or ())
     if any(hasattr(kind, "generate") for kind in kinds):
         return replace(report, warnings=(*report.warnings, GENERATE_WARNING))
     return report
+
+
+def _explain_hollow(config: Any, args: argparse.Namespace, dtype: str) -> Report:
+    hollow = Hollow()
+    with progress(f"Building {args.model} from its config, in {dtype}"), hollow:
+        model = models.from_config(config, args, getattr(torch, dtype))
+    hollow.is_building = False
+    with progress("Tracing it"), hollow:
+        return compile_attn.explain(model)(**models.inputs_for(model, args))
 
 
 def _load(args: argparse.Namespace, dtype: torch.dtype) -> tuple[measure.Step, dict[str, Any]]:

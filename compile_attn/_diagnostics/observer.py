@@ -72,19 +72,12 @@ class Observer:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """All that torch.compile builds in here is built by this observer."""
-        look_up = _torch.CompiledModule.__getattr__
-
-        def look_up_and_warn(module: Any, name: str) -> Any:
-            found = look_up(module, name)
-            if name == "generate" and not _torch.is_compiled(_torch.original_of(module)):
-                self.warnings.append(GENERATE_WARNING)
-            return found
-
+        generate = property(torch.compiler.disable(self._look_up_generate))
         with (
             _torch.leaving_no_compiled_code(),
             _torch.backward_uncompiled(),
             _torch.listening_for_breaks(self._note_break),
-            mock.patch.object(_torch.CompiledModule, "__getattr__", look_up_and_warn),
+            mock.patch.object(_torch.CompiledModule, "generate", generate, create=True),
             torch.compiler.set_stance(force_backend=self.compile),
             self._flow,
         ):
@@ -164,6 +157,12 @@ class Observer:
         graph, node = self._running
         place = self.places.of_node(node, graph.module)
         return replace(place, module=graph.moved(place.module, self.places.running_module()))
+
+    def _look_up_generate(self, compiled: Any) -> Any:
+        found = (module := _torch.original_of(compiled)).generate
+        if not _torch.is_compiled(module):
+            self.warnings.append(GENERATE_WARNING)
+        return found
 
     def _note_break(self, message: str, frames: list[FrameSummary]) -> None:
         self._breaks.setdefault(_torch.location_in(frames), (message, frames))

@@ -61,6 +61,7 @@ def test_a_huge_model_needs_only_its_config(command, tmp_path):
     ("kind", "settings", "sites"),
     [
         ("t5", dict(d_model=32, d_ff=32, num_layers=1, num_heads=2), 3),
+        ("deberta", TINY, 1),  # It does not run in bfloat16.
         ("vit", dict(image_size=32, **TINY), 1),
         ("clip", dict(text_config=TINY, vision_config=TINY | {"image_size": 64}), 2),
     ],

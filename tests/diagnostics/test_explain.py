@@ -218,6 +218,16 @@ def test_generate_is_explained_as_if_the_model_were_compiled_in_place():
     assert case.model._compiled_call_impl is None
 
 
+def test_generate_within_a_compiled_function_is_compiled_with_it():
+    class Model(nn.Linear):
+        def generate(self, x):
+            return (self(x) @ x.mT).softmax(-1) @ x
+
+    model = torch.compile(Model(8, 8))
+    report = compile_attn.explain(lambda x: model.generate(x))(torch.ones(2, 5, 8))
+    assert ([site.fused for site in report.sites], report.warnings) == ([True], ())
+
+
 def test_what_is_no_model_is_refused():
     with pytest.raises(TypeError, match="a module or a function"):
         compile_attn.explain("gpt2")
