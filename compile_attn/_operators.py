@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import Call, Cotangents, Outputs, PlanCall
+from compile_attn._ir.call import Call, Cotangents, Outputs, PlanCall, Result
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.serial import dumps, load_plan_spec, load_spec
 
@@ -52,7 +52,9 @@ def _attention_backward(
 ) -> list[Tensor]:
     call = Call.unpack(load_spec(spec), tensors, sizes)
     gradients = call.new_gradients(wanted)
-    given = Cotangents(*cotangents)
+    given = Cotangents(*cotangents[:4])
+    if result := cotangents[4:]:
+        call = replace(call, result=Result(*result))
     lowerings.run(backend, call, lambda lowering: lowering.backward(call, given, gradients))
     return gradients.listed()
 
@@ -108,8 +110,10 @@ def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     given = Outputs.unlisted(call.spec, d_outputs)
     d_out = torch.zeros_like(out) if given.outs[0] is None else given.outs[0]
     delta = (d_out.to(row_sum.dtype) * out).sum(-1)
+    result = [out]
     if given.row_sum is not None:
-        delta = delta - given.row_sum * row_sum
+        result.append(given.row_sum * row_sum)
+        delta = delta - result[1]
     if given.weights is None:
         spec, read = replace(call.spec, returned_weights=None), tensors
     else:
@@ -122,8 +126,13 @@ def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     reached += sorted(call.first_captured + slot for slot in call.spec.learned_reads)
     wanted = [n for n in reached if ctx.needs_input_grad[2][n]]
     cotangents = list(Cotangents(d_out, row_max, row_sum.log2(), delta))
+    backend = ctx.backend
+    if lowerings.wants_npu(backend, out.device):
+        cotangents += result
+        if weights is not None:  # As in forward, whose dropout the vendor cannot replay.
+            backend = "tiled"
     found = torch.ops.compile_attn.attention_backward(
-        dumps(spec), ctx.backend, read, ctx.sizes, cotangents, wanted
+        dumps(spec), backend, read, ctx.sizes, cotangents, wanted
     )
     gradients = dict(zip(wanted, found, strict=True))
     if call.sink is not None and ctx.needs_input_grad[2][3]:

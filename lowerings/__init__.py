@@ -18,7 +18,7 @@ from torch import Tensor
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.spec import PlanSpec, Spec
 
-BACKENDS = ("auto", "triton", "tiled")
+BACKENDS = ("auto", "triton", "tiled", "npu")
 
 _unbuildable: set[Spec | PlanSpec] = set()
 
@@ -46,12 +46,32 @@ class Lowering(Protocol):
 
 def serves(backend: str, device: torch.device) -> bool:
     """Whether fusing is worth it. Where we have no kernel, `auto` keeps the vendor's own."""
-    return backend == "tiled" or device.type in ("cpu", "cuda")
+    return backend == "tiled" or device.type in ("cpu", "cuda", "npu")
+
+
+def wants_npu(backend: str, device: torch.device) -> bool:
+    return backend == "npu" or (backend == "auto" and device.type == "npu")
+
+
+def require(backend: str) -> None:
+    """Raise if a package that the back end needs is missing."""
+    if backend == "triton" and not has_triton():
+        raise ImportError("compile_attn's backend 'triton' needs Triton: pip install triton")
+    if backend == "npu" and not has_torch_npu():
+        raise ImportError(
+            "compile_attn's backend 'npu' needs Ascend's CANN toolkit, and the release of "
+            "torch_npu that matches your PyTorch: pip install torch_npu"
+        )
 
 
 @cache
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+@cache
+def has_torch_npu() -> bool:
+    return importlib.util.find_spec("torch_npu") is not None
 
 
 def run(backend: str, call: Call | PlanCall, step: Callable[[Lowering], None]) -> None:
@@ -66,13 +86,17 @@ def run(backend: str, call: Call | PlanCall, step: Callable[[Lowering], None]) -
 
 def choose(backend: str, call: Call | PlanCall) -> Lowering:
     name, objection = choice(backend, call)
-    if objection and backend == "triton":
+    if objection and backend in ("triton", "npu"):
         _warn_of_fallback(objection)
     return _load(name)
 
 
 def choice(backend: str, call: Call | PlanCall) -> Choice:
     device = call.device if isinstance(call, PlanCall) else call.q.device
+    if wants_npu(backend, device):
+        is_installed = has_torch_npu()
+        objection = _load("npu").objection(call) if is_installed else "torch_npu is not installed"
+        return Choice("tiled", objection) if objection else Choice("npu")
     wants_triton = backend == "triton" or (backend == "auto" and device.type == "cuda")
     if wants_triton and not (_unbuildable and call.spec in _unbuildable):
         objection = _load("triton").objection(call) if has_triton() else "Triton is not installed"

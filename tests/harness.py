@@ -93,7 +93,7 @@ def observe(codegen=False):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(inductor, "_compile_fx_inner", compile_graph))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
-        for name in ("tiled", "triton", "cpu_library"):
+        for name in ("tiled", "triton", "cpu_library", "npu"):
             module = importlib.import_module(f"compile_attn.lowerings.{name}")
             for function in ("forward", "backward"):
                 spy = counting((name, function), getattr(module, function))

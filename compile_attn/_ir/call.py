@@ -43,6 +43,13 @@ class Cotangents(NamedTuple):
     delta: Tensor  # d_score = probability * (d_probability - delta)
 
 
+class Result(NamedTuple):
+    """For a backward kernel that works out `delta` by itself."""
+
+    out: Tensor
+    d_log_sum: Tensor | None = None  # Where the program uses the row sums.
+
+
 class InputGradients(NamedTuple):
     """Each is None, or absent, where nobody asked for it."""
 
@@ -65,6 +72,7 @@ class Call:
     plan: Tensor | None
     captured: Sequence[Tensor]
     sizes: Sequence[int]
+    result: Result | None = None  # In backward, for the lowerings that need it.
 
     @classmethod
     def unpack(cls, spec: Spec, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Call:

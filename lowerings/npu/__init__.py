@@ -1,0 +1,46 @@
+"""Ascend's fused attention operators, for the calls that they compute as the program means them.
+
+They are called from inside our operator, where our own fake kernel and autograd apply.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn._ir.plan import PARTIAL
+from compile_attn.lowerings.npu import decoding, faint_rows, fusion, vendor
+from compile_attn.lowerings.npu.menu import OffMenu
+from compile_attn.lowerings.npu.order import Order
+
+__all__ = ["backward", "forward", "objection", "plan"]
+
+
+def objection(call: Call | PlanCall) -> str | None:
+    device = call.device if isinstance(call, PlanCall) else call.q.device
+    if not vendor.runs_on(device):
+        return f"the tensors are on {device.type}, and not on an Ascend card"
+    if isinstance(call, PlanCall):
+        return None
+    try:
+        return fusion.objection(Order.of(call))
+    except OffMenu as cause:
+        return str(cause)
+
+
+def plan(call: PlanCall, plan: Tensor) -> None:
+    """The vendor skips tiles by itself. This plan promises nothing, should `tiled` read it."""
+    plan.fill_(PARTIAL)
+
+
+def forward(call: Call, outputs: Outputs) -> None:
+    with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
+        order = Order.of(call)
+        operator = decoding if decoding.suits(order) else fusion
+        faint_rows.forward(order, outputs, operator.forward)
+
+
+def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
+    with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
+        faint_rows.backward(Order.of(call), cotangents, gradients, fusion.backward)

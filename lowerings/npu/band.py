@@ -1,0 +1,123 @@
+"""Finds the part of a mask that is a band of diagonals, once the sizes are known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from compile_attn._ir.expr import Expr
+from compile_attn.lowerings.npu.conditions import conjuncts
+
+
+class Line(NamedTuple):
+    """per_query * i + per_key * j + constant"""
+
+    per_query: int
+    per_key: int
+    constant: int
+
+    def plus(self, other: Line, times: int = 1) -> Line:
+        return Line(*(a + times * b for a, b in zip(self, other, strict=True)))
+
+
+_ZERO = Line(0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Band:
+    """A pair is visible only if `low <= j - i <= high`, or `j < prefix`."""
+
+    queries: int
+    keys: int
+    low: int
+    high: int
+    prefix: int = 0
+    is_whole_mask: bool = True
+
+    @property
+    def is_open_below(self) -> bool:
+        return self.low <= 1 - self.queries
+
+    @property
+    def is_open_above(self) -> bool:
+        return self.high >= self.keys - 1
+
+    @property
+    def hides_nothing(self) -> bool:
+        return self.is_whole_mask and self.is_open_below and self.is_open_above
+
+    @property
+    def leaves_each_row_a_key(self) -> bool:
+        reaches = self.high >= max(self.low, 0) and self.low <= self.keys - self.queries
+        return self.is_whole_mask and (reaches or self.prefix > 0)
+
+
+@lru_cache(maxsize=1024)
+def band_of(hidden: Expr, sizes: tuple[int, ...], queries: int, keys: int) -> Band:
+    everything = Band(queries, keys, 1 - queries, keys - 1)
+    conditions = conjuncts(~hidden)
+    if len(conditions) == 1 and (band := _with_prefix(everything, conditions[0], sizes)):
+        return band
+    band = everything
+    for condition in conditions:
+        band = _narrowed(band, _at_most_zero(condition, sizes))
+    return band
+
+
+def line_of(x: Expr, sizes: tuple[int, ...]) -> Line | None:
+    """None unless `x` is an integer that is linear in the query and the key."""
+    if x.dtype != torch.int64:
+        return None
+    match x.op, [line_of(arg, sizes) for arg in x.args]:
+        case "const" | "size", _:
+            return Line(0, 0, x.value if x.op == "const" else sizes[x.value])
+        case "index", _ if x.value in "ij":
+            return Line(int(x.value == "i"), int(x.value == "j"), 0)
+        case "add" | "sub", [Line() as a, Line() as b]:
+            return a.plus(b, 1 if x.op == "add" else -1)
+        case "neg", [Line() as a]:
+            return _ZERO.plus(a, -1)
+        case ("mul", [Line() as a, Line(0, 0, factor)]) | (
+            "mul",
+            [Line(0, 0, factor), Line() as a],
+        ):
+            return _ZERO.plus(a, factor)
+    return None
+
+
+def _at_most_zero(condition: Expr, sizes: tuple[int, ...]) -> Line | None:
+    """A line that is at most zero exactly where the condition holds."""
+    if condition.op == "not":
+        line = _at_most_zero(condition.args[0], sizes)
+        return line and Line(0, 0, 1).plus(line, -1)
+    if condition.op not in ("lt", "le"):
+        return None
+    left, right = (line_of(arg, sizes) for arg in condition.args)
+    return left and right and left.plus(right, -1).plus(Line(0, 0, condition.op == "lt"))
+
+
+def _narrowed(band: Band, line: Line | None) -> Band:
+    match line:
+        case Line(-1, 1, constant):
+            return replace(band, high=min(band.high, -constant))
+        case Line(1, -1, constant):
+            return replace(band, low=max(band.low, constant))
+        case Line(per_query, per_key, constant):
+            rise = max(per_query * (band.queries - 1), 0) + max(per_key * (band.keys - 1), 0)
+            if constant + rise <= 0:
+                return band
+    return replace(band, is_whole_mask=False)
+
+
+def _with_prefix(everything: Band, visible: Expr, sizes: tuple[int, ...]) -> Band | None:
+    """The vendor knows a prefix only beside a causal mask that ends at the bottom right."""
+    lines = [_at_most_zero(~x, sizes) for x in conjuncts(~visible)]
+    shift = everything.keys - everything.queries
+    match sorted(line for line in lines if line):
+        case [Line(-1, 1, diagonal), Line(0, 1, edge)] if len(lines) == 2 and diagonal == -shift:
+            prefix = min(1 - edge, everything.keys)
+            return replace(everything, high=shift, prefix=prefix if prefix > max(shift, 0) else 0)
+    return None

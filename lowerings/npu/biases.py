@@ -1,0 +1,87 @@
+"""The cheapest of the vendor's forms for a bias, which it calls `pse`."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.expr import LOADS, Expr, apply, const, positive_factor
+from compile_attn.lowerings.npu.order import Order
+
+
+class Kind(IntEnum):
+    AFTER_SCALE = 0
+    BEFORE_SCALE = 1  # The only kind that goes with no bias.
+    SLOPES = 2
+    SLOPES_OF_ROOTS = 3
+
+
+class BiasArguments(NamedTuple):
+    """By the vendor's names."""
+
+    pse: Tensor | None = None
+    pse_type: int = Kind.BEFORE_SCALE
+    q_start_idx: list[int] | None = None
+    kv_start_idx: list[int] | None = None
+
+
+def working_dtype(order: Order) -> torch.dtype:
+    """Operands and bias must have one type, and none of them may lose bits for it."""
+    dtype = torch.promote_types(order.call.q.dtype, order.call.v.dtype)
+    if dtype == torch.float16 and order.row_scale is not None:  # The queries might overflow.
+        return torch.float32
+    if order.dense_bias is None or _fits(_placed(order, order.dense_bias)[0], dtype, order):
+        return dtype
+    return torch.float32
+
+
+def bias_arguments(order: Order, dtype: torch.dtype) -> BiasArguments:
+    if alibi := order.alibi:
+        batch, heads, _, _ = order.extents
+        slopes = order.stored(alibi.slope, torch.float32)[:, :, 0, 0]
+        slopes = slopes.expand(batch, heads) if len(slopes) > 1 else slopes[0].expand(heads)
+        kind = Kind.SLOPES_OF_ROOTS if alibi.takes_root else Kind.SLOPES
+        starts = [max(-alibi.shift, 0)], [max(alibi.shift, 0)]
+        return BiasArguments(slopes.contiguous(), kind, *starts)
+    if order.dense_bias is None:
+        return BiasArguments()
+    bias, kind = _placed(order, order.dense_bias)
+    # The vendor does not say what a tile of -inf does to its running maximum.
+    values = order.stored(apply("clamp_min", bias, torch.finfo(dtype).min), dtype)
+    return BiasArguments(values.expand(stored_shape(order, bias)).contiguous(), kind)
+
+
+def needs_fusion_attention(order: Order) -> bool:
+    """The inference operator takes only a stored bias, which it adds after the scale."""
+    bias = order.dense_bias
+    return bool(order.alibi or (bias and _placed(order, bias)[1] == Kind.BEFORE_SCALE))
+
+
+def stored_shape(order: Order, bias: Expr) -> tuple[int, int, int, int]:
+    batch, heads, queries, keys = order.extents
+    if "i" not in bias.indices:
+        return batch, heads, 1, keys
+    return order.shape_of(bias)[0], heads, queries, keys
+
+
+def _placed(order: Order, bias: Expr) -> tuple[Expr, Kind]:
+    """A bias that the program scales with the product is left for the vendor to scale."""
+    factor = positive_factor(bias)
+    if factor == order.scale and order.row_scale is None:
+        return bias.args[0], Kind.BEFORE_SCALE
+    return bias, Kind.AFTER_SCALE
+
+
+def _fits(x: Expr, dtype: torch.dtype, order: Order) -> bool:
+    """Whether `dtype` holds every value of `x` exactly."""
+    if x.dtype == torch.bool or (x.op == "narrow" and x.value == dtype):
+        return True
+    if x.op == "const":
+        return const(x.value, dtype).value == x.value
+    if x.op in LOADS:
+        return order.call.captured[x.value.number].dtype == dtype
+    passes_values_on = x.op in ("where", "neg", "cast", "detach")
+    return passes_values_on and all(_fits(arg, dtype, order) for arg in x.args)

@@ -1,0 +1,106 @@
+"""Makes the vendor's results right on rows where a mask is more than an absence of keys.
+
+To the vendor a hidden pair has no weight. In the program a finite mask is a value, which shows in
+rows that have no other score, or only very low ones. Where the Spec says what such a row gives,
+it is written in on the device. Otherwise the host looks for them, and `tiled` does them again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.masking import FAINT_ROW
+from compile_attn.lowerings import tiled
+from compile_attn.lowerings.npu import level_rows
+from compile_attn.lowerings.npu.order import Order
+
+_SWALLOWS_SCORES = -1e30  # Next to it, float32 keeps nothing of a score.
+_OUT_OF_REACH_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
+
+
+class Rows(NamedTuple):
+    out: Tensor
+    row_max: Tensor  # Both [batch, heads, queries, 1].
+    row_sum: Tensor
+
+
+class Operands(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+Backward = Callable[[Order, Cotangents, Tensor, Tensor | None], Operands]
+
+
+def forward(order: Order, outputs: Outputs, run: Callable[[Order], Rows]) -> None:
+    rows, empty, is_foreseen = run(order), order.empty_rows, _is_foreseen(order)
+    if is_foreseen and empty is not None:
+        pairs = zip(level_rows.forward(order), rows, strict=True)
+        rows = Rows(*(torch.where(empty, level.to(x.dtype), x) for level, x in pairs))
+    for out in outputs.outs:
+        out.copy_(rows.out)
+    outputs.row_max.copy_(rows.row_max[..., 0])
+    outputs.row_sum.copy_(rows.row_sum[..., 0])
+    if not is_foreseen and (count := _rows_to_redo(order, rows.row_max)):
+        tiled.forward(_first_rows(order.call, count), outputs)
+
+
+def backward(order: Order, given: Cotangents, gradients: InputGradients, run: Backward) -> None:
+    call, left_out = order.call, order.empty_rows
+    restored: Sequence[Tensor | None] | None = None
+    if not _is_foreseen(order):
+        if count := _rows_to_redo(order, given.row_max[..., None]):
+            restored = d_q, d_k, d_v = [torch.zeros_like(x) for x in (call.q, call.k, call.v)]
+            into = InputGradients(d_q[:, :, :count], d_k, d_v, {})
+            tiled.backward(_first_rows(call, count), given, into)
+        left_out = _is_among_first(call, count) if count else None
+    elif left_out is not None:
+        restored = level_rows.backward(order, given, left_out)
+
+    assert call.result is not None
+    out, d_log_sum = call.result
+    if left_out is not None:  # Under such a maximum, all their weights are zero.
+        d_out, out = (x.masked_fill(left_out, 0) for x in (given.d_out, out))
+        row_max = given.row_max.masked_fill(left_out[..., 0], -_SWALLOWS_SCORES)
+        given = given._replace(d_out=d_out, row_max=row_max)
+        d_log_sum = None if d_log_sum is None else d_log_sum.masked_fill(left_out[..., 0], 0)
+    found = run(order, given, out, d_log_sum)
+    for target, part, rest in zip(gradients[:3], found, restored or [None] * 3, strict=True):
+        if target is not None:
+            target.copy_(part if rest is None else part + rest)
+
+
+def _is_foreseen(order: Order) -> bool:
+    """Whether only rows with no key need care, and all their keys have the same score."""
+    floor = order.menu.floor
+    if floor is None or (order.menu.bias and not order.alibi):  # A stored bias may mask as well.
+        return False
+    if order.empty_rows is None:
+        in_float16 = order.call.q.dtype == torch.float16
+        return floor.value <= (_OUT_OF_REACH_IN_FLOAT16 if in_float16 else _SWALLOWS_SCORES)
+    return floor.value == -math.inf or (floor.value <= _SWALLOWS_SCORES and not order.menu.dropout)
+
+
+def _rows_to_redo(order: Order, row_max: Tensor) -> int:
+    """Up to the last faint row. Left padding puts them first. This waits for the device."""
+    is_faint = row_max <= FAINT_ROW
+    if order.empty_rows is not None:
+        is_faint |= order.empty_rows
+    counts = torch.arange(1, row_max.shape[2] + 1, device=row_max.device)[:, None]
+    return int((is_faint * counts).max())
+
+
+def _first_rows(call: Call, count: int) -> Call:
+    return replace(call, q=call.q[:, :, :count], plan=None)
+
+
+def _is_among_first(call: Call, count: int) -> Tensor:
+    return torch.arange(call.q.shape[2], device=call.q.device)[:, None] < count

@@ -1,0 +1,54 @@
+"""Rows whose keys all have the same score, in closed form and in linear time."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.call import Cotangents
+from compile_attn.lowerings.npu.order import Order
+
+
+def forward(order: Order) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, maximum and sum of such a row. They broadcast over the queries."""
+    call, floor = order.call, order.menu.floor
+    assert floor is not None
+    _, heads, _, keys = order.extents
+    level = call.q.new_full((1, 1, 1, 1), floor.value, dtype=torch.float32)
+    top = level if call.sink is None else torch.maximum(level, call.sink)
+    shift = top.masked_fill(top == -math.inf, 0)
+    share = keys * (level - shift).exp()
+    total = share if call.sink is None else share + (call.sink - shift).exp()
+    out = share / (total.masked_fill(total == 0, 1) if call.spec.empty_rows_are_zero else total)
+    if floor.value > -math.inf:
+        mean = call.v.mean(2, keepdim=True, dtype=torch.float32)
+        out = out * mean.repeat_interleave(heads // call.v.shape[1], 1)
+    return out, top, total
+
+
+def backward(
+    order: Order, given: Cotangents, is_level: Tensor
+) -> tuple[Tensor | None, Tensor | None, Tensor] | None:
+    """What these rows add to the gradients of the queries, keys and values."""
+    call, floor = order.call, order.menu.floor
+    assert floor is not None
+    if floor.value == -math.inf:
+        return None
+
+    def by_key_head(x: Tensor) -> Tensor:
+        return x.reshape(*call.k.shape[:2], -1, x.shape[3])
+
+    weight = (floor.value - given.row_max).exp() / given.log2_sum.exp2()
+    d_out = by_key_head(torch.where(is_level, weight[..., None] * given.d_out, 0))
+    d_v = d_out.sum(2, keepdim=True)
+    if not floor.is_added:
+        return None, None, d_v
+    # d_score[i, j] = d_out[i] . v[j] - delta[i], so the sums over i and over j come first.
+    delta = by_key_head(torch.where(is_level, (weight * given.delta)[..., None], 0))
+    scale = order.scale if order.row_scale is None else order.row_scale
+    q, k, v = by_key_head(call.q.float() * scale), call.k.float(), call.v.float()
+    d_q = d_out @ (v.mT @ k) - delta * k.sum(2, keepdim=True)
+    d_k = v @ (d_out.mT @ q) - delta.mT @ q
+    return d_q.view(call.q.shape) * scale, d_k, d_v

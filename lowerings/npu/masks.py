@@ -1,0 +1,86 @@
+"""The cheapest of the vendor's forms for a mask. In all of them, True hides."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn.lowerings.npu.order import Order
+
+_UNLIMITED = 2**31 - 1
+_SIDE = 2048  # Of the triangle that stands for a causal mask or a band of any size.
+_MOST_PREFIXES = 32
+
+
+class Mode(IntEnum):
+    GIVEN = 0
+    CAUSAL_TOP_LEFT = 2
+    CAUSAL_BOTTOM_RIGHT = 3
+    BAND = 4
+    PREFIX = 6
+
+
+class MaskArguments(NamedTuple):
+    """By the vendor's names."""
+
+    atten_mask: Tensor | None = None
+    sparse_mode: int = Mode.GIVEN
+    pre_tokens: int = _UNLIMITED
+    next_tokens: int = _UNLIMITED
+    prefix: list[int] | None = None
+
+
+def compressed_mode(order: Order) -> Mode | None:
+    """None where the mask has to be stored, or hides nothing."""
+    band = order.band
+    shift = band.keys - band.queries
+    if band.hides_nothing or not band.is_whole_mask:
+        return None
+    if band.prefix:
+        return Mode.PREFIX if order.extents[0] <= _MOST_PREFIXES else None
+    if band.is_open_below and band.high in (0, shift):
+        return Mode.CAUSAL_BOTTOM_RIGHT if band.high else Mode.CAUSAL_TOP_LEFT
+    return Mode.BAND if band.low <= shift <= band.high else None
+
+
+def mask_arguments(order: Order) -> MaskArguments:
+    band, device = order.band, order.call.q.device
+    shift = band.keys - band.queries
+    match compressed_mode(order):
+        case Mode.PREFIX as mode:
+            prefixes = [band.prefix] * order.extents[0]
+            return MaskArguments(_triangle_and_prefix(device), mode, prefix=prefixes)
+        case Mode.BAND as mode:
+            return MaskArguments(_triangle(device), mode, shift - band.low, band.high - shift)
+        case Mode() as mode:
+            return MaskArguments(_triangle(device), mode)
+    if band.hides_nothing:
+        return MaskArguments()
+    mask = order.hidden.expand(stored_shape(order)).contiguous()
+    if band.prefix:
+        return MaskArguments(mask)
+    # Beside a stored mask, the band only says which tiles to skip.
+    pre_tokens = _UNLIMITED if band.is_open_below else max(-band.low, 0)
+    next_tokens = _UNLIMITED if band.is_open_above else max(band.high, 0)
+    return MaskArguments(mask, Mode.GIVEN, pre_tokens, next_tokens)
+
+
+def stored_shape(order: Order) -> tuple[int, int, int, int]:
+    batch, heads, _, _ = order.shape_of(order.menu.hidden)
+    return order.extents if heads > 1 else (batch, 1, *order.extents[2:])
+
+
+@cache
+def _triangle(device: torch.device) -> Tensor:
+    positions = torch.arange(_SIDE, device=device)
+    return positions > positions[:, None]
+
+
+@cache
+def _triangle_and_prefix(device: torch.device) -> Tensor:
+    right_half = torch.arange(_SIDE, device=device) >= _SIDE // 2
+    return torch.cat([_triangle(device), right_half.expand(_SIDE // 2, _SIDE)])

@@ -1,0 +1,156 @@
+"""Reads a Spec as the one formula that the vendor offers:
+
+dropout(softmax(product * scale + bias, over the pairs that are not hidden))
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from compile_attn._ir.expr import TRUE, Expr, cast, const, walk, with_args
+from compile_attn._ir.masking import MASKED
+from compile_attn._ir.spec import Spec
+from compile_attn.lowerings.npu.conditions import assuming, implies, without_round_trips
+
+_DRAWS = 2**31  # A random number of a Spec is below this.
+
+
+class OffMenu(Exception):
+    """Says what the vendor's operators cannot do."""
+
+
+class Dropout(NamedTuple):
+    keep_prob: float
+    seed_slot: int
+
+
+class Floor(NamedTuple):
+    """The one number that every hidden pair is filled with, or has added to its score."""
+
+    value: float
+    is_added: bool
+
+
+@dataclass(frozen=True)
+class Menu:
+    scale: Expr  # The same for all keys of a row.
+    bias: Expr | None
+    hidden: Expr
+    floor: Floor | None  # None where it takes the tensors to tell.
+    bias_may_be_mask: bool  # An opaque tensor, which is often zero on all visible pairs.
+    dropout: Dropout | None
+
+
+def menu_of(spec: Spec) -> Menu:
+    found = _read_once(spec)
+    if isinstance(found, str):
+        raise OffMenu(found)
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _read_once(spec: Spec) -> Menu | str:
+    try:
+        return _read(spec)
+    except OffMenu as cause:
+        return str(cause)
+
+
+def _read(spec: Spec) -> Menu:
+    if spec.returned_weights:
+        raise OffMenu("the program uses the attention weights, which Ascend does not return")
+    score, hidden, clear, bare = map(
+        without_round_trips,
+        (spec.score, spec.masking.hidden, spec.masking.clear, spec.masking.bare),
+    )
+    visible = assuming(~hidden, score)
+    scale, bias = _affine(_unclamped(visible))
+    dropout = _dropout(spec.weight if spec.masking.finite else assuming(~hidden, spec.weight))
+    if spec.learned_reads:
+        raise OffMenu("a bias or scale is learned, and Ascend gives no gradient for it")
+    if "j" in scale.indices:
+        raise OffMenu("the scale differs from key to key")
+    may_be_mask = not implies(TRUE, hidden | clear) and _is_unbiased(bare)
+    floor = _floor(assuming(hidden, score), visible) if spec.masking.finite else _NO_WEIGHT
+    if _unclamped(visible) is not visible:
+        floor = None
+    return Menu(scale, None if bias.equals(0) else bias, hidden, floor, may_be_mask, dropout)
+
+
+_NO_WEIGHT = Floor(-math.inf, is_added=False)
+
+
+def _is_scored(x: Expr) -> bool:
+    return "product" in x.ops
+
+
+def _affine(x: Expr) -> tuple[Expr, Expr]:
+    """The scale and the bias. Rows so low that rounding shows are done again."""
+    match x.op, [_is_scored(arg) for arg in x.args]:
+        case "product", _:
+            return const(1, x.dtype), const(0, x.dtype)
+        case "narrow", [True]:
+            return _affine(x.args[0])
+        case "cast", [True] if x.args[0].dtype.is_floating_point:
+            scale, bias = _affine(x.args[0])
+            return cast(scale, x.dtype), cast(bias, x.dtype)
+        case "add" | "sub", [True, False]:
+            scale, bias = _affine(x.args[0])
+            return scale, bias + (x.args[1] if x.op == "add" else -x.args[1])
+        case "add", [False, True]:
+            return _affine(x.args[1] + x.args[0])
+        case "mul" | "div", [True, False]:
+            scale, bias = _affine(x.args[0])
+            scaled = bias if bias.equals(0) else with_args(x, bias, x.args[1])
+            return with_args(x, scale, x.args[1]), scaled
+        case "mul", [False, True]:
+            return _affine(x.args[1] * x.args[0])
+    if "tanh" in x.ops:
+        raise OffMenu("Ascend has no soft cap")
+    raise OffMenu("the score is more than a scaled product, a bias and a mask")
+
+
+def _unclamped(score: Expr) -> Expr:
+    """A last clamp at the level of a mask shows only in rows that are done again."""
+    x = _unrounded(score)
+    return x.args[0] if x.op in ("maximum", "clamp_min") and _is_low(x.args[1]) else score
+
+
+def _is_low(x: Expr) -> bool:
+    return x.op == "const" and x.value <= MASKED
+
+
+def _is_unbiased(score: Expr) -> bool:
+    try:
+        return _affine(_unclamped(score))[1].equals(0)
+    except OffMenu:
+        return False
+
+
+def _floor(hidden_score: Expr, visible_score: Expr) -> Floor | None:
+    x, visible = _unrounded(hidden_score), _unrounded(visible_score)
+    if x.op == "const":
+        return Floor(x.value, is_added=False)
+    if x.op == "add" and _is_low(x.args[1]) and _unrounded(x.args[0]) is visible:
+        return Floor(x.args[1].value, is_added=True)
+    return None
+
+
+def _unrounded(x: Expr) -> Expr:
+    return _unrounded(x.args[0]) if x.op == "narrow" else x
+
+
+def _dropout(weight: Expr) -> Dropout | None:
+    if weight.equals(1):
+        return None
+    if weight.op == "where" and weight.args[2].equals(0) and weight.args[0].op == "le":
+        (threshold, draw), gain = weight.args[0].args, weight.args[1]
+        if draw.op == "mix" and threshold.op == gain.op == "const":
+            keep_prob = 1 - threshold.value / _DRAWS
+            if math.isclose(gain.value * keep_prob, 1, rel_tol=1e-6):
+                seed = next(x for x in walk(draw) if x.op == "read")
+                return Dropout(keep_prob, seed.value.number)
+    raise OffMenu("the weights are changed after the softmax, by more than dropout")
