@@ -1,0 +1,211 @@
+"""MindSpeed's fusion attention and its gradient. docs/ascend.md says what the arguments mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.call import Cotangents
+from compile_attn._ir.expr import compute_dtype
+from compile_attn._ir.spec import Spec
+from compile_attn.functional._ascend_layouts import Packing, Piece, packing_of
+from compile_attn.functional._ascend_scores import (
+    UNLIMITED,
+    Options,
+    check_shape,
+    part_of_pse,
+    spec_of,
+)
+from compile_attn.functional._site import DRAWS, Site
+
+# The vendor's statistics of a row with no key.
+_EMPTY_MAX, _EMPTY_SUM = torch.finfo(torch.float32).min, torch.finfo(torch.float32).max
+
+
+def npu_fusion_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    head_num: int,
+    input_layout: str,
+    *,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    scale: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tokens: int = UNLIMITED,
+    next_tokens: int = UNLIMITED,
+    inner_precise: int = 0,
+    prefix: Sequence[int] | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+    pse_type: int = 1,
+    q_start_idx: Sequence[int] | None = None,
+    kv_start_idx: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, int | Tensor, int, int]:
+    """Returns `(out, softmax_max, softmax_sum, softmax_in, seed, offset, numels)`.
+
+    With dropout `seed` is a tensor, so that nothing waits for the device, and it alone decides what
+    is dropped: `offset` and `numels` are 0. A row with no key gives zeros for any `inner_precise`.
+    `gen_mask_parallel` and `sync` only schedule the vendor's work, and change no result.
+    """
+    _check(padding_mask, keep_prob, inner_precise)
+    seed = torch.randint(DRAWS, (), device=query.device) if keep_prob < 1 else None
+    out, softmax_max, softmax_sum = _forward(
+        (query, key, value),
+        (head_num, input_layout, actual_seq_qlen, actual_seq_kvlen),
+        pse=pse,
+        atten_mask=atten_mask,
+        seed=seed,
+        scale=scale,
+        keep_prob=keep_prob,
+        pre_tokens=pre_tokens,
+        next_tokens=next_tokens,
+        prefix=prefix,
+        sparse_mode=sparse_mode,
+        pse_type=pse_type,
+        q_start_idx=q_start_idx,
+        kv_start_idx=kv_start_idx,
+    )
+    return out, softmax_max, softmax_sum, query.new_empty(0), 0 if seed is None else seed, 0, 0
+
+
+def npu_fusion_attention_grad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    grad_outputs: Tensor,
+    head_num: int,
+    input_layout: str,
+    *,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    softmax_max: Tensor | None = None,
+    softmax_sum: Tensor | None = None,
+    softmax_in: Tensor | None = None,
+    attention_in: Tensor | None = None,
+    scale: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tokens: int = UNLIMITED,
+    next_tokens: int = UNLIMITED,
+    inner_precise: int = 0,
+    seed: int | Tensor = 1234,
+    offset: int = 0,
+    numels: int = 0,
+    prefix: Sequence[int] | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+    pse_type: int = 1,
+    q_start_idx: Sequence[int] | None = None,
+    kv_start_idx: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Returns the gradients of `(query, key, value, pse)`. The last needs `pse.requires_grad`.
+
+    The statistics and `attention_in` are used as given, so they may cover more keys than this call.
+    """
+    _check(padding_mask, keep_prob, inner_precise)
+    if softmax_max is None or softmax_sum is None or attention_in is None:
+        raise ValueError("softmax_max, softmax_sum and attention_in are needed, from forward")
+    if softmax_in is not None and softmax_in.numel():
+        raise ValueError("softmax_in is reserved by the vendor, and must be None or empty")
+    if keep_prob < 1 and (offset or numels):
+        raise ValueError("offset and numels must be 0: the vendor's dropout cannot be replayed")
+    d_query, d_key, d_value, *d_pse = _backward(
+        (query, key, value),
+        (head_num, input_layout, actual_seq_qlen, actual_seq_kvlen),
+        (grad_outputs, attention_in, softmax_max, softmax_sum),
+        pse=pse,
+        atten_mask=atten_mask,
+        seed=query.new_zeros((), dtype=torch.int64) + seed if keep_prob < 1 else None,
+        scale=scale,
+        keep_prob=keep_prob,
+        pre_tokens=pre_tokens,
+        next_tokens=next_tokens,
+        prefix=prefix,
+        sparse_mode=sparse_mode,
+        pse_type=pse_type,
+        q_start_idx=q_start_idx,
+        kv_start_idx=kv_start_idx,
+    )
+    return d_query, d_key, d_value, d_pse[0] if d_pse else None
+
+
+def _check(padding_mask: Tensor | None, keep_prob: float, inner_precise: int) -> None:
+    if padding_mask is not None:
+        raise ValueError("padding_mask is reserved by the vendor: hide the keys in atten_mask")
+    if not 0 < keep_prob <= 1:
+        raise ValueError(f"keep_prob must be above 0 and at most 1, not {keep_prob}")
+    if inner_precise not in (0, 1, 2):
+        raise ValueError(f"inner_precise must be 0, 1 or 2, not {inner_precise}")
+
+
+@torch.compiler.allow_in_graph  # Dynamo cannot follow the building of a Spec.
+def _forward(operands: Sequence[Tensor], layout: Sequence[Any], **options: Any) -> list[Tensor]:
+    packing, query = packing_of(operands, *layout), operands[0]
+    found = [site.forward(spec) for _, site, spec in _sites(operands, packing, Options(**options))]
+    maxima = [x.row_max.masked_fill(x.row_sum == 0, _EMPTY_MAX) for x in found]
+    sums = [x.row_sum.masked_fill(x.row_sum == 0, _EMPTY_SUM) for x in found]
+    return [
+        packing.joined([x.outs[0] for x in found], [x.queries for x in packing.pieces], query),
+        *(packing.joined_statistics(parts, query).detach() for parts in (maxima, sums)),
+    ]
+
+
+@torch.compiler.allow_in_graph
+def _backward(
+    operands: Sequence[Tensor], layout: Sequence[Any], given: Sequence[Tensor], **named: Any
+) -> list[Tensor]:
+    packing, options = packing_of(operands, *layout), Options(**named)
+    _check_given(operands, packing, given)
+    found = []
+    for piece, site, spec in _sites(operands, packing, options):
+        dtype = compute_dtype(site.q.dtype)
+        d_out, out = (packing.of_queries(x, piece).to(site.q.dtype) for x in given[:2])
+        row_max, row_sum = (packing.of_statistics(x, piece).to(dtype) for x in given[2:])
+        is_empty = row_max <= _EMPTY_MAX
+        row_max, row_sum = row_max.masked_fill(is_empty, 0), row_sum.masked_fill(is_empty, 1)
+        delta = (d_out.to(dtype) * out).sum(-1)
+        found.append(site.backward(spec, Cotangents(d_out, row_max, row_sum.log2(), delta), out))
+    queries, keys = [x.queries for x in packing.pieces], [x.keys for x in packing.pieces]
+    gradients = [
+        packing.joined([x.listed()[n] for x in found], spans, operands[n])
+        for n, spans in enumerate((queries, keys, keys))
+    ]
+    if options.pse is not None and options.pse.requires_grad:
+        d_pse = torch.zeros_like(options.pse)
+        for piece, parts in zip(packing.pieces, found, strict=True):
+            [part], queries_in_piece = parts.reads.values(), parts.listed()[0].shape[2]
+            part_of_pse(d_pse, options, packing, piece, queries_in_piece).add_(part)
+        gradients.append(d_pse)
+    return [x.detach() for x in gradients]
+
+
+def _sites(
+    operands: Sequence[Tensor], packing: Packing, options: Options
+) -> Iterator[tuple[Piece, Site, Spec]]:
+    options.check(packing)
+    query, key, value = operands
+    for piece in packing.pieces:
+        k, v = (packing.of_keys(x, piece) for x in (key, value))
+        site = Site(packing.of_queries(query, piece), k, v)
+        yield piece, site, spec_of(site, options, packing, piece)
+
+
+def _check_given(operands: Sequence[Tensor], packing: Packing, given: Sequence[Tensor]) -> None:
+    query, _, value = operands
+    width = value.shape[-1] * (packing.heads // packing.key_heads if "H" in packing.layout else 1)
+    shapes = [(*query.shape[:-1], width)] * 2 + [packing.statistics_shape(query)] * 2
+    names = ("grad_outputs", "attention_in", "softmax_max", "softmax_sum")
+    for name, x, shape in zip(names, given, shapes, strict=True):
+        check_shape(name, x, [shape])

@@ -1,0 +1,89 @@
+"""An attention site that is written down by hand, and not found in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import compile_attn._operators  # noqa: F401  (It defines the operators.)
+from compile_attn import lowerings
+from compile_attn._ir.call import Cotangents, InputGradients, Outputs
+from compile_attn._ir.expr import Expr, apply, cast, compute_dtype, const, index, node, where
+from compile_attn._ir.serial import dumps
+from compile_attn._ir.spec import AXES, Slot, Spec
+
+BACKEND = "auto"
+DRAWS = 2**31  # A seed, and a random number of a Spec, is below this.
+
+
+class Site:
+    """Hands out the leaves of formulas, and keeps the tensors and sizes that they stand for."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """The operands are [batch, heads, length, width]."""
+        self.q, self.k, self.v = q, k, v
+        self.product = node("product", compute_dtype(q.dtype))
+        self._captured: list[Tensor] = []
+        self._sizes: list[int] = []
+
+    def size(self, number: int) -> Expr:
+        self._sizes.append(number)
+        return node("size", torch.int64, value=len(self._sizes) - 1)
+
+    def read(self, tensor: Tensor) -> Expr:
+        """`tensor` has four dimensions, and broadcasts to the scores."""
+        axes = (axis for axis, extent in zip(AXES, tensor.shape, strict=True) if extent != 1)
+        return self._load("read", tensor, [index(axis) for axis in axes])
+
+    def gather(self, tensor: Tensor, place: Sequence[Expr]) -> Expr:
+        return self._load("gather", tensor, place)
+
+    def dropout(self, keep_prob: float, seed: Tensor) -> Expr:
+        key, (_, heads, queries, _) = self.read(seed.view(1, 1, 1, 1)), self.q.shape
+        row = (index("b") * self.size(heads) + index("h")) * self.size(queries) + index("i")
+        column = apply("mix", apply("mix", key, 0x3C6EF372), index("j"))
+        is_kept = apply("mix", apply("mix", key, row), column) >= round((1 - keep_prob) * DRAWS)
+        return where(is_kept, const(1 / keep_prob, self.product.dtype), 0)
+
+    def forward(self, spec: Spec) -> Outputs:
+        listed = torch.ops.compile_attn.attention(
+            dumps(spec), BACKEND, self._tensors(spec), self._sizes
+        )
+        return Outputs.unlisted(spec, listed)
+
+    def backward(self, spec: Spec, given: Cotangents, out: Tensor) -> InputGradients:
+        tensors, slots = [x.detach() for x in self._tensors(spec)], sorted(spec.learned_reads)
+        first_captured = len(tensors) - len(self._captured)
+        cotangents = [*given, *[out] * lowerings.wants_npu(BACKEND, self.q.device)]
+        d_q, d_k, d_v, *d_reads = torch.ops.compile_attn.attention_backward(
+            dumps(spec),
+            BACKEND,
+            tensors,
+            self._sizes,
+            [x.detach() for x in cotangents],
+            [0, 1, 2, *(first_captured + slot for slot in slots)],
+        )
+        return InputGradients(d_q, d_k, d_v, dict(zip(slots, d_reads, strict=True)))
+
+    def _load(self, op: str, tensor: Tensor, place: Sequence[Expr]) -> Expr:
+        self._captured.append(tensor)
+        slot = Slot(len(self._captured) - 1, tensor.requires_grad)
+        x = node(op, compute_dtype(tensor.dtype), place, slot)
+        return cast(x, self.product.dtype) if tensor.is_floating_point() else x
+
+    def _tensors(self, spec: Spec) -> list[Tensor]:
+        if spec.plan is None:
+            return [self.q, self.k, self.v, *self._captured]
+        told_apart = spec.plan.indices | {"i", "j"}
+        extents = zip(AXES, (*self.q.shape[:3], self.k.shape[2]), strict=True)
+        plan = torch.ops.compile_attn.tile_plan(
+            dumps(spec.plan),
+            BACKEND,
+            [x.detach() for x in self._captured],
+            self._sizes,
+            [extent if axis in told_apart else 1 for axis, extent in extents],
+            self.q.device,
+        )
+        return [self.q, self.k, self.v, plan, *self._captured]
