@@ -18,9 +18,11 @@ from compile_attn._ir.serial import load_spec
 from compile_attn._torch import hint_of
 from tests.programs.case import Maker
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
+DEVICE = "cuda" if torch.cuda.is_available() else "npu" if HAS_NPU else "cpu"
 # Triton's interpreter has no bfloat16.
 KERNEL_DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE == "cuda")]
+ANY_LOWERING = object()
 ROUNDING_FLOOR = {
     torch.float64: 1e-10,
     torch.float32: 1e-4,
@@ -164,6 +166,9 @@ def check(
     """Assert that compiling, with `options`, changes nothing. `inputs` takes a Maker."""
 
     def results(function, dtype):
+        if HAS_NPU and dtype == torch.float64:  # Ascend has no such type.
+            values = run(function, inputs(Maker("cpu", dtype)), train)
+            return {name: x.float().to(DEVICE) for name, x in values.items()}
         return run(function, inputs(Maker(DEVICE, dtype)), train)
 
     compile_attn.enable(backend)
@@ -171,5 +176,6 @@ def check(
         got = results(torch.compile(program, **{"fullgraph": True} | options), dtype)
     eager, exact = results(program, dtype), results(program, torch.float64)
     assert_agree(got, eager, exact, floor or ROUNDING_FLOOR[dtype], keep_nan)
-    assert observed.lowerings == ({lowering or backend} if observed.sites else set())
+    if lowering is not ANY_LOWERING:
+        assert observed.lowerings == ({lowering or backend} if observed.sites else set())
     return observed

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from compile_attn._ir.expr import Expr, const
+from compile_attn._ir.expr import Expr, cast, const
 from compile_attn.lowerings.npu.band import Band, Line, line_of
 
 
@@ -39,6 +39,8 @@ def alibi_of(bias: Expr, sizes: tuple[int, ...], band: Band) -> Alibi | None:
 
 
 def _factors(x: Expr) -> list[Expr]:
+    if x.op == "cast" and x.args[0].op == "neg":
+        return _factors(-cast(x.args[0].args[0], x.dtype))
     if x.op == "mul":
         return [factor for arg in x.args for factor in _factors(arg)]
     return [const(-1, x.dtype), *_factors(x.args[0])] if x.op == "neg" else [x]

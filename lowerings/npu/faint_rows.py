@@ -17,9 +17,9 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs
 from compile_attn._ir.masking import FAINT_ROW
-from compile_attn.lowerings import tiled
 from compile_attn.lowerings.npu import level_rows
 from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.tiled import attention as tiled
 
 _SWALLOWS_SCORES = -1e30  # Next to it, float32 keeps nothing of a score.
 _OUT_OF_REACH_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from compile_attn._ir.expr import TRUE, Expr, cast, const, walk, with_args
+from compile_attn._ir.expr import FALSE, TRUE, Expr, cast, const, substitute, walk, with_args
 from compile_attn._ir.masking import MASKED
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.npu.conditions import assuming, implies, without_round_trips
@@ -74,6 +74,8 @@ def _read(spec: Spec) -> Menu:
     if "j" in scale.indices:
         raise OffMenu("the scale differs from key to key")
     may_be_mask = not implies(TRUE, hidden | clear) and _is_unbiased(bare)
+    if not may_be_mask and not dropout:  # Dropout needs both passes to find the same empty rows.
+        hidden = _less_what_the_bias_hides(hidden, score)
     floor = _floor(assuming(hidden, score), visible) if spec.masking.finite else _NO_WEIGHT
     if _unclamped(visible) is not visible:
         floor = None
@@ -81,6 +83,13 @@ def _read(spec: Spec) -> Menu:
 
 
 _NO_WEIGHT = Floor(-math.inf, is_added=False)
+
+
+def _less_what_the_bias_hides(hidden: Expr, score: Expr) -> Expr:
+    """A bias that is passed anyway need not be stored in the mask as well, for each head."""
+    own = set(walk(score))
+    tests = (x for x in walk(hidden) if x.op == "le" and x not in own and _is_low(x.args[1]))
+    return substitute(hidden, {x: FALSE for x in tests if x.args[0].dtype.is_floating_point})
 
 
 def _is_scored(x: Expr) -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+from torch.utils.checkpoint import DefaultDeviceType
 
 LOWEST = torch.finfo(torch.float32).min
 UNLIMITED = 2147483647
@@ -35,6 +36,7 @@ def install():
 
     if _libraries:
         return
+    DefaultDeviceType.set_device_type("cpu")  # Else a checkpoint would start the missing card.
     _libraries.append(library := torch.library.Library("npu", "IMPL"))
     for operator, kernel in (
         (torch.ops.npu.npu_fusion_attention_v2.default, fusion_attention),

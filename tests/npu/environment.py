@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 REQUIREMENTS = ROOT / "requirements-npu.txt"
 FOLDER = Path(os.environ.get("NPU_ENVIRONMENT", ROOT / ".venv-npu"))
 PACKAGES, LIBRARIES = FOLDER / "packages", FOLDER / "libraries"
+PRETENDING_DRIVER = FOLDER / "pretending"  # With it, fake tensors can be on the device "npu".
 EMPTY_LIBRARIES = [
     "hccl",
     "acl_op_compiler",
@@ -27,7 +28,14 @@ EMPTY_LIBRARIES = [
     "ascend_protobuf",
 ]
 DRIVER_SYMBOL = re.compile(r"\bU ((?:acl|Hccl|Msprof|rt[A-Z])\w+)")
-TEXTS = {"aclGetRecentErrMsg": "there is no Ascend card", "aclrtGetSocName": "Ascend910B1"}
+TEXTS = {
+    "aclGetRecentErrMsg": 'const char *{}(void) {{ return "there is no Ascend card"; }}',
+    "aclrtGetSocName": 'const char *{}(void) {{ return "Ascend910B1"; }}',
+}
+ONE_CARD = {
+    "aclrtGetDevice": "int {}(int *number) {{ *number = 0; return 0; }}",
+    "aclrtGetDeviceCount": "int {}(int *count) {{ *count = 1; return 0; }}",
+}
 
 
 def build():
@@ -35,26 +43,26 @@ def build():
     if stamp.exists() and stamp.read_text() == recipe:
         return
     shutil.rmtree(PACKAGES, ignore_errors=True)
-    install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", PACKAGES]
+    install = ["install", "--quiet", "--quiet", "--no-deps", "--no-compile", "--target", PACKAGES]
     subprocess.run([sys.executable, "-m", "pip", *install, "-r", REQUIREMENTS], check=True)
-    LIBRARIES.mkdir(exist_ok=True)
-    compile_library("ascendcl", driver_that_always_fails())
+    compile_library(LIBRARIES, "ascendcl", driver(status=1, special=TEXTS))
+    compile_library(PRETENDING_DRIVER, "ascendcl", driver(status=0, special=TEXTS | ONE_CARD))
     for name in EMPTY_LIBRARIES:
-        compile_library(name, "")
+        compile_library(LIBRARIES, name, "")
     stamp.write_text(recipe)
 
 
-def driver_that_always_fails():
+def driver(status, special):
+    """C source for each function that torch_npu needs. All but the special ones do nothing."""
     binaries = list((PACKAGES / "torch_npu").rglob("*.so"))
     listing = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *binaries], text=True)
-    failing = sorted(set(DRIVER_SYMBOL.findall(listing)) - TEXTS.keys())
-    lines = [f"int {name}(void) {{ return 1; }}" for name in failing]
-    lines += [f'const char *{name}(void) {{ return "{text}"; }}' for name, text in TEXTS.items()]
-    return "\n".join(lines)
+    forms = dict.fromkeys(DRIVER_SYMBOL.findall(listing), "int {}(void) {{ return {}; }}") | special
+    return "\n".join(form.format(name, status) for name, form in forms.items())
 
 
-def compile_library(name, source):
-    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", LIBRARIES / f"lib{name}.so"]
+def compile_library(folder, name, source):
+    folder.mkdir(exist_ok=True)
+    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / f"lib{name}.so"]
     subprocess.run(command, input=source, text=True, check=True)
 
 
@@ -70,6 +78,21 @@ def variables():
     }
 
 
+def obstacle():
+    if sys.platform != "linux":
+        return "torch_npu exists only for Linux"
+    import torch
+
+    return (
+        "torch_npu refuses a PyTorch that is built for GPUs"
+        if torch.accelerator.current_accelerator()
+        else None
+    )
+
+
 if __name__ == "__main__":
+    if cause := obstacle():
+        print(f"The Ascend tests do not run here: {cause}.")
+        sys.exit()
     build()
     os.execvpe(sys.argv[1], sys.argv[1:], variables())

@@ -1,0 +1,47 @@
+"""Runs the pass on fake tensors of the device "npu". It needs the driver that pretends."""
+
+import torch
+import torch.nn.functional as F
+import torch_npu  # noqa: F401
+from torch._subclasses import FakeTensorMode
+
+from compile_attn import lowerings
+from compile_attn._fuse import fuse_attention
+from compile_attn._ir.call import Call
+from compile_attn._ir.serial import load_spec
+from compile_attn._torch import example_of
+from tests.programs.case import causal
+
+
+def plain(q, k, v):
+    return causal(q @ k.mT * 0.1).softmax(-1) @ v
+
+
+def with_dropout(q, k, v):
+    return F.dropout((q @ k.mT).softmax(-1), 0.2) @ v
+
+
+def calls_in(program):
+    found = []
+
+    def backend(module, inputs):
+        fuse_attention(module, "auto")
+        target = torch.ops.compile_attn.attention.default
+        for node in module.graph.find_nodes(op="call_function", target=target):
+            spec, _, tensors, sizes = node.args
+            found.append(Call.unpack(load_spec(spec), list(map(example_of, tensors)), sizes))
+        return lambda *values: values[:1]
+
+    with FakeTensorMode():
+        operands = [torch.empty(2, 3, 40, 16, device="npu") for _ in range(3)]
+    with torch.no_grad():  # Autograd would abort the process.
+        torch.compile(program, backend=backend, fullgraph=True)(*operands)
+    return found
+
+
+if __name__ == "__main__":
+    # Else Dynamo would ask the card for a stream.
+    torch.accelerator.is_available = torch.npu.is_available = lambda: False
+    for program in (plain, with_dropout):
+        [call] = calls_in(program)
+        assert lowerings.choice("auto", call) == ("npu", None), program

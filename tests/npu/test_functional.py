@@ -1,0 +1,30 @@
+"""The functions that imitate the vendor's come back to its operators on Ascend."""
+
+import pytest
+
+from compile_attn.functional import _site
+from tests.functional import test_ascend as anywhere
+
+
+@pytest.fixture(autouse=True)
+def on_ascend(monkeypatch):
+    monkeypatch.setattr(_site, "BACKEND", "npu")
+
+
+@pytest.mark.parametrize(
+    ("case", "mode"), list(zip(anywhere.mask_cases(), [0, 0, 0, 2, 0, 3, 4, 0, 0, 6], strict=True))
+)
+def test_sparse_modes(calls, case, mode):
+    anywhere.test_sparse_modes(*case)
+    assert [x.sparse_mode for x in calls] == [mode] * 3
+
+
+@pytest.mark.parametrize(("pse_type", "shape"), [(1, (2, 4, 1, 9)), (2, (4,)), (3, (2, 4))])
+def test_pse_types(calls, pse_type, shape):
+    anywhere.test_pse_types(pse_type, shape, learned=False)
+    assert [(x.pse_type, x.pse.shape) for x in calls] == [(pse_type, shape)] * 3
+
+
+def test_dropout(calls):
+    anywhere.test_dropout_is_replayed_from_the_returned_seed()
+    assert len({x.seed for x in calls}) == 1

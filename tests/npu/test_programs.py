@@ -1,0 +1,76 @@
+"""Programs and models give eager's results on Ascend. `NPU_SWEEP=1` runs all of them."""
+
+import os
+
+import pytest
+import torch
+
+import compile_attn
+from tests import zoo
+from tests.harness import ANY_LOWERING, DEVICE, assert_agree, evaluate, observe
+from tests.programs import BY_NAME
+from tests.test_models import MODEL_FLOOR
+from tests.test_programs import REPEATABLE, check_case
+
+EDGES = [
+    "empty_rows_minus_inf",
+    "empty_rows_filled_min",
+    "empty_rows_zeroed",
+    "left_padding_added_min",
+    "finite_mask_leaks",
+    "logits_near_1e10",
+    "nan_in_masked_keys",
+    "negative_scale_then_mask",
+    "output_modified_in_place",
+    "returned_lse",
+    "sdpa_dense_mask",
+    "shared_kv_all_compressed",
+    "value_width_differs",
+]
+sweep = pytest.mark.skipif("NPU_SWEEP" not in os.environ, reason="set NPU_SWEEP=1")
+may_fall_back = pytest.mark.filterwarnings("ignore:compile_attn falls back")
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_edge_cases_reach_the_vendor(name):
+    check_case(BY_NAME[name], backend="npu")
+
+
+@pytest.mark.parametrize("name", ["left_padding_added_min", "key_padding", "returned_lse"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_in_16_bits(name, dtype):
+    check_case(BY_NAME[name], backend="npu", dtype=dtype)
+
+
+@pytest.mark.parametrize("name", ["causal_bottom_right", "left_padding_added_min"])
+def test_with_dynamic_shapes(name):
+    check_case(BY_NAME[name], backend="npu", dynamic=True)
+
+
+@sweep
+@may_fall_back
+@pytest.mark.parametrize("name", [name for name in REPEATABLE if name != "float64"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_program(name, dtype):
+    check_case(BY_NAME[name], backend="npu", lowering=ANY_LOWERING, dtype=dtype)
+
+
+@sweep
+@may_fall_back
+@pytest.mark.parametrize("name", zoo.FAMILIES)
+def test_every_model(name):
+    assert check_model(name).sites
+
+
+def check_model(name, train=True, adjust=lambda inputs: inputs):
+    case = zoo.build(name, DEVICE)
+    inputs, weights = adjust(case.inputs), dict(case.model.named_parameters())
+
+    def results(model):
+        return evaluate(lambda: case.output(model(**inputs)), weights, train)
+
+    eager = results(case.model)
+    compile_attn.enable("npu")
+    with observe() as observed:
+        assert_agree(results(torch.compile(case.model)), eager, eager, MODEL_FLOOR)
+    return observed
