@@ -140,7 +140,10 @@ def _is_unbiased(score: Expr) -> bool:
 
 
 def _floor(hidden_score: Expr, visible_score: Expr) -> Floor | None:
-    x, visible = _unrounded(hidden_score), _unrounded(visible_score)
+    if hidden_score.op == "narrow":  # The lowest float32 becomes -inf in 16 bits.
+        floor = _floor(hidden_score.args[0], visible_score)
+        return floor and floor._replace(value=const(floor.value, hidden_score.value).value)
+    x, visible = hidden_score, _unrounded(visible_score)
     if x.op == "const":
         return Floor(x.value, is_added=False)
     if x.op == "add" and _is_low(x.args[1]) and _unrounded(x.args[0]) is visible:

@@ -118,6 +118,15 @@ def test_an_opaque_mask_is_no_bias(calls):
     assert [(x.pse, x.atten_mask.shape) for x in calls] == [(None, (2, 1, 45, 45))] * 2
 
 
+def test_a_float32_mask_that_overflows_in_bfloat16_leaves_nan():
+    def program(q, k, v):
+        s = q @ k.mT
+        s += torch.where(torch.gt(*grid(s)), 0, LOWEST)
+        return s.softmax(-1) @ v
+
+    check(program, backend="npu", dtype=torch.bfloat16, train=False)
+
+
 def test_left_padding_does_not_wait_for_the_device(searches):
     check_case(BY_NAME["left_padding_added_min"], backend="npu", dtype=torch.bfloat16)
     assert not searches.called
