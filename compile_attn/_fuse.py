@@ -9,7 +9,7 @@ from functools import partial
 from torch import fx
 
 import compile_attn._operators  # noqa: F401  (The rewritten graph calls them.)
-from compile_attn import lowerings, patterns
+from compile_attn import _shared_dropout, lowerings, patterns
 from compile_attn._exclusion import is_excluded
 from compile_attn.patterns.refusal import Reason
 
@@ -20,6 +20,7 @@ _warned: set[tuple[type, str]] = set()
 def fuse_attention(graph: fx.GraphModule, backend: str) -> list[patterns.Outcome]:
     policy = patterns.Policy(backend, partial(lowerings.serves, backend), is_excluded)
     outcomes = list(patterns.rewrite(graph, policy))
+    _shared_dropout.keep_off_the_vendors_stream(graph, backend)
     for outcome in outcomes:
         location, refusal = outcome.location, outcome.refusal
         if outcome.call is not None:

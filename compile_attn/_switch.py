@@ -27,14 +27,14 @@ def enable(backend: str = "auto", strict: bool = False) -> None:
     Args:
         backend: What runs a fused site. "auto" picks by the device of the tensors. "triton" is
             our generated kernels, which on a CPU run in Triton's interpreter; it warns when it has
-            to fall back. "tiled" is plain PyTorch, in memory that is linear in the length.
+            to fall back. "tiled" is plain PyTorch, in memory that is linear in the length. "npu"
+            is Ascend's fused operators, and warns likewise.
         strict: Raise `UnfusedAttentionError` from a graph with attention that stays unfused.
     """
     if backend not in lowerings.BACKENDS:
         choices = ", ".join(map(repr, lowerings.BACKENDS))
         raise ValueError(f"compile_attn has no backend {backend!r}; the choices are {choices}")
-    if backend == "triton" and not lowerings.has_triton():
-        raise ImportError("compile_attn's backend 'triton' needs Triton: pip install triton")
+    lowerings.require(backend)
     if not isinstance(strict, bool):
         raise TypeError(f"compile_attn's strict must be True or False, not {strict!r}")
     _switch(backend, strict)
@@ -87,7 +87,15 @@ def dynamo_backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Any:
-    """`torch.compile(model, backend="compile_attn")`: the same rewrite, with no global state."""
+    """`torch.compile(model, backend="compile_attn")`: the same rewrite, with no global state.
+
+    The option "backend" names a back end that gets the rewritten graph in place of Inductor.
+    """
+    options = dict(options or {})
+    if (name := options.pop("backend", "inductor")) != "inductor":
+        fuse_attention(graph, "auto")
+        given = {key: x for key, x in (("mode", mode), ("options", options)) if x}
+        return _torch.lookup_backend(name)(graph, list(inputs), **given)
     return _compile("auto", _torch.InductorBackend(mode, options, None), graph, inputs)
 
 

@@ -39,6 +39,7 @@ Operator: TypeAlias = torch._ops.OpOverload
 
 InductorBackend: Any = torch._TorchCompileInductorWrapper
 register_backend = torch._dynamo.register_backend
+lookup_backend: Any = torch._dynamo.lookup_backend
 reset_compiled_code = torch._dynamo.reset
 
 
@@ -114,6 +115,11 @@ def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
+def autocast_devices() -> tuple[str, ...]:
+    """The last is "npu" once torch_npu is imported."""
+    return "cpu", "cuda", torch._C._get_privateuse1_backend_name()
+
+
 @contextmanager
 def restoring_modes() -> Iterator[None]:
     """A graph may end, or fail, inside `no_grad`, `autocast` or `vmap`."""
@@ -122,7 +128,7 @@ def restoring_modes() -> Iterator[None]:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         stack.enter_context(torch._C._PreserveDispatchKeyGuard())
         stack.callback(torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth, depth)
-        for device in ("cpu", "cuda"):
+        for device in autocast_devices():
             stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         yield

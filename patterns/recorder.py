@@ -23,6 +23,8 @@ _IGNORE_CONTENTS = frozenset(
     | {f"new_{kind}" for kind in ("empty", "zeros", "ones", "full")}
     | {"fill", "zero", "copy"}
 )
+# What `softmax(dtype=...)` becomes on Ascend.
+_VENDOR_CASTS = ("npu::_npu_dtype_cast", "npu::npu_dtype_cast")
 _IN_PLACE_DUNDERS = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
 
 
@@ -86,6 +88,9 @@ class Recorder(_torch.TorchDispatchMode):
         if op.namespace == "prim":  # A question about a tensor, such as its device.
             return op(*args, **kwargs)
         name = _torch.name_of(op)
+        if name in _VENDOR_CASTS:
+            with self:
+                return args[0].to(args[1], copy=True)
         if _torch.is_composite(op):  # Autograd, which would have expanded it, is off.
             with self:
                 return op.decompose(*args, **kwargs)

@@ -26,7 +26,7 @@ class Modes(NamedTuple):
     def current(cls) -> Modes:
         autocast = tuple(
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-            for device in ("cpu", "cuda")
+            for device in _torch.autocast_devices()
         )
         return cls(torch.is_grad_enabled(), autocast, _torch.is_under_transform())
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import compile_attn
 from compile_attn import lowerings
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import const, node
@@ -16,7 +17,7 @@ def without_torch_npu(monkeypatch):
 
 def test_the_error_says_what_to_install():
     with pytest.raises(ImportError, match="pip install torch_npu"):
-        lowerings.require("npu")
+        compile_attn.enable("npu")
 
 
 def test_a_compiled_call_falls_back_with_the_reason():

@@ -21,6 +21,11 @@ def with_dropout(q, k, v):
     return F.dropout((q @ k.mT).softmax(-1), 0.2) @ v
 
 
+def under_autocast(q, k, v):
+    with torch.autocast("npu", torch.bfloat16):
+        return (q @ k.mT).softmax(-1) @ v
+
+
 def calls_in(program):
     found = []
 
@@ -42,6 +47,8 @@ def calls_in(program):
 if __name__ == "__main__":
     # Else Dynamo would ask the card for a stream.
     torch.accelerator.is_available = torch.npu.is_available = lambda: False
-    for program in (plain, with_dropout):
+    torch.npu.is_bf16_supported = lambda: True
+    for program in (plain, with_dropout, under_autocast):
         [call] = calls_in(program)
         assert lowerings.choice("auto", call) == ("npu", None), program
+    assert call.q.dtype == torch.bfloat16

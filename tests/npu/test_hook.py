@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import torch
+
 from tests.harness import check
 from tests.npu.environment import PRETENDING_DRIVER
 
@@ -33,3 +35,21 @@ def test_auto_takes_tensors_on_a_card_to_the_vendor(calls):
 def test_with_inductors_own_code(calls):
     check(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, backend="npu", codegen=True, train=False)
     assert [x.operator for x in calls] == ["npu_fusion_attention_v2"]
+
+
+def test_another_back_end_gets_the_fused_graph():
+    seen = []
+
+    def vendors(graph, inputs, options):
+        seen.append(([node.target for node in graph.graph.nodes], options))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def program(x):
+        return (x @ x.mT).softmax(-1) @ x
+
+    x, options = torch.randn(2, 3, 8, 16), {"backend": vendors, "its own": 1}
+    compiled = torch.compile(program, backend="compile_attn", options=options)
+    torch.testing.assert_close(compiled(x), program(x))
+    [(targets, passed_on)] = seen
+    assert torch.ops.compile_attn.attention.default in targets
+    assert passed_on == {"its own": 1}

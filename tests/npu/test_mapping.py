@@ -199,3 +199,15 @@ def test_dropout_passes_one_seed_to_all_three_operators(calls):
 def test_what_the_vendor_cannot_do_is_tiled_with_a_reason(name, cause):
     with pytest.warns(UserWarning, match=cause):
         check_case(BY_NAME[name], backend="npu", lowering="tiled")
+
+
+def test_two_softmaxes_under_one_dropout_drop_the_same_pairs():
+    def program(q, k, v):
+        return F.dropout((q @ k.mT).softmax(-1) - 0.5 * (k @ q.mT).softmax(-1), 0.25) @ v
+
+    q, k, _ = Maker(DEVICE, torch.float32).qkv(64, std=0.3)
+    compile_attn.enable("npu")
+    with observe() as observed:
+        weights = torch.compile(program)(q, k, torch.eye(64, device=DEVICE).repeat(2, 3, 1, 1))
+    assert observed.ran == {("tiled", "forward"): 2}
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
