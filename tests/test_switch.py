@@ -124,7 +124,7 @@ def test_asking_for_triton_without_it_says_what_to_install():
         compile_attn.enable("triton")
 
 
-@pytest.mark.parametrize("broken", ["trace", "recognise", "builder.Builder.replace"])
+@pytest.mark.parametrize("broken", ["trace", "Recogniser.recognise", "Builder.replace"])
 def test_an_error_in_the_pass_leaves_the_site_and_warns_once(broken, monkeypatch):
     monkeypatch.setattr(f"compile_attn.patterns.{broken}", mock.Mock(side_effect=KeyError("bug")))
     monkeypatch.setattr(_fuse, "_warned", set())
