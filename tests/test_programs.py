@@ -51,7 +51,11 @@ def test_tiled(name):
     check_case(BY_NAME[name])
 
 
-@pytest.mark.parametrize("name", for_the_kernels(REPEATABLE))
+# The interpreter is slow, and spellings and traps try the pass more than the kernels.
+TELLING = [x for x in REPEATABLE if DEVICE != "cpu" or BY_NAME[x].group not in ("spelling", "trap")]
+
+
+@pytest.mark.parametrize("name", for_the_kernels(TELLING))
 def test_triton(name):
     check_case(BY_NAME[name], backend="triton")
 

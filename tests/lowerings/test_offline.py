@@ -1,5 +1,7 @@
 """The kernels compile for each GPU that we support, within its shared memory."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,11 @@ from tests.lowerings.offline import CARDS, compiling_for, training_step
 from tests.programs.case import Maker, causal, grid, logits
 
 KERNELS = {"classify_tiles", "list_runs", "forward", "backward_queries", "backward_keys"}
+
+
+def cards(*usual):
+    """Each case takes half a minute, so by default the cases share the cards out among them."""
+    return list(CARDS) if os.environ.get("ALL_CARDS") else list(usual)
 
 
 def plain(q, k, v):
@@ -27,9 +34,14 @@ def assert_fits(started, card, names):
     assert max(kernel.shared for kernel in started) <= card.shared_memory
 
 
-@pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize(
-    ("dtype", "width"), [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 256)], ids=str
+    ("card", "dtype", "width"),
+    [
+        *((card, torch.float16, 64) for card in cards("sm_80")),
+        *((card, torch.bfloat16, 256) for card in cards("sm_90", "sm_120", "gfx942")),
+        *((card, torch.float32, 256) for card in cards("sm_89")),
+    ],
+    ids=str,
 )
 def test_causal(card, dtype, width):
     with compiling_for(CARDS[card]) as started:
@@ -37,7 +49,7 @@ def test_causal(card, dtype, width):
     assert_fits(started, CARDS[card], KERNELS)
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", cards("sm_90", "sm_100"))
 def test_all_features_at_once(card):
     m = Maker("cpu", torch.bfloat16)
     more = (
@@ -51,7 +63,7 @@ def test_all_features_at_once(card):
     assert_fits(started, CARDS[card], KERNELS | {"backward_dense"})
 
 
-@pytest.mark.parametrize("card", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("card", cards("sm_90"))
 def test_returned_weights_and_a_learned_table(card):
     def program(q, k, v, table):
         i = torch.arange(q.shape[2])
