@@ -130,5 +130,5 @@ def _count(number: int, noun: str) -> str:
 
 
 def _bytes(count: int) -> str:
-    power = min((count.bit_length() - 1) // 10, 4)
+    power = min((int(count).bit_length() - 1) // 10, 4)
     return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -36,6 +36,11 @@ def test_json_that_a_windows_shell_saved(encoding):
     assert Report.from_json(STORED.encode(encoding)) == REPORT
 
 
+def test_json_whose_numbers_another_tool_wrote_with_a_point():
+    document = json.loads(STORED, parse_int=float)
+    assert "32 MiB" in str(Report.from_json(json.dumps(document)))
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [('{"version": 2}', "version 2"), ('{"version": 1}', "no 'graph_breaks'"), ("{", "Expecting")],
