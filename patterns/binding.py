@@ -12,7 +12,6 @@ from torch import fx
 from compile_attn._ir.expr import (
     LOADS,
     Expr,
-    apply,
     cast,
     const,
     index,
@@ -21,6 +20,7 @@ from compile_attn._ir.expr import (
     walk,
     with_args,
 )
+from compile_attn._ir.ops import random_bits
 from compile_attn._ir.spec import Slot
 from compile_attn.patterns.arrange import arrange
 from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, extent, hint, size_expr
@@ -182,13 +182,10 @@ class Binder:
         return cast(node("read", stored, value=Slot(tensor)), dtype)
 
     def _random(self, dropout: Hashable) -> Expr:
-        """31 bits for each pair. Only the last of the hashes is computed for every pair."""
-
         def draw() -> fx.Node:
             return self._builder.call_anew(
                 aten.randint.default, 2**31, [1] * 4, device=self._device
             )
 
         seed = node("read", torch.int64, value=Slot(self._builder.shared(("seed", dropout), draw)))
-        row = apply("mix", seed, self._index(self._outer))  # The same in every layout.
-        return apply("mix", row, apply("mix", apply("mix", seed, 0x3C6EF372), index("j")))
+        return random_bits(seed, self._index(self._outer))  # The same in every layout.

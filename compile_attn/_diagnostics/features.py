@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.calculus import is_dense, reads_learned
 from compile_attn._ir.call import Call
-from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, positive_factor, walk
-from compile_attn._ir.masking import MASKED
+from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, positive_factor, walk
+from compile_attn._ir.masking import MASKED, conjuncts
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the length.
@@ -43,8 +43,7 @@ def _sharing(heads: int, key_heads: int) -> list[str]:
 
 
 def _masks(call: Call) -> Iterator[str]:
-    masking = call.spec.masking
-    conditions = _conjuncts(masking.clear if masking.hidden is FALSE else ~masking.hidden)
+    conditions = list(_conditions(call.spec.masking.visible))
     by_position = [x for x in conditions if x.ops.isdisjoint(LOADS)]
     if hiding := [x for x in by_position if is_dense(x) or not _holds_throughout(x, call)]:
         yield from _pattern(reduce(Expr.__and__, hiding), call)
@@ -74,24 +73,18 @@ def _holds_mask(term: Expr, call: Call) -> bool:
     (batch, _, queries, _), keys = call.q.shape, call.k.shape[2]
     window = Window(slice(0, batch), slice(0, 1), slice(queries - 1, queries), slice(0, keys))
     row = Evaluator(window, call.captured, call.sizes, call.q.device)(term)
-    is_given = bool(term.ops & LOADS) and not _is_learned(term)
+    is_given = bool(term.ops & LOADS) and not reads_learned(term)
     return is_given and bool((row <= MASKED).any() or not row.any())
 
 
-def _conjuncts(x: Expr) -> list[Expr]:
-    """Conditions that hold together where `x` does."""
-    if x.op == "and":
-        return [y for arg in x.args for y in _conjuncts(arg)]
-    if x.op == "not" and x.args[0].op == "or":
-        return [y for arg in x.args[0].args for y in _conjuncts(~arg)]
-    compared = x.args[0] if x.op == "not" else x
-    if compared.op in ("le", "lt", "eq") and compared.args[1].op == "const":
-        # An added mask is compared with a number, and is itself made from a condition.
-        parts = walk(compared.args[0])
-        inner = [y for y in parts if y.dtype == torch.bool]
-        if compared.args[0].dtype.is_floating_point and inner:
-            return _conjuncts(inner[-1])
-    return [] if x is TRUE else [x]
+def _conditions(visible: Expr) -> Iterator[Expr]:
+    """An added mask is compared with a number, and is itself made from a condition."""
+    for x in conjuncts(visible):
+        compared, inner = x.args[0] if x.op == "not" else x, []
+        is_against_number = compared.op in COMPARISONS and compared.args[1].op == "const"
+        if is_against_number and compared.args[0].dtype.is_floating_point:
+            inner = [y for y in walk(compared.args[0]) if y.dtype == torch.bool]
+        yield from _conditions(inner[-1]) if inner else [x]
 
 
 def _pattern(keep: Expr, call: Call) -> list[str]:
@@ -131,7 +124,7 @@ def _changes(call: Call) -> Iterator[str]:
             terms = (y for y in x.args if "product" not in y.ops and y.indices & {"i", "j"})
             yield from (_bias(y) for y in terms if not _holds_mask(y, call))
         elif x.op in ("mul", "div") and any(
-            "product" not in y.ops and _is_learned(y) for y in x.args
+            "product" not in y.ops and reads_learned(y) for y in x.args
         ):
             yield "learned scale"
 
@@ -148,11 +141,7 @@ def _bias(term: Expr) -> str:
         )
     else:
         name = "bias by distance" if is_dense(term) else "bias by position"
-    return f"learned {name}" if _is_learned(term) else name
-
-
-def _is_learned(x: Expr) -> bool:
-    return any(part.op in LOADS and part.value.learned for part in walk(x))
+    return f"learned {name}" if reads_learned(term) else name
 
 
 def _after_softmax(weight: Expr) -> Iterator[str]:

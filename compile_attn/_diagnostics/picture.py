@@ -8,7 +8,6 @@ from torch import Tensor
 from compile_attn._diagnostics.report import FULL, PARTIAL, SKIPPED, Picture
 from compile_attn._ir import plan
 from compile_attn._ir.call import Call
-from compile_attn._ir.expr import FALSE
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.planning import kinds_of
 
@@ -26,20 +25,17 @@ def picture_of(call: Call) -> Picture:
 
 def _kinds(call: Call) -> Tensor:
     (batch, heads, queries, _), keys = call.q.shape, call.k.shape[2]
-    if call.spec.plan and call.plan is not None:
-        indices = call.spec.plan.indices
-        told_apart = (batch if "b" in indices else 1, heads if "h" in indices else 1)
-        return kinds_of(call.plan, plan.PlanShape(*told_apart, queries, keys)).cpu()
-    shape = plan.PlanShape(1, 1, queries, keys)
+    shape = call.spec.plan_shape(batch, heads, queries, keys)
+    if call.plan is not None:
+        return kinds_of(call.plan, shape).cpu()
     kinds = torch.full((1, 1, shape.rows, shape.columns), plan.PARTIAL, device="cpu")
     kinds[..., : queries // plan.BLOCK, : keys // plan.BLOCK] = plan.FULL
     return kinds
 
 
 def _row(call: Call, i: int) -> str:
-    batch, keys, masking = call.q.shape[0], call.k.shape[2], call.spec.masking
+    batch, keys, visible = call.q.shape[0], call.k.shape[2], call.spec.masking.visible
     window = Window(slice(batch - 1, batch), slice(0, 1), slice(i, i + 1), slice(0, keys))
-    visible = masking.clear if masking.hidden is FALSE else ~masking.hidden
     row = Evaluator(window, call.captured, call.sizes, call.q.device)(visible).flatten()
     return "".join(FULL if x else SKIPPED for x in row.expand(keys)[_sample(keys)].tolist())
 

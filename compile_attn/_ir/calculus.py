@@ -32,6 +32,10 @@ def is_dense(x: Expr) -> bool:
     return {"i", "j"} <= x.indices
 
 
+def reads_learned(x: Expr) -> bool:
+    return any(part.op in LOADS and part.value.learned for part in walk(x))
+
+
 def throughout_tile(condition: Expr) -> Expr:
     """A condition that implies that `condition` holds for every pair of a tile.
 

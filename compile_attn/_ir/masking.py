@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.calculus import is_dense, reads_learned
 from compile_attn._ir.expr import (
     FALSE,
     LOADS,
@@ -16,7 +16,6 @@ from compile_attn._ir.expr import (
     apply,
     const,
     positive_factor,
-    walk,
     where,
     with_args,
 )
@@ -37,6 +36,11 @@ class Masking:
     hidden: Expr = FALSE  # Where the score is at most MASKED, whatever the product.
     finite: bool = False  # Whether a hidden score may be above -inf.
 
+    @property
+    def visible(self) -> Expr:
+        """As a person would draw it. A mild mask hides nothing, and still shows."""
+        return self.clear if self.hidden is FALSE else ~self.hidden
+
 
 @dataclass(frozen=True)
 class _Level:
@@ -55,6 +59,15 @@ def may_be_mask(term: Expr) -> bool:
     return _MaskFinder().visit_term(term, _Level()).clear is not TRUE
 
 
+def conjuncts(x: Expr) -> list[Expr]:
+    """Conditions that all hold exactly where `x` does."""
+    if x.op == "and":
+        return [part for arg in x.args for part in conjuncts(arg)]
+    if x.op == "not" and x.args[0].op == "or":
+        return [part for arg in x.args[0].args for part in conjuncts(~arg)]
+    return [] if x is TRUE else [x]
+
+
 def _is_scored(x: Expr) -> bool:
     return "product" in x.ops
 
@@ -65,7 +78,7 @@ def _is_opaque_mask(x: Expr) -> bool:
         return _is_opaque_mask(x.args[0])
     if x.op == "mul":
         is_huge = x.args[1].op == "const" and abs(x.args[1].value) >= -MASKED
-        return is_huge and not any(part.op in LOADS and part.value.learned for part in walk(x))
+        return is_huge and not reads_learned(x)
     return x.op in LOADS and not x.value.learned and x.dtype.is_floating_point
 
 

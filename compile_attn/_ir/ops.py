@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compile_attn._ir.expr import Expr, apply, const, where
+from compile_attn._ir.expr import Expr, apply, const, index, where
 
 
 class Bounds(NamedTuple):
@@ -65,6 +65,12 @@ def _power_derivative(g: Expr, y: Expr, base: Expr, exponent: Expr) -> tuple[Exp
     by_base = where(apply("eq", exponent, 0), 0, exponent * apply("pow", base, exponent - 1))
     by_exponent = where(apply("eq", base, 0) & (exponent >= 0), 0, y * apply("log", base))
     return g * by_base, g * by_exponent
+
+
+def random_bits(seed: Expr, row: Expr) -> Expr:
+    """31 bits for each pair. Only the last of the hashes is computed for every pair."""
+    column = apply("mix", apply("mix", seed, 0x3C6EF372), index("j"))
+    return apply("mix", apply("mix", seed, row), column)
 
 
 def _mix(a: Tensor, b: Tensor) -> Tensor:

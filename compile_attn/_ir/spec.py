@@ -22,6 +22,7 @@ import torch
 from compile_attn._ir.calculus import backpropagate, throughout_tile
 from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, index, node, walk
 from compile_attn._ir.masking import Masking, find_masks
+from compile_attn._ir.plan import PlanShape
 
 AXES = ("b", "h", "i", "j")
 
@@ -80,6 +81,12 @@ class Spec:
         if self.masking.hidden is FALSE and self.masking.clear is TRUE:
             return None
         return PlanSpec(self.masking.hidden, self.masking.clear)
+
+    def plan_shape(self, batch: int, heads: int, queries: int, keys: int) -> PlanShape:
+        indices = self.plan.indices if self.plan else frozenset()
+        return PlanShape(
+            batch if "b" in indices else 1, heads if "h" in indices else 1, queries, keys
+        )
 
     @cached_property
     def learned_reads(self) -> dict[int, Expr]:

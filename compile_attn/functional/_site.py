@@ -10,7 +10,8 @@ from torch import Tensor
 import compile_attn._operators  # noqa: F401  (It defines the operators.)
 from compile_attn import lowerings
 from compile_attn._ir.call import Cotangents, InputGradients, Outputs
-from compile_attn._ir.expr import Expr, apply, cast, compute_dtype, const, index, node, where
+from compile_attn._ir.expr import Expr, cast, compute_dtype, const, index, node, where
+from compile_attn._ir.ops import random_bits
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import AXES, Slot, Spec
 
@@ -43,8 +44,7 @@ class Site:
     def dropout(self, keep_prob: float, seed: Tensor) -> Expr:
         key, (_, heads, queries, _) = self.read(seed.view(1, 1, 1, 1)), self.q.shape
         row = (index("b") * self.size(heads) + index("h")) * self.size(queries) + index("i")
-        column = apply("mix", apply("mix", key, 0x3C6EF372), index("j"))
-        is_kept = apply("mix", apply("mix", key, row), column) >= round((1 - keep_prob) * DRAWS)
+        is_kept = random_bits(key, row) >= round((1 - keep_prob) * DRAWS)
         return where(is_kept, const(1 / keep_prob, self.product.dtype), 0)
 
     def forward(self, spec: Spec) -> Outputs:
@@ -76,14 +76,13 @@ class Site:
     def _tensors(self, spec: Spec) -> list[Tensor]:
         if spec.plan is None:
             return [self.q, self.k, self.v, *self._captured]
-        told_apart = spec.plan.indices | {"i", "j"}
-        extents = zip(AXES, (*self.q.shape[:3], self.k.shape[2]), strict=True)
+        batch, heads, queries, _ = self.q.shape
         plan = torch.ops.compile_attn.tile_plan(
             dumps(spec.plan),
             BACKEND,
             [x.detach() for x in self._captured],
             self._sizes,
-            [extent if axis in told_apart else 1 for axis, extent in extents],
+            list(spec.plan_shape(batch, heads, queries, self.k.shape[2])),
             self.q.device,
         )
         return [self.q, self.k, self.v, plan, *self._captured]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from compile_attn._ir.expr import Expr
-from compile_attn.lowerings.npu.conditions import conjuncts
+from compile_attn._ir.masking import conjuncts
 
 
 class Line(NamedTuple):

@@ -41,15 +41,6 @@ def without_round_trips(root: Expr) -> Expr:
     return done[root]
 
 
-def conjuncts(x: Expr) -> list[Expr]:
-    """Conditions that all hold exactly where `x` does."""
-    if x.op == "and":
-        return [part for arg in x.args for part in conjuncts(arg)]
-    if x.op == "not" and x.args[0].op == "or":
-        return [part for arg in x.args[0].args for part in conjuncts(~arg)]
-    return [] if x is TRUE else [x]
-
-
 def _unknowns(x: Expr) -> list[Expr]:
     if x.op in _CONNECTIVES:
         return [unknown for arg in x.args for unknown in _unknowns(arg)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, product
 
 from compile_attn._ir.call import Call
-from compile_attn._ir.plan import BLOCK, FULL, HIDDEN, PlanShape
+from compile_attn._ir.plan import BLOCK, FULL, HIDDEN
 from compile_attn.lowerings.tiled.evaluate import Window
 from compile_attn.lowerings.tiled.planning import kinds_of
 
@@ -41,9 +41,7 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
         lines *= key_heads
     kinds = None
     if call.spec.plan and call.plan is not None and on_cpu:  # Elsewhere, reading it would stall.
-        extents = zip("bh", (batch, heads), strict=True)
-        told_apart = [size if axis in call.spec.plan.indices else 1 for axis, size in extents]
-        kinds = kinds_of(call.plan, PlanShape(told_apart[0], told_apart[1], queries, keys))
+        kinds = kinds_of(call.plan, call.spec.plan_shape(batch, heads, queries, keys))
     pieces = _cut(batch, max(1, lines // key_heads)), _cut(key_heads, lines), _cut(queries, BLOCK)
     for b, own_heads, i in product(*pieces):
         h = slice(own_heads.start * group, own_heads.stop * group)

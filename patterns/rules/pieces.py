@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from compile_attn._ir.calculus import reads_learned
 from compile_attn._ir.expr import Expr, substitute, walk, where
 from compile_attn.patterns.axes import Position, Span, lies_within
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
@@ -51,5 +52,4 @@ def _has_finite_derivative(x: Expr) -> bool:
 
 
 def _has_gradient(x: Expr) -> bool:
-    is_learned = any(part.op == "read" and part.value.learned for part in walk(x))
-    return x.dtype.is_floating_point and ("product" in x.ops or is_learned)
+    return x.dtype.is_floating_point and ("product" in x.ops or reads_learned(x))
