@@ -10,7 +10,7 @@ import math
 import operator
 import struct
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -223,13 +223,13 @@ def positive_factor(x: Expr) -> float | None:
     return float(const(x.args[1].value ** (1 if x.op == "mul" else -1), x.dtype).value)
 
 
-def walk(*roots: Expr) -> list[Expr]:
-    """Every subexpression once, each after its arguments."""
+def walk(*roots: Expr, leaves: Container[Expr] = ()) -> list[Expr]:
+    """Every subexpression once, each after its arguments. It does not look into `leaves`."""
     seen: dict[Expr, None] = {}
 
     def visit(x: Expr) -> None:
         if x not in seen:
-            for arg in x.args:
+            for arg in () if x in leaves else x.args:
                 visit(arg)
             seen[x] = None
 

@@ -51,7 +51,7 @@ class _Prepared:
 
 class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
-        """`_is_aligned` has made these checks."""
+        """`is_aligned` has made these checks."""
 
 
 class Launcher:
@@ -63,10 +63,10 @@ class Launcher:
     def __init__(self, call: Call, cotangents: Sequence[Tensor] = ()) -> None:
         q, k, v = call.q, call.k, call.v
         self._device, self._operands = q.device, (q, k, v, *cotangents[:1])
-        self._target = targets.target_of(self._device)
+        self.target = targets.target_of(self._device)
         self._is_float32 = torch.float32 in (q.dtype, v.dtype)
-        self._precision = _precision(self._target) if self._is_float32 else "tf32"
-        rough_tanh = self._target.vendor == "nvidia" and not self._is_float32
+        self._precision = _precision(self.target) if self._is_float32 else "tf32"
+        rough_tanh = self.target.vendor == "nvidia" and not self._is_float32
         self.formulas: Formulas = attention_formulas(call.spec, rough_tanh)
         (_, heads, queries, _), (_, key_heads, keys, _) = q.shape, k.shape
         captured, sizes = tuple(map(strided, call.captured)), tuple(call.sizes)
@@ -74,28 +74,35 @@ class Launcher:
             heads, heads // key_heads, queries, keys, captured, (sizes,), call.plan
         )
         tensors = appearance((q, k, v, call.sink, call.plan, *call.captured, *cotangents))
-        self._known = launches_for(call.spec, self._device, self._precision, sizes, tensors)
+        self.known = launches_for(call.spec, self._device, self._precision, sizes, tensors)
 
     def run(
         self, kernel: Any, programs: Callable[[Tiles], int], rest: Sequence[Any], variant: int = 0
     ) -> None:
-        if known := self._known.get((kernel.fn, variant)):
+        if known := self.known.get((kernel.fn, variant)):
             known.start(
                 *self._describe(known.size, known.config), *rest, self.formulas, known.config
             )
         else:
-            self._known[kernel.fn, variant] = self._run_first(kernel, programs, rest)
+            self.known[kernel.fn, variant] = self._run_first(kernel, programs, rest)
+
+    def run_plain(self, kernel: Any, programs: int, args: Sequence[Any]) -> None:
+        """For a kernel with no tiles to choose."""
+        if start := self.known.get(kernel.fn):
+            start(*args)
+        else:
+            self.known[kernel.fn] = targets.launch(kernel, programs, self._device, args, warps=4)
 
     def _run_first(
         self, kernel: Any, programs: Callable[[Tiles], int], rest: Sequence[Any]
     ) -> _Prepared:
         widths = (self._operands[0].shape[3], self._operands[2].shape[3])
-        can_describe = self._target.is_hopper and not self._is_float32
-        descriptors = can_describe and all(map(_is_aligned, self._operands))
+        can_describe = self.target.is_hopper and not self._is_float32
+        descriptors = can_describe and all(map(is_aligned, self._operands))
         work = tiles.Work(
             max(widths), self.arguments.queries, self._is_float32, self.formulas.reads_dense
         )
-        sizes = tiles.candidates(kernel.__name__, self._target, work)
+        sizes = tiles.candidates(kernel.__name__, self.target, work)
         while True:
             size = sizes.pop(0)
             config = _config(size, widths, self._precision, descriptors)
@@ -137,7 +144,8 @@ def _precision(target: targets.Target) -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
-def _is_aligned(x: Tensor) -> bool:
-    """As the tensor memory accelerator wants a 16-bit tensor."""
+def is_aligned(x: Tensor) -> bool:
+    """As the tensor memory accelerator wants it."""
     b, h, n, d = x.stride()
-    return d == 1 and (b | h | n) % 8 == 0 and min(b, h, n) > 0 and x.data_ptr() % 16 == 0
+    is_whole = ((b | h | n) * x.element_size() | x.data_ptr()) % 16 == 0
+    return d == 1 and is_whole and min(b, h, n) > 0

@@ -13,7 +13,7 @@ from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, Pla
 from compile_attn._ir.expr import Expr, walk
 from compile_attn._ir.plan import BLOCK, KINDS
 from compile_attn._ir.spec import PlanSpec
-from compile_attn.lowerings.triton import targets
+from compile_attn.lowerings.triton import hopper, targets
 from compile_attn.lowerings.triton.codegen import plan_formulas
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
 from compile_attn.lowerings.triton.kernels import forward as forward_kernels
@@ -57,17 +57,13 @@ def forward(call: Call, outputs: Outputs) -> None:
     launcher = Launcher(call)
     batch, heads, queries, _ = call.q.shape
     sink = None if call.sink is None else strided(call.sink.expand(batch, heads, queries, 1))
-    launcher.run(
-        forward_kernels.forward,
-        lambda size: batch * heads * _blocks(queries, size.rows),
-        (
-            sink,
-            tuple(map(strided, outputs.outs)),
-            outputs.row_max,
-            outputs.row_sum,
-            launcher.arguments,
-        ),
-    )
+    if not hopper.forward(launcher, call, sink, outputs):
+        outs = tuple(map(strided, outputs.outs))
+        launcher.run(
+            forward_kernels.forward,
+            lambda size: batch * heads * _blocks(queries, size.rows),
+            (sink, outs, outputs.row_max, outputs.row_sum, launcher.arguments),
+        )
     if outputs.weights is not None:
         launcher.run(
             write_weights,
@@ -78,11 +74,28 @@ def forward(call: Call, outputs: Outputs) -> None:
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
     launcher = Launcher(call, cotangents)
+    rows, faint = RowArguments(*(x.contiguous() for x in cotangents[1:])), None
+    if launcher.formulas.revisits:
+        batch, heads, queries, _ = call.q.shape
+        faint = call.q.new_empty(batch, heads, 2, dtype=torch.int32)
+        launcher.run_plain(backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries))
+    sums = hopper.backward(launcher, call, cotangents.d_out, rows, faint, gradients)
+    if sums is None:
+        sums = _both_directions(launcher, call, rows, faint, gradients)
+    for slot, gradient in gradients.reads.items():
+        if slot in sums:
+            gradient.copy_(sums[slot].sum_to_size(gradient.shape))
+        else:
+            _dense_gradient(launcher, rows, faint, call.spec.learned_reads[slot], gradient)
+
+
+def _both_directions(
+    launcher: Launcher, call: Call, rows: RowArguments, faint: Tensor | None, gradients: InputGradients
+) -> dict[int, Tensor]:
+    """Writes the gradients of q, k and v. Returns those that are learned by row or by column."""
     formulas, arguments = launcher.formulas, launcher.arguments
     batch, heads, queries, _ = call.q.shape
     key_heads, keys = call.k.shape[1:3]
-    rows = RowArguments(*(x.contiguous() for x in cotangents[1:]))
-    faint = call.q.new_zeros(batch, heads, 2, dtype=torch.int32) if formulas.revisits else None
 
     def room(gradient: Tensor | None, like: Tensor) -> Strided:
         return strided(torch.empty_like(like) if gradient is None else gradient)
@@ -92,12 +105,12 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
 
     wanted = gradients.reads.keys()
     sums: dict[int, Tensor] = {}
-    if gradients.q is not None or faint is not None or wanted & set(formulas.by_row):
+    if gradients.q is not None or wanted & set(formulas.by_row):
         sums |= (by_row := room_for_sums(formulas.by_row, queries, 1))
         launcher.run(
             backward_kernels.backward_queries,
             lambda size: batch * heads * _blocks(queries, size.rows),
-            (rows, room(gradients.q, call.q), tuple(by_row.values()), faint, arguments),
+            (rows, room(gradients.q, call.q), tuple(by_row.values()), arguments),
         )
     if gradients.k is not None or gradients.v is not None or wanted & set(formulas.by_column):
         sums |= (by_column := room_for_sums(formulas.by_column, 1, keys))
@@ -112,11 +125,7 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
                 (rows, *results, faint, arguments),
                 variant=n,
             )
-    for slot, gradient in gradients.reads.items():
-        if slot in sums:
-            gradient.copy_(sums[slot].sum_to_size(gradient.shape))
-        else:
-            _dense_gradient(launcher, rows, faint, call.spec.learned_reads[slot], gradient)
+    return sums
 
 
 def _dense_gradient(

@@ -20,6 +20,7 @@ from compile_attn.lowerings import BuildError
 class Target:
     vendor: str  # "nvidia", "amd" or "interpreter"
     capability: int = 0  # NVIDIA's, as 90 for sm_90.
+    multiprocessors: int = 1
 
     @property
     def is_interpreter(self) -> bool:
@@ -40,8 +41,8 @@ def target_of(device: torch.device) -> Target:
         return Target("interpreter")
     if torch.version.hip:
         return Target("amd")
-    major, minor = torch.cuda.get_device_capability(device)
-    return Target("nvidia", 10 * major + minor)
+    card = torch.cuda.get_device_properties(device)
+    return Target("nvidia", 10 * card.major + card.minor, card.multi_processor_count)
 
 
 def launch(
@@ -51,6 +52,7 @@ def launch(
     args: Sequence[Any],
     warps: int,
     stages: int = 1,
+    **options: Any,
 ) -> Callable[..., None]:
     """Compile and run a kernel. Returns a way to run it again, on arguments that look the same.
 
@@ -61,7 +63,7 @@ def launch(
         return partial(_interpret, kernel, programs)
     # A fused `product * scale - row_max` keeps the rounding error of a huge maximum, and then
     # overflows the exponential. The kernels ask for a fused multiply-add where it is safe.
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+    options |= {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             compiled = kernel[(programs,)](*args, **options)

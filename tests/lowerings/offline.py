@@ -53,7 +53,7 @@ def compiling_for(card):
         ),
     )
     is_nvidia = card.target.backend == "cuda"
-    target = targets.Target("nvidia", card.target.arch) if is_nvidia else targets.Target("amd")
+    target = targets.Target("nvidia", card.target.arch, 132) if is_nvidia else targets.Target("amd")
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(targets, "target_of", lambda device: target),

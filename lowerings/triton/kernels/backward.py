@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from compile_attn.lowerings.triton.kernels.arguments import Place
-from compile_attn.lowerings.triton.kernels.forward import LOG2_E, has_faint_row, own_queries
+from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW, LOG2_E, has_faint_row, own_queries
 from compile_attn.lowerings.triton.kernels.functions import inside, tile
 from compile_attn.lowerings.triton.kernels.memory import (
     addresses,
@@ -23,6 +23,7 @@ from compile_attn.lowerings.triton.kernels.memory import (
     store_rows,
 )
 from compile_attn.lowerings.triton.kernels.planning import (
+    BLOCK,
     FULL,
     HIDDEN,
     PARTIAL,
@@ -30,6 +31,22 @@ from compile_attn.lowerings.triton.kernels.planning import (
     run_extent,
     tile_kind,
 )
+
+SCAN = tl.constexpr(2048)
+
+
+@triton.jit
+def find_faint_rows(row_max: tl.tensor, faint: tl.tensor, queries: tl.tensor) -> None:
+    """For each head, the start of the first block with a faint row, and the end of the last row."""
+    head = tl.program_id(0).to(tl.int64)
+    lowest, highest = tl.zeros([SCAN], tl.int32) + queries, tl.zeros([SCAN], tl.int32)
+    for first in range(0, queries, SCAN):
+        i = first + tl.arange(0, SCAN)
+        is_faint = tl.load(row_max + head * queries + i, i < queries, 0.0) <= FAINT_ROW
+        lowest = tl.where(is_faint, tl.minimum(lowest, i // BLOCK * BLOCK), lowest)
+        highest = tl.where(is_faint, i + 1, highest)
+    tl.store(faint + 2 * head, tl.min(lowest))
+    tl.store(faint + 2 * head + 1, tl.max(highest))
 
 
 @triton.jit
@@ -98,12 +115,10 @@ def backward_queries(
     rows: tl.tuple,
     d_q: tl.tuple,
     d_reads: tl.tuple,
-    faint: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Also notes in `faint` how far the faint rows of each head reach, from both of its ends."""
     own = own_queries(call, C)
     b, h, start = own
     i = start + tl.arange(0, C.rows)
@@ -120,10 +135,6 @@ def backward_queries(
     if F.revisits:
         is_faint = has_faint_row(stats[0].reshape(C.rows), i < call.queries)
         acc, sums = _along_keys(acc, sums, fixed, k, v, call, own, HIDDEN, is_faint, F, C)
-        tl.atomic_max(
-            faint + row_offsets(call, b, h, 0, 2), call.queries - start, is_faint, "relaxed"
-        )
-        tl.atomic_max(faint + row_offsets(call, b, h, 1, 2), start + C.rows, is_faint, "relaxed")
 
     store_rows(d_q, b, h, start, call.queries, C.width, acc)
     _store_sums(d_reads, sums, row_offsets(call, b, h, i, call.queries), i < call.queries)
@@ -229,7 +240,7 @@ def _along_queries(
     j = start + tl.arange(0, C.columns)
     lowest, highest = 0, call.queries
     if KIND == HIDDEN:
-        lowest = (call.queries - tl.load(faint + row_offsets(call, b, h, 0, 2))) // C.rows * C.rows
+        lowest = tl.load(faint + row_offsets(call, b, h, 0, 2))
         highest = tl.load(faint + row_offsets(call, b, h, 1, 2))
     for run in range(count_runs(call, own, KIND, lowest < highest, True, F)):
         first, stop = run_extent(call, own, KIND, run, True, F)

@@ -137,8 +137,8 @@ def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def mix(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     x = a.to(tl.uint32) ^ b.to(tl.uint32)
-    x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
-    x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    x = (x ^ (x >> 16)) * tl.cast(0x85EBCA6B, tl.uint32)
+    x = (x ^ (x >> 13)) * tl.cast(0xC2B2AE35, tl.uint32)
     return (x >> 1).to(tl.int32)
 
 

@@ -81,6 +81,26 @@ def store_rows(
 
 
 @triton.jit
+def scale_rows(
+    sums: tl.tensor,
+    target: tl.tuple,
+    factor: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """target = sums * factor, where `sums` is contiguous."""
+    blocks = tl.cdiv(length, ROWS)
+    head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
+    rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    offsets = (head.to(tl.int64) * length + rows) * WIDTH + columns
+    block = tl.load(sums + offsets, (rows < length) & (columns < WIDTH))
+    store_rows(target, head // heads, head % heads, start, length, WIDTH, block * factor)
+
+
+@triton.jit
 def row_offsets(
     call: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, length: tl.tensor
 ) -> tl.tensor:

@@ -15,7 +15,7 @@ SCAN = tl.constexpr(64)
 
 @triton.jit
 def _grid(call: tl.tuple) -> tl.tuple:
-    zero = tl.full((), 0, tl.int32)  # A length of 1 arrives as a Python constant.
+    zero = tl.cast(0, tl.int32)  # A length of 1 arrives as a Python constant.
     return tl.cdiv(zero + call.queries, BLOCK), tl.cdiv(zero + call.keys, BLOCK)
 
 
@@ -130,7 +130,7 @@ def count_runs(
     if F.has_plan:
         count = tl.load(_run_list(call, b, h, start // BLOCK, kind, DOWN, F)) // 2
     else:
-        count = tl.full((), 1, tl.int32)
+        count = tl.cast(1, tl.int32)
     return tl.where(is_needed, count, 0)
 
 

@@ -1,0 +1,111 @@
+"""Prints the formulas of a Spec so that they take what they read from shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.expr import LOADS, Expr, positive_factor, walk
+from compile_attn._ir.spec import Spec
+from compile_attn.lowerings.triton import codegen
+from compile_attn.lowerings.triton.codegen import Formulas, by_kind, function
+from compile_attn.lowerings.triton.hopper.kernels import language
+from compile_attn.lowerings.triton.printer import Printer
+
+_PER_PAIR = frozenset({"product", "d_score", "d_weight"})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StagedFormulas(Formulas):
+    """`score`, `weight` and `gradients` take `staged`: vectors by query, by key, and dense tiles."""
+
+    by_query: Any = None  # -> the vectors
+    by_key: Any = None
+    query_types: tuple[tl.dtype, ...] = ()  # In which the vectors are stored.
+    key_types: tuple[tl.dtype, ...] = ()
+    staged_slots: tuple[int, ...] = ()  # The captured tensors that come as dense tiles.
+    stages_full_tiles: bool = False
+    d_gain: float = 1.0  # The gradient of the product is still to be multiplied by it.
+
+
+def dense_reads(*formulas: Expr) -> list[Expr]:
+    return [x for x in walk(*formulas) if x.op == "read" and is_dense(x)]
+
+
+@lru_cache(maxsize=1024)
+def staged_formulas(spec: Spec) -> StagedFormulas:
+    facts = codegen.facts_of(spec)
+    scores = (codegen.without_gain(spec.masking.bare)[0], spec.score)
+    gradients = [codegen.listed_gradients(x, spec) for x in (spec.bare_gradients, spec.gradients)]
+    d_gain = positive_factor(gradients[0][0])
+    if d_gain and d_gain == positive_factor(gradients[1][0]):
+        gradients = [(product.args[0], *rest) for product, *rest in gradients]
+        facts["d_gain"] = d_gain
+    gradients = [x[:3] for x in gradients]  # Dense gradients have a kernel of their own.
+
+    roots = [*scores, spec.weight, *(x for kind in gradients for x in (kind[0], *kind[1], *kind[2]))]
+    by_query, by_key = _vectors(roots, "i"), _vectors(roots, "j")
+    dense = dense_reads(spec.score)
+    staged = {
+        x: f"staged[{part}][{n}]"
+        for part, exprs in enumerate((by_query, by_key, dense))
+        for n, x in enumerate(exprs)
+    }
+
+    def body(results: Any, wrapper: str = "{}") -> list[str]:
+        return Printer(rough_tanh=True, given=staged).body(results, wrapper)
+
+    tail = "at, call, FULL: tl.constexpr"
+    source = [
+        function(f"by_query({tail})", Printer().body(by_query)),
+        function(f"by_key({tail})", Printer().body(by_key)),
+        function(f"score(product, staged, {tail})", by_kind(*map(body, scores))),
+        function(f"weight(staged, {tail})", body(spec.weight)),
+        function(
+            f"gradients(product, d_score, d_weight, staged, {tail})",
+            by_kind(*(body(x, "tile({}, product, at, call, True)") for x in gradients)),
+        ),
+    ]
+    return codegen.build(
+        StagedFormulas,
+        source,
+        spec.plan,
+        {"constant": language.constant},
+        **facts,
+        query_types=tuple(map(_stored_type, by_query)),
+        key_types=tuple(map(_stored_type, by_key)),
+        staged_slots=tuple(x.value.number for x in dense),
+        stages_full_tiles=bool(dense_reads(scores[0])),
+    )
+
+
+def _vectors(roots: Iterable[Expr], side: str) -> list[Expr]:
+    """The largest subexpressions that read memory, and vary along one side of a tile only."""
+    found: dict[Expr, None] = {}
+    seen: set[Expr] = set()
+
+    def visit(x: Expr) -> None:
+        if x in seen or not x.ops & LOADS:
+            return
+        seen.add(x)
+        if x.indices & {"i", "j"} == {side} and not x.ops & _PER_PAIR:
+            found[x] = None
+        elif x.op != "read":
+            for arg in x.args:
+                visit(arg)
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def _stored_type(x: Expr) -> tl.dtype:
+    if x.dtype == torch.bool:
+        return tl.int8
+    return getattr(tl, Printer().type_of(x).removeprefix("tl."))

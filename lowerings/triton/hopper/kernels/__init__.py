@@ -1,0 +1,1 @@
+"""Warp-specialised kernels in Gluon. Only their formulas are generated."""

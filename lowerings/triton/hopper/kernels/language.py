@@ -1,0 +1,93 @@
+"""The parts of Gluon whose names differ between releases of Triton, and the layouts that we use."""
+
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from compile_attn.lowerings.triton.hopper import tiles
+
+HALF = gl.constexpr(tiles.HALF)
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+store_async = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@builtin
+def _add_async(descriptor: Any, corner: Any, source: Any, _semantic: Any = None) -> None:
+    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+    kind = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, corner, source.handle)
+
+
+add_async = getattr(tma, "async_atomic_add", _add_async)
+
+
+@builtin
+def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    method = getattr(buffer, "reinterpret", None) or buffer._reinterpret
+    return method(dtype, shape, layout, _semantic=_semantic)
+
+
+@gluon.constexpr_function
+def accumulator(columns: int) -> Any:
+    """How a warpgroup holds the result of a matrix product."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def down(columns: int) -> Any:
+    """One number for each row of an accumulator."""
+    return gl.SliceLayout(1, accumulator(columns))
+
+
+@gluon.constexpr_function
+def across(columns: int) -> Any:
+    """One number for each column of an accumulator."""
+    return gl.SliceLayout(0, accumulator(columns))
+
+
+@gluon.constexpr_function
+def lanes(warps: int) -> Any:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def constant(number: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    return gl.full((), number, dtype)
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([HALF, COLUMNS], gl.float32, accumulator(COLUMNS))
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, dtype: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    """An accumulator as the left side of a product that has COLUMNS. No data moves."""
+    return gl.convert_layout(x.to(dtype), gl.DotOperandLayout(0, accumulator(COLUMNS), 2))
+
+
+@gluon.jit
+def matrix(buffer: gl.tensor) -> gl.tensor:
+    """A [1, 1, rows, columns] buffer, as tensor descriptors fill it, with two dimensions."""
+    return buffer.reshape([buffer.shape[2], buffer.shape[3]])
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """`x`, as a value of 32 bits that LLVM takes to be made at this very point."""
+    return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
+def keep_order() -> None:
+    """Keeps ptxas from moving a wait for a product above the work that was meant to overlap it.
+
+    It moves no instruction across a profiler's event, which has no other effect.
+    """
+    gl.inline_asm_elementwise("pmevent 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)

@@ -1,0 +1,103 @@
+"""Rings of buffers in shared memory, through which one warp feeds others.
+
+The n-th item uses slot n % depth. Two barriers guard a slot: `ready` and `free`.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from compile_attn.lowerings.triton.hopper.kernels.language import barrier, lanes, load_async
+
+
+class Ring(NamedTuple):
+    buffers: Any  # A tuple, of one array of slots for each tensor in the ring.
+    ready: Any
+    free: Any
+
+
+@gluon.jit
+def tiles_of(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    shape: gl.constexpr = [COUNT] + descriptor.block_type.shape  # noqa: RUF005
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
+def vectors_of(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.tensor:
+    return gl.allocate_shared_memory(dtype, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def new_ring(
+    buffers: gl.tuple, DEPTH: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
+) -> gl.tuple:
+    return Ring(buffers, _barriers(DEPTH, WRITERS), _barriers(DEPTH, READERS))
+
+
+@gluon.jit
+def _barriers(DEPTH: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(DEPTH):
+        mbarrier.init(barriers.index(slot), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def slot_of(n: gl.tensor, DEPTH: gl.constexpr) -> gl.tensor:
+    return (n.to(gl.uint32) % DEPTH).to(gl.int32)
+
+
+@gluon.jit
+def _wait(barriers: gl.tensor, n: gl.tensor) -> gl.tensor:
+    DEPTH: gl.constexpr = barriers.shape[0]
+    slot = slot_of(n, DEPTH)
+    mbarrier.wait(barriers.index(slot), (n.to(gl.uint32) // DEPTH).to(gl.int32) & 1)
+    return slot
+
+
+@gluon.jit
+def _signal(barriers: gl.tensor, n: gl.tensor) -> None:
+    barrier()  # One thread arrives for all.
+    mbarrier.arrive(barriers.index(slot_of(n, barriers.shape[0])))
+
+
+@gluon.jit
+def acquire(ring: gl.tuple, n: gl.tensor) -> gl.tensor:
+    """Wait until item n may be written, and return its slot. The first lap does not wait."""
+    return _wait(ring.free, n + ring.free.shape[0])
+
+
+@gluon.jit
+def publish(ring: gl.tuple, n: gl.tensor) -> None:
+    _signal(ring.ready, n)
+
+
+@gluon.jit
+def receive(ring: gl.tuple, n: gl.tensor) -> gl.tensor:
+    """Wait until item n may be read, and return its slot."""
+    return _wait(ring.ready, n)
+
+
+@gluon.jit
+def release(ring: gl.tuple, n: gl.tensor) -> None:
+    _signal(ring.free, n)
+
+
+@gluon.jit
+def stream(ring: gl.tuple, n: gl.tensor, descriptor: gl.tensor, corner: gl.tuple) -> None:
+    """Have the copy engine write item n, as one of its writers."""
+    slot = acquire(ring, n)
+    mbarrier.expect(ring.ready.index(slot), descriptor.block_type.nbytes)
+    load_async(descriptor, corner, ring.ready.index(slot), ring.buffers[0].index(slot))
+
+
+@gluon.jit
+def write_number(numbers: gl.tensor, place: gl.tensor, number: gl.tensor) -> None:
+    numbers.index(place).store(gl.full([1], number, gl.int32, lanes(gl.num_warps())))
+
+
+@gluon.jit
+def read_number(numbers: gl.tensor, place: gl.tensor) -> gl.tensor:
+    return gl.max(numbers.index(place).load(lanes(gl.num_warps())), 0)

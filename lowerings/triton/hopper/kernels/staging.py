@@ -1,0 +1,188 @@
+"""Brings what the formulas read into shared memory, ahead of the warps that need it.
+
+What varies along one side of a tile is computed once, by a loading warp, and left as a note. Dense
+tensors come through the copy engine.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from compile_attn.lowerings.triton.hopper import tiles
+from compile_attn.lowerings.triton.hopper.kernels.language import (
+    HALF,
+    accumulator,
+    across,
+    down,
+    lanes,
+    load_async,
+    matrix,
+)
+from compile_attn.lowerings.triton.hopper.kernels.rings import (
+    acquire,
+    new_ring,
+    read_number,
+    receive,
+    release,
+    slot_of,
+    tiles_of,
+    vectors_of,
+    write_number,
+)
+from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels.planning import BLOCK
+
+# Notes have no barriers of their own. They ride on a ring of operands, and outlive its slots.
+NOTES = gl.constexpr(tiles.NOTES)
+
+
+class Notes(NamedTuple):
+    heads: Any
+    starts: Any  # Along the side that the steps walk.
+    overhangs: Any  # 1 if the tile reaches beyond the matrix, else 0.
+    by_query: Any
+    by_key: Any
+
+
+@gluon.jit
+def new_notes(DOWN: gl.constexpr, F: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    gl.static_assert(C.stages < NOTES)
+    by_query, by_key = (), ()
+    for n in gl.static_range(len(F.query_types)):
+        by_query += (vectors_of(F.query_types[n], NOTES, C.step if DOWN else BLOCK),)
+    for n in gl.static_range(len(F.key_types)):
+        by_key += (vectors_of(F.key_types[n], NOTES, BLOCK if DOWN else C.step),)
+    numbers = (vectors_of(gl.int32, NOTES, 1), vectors_of(gl.int32, NOTES, 1), vectors_of(gl.int32, NOTES, 1))
+    return Notes(*numbers, by_query, by_key)
+
+
+@gluon.jit
+def compose_note(
+    corner: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    b, h, row, column = corner
+    i = row + gl.arange(0, C.step if DOWN else BLOCK, lanes(1))
+    j = column + gl.arange(0, BLOCK if DOWN else C.step, lanes(1))
+    at = Place(b, h, i, j)
+    is_beyond = (row + i.shape[0] > call.queries) | (column + j.shape[0] > call.keys)
+    return Notes(h, row if DOWN else column, is_beyond.to(gl.int32), F.by_query(at, call, False), F.by_key(at, call, False))
+
+
+@gluon.jit
+def write_note(notes: gl.tuple, step: gl.tensor, note: gl.tuple) -> None:
+    slot = slot_of(step, NOTES)
+    write_number(notes.heads, slot, note.heads)
+    write_number(notes.starts, slot, note.starts)
+    write_number(notes.overhangs, slot, note.overhangs)
+    for n in gl.static_range(len(note.by_query)):
+        notes.by_query[n].index(slot).store(note.by_query[n].to(notes.by_query[n].dtype))
+    for n in gl.static_range(len(note.by_key)):
+        notes.by_key[n].index(slot).store(note.by_key[n].to(notes.by_key[n].dtype))
+
+
+@gluon.jit
+def read_note(
+    notes: gl.tuple,
+    step: gl.tensor,
+    ticket: gl.tuple,
+    W: gl.constexpr,
+    DOWN: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """The indices of warpgroup W's half of a tile, and its vectors by query and by key."""
+    slot = slot_of(step, NOTES)
+    own = (ticket.start + W * HALF + gl.arange(0, HALF, down(C.step)))[:, None]
+    first = gl.multiple_of(read_number(notes.starts, slot), C.step)
+    along = (first + gl.arange(0, C.step, across(C.step)))[None, :]
+    fixed, moving = notes.by_key if DOWN else notes.by_query, notes.by_query if DOWN else notes.by_key
+    columns, rows = (), ()
+    for n in gl.static_range(len(fixed)):
+        columns += (fixed[n].index(slot).slice(W * HALF, HALF).load(down(C.step))[:, None],)
+    for n in gl.static_range(len(moving)):
+        rows += (moving[n].index(slot).load(across(C.step))[None, :],)
+    if DOWN:
+        found = Place(ticket.b, read_number(notes.heads, slot), along, own), rows, columns
+    else:
+        found = Place(ticket.b, ticket.h, own, along), columns, rows
+    return found
+
+
+@gluon.jit
+def overhangs(notes: gl.tuple, step: gl.tensor) -> gl.tensor:
+    """As a count for a loop. ptxas would turn an `if` into predicates, which every tile pays for."""
+    return read_number(notes.overhangs, slot_of(step, NOTES))
+
+
+@gluon.jit
+def given(first: gl.tensor, second: gl.tensor) -> gl.tuple:
+    """Those that are not None. Triton 3.6 cannot pass a tuple of descriptors to a kernel."""
+    found = ()
+    if first is not None:
+        found += (first,)
+    if second is not None:
+        found += (second,)
+    return found
+
+
+@gluon.jit
+def new_dense_ring(descriptors: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    buffers = ()
+    for n in gl.static_range(len(descriptors)):
+        buffers += (tiles_of(descriptors[n], C.dense_stages),)
+    return new_ring(buffers, C.dense_stages, len(descriptors) or 1, 2)
+
+
+@gluon.constexpr_function
+def needs_dense(formulas: Any, is_full: bool) -> bool:
+    return bool(formulas.stages_full_tiles if is_full else formulas.staged_slots)
+
+
+@gluon.jit
+def stream_dense(
+    ring: gl.tuple,
+    count: gl.tensor,
+    descriptors: gl.tuple,
+    corner: gl.tuple,
+    IS_FULL: gl.constexpr,
+    F: gl.constexpr,
+) -> gl.tensor:
+    """Returns the new count of dense tiles."""
+    if needs_dense(F, IS_FULL):
+        slot = acquire(ring, count)
+        for n in gl.static_range(len(descriptors)):
+            source = descriptors[n]
+            b, h = gl.minimum(corner[0], source.shape[0] - 1), gl.minimum(corner[1], source.shape[1] - 1)
+            mbarrier.expect(ring.ready.index(slot), source.block_type.nbytes)
+            target = ring.buffers[n].index(slot)
+            load_async(source, (b, h, corner[2], corner[3]), ring.ready.index(slot), target)
+        count += 1
+    return count
+
+
+@gluon.jit
+def read_dense(
+    ring: gl.tuple,
+    count: gl.tensor,
+    IS_FULL: gl.constexpr,
+    W: gl.constexpr,
+    DOWN: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """Warpgroup W's half of each dense tile, and the new count of dense tiles."""
+    halves = ()
+    if needs_dense(F, IS_FULL):
+        slot = receive(ring, count)
+        for n in gl.static_range(len(ring.buffers)):
+            whole = matrix(ring.buffers[n].index(slot))
+            if DOWN:
+                half = whole.permute((1, 0)).slice(W * HALF, HALF)
+            else:
+                half = whole.slice(W * HALF, HALF)
+            halves += (half.load(accumulator(C.step)),)
+        fence_async_shared()  # The copy engine writes here next.
+        release(ring, count)
+        count += 1
+    return halves, count

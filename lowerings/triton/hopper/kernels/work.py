@@ -1,0 +1,197 @@
+"""How the resident programs share out the blocks, and which tiles each block visits.
+
+A block is 128 queries or, going DOWN, 128 keys. A scheduler warp takes blocks from a queue, and
+hands each to the other warps of its program on a ticket. One tile of a block is a step.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from compile_attn.lowerings.triton.hopper.kernels.language import constant
+from compile_attn.lowerings.triton.hopper.kernels.rings import (
+    read_number,
+    receive,
+    release,
+    vectors_of,
+    write_number,
+)
+from compile_attn.lowerings.triton.kernels.memory import row_offsets
+from compile_attn.lowerings.triton.kernels.planning import (
+    BLOCK,
+    FULL,
+    HIDDEN,
+    PARTIAL,
+    count_runs,
+    run_extent,
+)
+
+
+class Queue(NamedTuple):
+    taken: Any  # A counter that starts at zero. With no plan all blocks cost the same, so None.
+    heads: Any  # Counted across the batch.
+    together: Any  # How many heads go through their blocks side by side.
+
+
+class Ticket(NamedTuple):
+    b: Any
+    h: Any  # Going down, the key head.
+    start: Any
+    revisits: Any  # Whether hidden tiles are visited too.
+    full_steps: Any  # They come first.
+    steps: Any  # Zero ends the program.
+
+
+_FIELDS = gl.constexpr(len(Ticket._fields))
+
+
+@gluon.jit
+def count_blocks(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr) -> gl.tensor:
+    return queue.heads * gl.cdiv(call.keys if DOWN else call.queries, BLOCK)
+
+
+@gluon.jit
+def next_block(queue: gl.tuple, number: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    if F.has_plan:
+        number = gl.atomic_add(queue.taken, 1, sem="relaxed")
+    return number + gl.num_programs(0)
+
+
+@gluon.jit
+def locate(queue: gl.tuple, number: gl.tensor, call: gl.tuple, DOWN: gl.constexpr) -> gl.tuple:
+    """The batch entry, head and start of a block. Those that a causal mask makes long go first."""
+    blocks = gl.cdiv(call.keys if DOWN else call.queries, BLOCK)
+    first = number // (queue.together * blocks) * queue.together
+    together = gl.minimum(queue.together, queue.heads - first)
+    rest = number - first * blocks
+    head, block = first + rest % together, rest // together
+    heads = call.heads // call.group if DOWN else call.heads
+    return head // heads, head % heads, (block if DOWN else blocks - 1 - block) * BLOCK
+
+
+@gluon.jit
+def new_tickets(DEPTH: gl.constexpr) -> gl.tensor:
+    return vectors_of(gl.int32, DEPTH * _FIELDS, 1)
+
+
+@gluon.jit
+def make_ticket(
+    own: gl.tuple,
+    revisits: gl.tensor,
+    faint: gl.tensor,
+    call: gl.tuple,
+    DOWN: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    zero = constant(0, gl.int32)
+    draft = Ticket(own[0], own[1], own[2], zero + revisits, zero, zero)
+    full = _walk_kind(_count, (), (zero,), draft, faint, call, FULL, DOWN, F, C)
+    steps = _walk_kind(_count, (), full, draft, faint, call, PARTIAL, DOWN, F, C)
+    if F.revisits:
+        steps = _walk_kind(_count, (), steps, draft, faint, call, HIDDEN, DOWN, F, C)
+    return Ticket(own[0], own[1], own[2], draft.revisits, full[0], gl.maximum(steps[0], 1))
+
+
+@gluon.jit
+def _count(
+    _: gl.tuple,
+    counts: gl.tuple,
+    corner: gl.tuple,
+    call: gl.tuple,
+    IS_FULL: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    return (counts[0] + 1,)
+
+
+@gluon.jit
+def write_ticket(tickets: gl.tensor, slot: gl.tensor, ticket: gl.tuple) -> None:
+    for n in gl.static_range(_FIELDS):
+        write_number(tickets, slot * _FIELDS + n, ticket[n])
+
+
+@gluon.jit
+def write_last_ticket(tickets: gl.tensor, slot: gl.tensor) -> None:
+    write_number(tickets, slot * _FIELDS + _FIELDS - 1, constant(0, gl.int32))
+
+
+@gluon.jit
+def read_ticket(tickets: gl.tensor, slot: gl.tensor) -> gl.tuple:
+    fields = ()
+    for n in gl.static_range(_FIELDS):
+        fields += (read_number(tickets, slot * _FIELDS + n),)
+    return Ticket(*fields)
+
+
+@gluon.jit
+def receive_ticket(tickets: gl.tuple, turn: gl.tensor) -> gl.tuple:
+    return read_ticket(tickets.buffers[0], receive(tickets, turn))
+
+
+@gluon.jit
+def serve(
+    VISIT: gl.constexpr,
+    context: gl.tuple,
+    tickets: gl.tuple,
+    faint: gl.tensor,
+    call: gl.tuple,
+    DOWN: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """The life of a loading warp: it calls VISIT for each step of each ticket.
+
+    VISIT gets `context`, the counts so far of steps and of dense tiles, and the tile's corner.
+    """
+    turn = constant(0, gl.int32)
+    counts = (turn, turn)
+    ticket = receive_ticket(tickets, turn)
+    while ticket.steps > 0:
+        release(tickets, turn)
+        before = counts[0]
+        for kind in gl.static_range(FULL, (HIDDEN if F.revisits else PARTIAL) + 1):
+            counts = _walk_kind(VISIT, context, counts, ticket, faint, call, kind, DOWN, F, C)
+        if counts[0] == before:  # The pipeline needs a step. One past the end adds nothing.
+            beyond = gl.cdiv(before * 0 + (call.queries if DOWN else call.keys), BLOCK) * BLOCK
+            corner = _corner(ticket, ticket.h * (call.group if DOWN else 1), beyond, DOWN)
+            counts = VISIT(context, counts, corner, call, False, F, C)
+        turn += 1
+        ticket = receive_ticket(tickets, turn)
+
+
+@gluon.jit
+def _walk_kind(
+    VISIT: gl.constexpr,
+    context: gl.tuple,
+    counts: gl.tuple,
+    ticket: gl.tuple,
+    faint: gl.tensor,
+    call: gl.tuple,
+    KIND: gl.constexpr,
+    DOWN: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    members = call.group if DOWN else 1
+    for h in range(ticket.h * members, (ticket.h + 1) * members):
+        own = (ticket.b, h, ticket.start)
+        lowest, highest = 0, call.queries if DOWN else call.keys
+        if KIND == HIDDEN and DOWN:
+            lowest = gl.load(faint + row_offsets(call, ticket.b, h, 0, 2))
+            highest = gl.load(faint + row_offsets(call, ticket.b, h, 1, 2))
+        is_needed = ticket.revisits != 0 if KIND == HIDDEN else True
+        for run in range(count_runs(call, own, KIND, is_needed, DOWN, F)):
+            first, stop = run_extent(call, own, KIND, run, DOWN, F)
+            for along in range(gl.maximum(first, lowest), gl.minimum(stop, highest), C.step):
+                corner = _corner(ticket, h, along, DOWN)
+                counts = VISIT(context, counts, corner, call, KIND == FULL, F, C)
+    return counts
+
+
+@gluon.jit
+def _corner(ticket: gl.tuple, h: gl.tensor, along: gl.tensor, DOWN: gl.constexpr) -> gl.tuple:
+    """The batch entry, head, first query and first key of a tile."""
+    return ticket.b, h, along if DOWN else ticket.start, ticket.start if DOWN else along

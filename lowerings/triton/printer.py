@@ -1,0 +1,154 @@
+"""Prints expressions as Triton statements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.expr import Expr, positive_factor, walk
+from compile_attn._ir.ops import OPS
+from compile_attn._ir.spec import AXES
+
+MAX_SIZE = 2**26  # Of a length or a run-time integer. Sums of a few then fit in 32 bits.
+
+_INT32_MAX = 2**31 - 1
+
+
+def _type(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+
+
+class Printer:
+    """Integers are kept in 32 bits wherever their magnitude is known to allow it."""
+
+    def __init__(self, rough_tanh: bool = False, given: Mapping[Expr, str] | None = None) -> None:
+        """`given` has the source for subexpressions that were computed elsewhere."""
+        self._rough_tanh, self._given = rough_tanh, given or {}
+        self._lines: list[str] = []
+        self._names: dict[Expr, str] = {}
+        self._magnitudes: dict[Expr, float] = {}
+
+    def body(self, results: Any, wrapper: str = "{}") -> list[str]:
+        """Statements that leave an expression, or nested tuples of them, in `result`."""
+
+        def show(part: Any) -> str:
+            if isinstance(part, Expr):
+                return wrapper.format(self._name(part))
+            return "(" + "".join(f"{show(x)}, " for x in part) + ")"
+
+        result = show(results)
+        return [*self._lines, f"result = {result}"]
+
+    def _name(self, root: Expr) -> str:
+        for x in walk(root, leaves=self._given):
+            if x not in self._names:
+                source = self._source(x)
+                self._names[x] = f"x{len(self._lines)}"
+                self._lines.append(f"{self._names[x]} = {source}")
+        return self._names[root]
+
+    def type_of(self, root: Expr) -> str:
+        if root not in self._magnitudes:
+            for x in walk(root, leaves=self._magnitudes):
+                if x not in self._magnitudes:
+                    self._magnitudes[x] = self._magnitude(x)
+        is_small = root.dtype == torch.int64 and self._magnitudes[root] <= _INT32_MAX
+        return "tl.int32" if is_small else _type(root.dtype)
+
+    def _source(self, x: Expr) -> str:
+        dtype = self.type_of(x)
+        if x in self._given:
+            return f"{self._given[x]}.to({dtype})"
+        args = [self._names[arg] for arg in x.args]
+        scored = "product" in x.ops
+        varies = scored or not x.indices.isdisjoint("ij")
+        match x.op:
+            case "const":
+                return f"constant({_literal(x.value)}, {dtype})"
+            case "index":
+                return f"at.{x.value}"
+            case "size":
+                return f"constant(0, tl.int32) + call.sizes[0][{x.value}]"
+            case "product" | "d_score" | "d_weight":
+                return x.op
+            case "read" | "gather":
+                return f"{self._load(x)}.to({dtype})"
+            case "cast":
+                return f"{args[0]}.to({dtype})"
+            case "narrow" if x.value == torch.bfloat16:
+                return f"round_to_bfloat16({args[0]})"
+            case "narrow":
+                return f"{args[0]}.to({_type(x.value)}).to({dtype})"
+            case "tile_min" | "tile_max":
+                return f"{x.op}({args[0]})"
+            case "lt" | "le" | "eq" if x.args[0].dtype.is_floating_point and not varies:
+                # Triton's interpreter would broadcast such a condition as a float.
+                return f"where({OPS[x.op].form.format(*args)}, 1, 0) != 0"
+            case "floor_div" | "remainder" if _is_count(x):
+                # Triton knows which neighbours these make consecutive, and loads those at once.
+                return f"{args[0]} {'%' if x.op == 'remainder' else '//'} {args[1]}"
+            case "tanh" if scored and self._rough_tanh:
+                return f"rough_tanh({args[0]})"
+            case "div" if scored and (factor := positive_factor(x)):
+                return f"{args[0]} * constant({factor}, {dtype})"
+            case "add" if scored and (term := next(filter(self._is_own_product, x.args), None)):
+                other = args[1] if term is x.args[0] else args[0]
+                return f"tl.fma({', '.join(self._names[a] for a in term.args)}, {other})"
+        if dtype == "tl.int64":
+            args = [
+                f"{n}.to({dtype})" if a.dtype == x.dtype else n
+                for a, n in zip(x.args, args, strict=True)
+            ]
+        return OPS[x.op].form.format(*args)
+
+    def _is_own_product(self, x: Expr) -> bool:
+        return x.op == "mul" and x not in self._given
+
+    def _load(self, x: Expr) -> str:
+        tensor = f"call.captured[{x.value.number}]"
+        dims = [AXES.index(a.value) for a in x.args] if x.op == "read" else range(len(x.args))
+        # Apart, the query's and the key's share of an index are scaled once for each line.
+        steps = [
+            f"{self._names[term]}.to(tl.int64) * {tensor}.strides[{dim}]"
+            for index, dim in zip(x.args, dims, strict=True)
+            for term in (index.args if index.op == "add" and is_dense(index) else [index])
+        ]
+        address = " + ".join([f"{tensor}.pointer", *steps])
+        return f"load_captured({address}, at, call, {'i' in x.indices}, {'j' in x.indices}, FULL)"
+
+    def _magnitude(self, x: Expr) -> float:
+        """A bound on the absolute value of an integer."""
+        args = [self._magnitudes[arg] for arg in x.args]
+        if x.dtype != torch.int64:
+            return 1 if x.dtype == torch.bool else math.inf
+        match x.op:
+            case "const":
+                return float(abs(x.value))
+            case "size":
+                return MAX_SIZE
+            case "index":
+                return 2 * MAX_SIZE if x.value in "ij" else _INT32_MAX  # Tiles overhang.
+            case "add" | "sub":
+                return sum(args)
+            case "mul":
+                return math.prod(args) if all(args) else 0
+            case "mix":
+                return _INT32_MAX
+            case "read" | "gather":
+                return math.inf
+        return max(args)  # The rest pick, divide or convert their arguments.
+
+
+def _is_count(x: Expr) -> bool:
+    """Whether `x` is an index, or parts of one, and so is never negative."""
+    if x.op in ("floor_div", "remainder"):
+        return _is_count(x.args[0]) and x.args[1].op == "const" and x.args[1].value > 0
+    return x.op == "index"
+
+
+def _literal(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f"float('{number}')"

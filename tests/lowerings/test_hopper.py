@@ -1,0 +1,258 @@
+"""The warp-specialised kernels give eager's results, on calls that are known to reach them."""
+
+import math
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compile_attn
+from compile_attn.lowerings.triton import launcher, targets
+from tests.harness import DEVICE, check, observe, run
+from tests.programs import BY_NAME
+from tests.programs.case import Maker, causal, grid, logits
+
+pytestmark = pytest.mark.skipif(
+    not targets.target_of(torch.device(DEVICE)).is_hopper, reason="needs a Hopper GPU"
+)
+BOTH = {"hopper_forward", "hopper_backward"}
+N = 400
+
+
+@contextmanager
+def fast_kernels():
+    """Yields a set, which in the end holds the names of the Hopper kernels that were started."""
+    names = set()
+    launcher.launches_for.cache_clear()
+    with mock.patch.object(targets, "launch", side_effect=targets.launch) as spy:
+        yield names
+    names |= {call.args[0].__name__ for call in spy.call_args_list} & BOTH
+
+
+def check_fast(program, inputs, expected=BOTH, dtype=torch.bfloat16, **options):
+    with fast_kernels() as names:
+        assert check(program, inputs, backend="triton", dtype=dtype, **options).sites == 1
+    assert names == expected
+
+
+def attend(s, v):
+    return s.softmax(-1).to(v.dtype) @ v.repeat_interleave(s.shape[1] // v.shape[1], 1)
+
+
+def scores(q, k):
+    return logits(q, k.repeat_interleave(q.shape[1] // k.shape[1], 1))
+
+
+def unmasked(q, k, v):
+    return attend(scores(q, k), v)
+
+
+def masked(q, k, v):
+    return attend(causal(scores(q, k)), v)
+
+
+def added(q, k, v, bias):
+    return attend(scores(q, k) + bias, v)
+
+
+def filled(q, k, v, keep):
+    return attend(scores(q, k).masked_fill(~keep, -math.inf), v)
+
+
+def softcap(q, k, v):
+    return attend(causal(5 * torch.tanh(scores(q, k) / 5)), v)
+
+
+def window(q, k, v):
+    i, j = grid(s := scores(q, k))
+    return attend(s.masked_fill((i - j).abs() > 150, -math.inf), v)
+
+
+def alibi(q, k, v, slopes):
+    i, j = grid(s := scores(q, k))
+    return attend(causal(s + slopes[:, None, None] * (j - i)), v)
+
+
+def gated(q, k, v, gate):
+    return attend(causal(scores(q, k) + (gate[..., None] - gate[..., None, :])), v)
+
+
+def scaled_by_query(q, k, v, temperature):
+    return attend(scores(q, k) * temperature, v)
+
+
+def documents(q, k, v, ids):
+    return filled(q, k, v, ids[:, None, :, None] == ids[:, None, None, :])
+
+
+def sinks(q, k, v, sink):
+    s = causal(scores(q, k))
+    weights = torch.cat([s, sink.expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+    return weights @ v.repeat_interleave(2, 1)
+
+
+def table(q, k, v, by_distance):
+    i, j = grid(s := scores(q, k))
+    return attend(s + by_distance[:, (i - j).clamp(-20, 20) + 20], v)
+
+
+def weighted(q, k, v, by_key):
+    return (causal(scores(q, k)).softmax(-1) * by_key) @ v.repeat_interleave(2, 1)
+
+
+def two_dense(q, k, v, bias, keep):
+    return attend((scores(q, k) + bias).masked_fill(~keep, -math.inf), v)
+
+
+def no_keys_for_some(q, k, v, keep):
+    return F.scaled_dot_product_attention(q, k, v, keep, enable_gqa=True)
+
+
+VARIANTS = {
+    "softcap": (softcap, lambda m: ()),
+    "window": (window, lambda m: ()),
+    "alibi": (alibi, lambda m: (m.randn(4, std=0.01, mean=0.02),)),
+    "gate": (gated, lambda m: (m.randn(2, 4, N),)),
+    "temperature": (scaled_by_query, lambda m: (m.randn(2, 4, N, 1, mean=1, std=0.1),)),
+    "documents": (documents, lambda m: (m.ints([range(N), range(100, N + 100)]) // 170,)),
+    "sinks": (sinks, lambda m: (m.randn(4, 1, 1),)),
+    "table": (table, lambda m: (m.randn(4, 41),)),
+    "factor": (weighted, lambda m: (m.randn(N),)),
+    "bias": (added, lambda m: (m.randn(4, N, N),)),
+    "added_mask": (added, lambda m: (m.additive(m.keep(2, 1, N, N)),)),
+    "padding": (filled, lambda m: (m.first([N, 130], N)[:, None, None],)),
+    "mask_by_head": (filled, lambda m: (m.keep(1, 4, N, N),)),
+    "empty_blocks": (no_keys_for_some, lambda m: (m.keep(2, 1, N, N).tril(-200),)),
+}
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants(name, width):
+    program, more = VARIANTS[name]
+    dtype = torch.float16 if (len(name) + width // 64) % 2 else torch.bfloat16
+    check_fast(program, lambda m: (*m.qkv(N, h=4, hk=2, d=width), *more(m)), dtype=dtype)
+
+
+@pytest.mark.parametrize("program", [unmasked, masked])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "value_width"),
+    [(65, 3, 8, 16), (256, 256, 64, 64), (130, 701, 40, 64), (515, 129, 96, 72), (300, 300, 256, 136)],
+)
+def test_sizes(program, queries, keys, width, value_width):
+    def inputs(m):
+        return m.qkv(queries, keys, h=3, hk=1, d=width, dv=value_width)
+
+    check_fast(program, inputs, BOTH if width <= 128 else {"hopper_forward"})
+
+
+@pytest.mark.parametrize("program", [unmasked, masked])
+@pytest.mark.parametrize("width", [64, 128])
+def test_each_program_takes_many_blocks(program, width):
+    check_fast(program, lambda m: m.qkv(700, b=11, h=13, d=width), dynamic=True)
+
+
+def test_strided_operands_and_merged_heads():
+    def program(packed):
+        return masked(*packed.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+
+    check_fast(program, lambda m: (m.randn(2, N, 3, 4, 64),), codegen=True)
+
+
+def test_two_dense_tensors():
+    def inputs(m):
+        return *m.qkv(N, h=4, d=64), m.randn(4, N, N), m.keep(2, 1, N, N)
+
+    check_fast(two_dense, inputs, {"hopper_forward"})
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256)], ids=str)
+def test_left_padded_rows_see_hidden_tiles(dtype, width):
+    def program(q, k, v, padding):
+        i, j = grid(s := scores(q, k))
+        mask = torch.where((j > i) | padding[:, None, None], torch.finfo(dtype).min, 0)
+        return attend(s + mask.to(dtype), v)
+
+    def inputs():
+        m = Maker(DEVICE, dtype)
+        return *m.qkv(N, b=3, h=48, hk=24, d=width), m.first([0, 140, 300], N)
+
+    compile_attn.enable("triton")
+    with fast_kernels() as names, observe():
+        got = run(torch.compile(program), inputs())
+    # In float64 such rows keep their scores, so eager in the same type is the only reference.
+    torch.testing.assert_close(got, run(program, inputs()), atol=8e-2, rtol=8e-2)
+    assert names == (BOTH if width <= 128 else {"hopper_forward"})
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_huge_scores(width):
+    def inputs(m):
+        return m.randn(1, 1, N, width, grad=False), m.randn(1, 1, N, width)
+
+    check_fast(BY_NAME["logits_near_1e10"].fn, inputs)
+
+
+def test_a_negative_scale():
+    check_fast(lambda q, k, v: attend(causal(q @ k.mT * -0.2), v), lambda m: m.qkv(N, d=64))
+
+
+def test_an_unaligned_tensor_takes_the_portable_kernels():
+    check_fast(added, lambda m: (*m.qkv(131, d=64), m.randn(3, 131, 131)), set())
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_dropout_drops_the_pairs_that_the_tiled_lowering_drops(width):
+    def program(q, k, v):
+        return F.dropout(causal(scores(q, k)).softmax(-1), 0.3) @ v
+
+    def results(backend):
+        compile_attn.enable(backend)
+        torch.manual_seed(1)
+        with observe():
+            return run(torch.compile(program), Maker(DEVICE, torch.float16).qkv(N, d=width))
+
+    with fast_kernels() as names:
+        torch.testing.assert_close(results("triton"), results("tiled"), atol=1e-2, rtol=1e-2)
+    assert names == BOTH
+
+
+def test_deterministic_gradients_repeat_bit_for_bit():
+    compile_attn.enable("triton")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with fast_kernels() as names, observe():
+            compiled = torch.compile(masked)
+            first, second = (run(compiled, Maker(DEVICE, torch.bfloat16).qkv(1500, d=64)) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert names == {"hopper_forward"}
+
+
+def test_under_cuda_graphs():
+    compile_attn.enable("triton")
+    with fast_kernels() as names:
+        compiled = torch.compile(masked, mode="reduce-overhead")
+        for size in (1.0, 0.5, 0.8, 0.3):
+            inputs = Maker(DEVICE, torch.float16).qkv(N, b=8, h=16, d=64, std=size)
+            torch.testing.assert_close(run(compiled, inputs), run(masked, inputs), atol=1e-2, rtol=1e-2)
+    assert names == BOTH
+
+
+def test_on_several_streams_at_once():
+    compile_attn.enable("triton")
+    m, streams = Maker(DEVICE, torch.float16), [torch.cuda.Stream() for _ in range(4)]
+    inputs = [m.qkv(2000, b=4, h=8, d=64, grad=False) for _ in streams]
+    with fast_kernels() as names, observe():
+        compiled = torch.compile(masked)
+        want, got = [compiled(*x) for x in inputs], []
+        torch.cuda.synchronize()
+        for stream, x in [*zip(streams, inputs)] * 5:
+            with torch.cuda.stream(stream):
+                got.append(compiled(*x))
+        torch.cuda.synchronize()
+    torch.testing.assert_close(got, want * 5, atol=0, rtol=0)
+    assert names == {"hopper_forward"}
