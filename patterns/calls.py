@@ -61,6 +61,7 @@ def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
         heads_last=_wants_heads_last(site.result, layout),
         writes_twice=builder.has_backward and is_final and _leaves_the_graph(result),
         wants_statistics=builder.has_backward or bool(site.byproducts) or not is_final,
+        wants_true_maxima=bool(site.byproducts) or not is_final,
         returned_weights=returned,
     )
     tensors += arguments.tensors

@@ -69,6 +69,8 @@ class Spec:
     # The graph's caller may overwrite the result, so backward gets a copy of its own.
     writes_twice: bool = False
     wants_statistics: bool = True  # Else nobody reads the row maxima and sums.
+    # Else backward alone reads them, and a row's maximum may be any shift that its sum agrees with.
+    wants_true_maxima: bool = True
     returned_weights: torch.dtype | None = None  # Of one more result: softmax(score) * weight.
 
     @cached_property

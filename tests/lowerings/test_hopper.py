@@ -195,6 +195,28 @@ def test_huge_scores(width):
     check_fast(BY_NAME["logits_near_1e10"].fn, inputs)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rise", [30, 60, 200, 20_000, -20_000])
+def test_scores_far_from_those_of_the_first_tile(rise, dtype):
+    def inputs(m):
+        q, k, v = (x.detach() for x in m.qkv(512, d=64))
+        q[..., 0], k[..., 0], k[:, :, 300:, 0] = 8, 0, rise
+        if rise < 0:
+            k = k.flip(2)
+        return q, k, v.requires_grad_()
+
+    check_fast(unmasked, inputs, dtype=dtype)
+
+
+def test_row_statistics_are_the_true_ones():
+    def program(q, k, v):
+        s = scores(q, k)
+        weights = (s - (top := s.amax(-1, keepdim=True).detach())).exp()
+        return weights / weights.sum(-1, keepdim=True) @ v, top
+
+    check_fast(program, lambda m: m.qkv(512, d=64))
+
+
 def test_a_negative_scale():
     check_fast(lambda q, k, v: attend(causal(q @ k.mT * -0.2), v), lambda m: m.qkv(N, d=64))
 

@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.errors import OutOfResources
 
+from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, Outputs
 from compile_attn._ir.plan import BLOCK
 from compile_attn.lowerings import BuildError
@@ -44,6 +45,7 @@ class Config:
     registers: tl.constexpr
     trial: tl.constexpr
     spare_registers: tl.constexpr
+    fixes_shift: tl.constexpr
 
 
 class _Prepared(NamedTuple):
@@ -167,15 +169,27 @@ def _run(
     batch, heads, length, _ = resident.shape
     programs = min(batch * heads * -(-length // BLOCK), launcher.target.multiprocessors)
     pipeline = _pipeline(kernel.__name__, call)
-    config = _config(pipeline, width)
+    config = _config(pipeline, width, _may_fix_shift(call) and not pipeline.trial & 64)
     args = (*arguments(pipeline), config)
     start = targets.launch(kernel, programs, resident.device, args, 4, maxnreg=_REGISTERS // 3)
     launcher.known[kernel.fn] = _Prepared(start, pipeline, config)
 
 
+def _may_fix_shift(call: Call) -> bool:
+    """Whether the first tiles of a row tend to hold scores near its maximum, and that will do.
+
+    A bias may rise steeply along the keys. Its peak is then on the diagonal, which comes first
+    only if the mask cuts through it.
+    """
+    spec = call.spec
+    hidden = spec.masking.hidden
+    starts_high = "j" not in spec.masking.bare.indices or (is_dense(hidden) and not dense_reads(hidden))
+    return starts_high and call.v.dtype == torch.bfloat16 and not spec.wants_true_maxima
+
+
 @cache
-def _config(pipeline: Pipeline, width: int) -> Config:
-    fields = (width, *vars(pipeline).values(), _REGISTERS - 2 * pipeline.registers)
+def _config(pipeline: Pipeline, width: int, fixes_shift: bool) -> Config:
+    fields = (width, *vars(pipeline).values(), _REGISTERS - 2 * pipeline.registers, fixes_shift)
     return Config(*map(tl.constexpr, fields))
 
 

@@ -35,7 +35,7 @@ class StagedBytes(NamedTuple):
 _TABLE = {
     "hopper_forward": {
         64: Pipeline(128, 3, 2, 2, 232),
-        128: Pipeline(128, 2, 2, 2, 232),
+        128: Pipeline(128, 2, 2, 2, 240),
         256: Pipeline(64, 2, 1, 2, 240),
     },
     "hopper_backward": {64: Pipeline(128, 2, 1, 1, 240), 128: Pipeline(64, 2, 1, 2, 240)},
@@ -61,6 +61,6 @@ def _shared_memory(kernel: str, pipeline: Pipeline, width: int, staged: StagedBy
     step, row = pipeline.step, 2 * width
     both = 2 * pipeline.stages * step * row + pipeline.dense_stages * BLOCK * step * staged.pair
     if kernel == "hopper_forward":
-        return both + pipeline.blocks * BLOCK * row + NOTES * (BLOCK * staged.query + step * staged.key)
+        return both + pipeline.blocks * BLOCK * (row + 4) + NOTES * (BLOCK * staged.query + step * staged.key)
     notes = NOTES * (step * staged.query + BLOCK * staged.key) + pipeline.stages * step * 8
     return both + 2 * pipeline.blocks * BLOCK * row + notes + 4 * BLOCK * step + 8 * HALF * HALF

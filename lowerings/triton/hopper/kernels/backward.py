@@ -251,6 +251,10 @@ def _step(
     step, statistics = counts[0], shared.statistics
     slot = rings.receive(shared.queries, step)
     queries = matrix(shared.queries.buffers[0].index(slot))
+    if C.trial & 4:
+        is_huge = pinned(rings.read_number(statistics.is_huge, slot))
+    if C.trial & 8:
+        offset = pinned(_by_query(statistics.offset, slot))
     product = _multiply(keys.slice(W * HALF, HALF), queries.permute((1, 0)))
     d_rows = matrix(shared.d_outs.buffers[0].index(rings.receive(shared.d_outs, step)))
     d_weighted = _multiply(values.slice(W * HALF, HALF), d_rows.permute((1, 0)))
@@ -258,7 +262,8 @@ def _step(
     at, by_query, by_key = staging.read_note(shared.notes, step, ticket, W, True, C)
     dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, True, F, C)
     staged = (by_query, by_key, dense)
-    is_huge = rings.read_number(statistics.is_huge, slot)
+    if not C.trial & 4:
+        is_huge = rings.read_number(statistics.is_huge, slot)
     product = mma_wait(1, deps=[product])
     scores = gl.broadcast(F.score(product, staged, at, call, IS_FULL), product)[0]
     UNIT: gl.constexpr = F.gain if IS_FULL else 1.0
@@ -267,7 +272,9 @@ def _step(
         top = gl.load(shared.row_max + row_offsets(call, at.b, at.h, at.i, call.queries), at.i < call.queries, 0.0)
         scores = pinned(scores * UNIT) - top
         rate = constant(LOG2_E, gl.float32)
-    probability = gl.exp2(gl.fma(scores, rate, _by_query(statistics.offset, slot)))
+    if not C.trial & 8:
+        offset = _by_query(statistics.offset, slot)
+    probability = gl.exp2(gl.fma(scores, rate, offset))
     if not C.trial & 1:
         probability = pinned(probability)
         keep_order()
@@ -284,7 +291,7 @@ def _step(
     weights, d_product = probability * factor, gradients[0]
     if not IS_FULL:
         for _ in range(staging.overhangs(shared.notes, step)):
-            is_inside = (at.i < pinned(gl.to_tensor(call.queries))) & (at.j < call.keys)
+            is_inside = staging.before(call.queries, shared.notes, step, C) & (at.j < call.keys)
             weights, d_product = gl.where(is_inside, weights, 0.0), gl.where(is_inside, d_product, 0.0)
     weights, d_product = as_operand(weights, keys.dtype, C.width), pinned(d_product).to(keys.dtype)
 

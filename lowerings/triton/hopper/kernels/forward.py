@@ -2,10 +2,9 @@
 
     scheduler      takes blocks of queries, loads them, and stores their results
     two loaders    stream the keys with their notes, and the values with the dense tiles
-    two consumers  each take 64 queries through the online softmax
+    two consumers  each take 64 queries through the softmax; see `softmax.py`
 
-A consumer's exponentials run during the next tile's first product, and its scores and maxima
-during the last tile's second product.
+A block is first tried the quick way. If a consumer doubts the result, it is done again with care.
 """
 
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     as_operand,
     barrier,
+    lanes,
     constant,
     down,
     keep_order,
@@ -30,27 +30,19 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     store_async,
     zeros,
 )
-from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW, LOG2_E
+from compile_attn.lowerings.triton.hopper.kernels.softmax import consume
+from compile_attn.lowerings.triton.kernels.planning import BLOCK
 from compile_attn.lowerings.triton.kernels.functions import inside
 from compile_attn.lowerings.triton.kernels.memory import row_offsets
 
 
 class Shared(NamedTuple):
     tickets: Any  # With each, the two halves of the queries, which the result then replaces,
-    faint: Any  # and whether each half has a faint row.
+    doubts: Any  # and whether each row's result is in doubt.
     k: Any
     v: Any
     notes: Any
     dense: Any
-
-
-class Softmax(NamedTuple):
-    """After the scores of a tile. While only full tiles were seen, scores lack the factor `unit`."""
-
-    shifted: Any  # The scores, less `top`.
-    top: Any
-    shrink: Any  # What the earlier sums are to be multiplied by.
-    unit: Any
 
 
 @gluon.jit
@@ -73,7 +65,7 @@ def hopper_forward(
     dense, outs = staging.given(dense_0, dense_1), staging.given(out, out_copy)
     shared = Shared(
         rings.new_ring((work.new_tickets(C.blocks), rings.tiles_of(q, 2 * C.blocks)), C.blocks, 1, 4),
-        rings.vectors_of(gl.int32, 2 * C.blocks, 1),
+        rings.vectors_of(gl.int32, C.blocks, BLOCK),
         rings.new_ring((rings.tiles_of(k, C.stages),), C.stages, 2, 2),
         rings.new_ring((rings.tiles_of(v, C.stages),), C.stages, 1, 2),
         staging.new_notes(False, F, C),
@@ -82,8 +74,8 @@ def hopper_forward(
     sinks = () if sink is None else (sink,)
     gl.warp_specialize(
         [
-            (_consume, (shared, sinks, row_max, row_sum, call, gl.constexpr(0), F, C)),
-            (_consume, (shared, sinks, row_max, row_sum, call, gl.constexpr(1), F, C)),
+            (consume, (shared, sinks, row_max, row_sum, call, gl.constexpr(0), F, C)),
+            (consume, (shared, sinks, row_max, row_sum, call, gl.constexpr(1), F, C)),
             (_schedule, (shared, q, outs, queue, call, F, C)),
             (_load_keys, (shared, k, call, F, C)),
             (_load_values, (shared, v, dense, call, F, C)),
@@ -103,7 +95,6 @@ def _schedule(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """A block that turns out to have a faint row is issued again, with its hidden tiles."""
     tickets, halves = shared.tickets.buffers
     number, issued, retired = gl.program_id(0), constant(0, gl.int32), constant(0, gl.int32)
     blocks = work.count_blocks(queue, call, False)
@@ -116,11 +107,8 @@ def _schedule(
             slot = rings.acquire(shared.tickets, retired + C.blocks)
             done = work.read_ticket(tickets, slot)
             retired += 1
-            is_faint = constant(False, gl.int1)
-            if F.revisits:
-                halves_faint = rings.read_number(shared.faint, 2 * slot) + rings.read_number(shared.faint, 2 * slot + 1)
-                is_faint = (halves_faint > 0) & (done.revisits == 0)
-            if is_faint:
+            doubts = gl.max(shared.doubts.index(slot).load(lanes(1)), 0)
+            if (doubts > 0) & (done.is_careful == 0):
                 _issue(shared, issued, q, (done.b, done.h, done.start), 1, call, F, C)
                 issued += 1
             else:
@@ -139,14 +127,14 @@ def _issue(
     turn: gl.tensor,
     q: gl.tensor,
     own: gl.tuple,
-    REVISITS: gl.constexpr,
+    IS_CAREFUL: gl.constexpr,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     tickets, halves = shared.tickets.buffers
     slot = rings.slot_of(turn, C.blocks)
-    work.write_ticket(tickets, slot, work.make_ticket(own, REVISITS, None, call, False, F, C))
+    work.write_ticket(tickets, slot, work.make_ticket(own, IS_CAREFUL, None, call, False, F, C))
     barrier()
     ready = shared.tickets.ready.index(slot)
     mbarrier.expect(ready, 2 * q.block_type.nbytes)
@@ -202,186 +190,3 @@ def _next_values(
     return counts[0] + 1, dense_count
 
 
-@gluon.jit
-def _consume(
-    shared: gl.tuple,
-    sinks: gl.tuple,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
-    call: gl.tuple,
-    W: gl.constexpr,
-    F: gl.constexpr,
-    C: gl.constexpr,
-) -> None:
-    turn = constant(0, gl.int32)
-    step, dense_count = turn, turn
-    ticket = work.receive_ticket(shared.tickets, turn)
-    while ticket.steps > 0:
-        half = 2 * rings.slot_of(turn, C.blocks) + W
-        queries = matrix(shared.tickets.buffers[1].index(half))
-        first_partial = step + ticket.full_steps
-        top = gl.full([HALF], float("-inf"), gl.float32, down(C.step))
-        total, acc, unit = gl.zeros([HALF], gl.float32, down(C.step)), zeros(C.width), constant(F.gain, gl.float32)
-
-        product = mma_wait(0, deps=[_multiply(queries, shared, step, C)])
-        rings.release(shared.k, step)
-        scores, top, unit, dense_count = _score(
-            product, top, unit, dense_count, shared, step, step < first_partial, ticket, call, W, F, C
-        )
-        softmax = _shift(scores, top, gl.maximum(top, gl.max(scores, 1)), unit, C)
-        for _ in range(ticket.steps - 1):
-            next_product = _multiply(queries, shared, step + 1, C)
-            if not C.trial & 4:
-                keep_order()
-            total, weights, next_acc = _add_values(softmax, total, acc, shared, step, ticket, call, W, F, C)
-            product = mma_wait(1, deps=[next_product])
-            rings.release(shared.k, step + 1)
-            scores, top, unit, dense_count = _score(
-                product, softmax.top, softmax.unit, dense_count, shared, step + 1,
-                step + 1 < first_partial, ticket, call, W, F, C,
-            )  # fmt: skip
-            new_top = pinned(gl.maximum(top, gl.max(scores, 1)))
-            keep_order()
-            acc, weights = mma_wait(0, deps=[next_acc, weights])
-            rings.release(shared.v, step)
-            softmax = _shift(scores, top, new_top, unit, C)
-            step += 1
-        total, weights, last_acc = _add_values(softmax, total, acc, shared, step, ticket, call, W, F, C)
-
-        i = ticket.start + W * HALF + gl.arange(0, HALF, down(C.step))
-        top, total, factor = _finish(softmax.top * softmax.unit, total, sinks, ticket, i, call, F)
-        offsets = row_offsets(call, ticket.b, ticket.h, i, call.queries)
-        gl.store(row_max + offsets, top, i < call.queries)
-        gl.store(row_sum + offsets, total, i < call.queries)
-        if F.revisits:
-            is_faint = (top <= FAINT_ROW) & (i < call.queries)
-            rings.write_number(shared.faint, half, gl.max(is_faint.to(gl.int32), 0))
-        acc, weights = mma_wait(0, deps=[last_acc, weights])
-        rings.release(shared.v, step)
-        queries.store((acc * gl.convert_layout(factor, down(C.width))[:, None]).to(queries.dtype))
-        fence_async_shared()
-        rings.release(shared.tickets, turn)
-        step += 1
-        turn += 1
-        ticket = work.receive_ticket(shared.tickets, turn)
-
-
-@gluon.jit
-def _multiply(queries: gl.tensor, shared: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    keys = matrix(shared.k.buffers[0].index(rings.receive(shared.k, step)))
-    return mma(queries, keys.permute((1, 0)), zeros(C.step), use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _score(
-    product: gl.tensor,
-    top: gl.tensor,
-    unit: gl.tensor,
-    dense_count: gl.tensor,
-    shared: gl.tuple,
-    step: gl.tensor,
-    is_full: gl.tensor,
-    ticket: gl.tuple,
-    call: gl.tuple,
-    W: gl.constexpr,
-    F: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tuple:
-    if is_full:
-        scores, dense_count = _score_as(product, dense_count, shared, step, ticket, call, True, W, F, C)
-    else:
-        scores, dense_count = _score_as(product, dense_count, shared, step, ticket, call, False, W, F, C)
-        top, unit = top * unit, constant(1.0, gl.float32)
-    return scores, top, unit, dense_count
-
-
-@gluon.jit
-def _score_as(
-    product: gl.tensor,
-    dense_count: gl.tensor,
-    shared: gl.tuple,
-    step: gl.tensor,
-    ticket: gl.tuple,
-    call: gl.tuple,
-    IS_FULL: gl.constexpr,
-    W: gl.constexpr,
-    F: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tuple:
-    at, by_query, by_key = staging.read_note(shared.notes, step, ticket, W, False, C)
-    dense, dense_count = staging.read_dense(shared.dense, dense_count, IS_FULL, W, False, F, C)
-    scores = gl.broadcast(F.score(product, (by_query, by_key, dense), at, call, IS_FULL), product)[0]
-    if not IS_FULL:
-        for _ in range(staging.overhangs(shared.notes, step)):
-            scores = gl.where(at.j < pinned(gl.to_tensor(call.keys)), scores, float("-inf"))
-    return scores, dense_count
-
-
-@gluon.jit
-def _shift(
-    scores: gl.tensor, top: gl.tensor, new_top: gl.tensor, unit: gl.tensor, C: gl.constexpr
-) -> gl.tuple:
-    """Scaling follows the subtraction: finfo.min would overflow, and a huge maximum not cancel."""
-    shift = gl.where(new_top == float("-inf"), 0.0, new_top)
-    shrink = gl.exp2((top - shift) * (unit * LOG2_E))
-    if C.trial & 1:
-        shifted = gl.fma(scores, unit * LOG2_E, -(shift * (unit * LOG2_E))[:, None])
-    else:
-        shifted = scores - shift[:, None]
-    return Softmax(shifted, new_top, shrink, unit)
-
-
-@gluon.jit
-def _add_values(
-    softmax: gl.tuple,
-    total: gl.tensor,
-    acc: gl.tensor,
-    shared: gl.tuple,
-    step: gl.tensor,
-    ticket: gl.tuple,
-    call: gl.tuple,
-    W: gl.constexpr,
-    F: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tuple:
-    """Starts the second product, whose weights must stay alive until it ends."""
-    if C.trial & 2:
-        values = matrix(shared.v.buffers[0].index(rings.receive(shared.v, step)))
-    if C.trial & 1:
-        weights = gl.exp2(pinned(softmax.shifted))
-    else:
-        weights = gl.exp2(softmax.shifted * pinned(softmax.unit * LOG2_E))
-    total = total * softmax.shrink + gl.sum(weights, 1)
-    if F.is_weighted:
-        at, by_query, by_key = staging.read_note(shared.notes, step, ticket, W, False, C)
-        factor = F.weight((by_query, by_key, ()), at, call, False)
-        weights = gl.where(inside(at, call), weights * factor, 0.0)
-    acc *= gl.convert_layout(softmax.shrink, down(C.width))[:, None]
-    if not C.trial & 2:
-        values = matrix(shared.v.buffers[0].index(rings.receive(shared.v, step)))
-    weights = as_operand(weights, values.dtype, C.width)
-    return total, weights, mma(weights, values, acc, is_async=True)
-
-
-@gluon.jit
-def _finish(
-    top: gl.tensor,
-    total: gl.tensor,
-    sinks: gl.tuple,
-    ticket: gl.tuple,
-    i: gl.tensor,
-    call: gl.tuple,
-    F: gl.constexpr,
-) -> gl.tuple:
-    """The rows' maxima and sums with the sink, and the factor that normalises their results."""
-    shrink = 1.0
-    if F.has_sink:
-        pointer, strides = sinks[0]
-        head = pointer + ticket.b.to(gl.int64) * strides[0] + ticket.h.to(gl.int64) * strides[1]
-        logit = gl.load(head + i.to(gl.int64) * strides[2], i < call.queries, 0.0).to(gl.float32)
-        new_top = gl.maximum(top, logit)
-        shift = gl.where(new_top == float("-inf"), 0.0, new_top)
-        shrink = gl.exp2((top - shift) * LOG2_E)
-        top, total = new_top, total * shrink + gl.exp2((logit - shift) * LOG2_E)
-    divisor = gl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
-    return top, total, shrink / divisor

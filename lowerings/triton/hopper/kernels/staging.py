@@ -19,6 +19,7 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     lanes,
     load_async,
     matrix,
+    pinned,
 )
 from compile_attn.lowerings.triton.hopper.kernels.rings import (
     acquire,
@@ -113,6 +114,14 @@ def read_note(
 def overhangs(notes: gl.tuple, step: gl.tensor) -> gl.tensor:
     """As a count for a loop. ptxas would turn an `if` into predicates, which every tile pays for."""
     return read_number(notes.overhangs, slot_of(step, NOTES))
+
+
+@gluon.jit
+def before(length: gl.tensor, notes: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Which columns of a step lie before `length`. Each register is compared with a constant."""
+    columns = gl.arange(0, C.step, across(C.step))[None, :]
+    by_thread = columns & 6
+    return (columns & ~6) < pinned(length - read_number(notes.starts, slot_of(step, NOTES)) - by_thread)
 
 
 @gluon.jit

@@ -38,8 +38,9 @@ class Ticket(NamedTuple):
     b: Any
     h: Any  # Going down, the key head.
     start: Any
-    revisits: Any  # Whether hidden tiles are visited too.
-    full_steps: Any  # They come first.
+    is_careful: Any  # Then hidden tiles are visited too, if they may count.
+    partial_steps: Any  # Forward they come first, since they tend to hold the largest scores.
+    full_steps: Any  # Going down they come first. Hidden tiles are always last.
     steps: Any  # Zero ends the program.
 
 
@@ -78,7 +79,7 @@ def new_tickets(DEPTH: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def make_ticket(
     own: gl.tuple,
-    revisits: gl.tensor,
+    is_careful: gl.tensor,
     faint: gl.tensor,
     call: gl.tuple,
     DOWN: gl.constexpr,
@@ -86,12 +87,13 @@ def make_ticket(
     C: gl.constexpr,
 ) -> gl.tuple:
     zero = constant(0, gl.int32)
-    draft = Ticket(own[0], own[1], own[2], zero + revisits, zero, zero)
-    full = _walk_kind(_count, (), (zero,), draft, faint, call, FULL, DOWN, F, C)
-    steps = _walk_kind(_count, (), full, draft, faint, call, PARTIAL, DOWN, F, C)
+    draft = Ticket(own[0], own[1], own[2], zero + is_careful, zero, zero, zero)
+    partial = _walk_kind(_count, (), (zero,), draft, faint, call, PARTIAL, DOWN, F, C)[0]
+    full = _walk_kind(_count, (), (zero,), draft, faint, call, FULL, DOWN, F, C)[0]
+    steps = partial + full
     if F.revisits:
-        steps = _walk_kind(_count, (), steps, draft, faint, call, HIDDEN, DOWN, F, C)
-    return Ticket(own[0], own[1], own[2], draft.revisits, full[0], gl.maximum(steps[0], 1))
+        steps = _walk_kind(_count, (), (steps,), draft, faint, call, HIDDEN, DOWN, F, C)[0]
+    return Ticket(own[0], own[1], own[2], draft.is_careful, partial, full, gl.maximum(steps, 1))
 
 
 @gluon.jit
@@ -152,8 +154,10 @@ def serve(
     while ticket.steps > 0:
         release(tickets, turn)
         before = counts[0]
-        for kind in gl.static_range(FULL, (HIDDEN if F.revisits else PARTIAL) + 1):
-            counts = _walk_kind(VISIT, context, counts, ticket, faint, call, kind, DOWN, F, C)
+        counts = _walk_kind(VISIT, context, counts, ticket, faint, call, FULL if DOWN else PARTIAL, DOWN, F, C)
+        counts = _walk_kind(VISIT, context, counts, ticket, faint, call, PARTIAL if DOWN else FULL, DOWN, F, C)
+        if F.revisits:
+            counts = _walk_kind(VISIT, context, counts, ticket, faint, call, HIDDEN, DOWN, F, C)
         if counts[0] == before:  # The pipeline needs a step. One past the end adds nothing.
             beyond = gl.cdiv(before * 0 + (call.queries if DOWN else call.keys), BLOCK) * BLOCK
             corner = _corner(ticket, ticket.h * (call.group if DOWN else 1), beyond, DOWN)
@@ -182,7 +186,7 @@ def _walk_kind(
         if KIND == HIDDEN and DOWN:
             lowest = gl.load(faint + row_offsets(call, ticket.b, h, 0, 2))
             highest = gl.load(faint + row_offsets(call, ticket.b, h, 1, 2))
-        is_needed = ticket.revisits != 0 if KIND == HIDDEN else True
+        is_needed = ticket.is_careful != 0 if KIND == HIDDEN else True
         for run in range(count_runs(call, own, KIND, is_needed, DOWN, F)):
             first, stop = run_extent(call, own, KIND, run, DOWN, F)
             for along in range(gl.maximum(first, lowest), gl.minimum(stop, highest), C.step):
