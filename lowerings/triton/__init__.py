@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from compile_attn._ir.call import Call, PlanCall
-from compile_attn.lowerings.triton.printer import MAX_SIZE
 from compile_attn.lowerings.triton.passes import backward, forward, plan
+from compile_attn.lowerings.triton.printer import MAX_SIZE
 from compile_attn.lowerings.triton.targets import target_of
 from compile_attn.lowerings.triton.tiles import MAX_WIDTH
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import linecache
 import logging
-import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from functools import lru_cache
@@ -19,11 +18,9 @@ import torch
 
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.expr import LOADS, Expr, const, positive_factor, walk
-from compile_attn._ir.ops import OPS
-from compile_attn._ir.spec import AXES, Gradients, PlanSpec, Spec
+from compile_attn._ir.spec import Gradients, PlanSpec, Spec
 from compile_attn.lowerings.triton.kernels import functions
 from compile_attn.lowerings.triton.printer import Printer
-
 
 _log = logging.getLogger("compile_attn.kernels")
 
@@ -74,7 +71,9 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
         return Printer(rough_tanh, given).body(x)
 
     def gradients(found: Gradients) -> list[str]:
-        return Printer(rough_tanh).body(listed_gradients(found, spec), "tile({}, product, at, call, FULL)")
+        return Printer(rough_tanh).body(
+            listed_gradients(found, spec), "tile({}, product, at, call, FULL)"
+        )
 
     facts, tail = facts_of(spec), "at, call, FULL: tl.constexpr"
     scores = (without_gain(spec.masking.bare)[0], spec.score)

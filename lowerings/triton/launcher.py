@@ -62,7 +62,7 @@ class Launcher:
 
     def __init__(self, call: Call, cotangents: Sequence[Tensor] = ()) -> None:
         q, k, v = call.q, call.k, call.v
-        self._device, self._operands = q.device, (q, k, v, *cotangents[:1])
+        self._device, self.operands = q.device, (q, k, v, *cotangents[:1])
         self.target = targets.target_of(self._device)
         self._is_float32 = torch.float32 in (q.dtype, v.dtype)
         self._precision = _precision(self.target) if self._is_float32 else "tf32"
@@ -96,9 +96,9 @@ class Launcher:
     def _run_first(
         self, kernel: Any, programs: Callable[[Tiles], int], rest: Sequence[Any]
     ) -> _Prepared:
-        widths = (self._operands[0].shape[3], self._operands[2].shape[3])
+        widths = (self.operands[0].shape[3], self.operands[2].shape[3])
         can_describe = self.target.is_hopper and not self._is_float32
-        descriptors = can_describe and all(map(is_aligned, self._operands))
+        descriptors = can_describe and all(is_aligned(x, x.stride()) for x in self.operands)
         work = tiles.Work(
             max(widths), self.arguments.queries, self._is_float32, self.formulas.reads_dense
         )
@@ -118,7 +118,7 @@ class Launcher:
 
     def _describe(self, size: Tiles, config: Config) -> list[Any]:
         if not config.descriptors.value:
-            return list(map(strided, self._operands))
+            return list(map(strided, self.operands))
         width, value_width = config.padded_width.value, config.padded_value_width.value
         blocks = (
             (size.rows, width),
@@ -126,7 +126,7 @@ class Launcher:
             (size.columns, value_width),
             (size.rows, value_width),
         )
-        pairs = zip(self._operands, blocks, strict=False)
+        pairs = zip(self.operands, blocks, strict=False)
         return [_Descriptor(x, x.shape, x.stride(), [1, 1, *block]) for x, block in pairs]
 
 
@@ -144,8 +144,8 @@ def _precision(target: targets.Target) -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
-def is_aligned(x: Tensor) -> bool:
+def is_aligned(x: Tensor, strides: Sequence[int]) -> bool:
     """As the tensor memory accelerator wants it."""
-    b, h, n, d = x.stride()
+    b, h, n, d = strides
     is_whole = ((b | h | n) * x.element_size() | x.data_ptr()) % 16 == 0
     return d == 1 and is_whole and min(b, h, n) > 0

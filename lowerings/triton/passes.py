@@ -57,13 +57,11 @@ def forward(call: Call, outputs: Outputs) -> None:
     launcher = Launcher(call)
     batch, heads, queries, _ = call.q.shape
     sink = None if call.sink is None else strided(call.sink.expand(batch, heads, queries, 1))
-    if not hopper.forward(launcher, call, sink, outputs):
-        outs = tuple(map(strided, outputs.outs))
-        launcher.run(
-            forward_kernels.forward,
-            lambda size: batch * heads * _blocks(queries, size.rows),
-            (sink, outs, outputs.row_max, outputs.row_sum, launcher.arguments),
-        )
+
+    def evidence(_: None) -> list[Tensor]:
+        return [outputs.outs[0], outputs.row_max + outputs.row_sum.log()]
+
+    hopper.run(hopper.Pass("forward", _portable_forward, evidence), launcher, call, sink, outputs)
     if outputs.weights is not None:
         launcher.run(
             write_weights,
@@ -72,16 +70,40 @@ def forward(call: Call, outputs: Outputs) -> None:
         )
 
 
+def _portable_forward(
+    launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs
+) -> None:
+    batch, heads, queries, _ = call.q.shape
+    outs = tuple(map(strided, outputs.outs))
+    launcher.run(
+        forward_kernels.forward,
+        lambda size: batch * heads * _blocks(queries, size.rows),
+        (sink, outs, outputs.row_max, outputs.row_sum, launcher.arguments),
+    )
+
+
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
     launcher = Launcher(call, cotangents)
     rows, faint = RowArguments(*(x.contiguous() for x in cotangents[1:])), None
     if launcher.formulas.revisits:
         batch, heads, queries, _ = call.q.shape
         faint = call.q.new_empty(batch, heads, 2, dtype=torch.int32)
-        launcher.run_plain(backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries))
-    sums = hopper.backward(launcher, call, cotangents.d_out, rows, faint, gradients)
-    if sums is None:
-        sums = _both_directions(launcher, call, rows, faint, gradients)
+        launcher.run_plain(
+            backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries)
+        )
+    if torch.are_deterministic_algorithms_enabled() or launcher.formulas.returns_weights:
+        sums = _portable_backward(launcher, call, rows, faint, gradients)
+    else:
+
+        def evidence(sums: dict[int, Tensor]) -> list[Tensor]:
+            """In one piece, since some gradients cancel to nothing but rounding."""
+            parts = [*gradients[:3], *(sums.get(slot) for slot in gradients.reads)]
+            return [
+                torch.cat([rows.delta.new_zeros(0), *(x.flatten() for x in parts if x is not None)])
+            ]
+
+        step = hopper.Pass("backward", _portable_backward, evidence)
+        sums = hopper.run(step, launcher, call, rows, faint, gradients)
     for slot, gradient in gradients.reads.items():
         if slot in sums:
             gradient.copy_(sums[slot].sum_to_size(gradient.shape))
@@ -89,8 +111,12 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
             _dense_gradient(launcher, rows, faint, call.spec.learned_reads[slot], gradient)
 
 
-def _both_directions(
-    launcher: Launcher, call: Call, rows: RowArguments, faint: Tensor | None, gradients: InputGradients
+def _portable_backward(
+    launcher: Launcher,
+    call: Call,
+    rows: RowArguments,
+    faint: Tensor | None,
+    gradients: InputGradients,
 ) -> dict[int, Tensor]:
     """Writes the gradients of q, k and v. Returns those that are learned by row or by column."""
     formulas, arguments = launcher.formulas, launcher.arguments

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from compile_attn._fuse import fuse_attention
 from compile_attn.lowerings import triton as lowering
-from compile_attn.lowerings.triton import launcher, targets
+from compile_attn.lowerings.triton import hopper, launcher, targets
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ _started = []  # Triton keeps its kernels, and so their launchers, from one test
 
 
 @contextmanager
-def compiling_for(card):
+def compiling_for(card, portable=False):
     """Triton does all but load and start kernels. Yields those that it would have started."""
     _started.clear()
 
@@ -58,6 +58,8 @@ def compiling_for(card):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(targets, "target_of", lambda device: target),
         mock.patch.object(lowering, "target_of", lambda device: target),
+        mock.patch.object(hopper, "PROVEN_RELEASES", (triton.__version__,)),
+        mock.patch.object(hopper, "_offer", (lambda *_: None) if portable else hopper._offer),
         mock.patch.object(
             triton.compiler.CompiledKernel, "__del__", lambda self: None, create=True
         ),

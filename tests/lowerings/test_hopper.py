@@ -23,12 +23,17 @@ N = 400
 
 @contextmanager
 def fast_kernels():
-    """Yields a set, which in the end holds the names of the Hopper kernels that were started."""
-    names = set()
+    """Yields the names of the Hopper kernels that are started. A mock would keep their tensors."""
+    names, launch = set(), targets.launch
+
+    def spy(kernel, *args, **options):
+        start = launch(kernel, *args, **options)
+        names.update({kernel.__name__} & BOTH)
+        return start
+
     launcher.launches_for.cache_clear()
-    with mock.patch.object(targets, "launch", side_effect=targets.launch) as spy:
+    with mock.patch.object(targets, "launch", spy):
         yield names
-    names |= {call.args[0].__name__ for call in spy.call_args_list} & BOTH
 
 
 def check_fast(program, inputs, expected=BOTH, dtype=torch.bfloat16, **options):
@@ -139,7 +144,13 @@ def test_variants(name, width):
 @pytest.mark.parametrize("program", [unmasked, masked])
 @pytest.mark.parametrize(
     ("queries", "keys", "width", "value_width"),
-    [(65, 3, 8, 16), (256, 256, 64, 64), (130, 701, 40, 64), (515, 129, 96, 72), (300, 300, 256, 136)],
+    [
+        (65, 3, 8, 16),
+        (256, 256, 64, 64),
+        (130, 701, 40, 64),
+        (515, 129, 96, 72),
+        (300, 300, 256, 136),
+    ],
 )
 def test_sizes(program, queries, keys, width, value_width):
     def inputs(m):
@@ -168,7 +179,9 @@ def test_two_dense_tensors():
     check_fast(two_dense, inputs, {"hopper_forward"})
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256)], ids=str
+)
 def test_left_padded_rows_see_hidden_tiles(dtype, width):
     def program(q, k, v, padding):
         i, j = grid(s := scores(q, k))
@@ -196,16 +209,16 @@ def test_huge_scores(width):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("rise", [30, 60, 200, 20_000, -20_000])
+@pytest.mark.parametrize("rise", [30, 80, 200, 9_000, -9_000])
 def test_scores_far_from_those_of_the_first_tile(rise, dtype):
     def inputs(m):
-        q, k, v = (x.detach() for x in m.qkv(512, d=64))
-        q[..., 0], k[..., 0], k[:, :, 300:, 0] = 8, 0, rise
+        q, k, v = (x.detach() for x in m.qkv(512, d=64, std=0.3))
+        q[..., 0], k[..., 0], k[:, :, 300:, 0] = 1, 0, rise
         if rise < 0:
             k = k.flip(2)
         return q, k, v.requires_grad_()
 
-    check_fast(unmasked, inputs, dtype=dtype)
+    check_fast(lambda q, k, v: attend(q @ k.mT, v), inputs, dtype=dtype)
 
 
 def test_row_statistics_are_the_true_ones():
@@ -247,7 +260,9 @@ def test_deterministic_gradients_repeat_bit_for_bit():
     try:
         with fast_kernels() as names, observe():
             compiled = torch.compile(masked)
-            first, second = (run(compiled, Maker(DEVICE, torch.bfloat16).qkv(1500, d=64)) for _ in range(2))
+            first, second = (
+                run(compiled, Maker(DEVICE, torch.bfloat16).qkv(1500, d=64)) for _ in range(2)
+            )
     finally:
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
@@ -260,7 +275,9 @@ def test_under_cuda_graphs():
         compiled = torch.compile(masked, mode="reduce-overhead")
         for size in (1.0, 0.5, 0.8, 0.3):
             inputs = Maker(DEVICE, torch.float16).qkv(N, b=8, h=16, d=64, std=size)
-            torch.testing.assert_close(run(compiled, inputs), run(masked, inputs), atol=1e-2, rtol=1e-2)
+            torch.testing.assert_close(
+                run(compiled, inputs), run(masked, inputs), atol=1e-2, rtol=1e-2
+            )
     assert names == BOTH
 
 

@@ -1,61 +1,92 @@
 """The fast path for Hopper cards: the same formulas and plan, in warp-specialised kernels.
 
-Each function does nothing where the portable kernels have to run instead.
+They are written in Gluon, which changes between releases of Triton. So nothing here imports it
+before it is needed, and on a release that has not run on a GPU each kernel must prove itself.
 """
 
 from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
-from compile_attn._ir.call import Call, InputGradients, Outputs
-from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
+from compile_attn._ir.call import Call
+from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton.launcher import Launcher
 
+PROVEN_RELEASES = ("3.6.",)  # Of Triton. The tests have passed on a GPU with these.
+_TOLERANCE = 0.02  # As a share of the norm.
+
 _log = logging.getLogger("compile_attn.kernels")
+_verdicts: dict[Hashable, bool] = {}  # Whether a kernel built, and agreed with the portable one.
 
 
-def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> bool:
-    if not _takes("hopper_forward", launcher, call, outputs.outs):
-        return False
-    _passes().forward(launcher, call, sink, outputs)
-    return True
+class Pass(NamedTuple):
+    name: str  # Of a function in `passes`, which takes the arguments that `portable` takes.
+    portable: Callable[..., Any]
+    evidence: Callable[[Any], Sequence[Tensor]]  # From what either returns, what must agree.
 
 
-def backward(
-    launcher: Launcher,
-    call: Call,
-    d_out: Tensor,
-    rows: RowArguments,
-    faint: Tensor | None,
-    gradients: InputGradients,
-) -> dict[int, Tensor] | None:
-    if torch.are_deterministic_algorithms_enabled() or launcher.formulas.returns_weights:
+def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
+    """Do a pass with the fast kernel if it takes the call, and else with the portable ones."""
+    args = (launcher, call, *rest)
+    if chosen := launcher.known.get(step.name):
+        return chosen(*args)
+    kernel = (step.name, call.spec, call.q.dtype, call.q.shape[3])
+    is_proven = triton.__version__.startswith(PROVEN_RELEASES) or kernel in _verdicts
+    if not is_proven and call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        return step.portable(*args)  # A comparison would have to wait for the device.
+    fast = None
+    try:
+        if launcher.target.is_hopper and _verdicts.get(kernel, True):
+            fast = _offer(step.name, launcher, call)
+        result = fast(*args) if fast else None
+    except (BuildError, ImportError, AttributeError) as error:
+        fast = None
+        if not isinstance(error.__cause__, OutOfResources):  # That is no fault, only a large call.
+            _give_up(kernel, f"it did not build: {error}")
+    if fast is None:
+        result = step.portable(*args)
+    elif not is_proven:
+        found = [x.clone() for x in step.evidence(result)]
+        result, _verdicts[kernel] = step.portable(*args), True
+        if not all(map(_agree, found, step.evidence(result))):
+            fast = None
+            _give_up(kernel, "its result differs from theirs")
+    launcher.known[step.name] = fast or step.portable
+    return result
+
+
+def _offer(name: str, launcher: Launcher, call: Call) -> Any:
+    if objection := _passes().objection(f"hopper_{name}", call, launcher.operands):
+        _log.debug("the Hopper kernel leaves a %s pass to the portable ones: %s", name, objection)
         return None
-    d_q, d_k, d_v = (torch.empty_like(x) if d is None else d for d, x in zip(gradients, (call.q, call.k, call.v), strict=False))
-    if not _takes("hopper_backward", launcher, call, (d_out, d_k, d_v)):
-        return None
-    return _passes().backward(launcher, call, d_out, rows, faint, (d_q, d_k, d_v))
-
-
-def _takes(kernel: str, launcher: Launcher, call: Call, others: Sequence[Tensor]) -> bool:
-    if not launcher.target.is_hopper:
-        return False
-    if kernel not in launcher.known:
-        objection = _passes().objection(kernel, call, others)
-        launcher.known[kernel] = objection is None
-        if objection:
-            _log.debug("%s is not used: %s", kernel, objection)
-    return bool(launcher.known[kernel])
+    return getattr(_passes(), name)
 
 
 @cache
 def _passes() -> Any:
     return import_module(f"{__name__}.passes")
+
+
+def _agree(found: Tensor, wanted: Tensor) -> bool:
+    finite = wanted.isfinite()
+    found, wanted = (torch.where(finite, x.float(), 0) for x in (found, wanted))
+    return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
+
+
+def _give_up(kernel: Hashable, cause: str) -> None:
+    _verdicts[kernel] = False
+    warnings.warn(
+        f"compile_attn falls back to its portable kernels. With Triton {triton.__version__} it "
+        f"cannot use one that is made for this card, because {cause}",
+        stacklevel=2,
+    )

@@ -23,7 +23,7 @@ _PER_PAIR = frozenset({"product", "d_score", "d_weight"})
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StagedFormulas(Formulas):
-    """`score`, `weight` and `gradients` take `staged`: vectors by query, by key, and dense tiles."""
+    """`score`, `weight` and `gradients` take `staged`: vectors by query and key, and dense tiles."""
 
     by_query: Any = None  # -> the vectors
     by_key: Any = None
@@ -49,7 +49,11 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         facts["d_gain"] = d_gain
     gradients = [x[:3] for x in gradients]  # Dense gradients have a kernel of their own.
 
-    roots = [*scores, spec.weight, *(x for kind in gradients for x in (kind[0], *kind[1], *kind[2]))]
+    roots = [
+        *scores,
+        spec.weight,
+        *(x for kind in gradients for x in (kind[0], *kind[1], *kind[2])),
+    ]
     by_query, by_key = _vectors(roots, "i"), _vectors(roots, "j")
     dense = dense_reads(spec.score)
     staged = {

@@ -11,7 +11,12 @@ import triton
 import triton.language as tl
 
 from compile_attn.lowerings.triton.kernels.arguments import Place
-from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW, LOG2_E, has_faint_row, own_queries
+from compile_attn.lowerings.triton.kernels.forward import (
+    FAINT_ROW,
+    LOG2_E,
+    has_faint_row,
+    own_queries,
+)
 from compile_attn.lowerings.triton.kernels.functions import inside, tile
 from compile_attn.lowerings.triton.kernels.memory import (
     addresses,

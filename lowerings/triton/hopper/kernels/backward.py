@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
@@ -25,9 +25,7 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     barrier,
     constant,
     down,
-    keep_order,
     lanes,
-    load_async,
     matrix,
     pinned,
     reinterpret,
@@ -44,7 +42,9 @@ HUGE = gl.constexpr(1024.0)
 
 
 class Shared(NamedTuple):
-    tickets: Any  # With each, the keys and the values.
+    tickets: Any
+    k: Any
+    v: Any
     queries: Any
     d_outs: Any
     notes: Any
@@ -84,10 +84,13 @@ def hopper_backward(
 ) -> None:
     """`d_q` is float32, and lacks the factor `F.d_gain`. It and `d_reads` start at zero."""
     dense = staging.given(dense_0, dense_1)
-    resident = (work.new_tickets(C.blocks), rings.tiles_of(k, C.blocks), rings.tiles_of(v, C.blocks))
-    d_products = gl.allocate_shared_memory(q.dtype, [2, BLOCK, C.step], gl.NVMMASharedLayout(128, 16, 2))
+    d_products = gl.allocate_shared_memory(
+        q.dtype, [2, BLOCK, C.step], gl.NVMMASharedLayout(128, 16, 2)
+    )
     shared = Shared(
-        rings.new_ring(resident, C.blocks, 1, 4),
+        work.new_tickets(2),
+        rings.new_ring((rings.tiles_of(k, C.blocks),), C.blocks, 1, 2),
+        rings.new_ring((rings.tiles_of(v, C.blocks),), C.blocks, 1, 2),
         rings.new_ring((rings.tiles_of(q, C.stages),), C.stages, 2, 2),
         rings.new_ring((rings.tiles_of(d_out, C.stages),), C.stages, 1, 2),
         staging.new_notes(True, F, C),
@@ -125,26 +128,29 @@ def _schedule(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    tickets, keys, values = shared.tickets.buffers
     number, turn = gl.program_id(0), constant(0, gl.int32)
     while number < work.count_blocks(queue, call, True):
-        ticket = work.make_ticket(work.locate(queue, number, call, True), 1, faint, call, True, F, C)
-        slot = rings.acquire(shared.tickets, turn)
-        work.write_ticket(tickets, slot, ticket)
-        barrier()
-        ready, corner = shared.tickets.ready.index(slot), (ticket.b, ticket.h, ticket.start, 0)
-        mbarrier.expect(ready, 2 * k.block_type.nbytes)
-        load_async(k, corner, ready, keys.index(slot))
-        load_async(v, corner, ready, values.index(slot))
+        ticket = work.make_ticket(
+            work.locate(queue, number, call, True), 1, faint, call, True, F, C
+        )
+        work.send_ticket(shared.tickets, turn, ticket)
+        corner = (ticket.b, ticket.h, ticket.start, 0)
+        rings.stream(shared.k, turn, k, corner)
+        rings.stream(shared.v, turn, v, corner)
         number = work.next_block(queue, number, F)
         turn += 1
-    work.write_last_ticket(tickets, rings.acquire(shared.tickets, turn))
-    rings.publish(shared.tickets, turn)
+    work.send_ticket(shared.tickets, turn, work.last_ticket())
 
 
 @gluon.jit
 def _load_queries(
-    shared: gl.tuple, q: gl.tensor, rows: gl.tuple, faint: gl.tensor, call: gl.tuple, F: gl.constexpr, C: gl.constexpr
+    shared: gl.tuple,
+    q: gl.tensor,
+    rows: gl.tuple,
+    faint: gl.tensor,
+    call: gl.tuple,
+    F: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     work.serve(_next_queries, (shared, q, rows), shared.tickets, faint, call, True, F, C)
 
@@ -171,7 +177,9 @@ def _next_queries(
     slot, statistics = rings.slot_of(counts[0], C.stages), shared.statistics
     is_huge = gl.max((gl.abs(top) > HUGE).to(gl.int32), 0)
     rings.write_number(statistics.is_huge, slot, is_huge)
-    statistics.offset.index(slot).store(-gl.where(is_huge != 0, log2_sum, gl.fma(top, LOG2_E, log2_sum)))
+    statistics.offset.index(slot).store(
+        -gl.where(is_huge != 0, log2_sum, gl.fma(top, LOG2_E, log2_sum))
+    )
     statistics.delta.index(slot).store(delta)
     staging.write_note(shared.notes, counts[0], staging.compose_note(corner, call, True, F, C))
     rings.publish(shared.queries, counts[0])
@@ -180,7 +188,13 @@ def _next_queries(
 
 @gluon.jit
 def _load_d_outs(
-    shared: gl.tuple, d_out: gl.tensor, dense: gl.tuple, faint: gl.tensor, call: gl.tuple, F: gl.constexpr, C: gl.constexpr
+    shared: gl.tuple,
+    d_out: gl.tensor,
+    dense: gl.tuple,
+    faint: gl.tensor,
+    call: gl.tuple,
+    F: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     work.serve(_next_d_outs, (shared, d_out, dense), shared.tickets, faint, call, True, F, C)
 
@@ -217,13 +231,15 @@ def _consume(
     counts = (turn, turn)
     ticket = work.receive_ticket(shared.tickets, turn)
     while ticket.steps > 0:
-        block = (ticket, rings.slot_of(turn, C.blocks))
+        rings.receive(shared.k, turn)
+        block = (ticket, rings.receive(shared.v, turn))
         accs = (zeros(C.width), zeros(C.width))
         for _ in range(ticket.full_steps):
             accs, counts = _step(accs, counts, block, shared, d_q, d_reads, call, True, W, F, C)
         for _ in range(ticket.full_steps, ticket.steps):
             accs, counts = _step(accs, counts, block, shared, d_q, d_reads, call, False, W, F, C)
-        rings.release(shared.tickets, turn)
+        rings.release(shared.k, turn)
+        rings.release(shared.v, turn)
         corner = (ticket.b, ticket.h, ticket.start + W * HALF, 0)
         _store(d_v, corner, accs[1], shared.results[W], 0, C)
         _store(d_k, corner, accs[0] * F.d_gain, shared.results[W], 1, C)
@@ -247,13 +263,15 @@ def _step(
     C: gl.constexpr,
 ) -> gl.tuple:
     ticket, resident = block[0], pinned(block[1])  # Else addresses are hoisted, and then spilled.
-    keys, values = matrix(shared.tickets.buffers[1].index(resident)), matrix(shared.tickets.buffers[2].index(resident))
+    keys, values = (
+        matrix(shared.k.buffers[0].index(resident)),
+        matrix(shared.v.buffers[0].index(resident)),
+    )
     step, statistics = counts[0], shared.statistics
     slot = rings.receive(shared.queries, step)
     queries = matrix(shared.queries.buffers[0].index(slot))
-    if C.trial & 4:
-        is_huge = pinned(rings.read_number(statistics.is_huge, slot))
-    if C.trial & 8:
+    is_huge = pinned(rings.read_number(statistics.is_huge, slot))
+    if C.step == HALF:  # Shared memory is slow during the products, and the registers suffice.
         offset = pinned(_by_query(statistics.offset, slot))
     product = _multiply(keys.slice(W * HALF, HALF), queries.permute((1, 0)))
     d_rows = matrix(shared.d_outs.buffers[0].index(rings.receive(shared.d_outs, step)))
@@ -262,22 +280,21 @@ def _step(
     at, by_query, by_key = staging.read_note(shared.notes, step, ticket, W, True, C)
     dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, True, F, C)
     staged = (by_query, by_key, dense)
-    if not C.trial & 4:
-        is_huge = rings.read_number(statistics.is_huge, slot)
     product = mma_wait(1, deps=[product])
     scores = gl.broadcast(F.score(product, staged, at, call, IS_FULL), product)[0]
     UNIT: gl.constexpr = F.gain if IS_FULL else 1.0
     rate = constant(UNIT * LOG2_E, gl.float32)
     for _ in range(is_huge):
-        top = gl.load(shared.row_max + row_offsets(call, at.b, at.h, at.i, call.queries), at.i < call.queries, 0.0)
+        top = gl.load(
+            shared.row_max + row_offsets(call, at.b, at.h, at.i, call.queries),
+            at.i < call.queries,
+            0.0,
+        )
         scores = pinned(scores * UNIT) - top
         rate = constant(LOG2_E, gl.float32)
-    if not C.trial & 8:
+    if C.step != HALF:
         offset = _by_query(statistics.offset, slot)
     probability = gl.exp2(gl.fma(scores, rate, offset))
-    if not C.trial & 1:
-        probability = pinned(probability)
-        keep_order()
     d_weighted = mma_wait(0, deps=[d_weighted])
     if not IS_FULL:  # Masks are cheaper to compute again than to keep in registers.
         barrier()
@@ -292,42 +309,38 @@ def _step(
     if not IS_FULL:
         for _ in range(staging.overhangs(shared.notes, step)):
             is_inside = staging.before(call.queries, shared.notes, step, C) & (at.j < call.keys)
-            weights, d_product = gl.where(is_inside, weights, 0.0), gl.where(is_inside, d_product, 0.0)
+            weights, d_product = (
+                gl.where(is_inside, weights, 0.0),
+                gl.where(is_inside, d_product, 0.0),
+            )
     weights, d_product = as_operand(weights, keys.dtype, C.width), pinned(d_product).to(keys.dtype)
 
     v_acc = mma(weights, d_rows, accs[1], is_async=True)
+    # The slot is free: the other consumer read it before it published the last step.
     both_halves = shared.d_products.buffers[0].index(step & 1)
     both_halves.slice(W * HALF, HALF).store(d_product)
     fence_async_shared()
-    # The other consumer has finished the step before last, or it had not published the last.
     rings.publish(shared.d_products, step)
     operand = as_operand(d_product, keys.dtype, C.width)
-    if C.trial & 2:
-        k_acc = mma(operand, queries, accs[0], is_async=True)
     rings.receive(shared.d_products, step)
     if C.width == BLOCK:  # Each consumer takes a square of the queries' gradient.
         square = _multiply(both_halves.permute((1, 0)), keys.slice(W * HALF, HALF, dim=1))
     else:
         square = _multiply(both_halves.slice(W * HALF, HALF, dim=1).permute((1, 0)), keys)
-    corner = (ticket.b, at.h, row, W * HALF) if C.width == BLOCK else (ticket.b, at.h, row + W * HALF, 0)
-    if C.trial & 2:
-        v_acc, k_acc, weights, operand = mma_wait(1, deps=[v_acc, k_acc, weights, operand])
-        rings.release(shared.d_outs, step)
-        rings.release(shared.queries, step)
-        square = mma_wait(0, deps=[square])
-    else:
-        k_acc = mma(operand, queries, accs[0], is_async=True)
-        v_acc, square, weights = mma_wait(1, deps=[v_acc, square, weights])
-        rings.release(shared.d_outs, step)
+    corner = (
+        (ticket.b, at.h, row, W * HALF) if C.width == BLOCK else (ticket.b, at.h, row + W * HALF, 0)
+    )
+    k_acc = mma(operand, queries, accs[0], is_async=True)
+    v_acc, square, weights = mma_wait(1, deps=[v_acc, square, weights])
+    rings.release(shared.d_outs, step)
     tma.store_wait(0)
     barrier()
     matrix(shared.results[W].index(0)).store(square)
     fence_async_shared()
     barrier()
     add_async(d_q, corner, shared.results[W].index(0))
-    if not C.trial & 2:
-        k_acc, operand = mma_wait(0, deps=[k_acc, operand])
-        rings.release(shared.queries, step)
+    k_acc, operand = mma_wait(0, deps=[k_acc, operand])
+    rings.release(shared.queries, step)
     return (k_acc, v_acc), (step + 1, dense_count)
 
 
@@ -343,27 +356,50 @@ def _by_query(vectors: gl.tensor, slot: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _add_sums(
-    d_reads: gl.tuple, gradients: gl.tuple, at: gl.tuple, starts: gl.tuple, call: gl.tuple, IS_FULL: gl.constexpr, C: gl.constexpr
+    d_reads: gl.tuple,
+    gradients: gl.tuple,
+    at: gl.tuple,
+    starts: gl.tuple,
+    call: gl.tuple,
+    IS_FULL: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     """Each warp adds the sums of its own 16 keys, so that none waits for another."""
     for n in gl.static_range(len(gradients[1])):
-        sums = gl.sum(tile(gradients[1][n], gradients[0], at, call, IS_FULL).reshape([4, HALF // 4, C.step]), 1)
-        i = gl.multiple_of(starts[0], C.step) + gl.arange(0, C.step, gl.SliceLayout(0, sums.type.layout))
+        sums = gl.sum(
+            tile(gradients[1][n], gradients[0], at, call, IS_FULL).reshape([4, HALF // 4, C.step]),
+            1,
+        )
+        i = gl.multiple_of(starts[0], C.step) + gl.arange(
+            0, C.step, gl.SliceLayout(0, sums.type.layout)
+        )
         i = gl.broadcast(i[None, :], sums)[0]
         target = d_reads[n] + row_offsets(call, at.b, at.h, i, call.queries)
         gl.atomic_add(target, sums, i < call.queries, sem="relaxed")
     for n in gl.static_range(len(gradients[2])):
         j = starts[1] + gl.arange(0, HALF, down(C.step))
         target = d_reads[len(gradients[1]) + n] + row_offsets(call, at.b, at.h, j, call.keys)
-        gl.atomic_add(target, gl.sum(tile(gradients[2][n], gradients[0], at, call, IS_FULL), 1), j < call.keys, sem="relaxed")
+        gl.atomic_add(
+            target,
+            gl.sum(tile(gradients[2][n], gradients[0], at, call, IS_FULL), 1),
+            j < call.keys,
+            sem="relaxed",
+        )
 
 
 @gluon.jit
 def _store(
-    target: gl.tensor, corner: gl.tuple, acc: gl.tensor, room: gl.tensor, N: gl.constexpr, C: gl.constexpr
+    target: gl.tensor,
+    corner: gl.tuple,
+    acc: gl.tensor,
+    room: gl.tensor,
+    N: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     FITTING: gl.constexpr = BLOCK // C.width
-    buffer = reinterpret(room, target.dtype, [FITTING, 1, 1, HALF, C.width], target.layout).index(N % FITTING)
+    buffer = reinterpret(room, target.dtype, [FITTING, 1, 1, HALF, C.width], target.layout).index(
+        N % FITTING
+    )
     if N % FITTING == 0:
         tma.store_wait(0)
         barrier()

@@ -11,34 +11,25 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from compile_attn.lowerings.triton.hopper.kernels import rings, staging, work
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
-    as_operand,
     barrier,
-    lanes,
     constant,
-    down,
-    keep_order,
+    lanes,
     load_async,
-    matrix,
-    pinned,
     store_async,
-    zeros,
 )
 from compile_attn.lowerings.triton.hopper.kernels.softmax import consume
 from compile_attn.lowerings.triton.kernels.planning import BLOCK
-from compile_attn.lowerings.triton.kernels.functions import inside
-from compile_attn.lowerings.triton.kernels.memory import row_offsets
 
 
 class Shared(NamedTuple):
-    tickets: Any  # With each, the two halves of the queries, which the result then replaces,
-    doubts: Any  # and whether each row's result is in doubt.
+    tickets: Any
+    halves: Any  # Of a block's queries, which its result then replaces.
+    doubts: Any  # Whether each row's result is in doubt.
     k: Any
     v: Any
     notes: Any
@@ -64,7 +55,8 @@ def hopper_forward(
 ) -> None:
     dense, outs = staging.given(dense_0, dense_1), staging.given(out, out_copy)
     shared = Shared(
-        rings.new_ring((work.new_tickets(C.blocks), rings.tiles_of(q, 2 * C.blocks)), C.blocks, 1, 4),
+        work.new_tickets(C.blocks + 1),
+        rings.new_ring((rings.tiles_of(q, 2 * C.blocks),), C.blocks, 1, 2),
         rings.vectors_of(gl.int32, C.blocks, BLOCK),
         rings.new_ring((rings.tiles_of(k, C.stages),), C.stages, 2, 2),
         rings.new_ring((rings.tiles_of(v, C.stages),), C.stages, 1, 2),
@@ -95,55 +87,59 @@ def _schedule(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    tickets, halves = shared.tickets.buffers
     number, issued, retired = gl.program_id(0), constant(0, gl.int32), constant(0, gl.int32)
     blocks = work.count_blocks(queue, call, False)
+    upcoming = _ticket(work.locate(queue, number, call, False), 0, call, F, C)
     while (number < blocks) | (retired < issued):
         if (number < blocks) & (issued - retired < C.blocks):
-            _issue(shared, issued, q, work.locate(queue, number, call, False), 0, call, F, C)
+            _issue(shared, issued, q, upcoming, C)
             issued += 1
             number = work.next_block(queue, number, F)
+            own = work.locate(queue, gl.minimum(number, blocks - 1), call, False)
+            upcoming = _ticket(own, 0, call, F, C)
         else:
-            slot = rings.acquire(shared.tickets, retired + C.blocks)
-            done = work.read_ticket(tickets, slot)
+            done = work.read_ticket(shared.tickets, retired)
+            slot = rings.acquire(shared.halves, retired + C.blocks)
             retired += 1
             doubts = gl.max(shared.doubts.index(slot).load(lanes(1)), 0)
             if (doubts > 0) & (done.is_careful == 0):
-                _issue(shared, issued, q, (done.b, done.h, done.start), 1, call, F, C)
+                _issue(shared, issued, q, _ticket((done.b, done.h, done.start), 1, call, F, C), C)
                 issued += 1
             else:
                 for n in gl.static_range(len(outs)):
                     for w in gl.static_range(2):
                         corner = (done.b, done.h, done.start + w * HALF, 0)
-                        store_async(outs[n], corner, halves.index(2 * slot + w))
-                tma.store_wait(0)
-    work.write_last_ticket(tickets, rings.slot_of(issued, C.blocks))
-    rings.publish(shared.tickets, issued)
+                        store_async(outs[n], corner, shared.halves.buffers[0].index(2 * slot + w))
+    work.send_ticket(shared.tickets, issued, work.last_ticket())
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _ticket(
+    own: gl.tuple, IS_CAREFUL: gl.constexpr, call: gl.tuple, F: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    return work.make_ticket(own, IS_CAREFUL, None, call, False, F, C)
 
 
 @gluon.jit
 def _issue(
-    shared: gl.tuple,
-    turn: gl.tensor,
-    q: gl.tensor,
-    own: gl.tuple,
-    IS_CAREFUL: gl.constexpr,
-    call: gl.tuple,
-    F: gl.constexpr,
-    C: gl.constexpr,
+    shared: gl.tuple, turn: gl.tensor, q: gl.tensor, ticket: gl.tuple, C: gl.constexpr
 ) -> None:
-    tickets, halves = shared.tickets.buffers
-    slot = rings.slot_of(turn, C.blocks)
-    work.write_ticket(tickets, slot, work.make_ticket(own, IS_CAREFUL, None, call, False, F, C))
+    work.send_ticket(shared.tickets, turn, ticket)
+    tma.store_wait(0)  # A result may still be leaving the slot.
     barrier()
-    ready = shared.tickets.ready.index(slot)
+    slot = rings.slot_of(turn, C.blocks)
+    ready = shared.halves.ready.index(slot)
     mbarrier.expect(ready, 2 * q.block_type.nbytes)
     for w in gl.static_range(2):
-        load_async(q, (own[0], own[1], own[2] + w * HALF, 0), ready, halves.index(2 * slot + w))
+        corner = (ticket.b, ticket.h, ticket.start + w * HALF, 0)
+        load_async(q, corner, ready, shared.halves.buffers[0].index(2 * slot + w))
 
 
 @gluon.jit
-def _load_keys(shared: gl.tuple, k: gl.tensor, call: gl.tuple, F: gl.constexpr, C: gl.constexpr) -> None:
+def _load_keys(
+    shared: gl.tuple, k: gl.tensor, call: gl.tuple, F: gl.constexpr, C: gl.constexpr
+) -> None:
     work.serve(_next_keys, (shared, k), shared.tickets, None, call, False, F, C)
 
 
@@ -168,7 +164,12 @@ def _next_keys(
 
 @gluon.jit
 def _load_values(
-    shared: gl.tuple, v: gl.tensor, dense: gl.tuple, call: gl.tuple, F: gl.constexpr, C: gl.constexpr
+    shared: gl.tuple,
+    v: gl.tensor,
+    dense: gl.tuple,
+    call: gl.tuple,
+    F: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     work.serve(_next_values, (shared, v, dense), shared.tickets, None, call, False, F, C)
 
@@ -188,5 +189,3 @@ def _next_values(
     dense_count = staging.stream_dense(shared.dense, counts[1], dense, corner, IS_FULL, F)
     rings.stream(shared.v, counts[0], v, (b, h // call.group, column, 0))
     return counts[0] + 1, dense_count
-
-

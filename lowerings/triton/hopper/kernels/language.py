@@ -90,4 +90,6 @@ def keep_order() -> None:
 
     It moves no instruction across a profiler's event, which has no other effect.
     """
-    gl.inline_asm_elementwise("pmevent 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(
+        "pmevent 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1
+    )

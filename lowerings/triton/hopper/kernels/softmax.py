@@ -29,7 +29,6 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     zeros,
 )
 from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW, LOG2_E
-from compile_attn.lowerings.triton.kernels.functions import inside
 from compile_attn.lowerings.triton.kernels.memory import row_offsets
 
 _LARGEST_SHIFT = gl.constexpr(2.0**13)  # In base 2 it is then good to 11 bits after the point.
@@ -69,11 +68,13 @@ def consume(
     step, dense_count = turn, turn
     ticket = work.receive_ticket(shared.tickets, turn)
     while ticket.steps > 0:
-        slot = rings.slot_of(turn, C.blocks)
-        queries = matrix(shared.tickets.buffers[1].index(2 * slot + W))
+        slot = rings.receive(shared.halves, turn)
+        queries = matrix(shared.halves.buffers[0].index(2 * slot + W))
         first_full = step + ticket.partial_steps
         block = Block(ticket, queries, first_full, first_full + ticket.full_steps)
-        exact_steps = gl.where(ticket.is_careful != 0, ticket.steps, gl.maximum(ticket.partial_steps, 1))
+        exact_steps = gl.where(
+            ticket.is_careful != 0, ticket.steps, gl.maximum(ticket.partial_steps, 1)
+        )
 
         rows = _begin(block, step, dense_count, shared, call, W, F, C)
         for _ in range(1, exact_steps):
@@ -98,10 +99,12 @@ def consume(
         is_doubted = (is_moderate == 0) & (exact_steps < ticket.steps)
         if F.revisits:
             is_doubted |= top <= FAINT_ROW
-        shared.doubts.index(slot).slice(W * HALF, HALF).store((is_doubted & (i < call.queries)).to(gl.int32))
+        shared.doubts.index(slot).slice(W * HALF, HALF).store(
+            (is_doubted & (i < call.queries)).to(gl.int32)
+        )
         queries.store((acc * gl.convert_layout(factor, down(C.width))[:, None]).to(queries.dtype))
         fence_async_shared()
-        rings.release(shared.tickets, turn)
+        rings.release(shared.halves, turn)
         step, dense_count = rows.step + 1, rows.dense_count
         turn += 1
         ticket = work.receive_ticket(shared.tickets, turn)
@@ -122,8 +125,8 @@ def _begin(
     rings.release(shared.k, step)
     scores, dense_count = _exact_scores(product, block, step, dense_count, shared, call, W, F, C)
     top = _row_maxima(scores)
-    exponents = (scores - _shift(top)[:, None]) * LOG2_E
-    return Rows(exponents, top, gl.zeros_like(_thread_sums(scores)), zeros(C.width), step, dense_count)
+    totals = gl.zeros_like(_thread_sums(scores))
+    return Rows(_exact_exponents(scores, top), top, totals, zeros(C.width), step, dense_count)
 
 
 @gluon.jit
@@ -147,29 +150,24 @@ def _advance(
 
     RESCALES: gl.constexpr = not (IS_QUICK and C.fixes_shift)
     if IS_QUICK:
-        scores, dense_count = _scores(product, block, step, rows.dense_count, shared, call, True, W, F, C)
+        scores, dense_count = _scores(
+            product, block, step, rows.dense_count, shared, call, True, W, F, C
+        )
     else:
-        scores, dense_count = _exact_scores(product, block, step, rows.dense_count, shared, call, W, F, C)
+        scores, dense_count = _exact_scores(
+            product, block, step, rows.dense_count, shared, call, W, F, C
+        )
     if RESCALES:
         top = pinned(gl.maximum(top, _row_maxima(scores) * (F.gain if IS_QUICK else 1.0)))
-    elif C.trial & 1:
-        scores = gl.fma(scores, F.gain * LOG2_E, (top * -LOG2_E)[:, None])
-        scores = pinned(scores)
     else:
-        scores = pinned(scores)
+        exponents = pinned(_quick_exponents(scores, top, F))
     keep_order()
     acc, weights = mma_wait(0, deps=[acc, weights])
     rings.release(shared.v, rows.step)
 
-    shift = top if IS_QUICK else _shift(top)
-    if IS_QUICK and not RESCALES and C.trial & 1:
-        exponents = scores
-    elif IS_QUICK:
-        exponents = gl.fma(scores, F.gain * LOG2_E, (shift * -LOG2_E)[:, None])
-    else:  # Scaling follows the subtraction: finfo.min would overflow, and a huge score not cancel.
-        exponents = (scores - shift[:, None]) * LOG2_E
     if RESCALES:
-        shrink = gl.exp2((rows.top - shift) * LOG2_E)
+        exponents = _quick_exponents(scores, top, F) if IS_QUICK else _exact_exponents(scores, top)
+        shrink = gl.exp2((rows.top - _shift(top)) * LOG2_E)
         totals *= gl.convert_layout(shrink, gl.SliceLayout(1, totals.type.layout))[:, None]
         acc *= gl.convert_layout(shrink, down(C.width))[:, None]
     return Rows(exponents, top, totals, acc, step, dense_count)
@@ -217,12 +215,18 @@ def _exact_scores(
     C: gl.constexpr,
 ) -> gl.tuple:
     if (step >= block.first_full) & (step < block.after_full):
-        scores, dense_count = _scores(product, block, step, dense_count, shared, call, True, W, F, C)
+        scores, dense_count = _scores(
+            product, block, step, dense_count, shared, call, True, W, F, C
+        )
         scores *= F.gain
     else:
-        scores, dense_count = _scores(product, block, step, dense_count, shared, call, False, W, F, C)
+        scores, dense_count = _scores(
+            product, block, step, dense_count, shared, call, False, W, F, C
+        )
         for _ in range(staging.overhangs(shared.notes, step)):
-            scores = gl.where(staging.before(call.keys, shared.notes, step, C), scores, float("-inf"))
+            scores = gl.where(
+                staging.before(call.keys, shared.notes, step, C), scores, float("-inf")
+            )
     return scores, dense_count
 
 
@@ -243,6 +247,17 @@ def _scores(
     dense, dense_count = staging.read_dense(shared.dense, dense_count, IS_FULL, W, False, F, C)
     scores = F.score(product, (by_query, by_key, dense), at, call, IS_FULL)
     return gl.broadcast(scores, product)[0], dense_count
+
+
+@gluon.jit
+def _exact_exponents(scores: gl.tensor, top: gl.tensor) -> gl.tensor:
+    """Scaling follows the subtraction: finfo.min would overflow, and a huge score not cancel."""
+    return (scores - _shift(top)[:, None]) * LOG2_E
+
+
+@gluon.jit
+def _quick_exponents(bare: gl.tensor, top: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    return gl.fma(bare, F.gain * LOG2_E, (top * -LOG2_E)[:, None])
 
 
 @gluon.jit

@@ -55,7 +55,11 @@ def new_notes(DOWN: gl.constexpr, F: gl.constexpr, C: gl.constexpr) -> gl.tuple:
         by_query += (vectors_of(F.query_types[n], NOTES, C.step if DOWN else BLOCK),)
     for n in gl.static_range(len(F.key_types)):
         by_key += (vectors_of(F.key_types[n], NOTES, BLOCK if DOWN else C.step),)
-    numbers = (vectors_of(gl.int32, NOTES, 1), vectors_of(gl.int32, NOTES, 1), vectors_of(gl.int32, NOTES, 1))
+    numbers = (
+        vectors_of(gl.int32, NOTES, 1),
+        vectors_of(gl.int32, NOTES, 1),
+        vectors_of(gl.int32, NOTES, 1),
+    )
     return Notes(*numbers, by_query, by_key)
 
 
@@ -68,7 +72,13 @@ def compose_note(
     j = column + gl.arange(0, BLOCK if DOWN else C.step, lanes(1))
     at = Place(b, h, i, j)
     is_beyond = (row + i.shape[0] > call.queries) | (column + j.shape[0] > call.keys)
-    return Notes(h, row if DOWN else column, is_beyond.to(gl.int32), F.by_query(at, call, False), F.by_key(at, call, False))
+    return Notes(
+        h,
+        row if DOWN else column,
+        is_beyond.to(gl.int32),
+        F.by_query(at, call, False),
+        F.by_key(at, call, False),
+    )
 
 
 @gluon.jit
@@ -97,7 +107,10 @@ def read_note(
     own = (ticket.start + W * HALF + gl.arange(0, HALF, down(C.step)))[:, None]
     first = gl.multiple_of(read_number(notes.starts, slot), C.step)
     along = (first + gl.arange(0, C.step, across(C.step)))[None, :]
-    fixed, moving = notes.by_key if DOWN else notes.by_query, notes.by_query if DOWN else notes.by_key
+    fixed, moving = (
+        notes.by_key if DOWN else notes.by_query,
+        notes.by_query if DOWN else notes.by_key,
+    )
     columns, rows = (), ()
     for n in gl.static_range(len(fixed)):
         columns += (fixed[n].index(slot).slice(W * HALF, HALF).load(down(C.step))[:, None],)
@@ -112,7 +125,7 @@ def read_note(
 
 @gluon.jit
 def overhangs(notes: gl.tuple, step: gl.tensor) -> gl.tensor:
-    """As a count for a loop. ptxas would turn an `if` into predicates, which every tile pays for."""
+    """As a count for a loop. ptxas would turn an `if` into predicates, which all tiles pay for."""
     return read_number(notes.overhangs, slot_of(step, NOTES))
 
 
@@ -121,7 +134,9 @@ def before(length: gl.tensor, notes: gl.tuple, step: gl.tensor, C: gl.constexpr)
     """Which columns of a step lie before `length`. Each register is compared with a constant."""
     columns = gl.arange(0, C.step, across(C.step))[None, :]
     by_thread = columns & 6
-    return (columns & ~6) < pinned(length - read_number(notes.starts, slot_of(step, NOTES)) - by_thread)
+    return (columns & ~6) < pinned(
+        length - read_number(notes.starts, slot_of(step, NOTES)) - by_thread
+    )
 
 
 @gluon.jit
@@ -162,7 +177,10 @@ def stream_dense(
         slot = acquire(ring, count)
         for n in gl.static_range(len(descriptors)):
             source = descriptors[n]
-            b, h = gl.minimum(corner[0], source.shape[0] - 1), gl.minimum(corner[1], source.shape[1] - 1)
+            b, h = (
+                gl.minimum(corner[0], source.shape[0] - 1),
+                gl.minimum(corner[1], source.shape[1] - 1),
+            )
             mbarrier.expect(ring.ready.index(slot), source.block_type.nbytes)
             target = ring.buffers[n].index(slot)
             load_async(source, (b, h, corner[2], corner[3]), ring.ready.index(slot), target)

@@ -11,9 +11,13 @@ from triton.experimental.gluon import language as gl
 
 from compile_attn.lowerings.triton.hopper.kernels.language import constant
 from compile_attn.lowerings.triton.hopper.kernels.rings import (
+    acquire,
+    new_ring,
+    publish,
     read_number,
     receive,
     release,
+    slot_of,
     vectors_of,
     write_number,
 )
@@ -72,8 +76,9 @@ def locate(queue: gl.tuple, number: gl.tensor, call: gl.tuple, DOWN: gl.constexp
 
 
 @gluon.jit
-def new_tickets(DEPTH: gl.constexpr) -> gl.tensor:
-    return vectors_of(gl.int32, DEPTH * _FIELDS, 1)
+def new_tickets(DEPTH: gl.constexpr) -> gl.tuple:
+    """Two loaders and two consumers read each."""
+    return new_ring((vectors_of(gl.int32, DEPTH * _FIELDS, 1),), DEPTH, 1, 4)
 
 
 @gluon.jit
@@ -110,27 +115,33 @@ def _count(
 
 
 @gluon.jit
-def write_ticket(tickets: gl.tensor, slot: gl.tensor, ticket: gl.tuple) -> None:
+def last_ticket() -> gl.tuple:
+    zero = constant(0, gl.int32)
+    return Ticket(zero, zero, zero, zero, zero, zero, zero)
+
+
+@gluon.jit
+def send_ticket(tickets: gl.tuple, turn: gl.tensor, ticket: gl.tuple) -> None:
+    slot = acquire(tickets, turn)
     for n in gl.static_range(_FIELDS):
-        write_number(tickets, slot * _FIELDS + n, ticket[n])
+        write_number(tickets.buffers[0], slot * _FIELDS + n, ticket[n])
+    publish(tickets, turn)
 
 
 @gluon.jit
-def write_last_ticket(tickets: gl.tensor, slot: gl.tensor) -> None:
-    write_number(tickets, slot * _FIELDS + _FIELDS - 1, constant(0, gl.int32))
-
-
-@gluon.jit
-def read_ticket(tickets: gl.tensor, slot: gl.tensor) -> gl.tuple:
+def read_ticket(tickets: gl.tuple, turn: gl.tensor) -> gl.tuple:
     fields = ()
     for n in gl.static_range(_FIELDS):
-        fields += (read_number(tickets, slot * _FIELDS + n),)
+        fields += (read_number(tickets.buffers[0], slot_of(turn, tickets.ready.shape[0]) * _FIELDS + n),)
     return Ticket(*fields)
 
 
 @gluon.jit
 def receive_ticket(tickets: gl.tuple, turn: gl.tensor) -> gl.tuple:
-    return read_ticket(tickets.buffers[0], receive(tickets, turn))
+    receive(tickets, turn)
+    ticket = read_ticket(tickets, turn)
+    release(tickets, turn)
+    return ticket
 
 
 @gluon.jit
@@ -152,14 +163,17 @@ def serve(
     counts = (turn, turn)
     ticket = receive_ticket(tickets, turn)
     while ticket.steps > 0:
-        release(tickets, turn)
         before = counts[0]
-        counts = _walk_kind(VISIT, context, counts, ticket, faint, call, FULL if DOWN else PARTIAL, DOWN, F, C)
-        counts = _walk_kind(VISIT, context, counts, ticket, faint, call, PARTIAL if DOWN else FULL, DOWN, F, C)
+        counts = _walk_kind(
+            VISIT, context, counts, ticket, faint, call, FULL if DOWN else PARTIAL, DOWN, F, C
+        )
+        counts = _walk_kind(
+            VISIT, context, counts, ticket, faint, call, PARTIAL if DOWN else FULL, DOWN, F, C
+        )
         if F.revisits:
             counts = _walk_kind(VISIT, context, counts, ticket, faint, call, HIDDEN, DOWN, F, C)
         if counts[0] == before:  # The pipeline needs a step. One past the end adds nothing.
-            beyond = gl.cdiv(before * 0 + (call.queries if DOWN else call.keys), BLOCK) * BLOCK
+            beyond = gl.cdiv(gl.to_tensor(call.queries if DOWN else call.keys), BLOCK) * BLOCK
             corner = _corner(ticket, ticket.h * (call.group if DOWN else 1), beyond, DOWN)
             counts = VISIT(context, counts, corner, call, False, F, C)
         turn += 1
