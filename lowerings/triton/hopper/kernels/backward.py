@@ -115,6 +115,7 @@ def hopper_backward(
         [4, 1, 1, 1],
         [C.registers, C.spare_registers, C.spare_registers, C.spare_registers],
     )
+    rings.close((shared.tickets, shared.k, shared.v, shared.queries, shared.d_outs, shared.dense, shared.d_products))
 
 
 @gluon.jit

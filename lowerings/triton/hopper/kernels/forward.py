@@ -75,6 +75,7 @@ def hopper_forward(
         [4, 1, 1, 1],
         [C.registers, C.spare_registers, C.spare_registers, C.spare_registers],
     )
+    rings.close((shared.tickets, shared.halves, shared.k, shared.v, shared.dense))
 
 
 @gluon.jit

@@ -45,6 +45,19 @@ def _barriers(DEPTH: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def close(all_rings: gl.tuple) -> None:
+    """Every ring must end here, even an unused one, or Triton gives its barriers' memory away.
+
+    The card caches a barrier until it is invalidated, and writes it back when it switches to
+    another process, over whatever lies there by then.
+    """
+    for n in gl.static_range(len(all_rings)):
+        for slot in gl.static_range(all_rings[n].ready.shape[0]):
+            mbarrier.invalidate(all_rings[n].ready.index(slot))
+            mbarrier.invalidate(all_rings[n].free.index(slot))
+
+
+@gluon.jit
 def slot_of(n: gl.tensor, DEPTH: gl.constexpr) -> gl.tensor:
     return (n.to(gl.uint32) % DEPTH).to(gl.int32)
 
