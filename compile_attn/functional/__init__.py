@@ -4,5 +4,33 @@ They need no `enable()`, and work with and without `torch.compile`.
 """
 
 from compile_attn.functional._ascend import npu_fusion_attention, npu_fusion_attention_grad
+from compile_attn.functional._flash import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
+from compile_attn.functional._flash_stacked import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from compile_attn.functional._gated import attn_decoding_one_step
+from compile_attn.functional._rocm import attention_decode, attention_prefill
+from compile_attn.functional._rocm_metadata import MetaData
 
-__all__ = ["npu_fusion_attention", "npu_fusion_attention_grad"]
+__all__ = [
+    "MetaData",
+    "attention_decode",
+    "attention_prefill",
+    "attn_decoding_one_step",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "npu_fusion_attention",
+    "npu_fusion_attention_grad",
+]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from compile_attn._ir.spec import AXES, Slot, Spec
 
 BACKEND = "auto"
 DRAWS = 2**31  # A seed, and a random number of a Spec, is below this.
+
+_as_text = lru_cache(maxsize=1024)(dumps)
 
 
 class Site:
@@ -35,30 +38,26 @@ class Site:
 
     def read(self, tensor: Tensor) -> Expr:
         """`tensor` has four dimensions, and broadcasts to the scores."""
-        axes = (axis for axis, extent in zip(AXES, tensor.shape, strict=True) if extent != 1)
-        return self._load("read", tensor, [index(axis) for axis in axes])
+        return self._load("read", tensor, [index(axis) for axis in axes_of(tensor)])
 
     def gather(self, tensor: Tensor, place: Sequence[Expr]) -> Expr:
         return self._load("gather", tensor, place)
 
     def dropout(self, keep_prob: float, seed: Tensor) -> Expr:
         key, (_, heads, queries, _) = self.read(seed.view(1, 1, 1, 1)), self.q.shape
-        row = (index("b") * self.size(heads) + index("h")) * self.size(queries) + index("i")
-        is_kept = random_bits(key, row) >= round((1 - keep_prob) * DRAWS)
-        return where(is_kept, const(1 / keep_prob, self.product.dtype), 0)
+        kept = is_kept(keep_prob, key, self.size(heads), self.size(queries))
+        return where(kept, const(1 / keep_prob, self.product.dtype), 0)
 
     def forward(self, spec: Spec) -> Outputs:
-        listed = torch.ops.compile_attn.attention(
-            dumps(spec), BACKEND, self._tensors(spec), self._sizes
-        )
-        return Outputs.unlisted(spec, listed)
+        return run(spec, [self.q, self.k, self.v], self._captured, self._sizes)
 
     def backward(self, spec: Spec, given: Cotangents, out: Tensor) -> InputGradients:
-        tensors, slots = [x.detach() for x in self._tensors(spec)], sorted(spec.learned_reads)
+        listed = _tensors(spec, [self.q, self.k, self.v], self._captured, self._sizes)
+        tensors, slots = [x.detach() for x in listed], sorted(spec.learned_reads)
         first_captured = len(tensors) - len(self._captured)
         cotangents = [*given, *[out] * lowerings.wants_npu(BACKEND, self.q.device)]
         d_q, d_k, d_v, *d_reads = torch.ops.compile_attn.attention_backward(
-            dumps(spec),
+            _as_text(spec),
             BACKEND,
             tensors,
             self._sizes,
@@ -73,16 +72,38 @@ class Site:
         x = node(op, compute_dtype(tensor.dtype), place, slot)
         return cast(x, self.product.dtype) if tensor.is_floating_point() else x
 
-    def _tensors(self, spec: Spec) -> list[Tensor]:
-        if spec.plan is None:
-            return [self.q, self.k, self.v, *self._captured]
-        batch, heads, queries, _ = self.q.shape
-        plan = torch.ops.compile_attn.tile_plan(
-            dumps(spec.plan),
-            BACKEND,
-            [x.detach() for x in self._captured],
-            self._sizes,
-            list(spec.plan_shape(batch, heads, queries, self.k.shape[2])),
-            self.q.device,
-        )
-        return [self.q, self.k, self.v, plan, *self._captured]
+
+def axes_of(tensor: Tensor) -> tuple[str, ...]:
+    """Those along which a tensor varies, of the four of the scores."""
+    return tuple(axis for axis, extent in zip(AXES, tensor.shape, strict=True) if extent != 1)
+
+
+def is_kept(keep_prob: float, seed: Expr, heads: Expr, queries: Expr) -> Expr:
+    """Whether dropout spares a pair."""
+    row = (index("b") * heads + index("h")) * queries + index("i")
+    return random_bits(seed, row) >= round((1 - keep_prob) * DRAWS)
+
+
+def run(spec: Spec, operands: list[Tensor], captured: list[Tensor], sizes: list[int]) -> Outputs:
+    """`operands` are the query, the key, the value, and the sink if the Spec has one."""
+    tensors = _tensors(spec, operands, captured, sizes)
+    listed = torch.ops.compile_attn.attention.default(_as_text(spec), BACKEND, tensors, sizes)
+    return Outputs.unlisted(spec, listed)
+
+
+def _tensors(
+    spec: Spec, operands: list[Tensor], captured: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
+    if spec.plan is None:
+        return [*operands, *captured]
+    q, k = operands[:2]
+    batch, heads, queries, _ = q.shape
+    plan = torch.ops.compile_attn.tile_plan.default(
+        _as_text(spec.plan),
+        BACKEND,
+        [x.detach() if x.requires_grad else x for x in captured],
+        sizes,
+        list(spec.plan_shape(batch, heads, queries, k.shape[2])),
+        q.device,
+    )
+    return [*operands, plan, *captured]

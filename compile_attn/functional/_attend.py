@@ -1,0 +1,114 @@
+"""Attention with the options that kernel libraries share, on [batch, length, heads, width]."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.expr import compute_dtype
+from compile_attn.functional._formulas import evaluate
+from compile_attn.functional._site import DRAWS
+
+
+@dataclass(frozen=True)
+class Options:
+    """The tensors have four dimensions, and broadcast to [batch, heads, queries, keys]."""
+
+    scale: float | None = None
+    causal: bool = False
+    left: int = -1  # Of a window. A negative side has no limit.
+    right: int = -1
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+    slopes: Tensor | None = None
+    bias: Tensor | None = None
+    sink: Tensor | None = None
+    empty_lse: float | None = None  # That of a row with no key. None if no row's is wanted.
+    probs_dtype: torch.dtype | None = None  # None if no probabilities are wanted.
+
+
+class Reach(NamedTuple):
+    """Query i stands at key `i + shift`, and may see the keys from `first` to before `stop`."""
+
+    shift: Tensor | int
+    first: Tensor | None = None
+    stop: Tensor | None = None
+
+
+class Attended(NamedTuple):
+    out: Tensor
+    lse: Tensor | None  # [batch, heads, queries]
+    probs: Tensor | None  # [batch, heads, queries, keys], negative where dropped.
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, reach: Reach | None = None
+) -> Attended:
+    """Without a `reach`, the last query stands at the last key."""
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if q.numel() == 0 or k.numel() == 0:
+        return _attend_to_nothing(q, k, v, options)
+    call = partial(
+        evaluate,
+        [q, k, v] if options.sink is None else [q, k, v, options.sink],
+        _inputs(q, k, options, Reach(k.shape[2] - q.shape[2]) if reach is None else reach),
+        scale=options.scale,
+        softcap=options.softcap,
+        dropout_p=options.dropout_p,
+        causal=options.causal and q.shape[2] > 1,  # A lone query stands at the last key.
+    )
+    # The operator returns the weights that it uses, and those do not show what was dropped.
+    needs_second_call = options.probs_dtype is not None and options.dropout_p > 0
+    out, row_max, row_sum, *probs = call(
+        wants_statistics=options.empty_lse is not None,
+        returned_weights=None if needs_second_call else options.probs_dtype,
+    )
+    if needs_second_call:
+        probs = call(returned_weights=options.probs_dtype)[3:]
+    lse = None
+    if options.empty_lse is not None:
+        is_empty = row_sum == 0
+        lse = row_max + row_sum.masked_fill(is_empty, 1).log()
+        lse = lse.masked_fill(is_empty, options.empty_lse)
+    return Attended(out.transpose(1, 2), lse, probs[0] if probs else None)
+
+
+def written(result: Tensor, out: Tensor | None) -> Tensor:
+    """A buffer that is used again must not lead a gradient into the step before."""
+    if out is None:
+        return result
+    return (out.detach() if out.requires_grad else out).copy_(result)
+
+
+def _inputs(q: Tensor, k: Tensor, options: Options, reach: Reach) -> dict[str, Tensor | int]:
+    (_, heads, queries, _), keys = q.shape, k.shape[2]
+    inputs: dict[str, Tensor | int | None] = {
+        "shift": reach.shift,
+        "first": reach.first,
+        "stop": reach.stop,
+        "slopes": options.slopes,
+        "bias": options.bias,
+    }
+    # A longer window hides nothing more, and could overflow in a kernel.
+    if options.left >= 0:
+        inputs["left"] = min(options.left, keys)
+    if options.right >= 0 and not options.causal:
+        inputs["right"] = min(options.right, queries)
+    if options.dropout_p > 0:
+        seed = torch.randint(DRAWS, (1, 1, 1, 1), device=q.device)
+        inputs.update(seed=seed, heads=heads, queries=queries)
+    return {name: x for name, x in inputs.items() if x is not None}
+
+
+def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Attended:
+    """The operator takes no empty tensor. Empty products give zeros, and have gradients."""
+    scores = q @ k[:, :1].mT
+    out = (scores @ v[:, :1]).transpose(1, 2).to(q.dtype).contiguous()
+    lse = None
+    if options.empty_lse is not None:
+        lse = scores.sum(-1, dtype=compute_dtype(q.dtype)) + options.empty_lse
+    return Attended(out, lse, scores.to(options.probs_dtype) if options.probs_dtype else None)

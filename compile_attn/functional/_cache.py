@@ -1,0 +1,135 @@
+"""A cache of keys and values: writing to it, reading from it, and attending to it.
+
+Lengths and page numbers stay on the device, so they cannot be refused. A read that is out of range
+is clamped, and a write is dropped.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from compile_attn.functional._attend import Attended, Options, Reach, attend
+from compile_attn.functional._checks import INTEGERS, check_tensor
+
+
+@dataclass(frozen=True)
+class Cache:
+    k: Tensor  # [pages, slots, ..., width]
+    v: Tensor
+    # [batch, pages of a sequence]. Without it, sequence b has page b and no other.
+    table: Tensor | None = None
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+
+def checked_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: int,
+    name: str,
+    *,
+    cache_batch_idx: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Cache:
+    """`name` is that of `k`. A batch index is a table with one page for each sequence."""
+    if cache_batch_idx is not None and block_table is not None:
+        raise ValueError("cache_batch_idx cannot go with block_table: index the table instead")
+    table = None
+    if block_table is not None:
+        table = check_tensor("block_table", block_table, [(batch, "pages")], INTEGERS, q.device)
+    elif cache_batch_idx is not None:
+        check_tensor("cache_batch_idx", cache_batch_idx, [(batch,)], INTEGERS, q.device)
+        table = cache_batch_idx[:, None]
+    least = batch if table is None else 1
+    if k.shape[0] < least:
+        raise ValueError(
+            f"{name} must have a first dimension of at least {least}, not {k.shape[0]}"
+        )
+    return Cache(k[:batch], v[:batch]) if table is None else Cache(k, v, table)
+
+
+def checked_lengths(lengths: object, q: Tensor, cache: Cache, new: int) -> Tensor | int:
+    """An int, or int64 [batch, 1], to which `new` can be added without overflow."""
+    if not isinstance(lengths, int):
+        checked = check_tensor("cache_seqlens", lengths, [(q.shape[0],)], INTEGERS, q.device)
+        return checked[:, None].long().clamp(max=cache.capacity)
+    if not 0 <= lengths <= cache.capacity - new:
+        raise ValueError(
+            f"cache_seqlens must be at least 0, and leave room for {new} new keys in "
+            f"{cache.capacity} slots, not {lengths}"
+        )
+    return lengths
+
+
+def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
+    """Write [batch, new, ..., width] in place, after the first `lengths` slots of each sequence."""
+    (batch, new), (page_count, page_size) = k.shape[:2], cache.k.shape[:2]
+    if k.numel() == 0 or cache.capacity == 0:
+        return
+    if cache.table is None and isinstance(lengths, int):
+        cache.k[:, lengths : lengths + new] = k
+        cache.v[:, lengths : lengths + new] = v
+        return
+    wanted = (lengths + torch.arange(new, device=k.device)).expand(batch, new)
+    slots = wanted.clamp(0, cache.capacity - 1)
+    fits = slots == wanted
+    if cache.table is None:
+        pages = torch.arange(batch, device=k.device)[:, None].expand(batch, new)
+    else:
+        listed = cache.table.gather(1, slots // page_size)
+        pages, slots = listed.clamp(0, page_count - 1), slots % page_size
+        fits = fits & (pages == listed)
+    # A scatter cannot leave a token out. So one that does not fit repeats the write of one that
+    # does, and if none does, they all put back what is there.
+    fits = fits.flatten()
+    any_fits, stand_in = fits.max(0)
+    tokens = torch.where(fits, torch.arange(batch * new, device=k.device), stand_in)
+    place = pages.flatten()[tokens], slots.flatten()[tokens]
+    for target, source in ((cache.k, k), (cache.v, v)):
+        target[place] = torch.where(any_fits, source.flatten(0, 1)[tokens], target[place])
+
+
+def visible(cache: Cache, first: Tensor | int, stop: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The keys and values that a call sees, as [batch, slots, heads, width]. This copies them.
+
+    Tensor bounds are [batch, 1], and the slots outside them become zeros, since a weight of zero
+    would not stop a NaN. Two ints cut the slots off, which with no table is only a view.
+    """
+    k, v = cache.k, cache.v
+    if cache.table is not None:
+        pages = cache.table.clamp(0, k.shape[0] - 1)
+        k, v = k[pages].flatten(1, 2), v[pages].flatten(1, 2)
+    if isinstance(first, int) and isinstance(stop, int):
+        return k[:, first:stop].flatten(2, -2), v[:, first:stop].flatten(2, -2)
+    slots = torch.arange(cache.capacity, device=k.device)
+    is_used = ((slots >= first) & (slots < stop))[:, :, None, None]
+    return k.flatten(2, -2).where(is_used, 0), v.flatten(2, -2).where(is_used, 0)
+
+
+def attend_to_cache(
+    q: Tensor, cache: Cache, stop: Tensor | int, options: Options, leftpad: Tensor | None = None
+) -> Attended:
+    """The keys of a sequence lie from its `leftpad` to before its `stop`."""
+    queries, left = q.shape[1], min(options.left, cache.capacity)
+    if isinstance(stop, int):
+        if leftpad is None:
+            start = max(stop - queries - left, 0) if left >= 0 else 0
+            return attend(q, *visible(cache, start, stop), options)
+        stop = torch.full_like(leftpad, stop)
+    stop = stop.clamp(0, cache.capacity)
+    shift, first = stop - queries, leftpad
+    if left >= 0:  # Slots that the window has passed may have been given away.
+        first = shift - left if leftpad is None else torch.maximum(shift - left, leftpad)
+    reach = Reach(
+        shift[:, :, None, None],
+        None if leftpad is None else leftpad[:, :, None, None],
+        stop[:, :, None, None],
+    )
+    return attend(q, *visible(cache, 0 if first is None else first, stop), options, reach)

@@ -1,0 +1,125 @@
+"""Checks of arguments. An error names the argument, and says what was expected."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+Shape = Sequence[int | str]  # A name stands for any size.
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+_DIMENSIONS = {
+    "b": "batch",
+    "s": "length",
+    "t": "tokens",
+    "g": "groups",
+    "h": "heads",
+    "d": "width",
+    "p": "pages",
+    "r": "rows",
+}
+_SHARED = "bgd"  # The dimensions in which queries and keys agree.
+
+
+def check_tensor(
+    name: str,
+    x: object,
+    shapes: Sequence[Shape],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if not _has_any_shape(x, shapes):
+        raise ValueError(f"{name} must have the shape {_shown(shapes)}, not {_shown([x.shape])}")
+    if x.dtype not in dtypes:
+        raise ValueError(f"{name} must have the dtype {_either(dtypes)}, not {x.dtype}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} must be on the query's device {device}, not on {x.device}")
+    return x
+
+
+def check_operands(
+    layout: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    names: tuple[str, str] = ("k", "v"),
+    key_layout: str | None = None,
+) -> None:
+    """A layout has a letter for each dimension. That of the keys may differ from the query's."""
+    key_layout = key_layout or layout
+    check_tensor("q", q, [[_DIMENSIONS[x] for x in layout]], FLOATS)
+    if q.shape[-1] == 0:
+        raise ValueError("q must have a width of at least 1")
+    shape: Shape = [
+        q.shape[layout.index(x)] if x in _SHARED else _DIMENSIONS[x] for x in key_layout
+    ]
+    check_tensor(names[0], k, [shape], [q.dtype], q.device)
+    check_tensor(names[1], v, [(*k.shape[:-1], "width")], [q.dtype], q.device)
+    heads, key_heads = q.shape[layout.index("h")], k.shape[key_layout.index("h")]
+    if key_heads == 0 or heads % key_heads != 0:
+        raise ValueError(f"the {key_heads} heads of {names[0]} must divide the {heads} heads of q")
+
+
+def check_out(name: str, out: Tensor | None, q: Tensor, v: Tensor) -> None:
+    if out is not None:
+        check_tensor(name, out, [(*q.shape[:-1], v.shape[-1])], [q.dtype], q.device)
+
+
+def check_boundaries(
+    name: str, x: object, device: torch.device | None = None, sequences: int | None = None
+) -> Tensor:
+    """`x` holds the running totals of the lengths of packed sequences."""
+    size = "sequences + 1" if sequences is None else sequences + 1
+    boundaries = check_tensor(name, x, [(size,)], INTEGERS, device)
+    if boundaries.shape[0] < 2:
+        raise ValueError(f"{name} must have at least 2 entries, for one sequence")
+    return boundaries
+
+
+def checked_slopes(slopes: Tensor | None, q: Tensor, batch: int, *heads: int) -> Tensor | None:
+    """As [batch or 1, heads, 1, 1]. They may have any of these numbers of `heads`."""
+    if slopes is None:
+        return None
+    shapes = [shape for count in heads for shape in ((count,), (batch, count))]
+    dtypes = [torch.float32, torch.float64] if q.dtype == torch.float64 else [torch.float32]
+    check_tensor("alibi_slopes", slopes, shapes, dtypes, q.device)
+    return slopes[None, :, None, None] if slopes.dim() == 1 else slopes[:, :, None, None]
+
+
+def check_number(name: str, x: object) -> None:
+    """Reading a tensor would wait for the device, and lose its gradient."""
+    if not isinstance(x, (int, float, Real)):
+        raise TypeError(f"{name} must be a Python number, not {type(x).__name__}")
+
+
+def check_dropout(dropout_p: float) -> None:
+    check_number("dropout_p", dropout_p)
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, not {dropout_p}")
+
+
+def _has_any_shape(x: Tensor, shapes: Sequence[Shape]) -> bool:
+    actual = x.shape
+    for shape in shapes:
+        if len(shape) == len(actual):
+            for wanted, size in zip(shape, actual, strict=True):
+                if not isinstance(wanted, str) and wanted != size:
+                    break
+            else:
+                return True
+    return False
+
+
+def _shown(shapes: Sequence[Shape]) -> str:
+    return _either(["[" + ", ".join([f"{size}" for size in shape]) + "]" for shape in shapes])
+
+
+def _either(choices: Sequence[object]) -> str:
+    return " or ".join(dict.fromkeys([f"{x}" for x in choices]))

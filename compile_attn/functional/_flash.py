@@ -1,0 +1,245 @@
+"""FlashAttention 2's functions. docs/functions.md says what the arguments mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_attn.functional._attend import Options, attend, written
+from compile_attn.functional._cache import (
+    Cache,
+    append,
+    attend_to_cache,
+    checked_cache,
+    checked_lengths,
+    visible,
+)
+from compile_attn.functional._checks import (
+    INTEGERS,
+    check_boundaries,
+    check_dropout,
+    check_number,
+    check_operands,
+    check_out,
+    check_tensor,
+    checked_slopes,
+)
+from compile_attn.functional._packed import Spans, attend_packed
+from compile_attn.functional._rotary import checked_rotary, rotated
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Any:
+    """Attention on [batch, length, heads, width].
+
+    Returns the result, or `(result, lse, probs)` with `return_attn_probs`. Gradients repeat bit
+    for bit whatever `deterministic` is.
+    """
+    check_operands("bshd", q, k, v)
+    check_out("out", out, q, v)
+    options = _checked_options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        dropout_p=dropout_p,
+        slopes=checked_slopes(alibi_slopes, q, q.shape[0], q.shape[2]),
+        wants_lse=return_attn_probs,
+        probs_dtype=q.dtype if return_attn_probs else None,
+    )
+    result, lse, probs = attend(q, k, v, options)
+    result = written(result, out)
+    return (result, lse, probs) if return_attn_probs else result
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Any:
+    """Attention on sequences that are packed as [tokens, heads, width].
+
+    With `block_table`, `k` and `v` are [pages, slots, heads, width]. Returns the result, or
+    `(result, lse, probs)` with `return_attn_probs`.
+    """
+    check_operands("thd", q, k, v, key_layout="thd" if block_table is None else "pshd")
+    check_out("out", out, q, v)
+    sequences = check_boundaries("cu_seqlens_q", cu_seqlens_q, q.device).shape[0] - 1
+    keys = Spans.between(check_boundaries("cu_seqlens_k", cu_seqlens_k, q.device, sequences))
+    options = _checked_options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        dropout_p=dropout_p,
+        slopes=checked_slopes(alibi_slopes, q, sequences, q.shape[1]),
+        wants_lse=return_attn_probs,
+        probs_dtype=q.dtype if return_attn_probs else None,
+    )
+    if block_table is not None:
+        cache = checked_cache(q, k, v, sequences, "k", block_table=block_table)
+        if isinstance(max_seqlen_k, int) and k.shape[1] > 0:  # A table can be far wider.
+            cache = Cache(k, v, block_table[:, : (max_seqlen_k + k.shape[1] - 1) // k.shape[1]])
+        k, v, keys = _packed_pages(cache, keys, Spans.between(cu_seqlens_q), options.left)
+    longest = (max_seqlen_q, max_seqlen_k)
+    result, lse, probs = attend_packed(q, k, v, options, cu_seqlens_q, keys, longest)
+    result = written(result, out)
+    return (result, lse, probs) if return_attn_probs else result
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    cache_leftpad: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Any:
+    """Write `k` and `v` into the caches after `cache_seqlens` slots, and attend to the caches.
+
+    Returns the result, or `(result, lse)` with `return_softmax_lse`. A call that writes has no
+    gradient. `num_splits` only schedules the original's work, and changes no result.
+    """
+    key_layout = "rshd" if block_table is None else "pshd"
+    check_operands("bshd", q, k_cache, v_cache, ("k_cache", "v_cache"), key_layout)
+    check_out("out", out, q, v_cache)
+    batch = q.shape[0]
+    cache = checked_cache(
+        q,
+        k_cache,
+        v_cache,
+        batch,
+        "k_cache",
+        cache_batch_idx=cache_batch_idx,
+        block_table=block_table,
+    )
+    options = _checked_options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        slopes=checked_slopes(alibi_slopes, q, batch, q.shape[2]),
+        wants_lse=return_softmax_lse,
+    )
+    if not isinstance(num_splits, int) or num_splits < 0:
+        raise ValueError(f"num_splits must be an int of at least 0, not {num_splits}")
+    if cache_leftpad is not None:
+        check_tensor("cache_leftpad", cache_leftpad, [(batch,)], INTEGERS, q.device)
+        cache_leftpad = cache_leftpad[:, None]
+    has_rotary = rotary_cos is not None or rotary_sin is not None
+
+    if k is None and v is None:
+        if has_rotary:
+            raise ValueError("rotary_cos and rotary_sin need the new keys and values, k and v")
+        given = cache.capacity if cache_seqlens is None else cache_seqlens
+        found = attend_to_cache(
+            q, cache, checked_lengths(given, q, cache, 0), options, cache_leftpad
+        )
+    else:
+        k = check_tensor("k", k, [(batch, "length", *k_cache.shape[2:])], [q.dtype], q.device)
+        v = check_tensor("v", v, [(*k.shape[:2], *v_cache.shape[2:])], [q.dtype], q.device)
+        if cache_seqlens is None:
+            raise ValueError("cache_seqlens must be given, to say where k and v are written")
+        lengths = checked_lengths(cache_seqlens, q, cache, k.shape[1])
+        stop = lengths + k.shape[1]
+        with torch.no_grad():
+            if has_rotary:
+                positions = stop if isinstance(stop, int) else cache.capacity
+                rotary = checked_rotary(rotary_cos, rotary_sin, rotary_interleaved, q, positions)
+                advances = causal or options.left >= 0 or options.right >= 0
+                q, k = rotated(q, rotary, lengths, advances), rotated(k, rotary, lengths)
+            append(cache, k, v, lengths)
+            found = attend_to_cache(q, cache, stop, options, cache_leftpad)
+    result = written(found.out, out)
+    return (result, found.lse) if return_softmax_lse else result
+
+
+def _checked_options(
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    *,
+    slopes: Tensor | None,
+    wants_lse: bool,
+    dropout_p: float = 0.0,
+    probs_dtype: torch.dtype | None = None,
+) -> Options:
+    if softmax_scale is not None:
+        check_number("softmax_scale", softmax_scale)
+    check_number("softcap", softcap)
+    check_dropout(dropout_p)
+    is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
+    if not (is_pair and isinstance(window_size[0], int) and isinstance(window_size[1], int)):
+        raise ValueError(f"window_size must be two ints, (left, right), not {window_size}")
+    return Options(
+        scale=softmax_scale,
+        causal=causal,
+        left=window_size[0],
+        right=window_size[1],
+        softcap=softcap,
+        dropout_p=dropout_p,
+        slopes=slopes,
+        empty_lse=math.inf if wants_lse else None,
+        probs_dtype=probs_dtype,
+    )
+
+
+def _packed_pages(
+    cache: Cache, keys: Spans, queries: Spans, left: int
+) -> tuple[Tensor, Tensor, Spans]:
+    """The sequences of a paged cache end to end, and where the keys of each then lie."""
+    lengths = (keys.stop - keys.first).clamp(0, cache.capacity)
+    first: Tensor | int = 0
+    if left >= 0:
+        first = (lengths - (queries.stop - queries.first) - min(left, cache.capacity))[:, None]
+    k, v = visible(cache, first, lengths[:, None])
+    starts = torch.arange(k.shape[0], device=k.device) * cache.capacity
+    return k.flatten(0, 1), v.flatten(0, 1), Spans(starts, starts + lengths)

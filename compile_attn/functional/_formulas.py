@@ -1,0 +1,147 @@
+"""The one family of Specs behind every function but Ascend's. Each member is built once.
+
+A member is told by which of these inputs it is given. Each is an integer, or a tensor of four
+dimensions that broadcasts to the scores.
+
+    first, stop      a query sees only the keys first <= j < stop,
+    shift            and stands at key i + shift;
+    left, right      from there it sees this many keys to each side
+    slopes           of ALiBi
+    bias             added to the score
+    seed             of dropout, which also needs the numbers of `heads` and `queries`
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache, reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.expr import FALSE, Expr, apply, cast, compute_dtype, const, index, node, where
+from compile_attn._ir.spec import Slot, Spec
+from compile_attn.functional import _site
+
+i, j = index("i"), index("j")
+
+
+class _Read(NamedTuple):
+    name: str
+    axes: tuple[str, ...]
+    dtype: torch.dtype
+    learned: bool
+
+
+class _Form(NamedTuple):
+    """All that a Spec depends on."""
+
+    dtype: torch.dtype
+    reads: tuple[_Read, ...]
+    sizes: tuple[str, ...]
+    scale: float
+    softcap: float
+    dropout_p: float
+    causal: bool
+    has_sink: bool
+    wants_statistics: bool
+    returned_weights: torch.dtype | None
+
+
+@torch.compiler.allow_in_graph  # Dynamo cannot follow the building of a Spec.
+def evaluate(
+    operands: list[Tensor],
+    inputs: Mapping[str, Tensor | int],
+    *,
+    scale: float | None,
+    softcap: float,
+    dropout_p: float,
+    causal: bool,
+    wants_statistics: bool = False,
+    returned_weights: torch.dtype | None = None,
+) -> list[Tensor]:
+    """Returns the result, the row maxima, the row sums, and the weights if they are asked for.
+
+    `operands` are q, k and v as [batch, heads, length, width], and perhaps a sink. With dropout,
+    a call that returns weights marks the dropped ones, and its result is of no use.
+    """
+    q = operands[0]
+    tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
+    sizes = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
+    captured, has_grad = list(tensors.values()), torch.is_grad_enabled()
+    has_backward = has_grad and any(x.requires_grad for x in operands + captured)
+    form = _Form(
+        dtype=compute_dtype(q.dtype),
+        reads=tuple(
+            _Read(name, _site.axes_of(x), x.dtype, has_grad and x.requires_grad)
+            for name, x in tensors.items()
+        ),
+        sizes=tuple(sizes),
+        scale=int(q.shape[3]) ** -0.5 if scale is None else float(scale),
+        softcap=float(softcap),
+        dropout_p=float(dropout_p),
+        causal=bool(causal),
+        has_sink=len(operands) == 4,
+        wants_statistics=wants_statistics or has_backward or returned_weights is not None,
+        returned_weights=returned_weights,
+    )
+    found = _site.run(_spec_of(form), list(operands), captured, list(sizes.values()))
+    weights = [] if found.weights is None else [found.weights]
+    return [found.outs[0], found.row_max, found.row_sum, *weights]
+
+
+@lru_cache(maxsize=1024)
+def _spec_of(form: _Form) -> Spec:
+    given = {name: node("size", torch.int64, value=n) for n, name in enumerate(form.sizes)}
+    for n, (name, axes, dtype, learned) in enumerate(form.reads):
+        given[name] = node("read", compute_dtype(dtype), map(index, axes), Slot(n, learned))
+    return Spec(
+        where(_hidden(form, given), -math.inf, _score(form, given)),
+        _weight(form, given),
+        has_sink=form.has_sink,
+        empty_rows_are_zero=True,
+        heads_last=True,
+        wants_statistics=form.wants_statistics,
+        returned_weights=form.returned_weights,
+    )
+
+
+def _score(form: _Form, given: Mapping[str, Expr]) -> Expr:
+    product = node("product", form.dtype)
+    score = product * form.scale
+    if form.softcap > 0:
+        score = apply("tanh", product * (form.scale / form.softcap)) * form.softcap
+    if "bias" in given:
+        score += cast(given["bias"], form.dtype)
+    if "slopes" in given:
+        distance = apply("abs", i + given["shift"] - j)
+        score -= cast(given["slopes"], form.dtype) * cast(distance, form.dtype)
+    return score
+
+
+def _hidden(form: _Form, given: Mapping[str, Expr]) -> Expr:
+    """The limits on each side are joined once for a row, so a pair costs two comparisons."""
+    position = i + given["shift"]
+    firsts = [given["first"]] if "first" in given else []
+    lasts = [given["stop"] - 1] if "stop" in given else []
+    if "left" in given:
+        firsts.append(position - given["left"])
+    if "right" in given:
+        lasts.append(position + given["right"])
+    if form.causal:
+        lasts.append(position)
+    before = j < reduce(lambda a, b: apply("maximum", a, b), firsts) if firsts else FALSE
+    after = j > reduce(lambda a, b: apply("minimum", a, b), lasts) if lasts else FALSE
+    return before | after
+
+
+def _weight(form: _Form, given: Mapping[str, Expr]) -> Expr:
+    one, keep_prob = const(1, form.dtype), 1 - form.dropout_p
+    if "seed" not in given:
+        return one
+    kept = _site.is_kept(keep_prob, given["seed"], given["heads"], given["queries"])
+    if form.returned_weights:
+        return where(kept, one, -1)
+    return where(kept, const(1 / keep_prob, form.dtype), 0)

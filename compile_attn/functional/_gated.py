@@ -1,0 +1,70 @@
+"""One decoding step of attention with forget gates, as in flash-linear-attention."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from compile_attn._ir.expr import compute_dtype
+from compile_attn.functional._attend import Options, Reach, attend
+from compile_attn.functional._cache import Cache, visible
+from compile_attn.functional._checks import (
+    FLOATS,
+    check_boundaries,
+    check_number,
+    check_operands,
+    check_tensor,
+)
+from compile_attn.functional._packed import owners
+
+# This log decay forgets all before it, and still leaves a running sum its precision.
+_FORGET_ALL = -1e6
+
+
+def attn_decoding_one_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    do_gate_scale: bool = False,
+    *,
+    sink_bias: Tensor | None = None,
+) -> Tensor:
+    """One query for each packed sequence: `q` is [1, sequences, heads, width].
+
+    `k` and `v` are [1, tokens, key heads, width]. `g` holds log decays, as [1, tokens, heads] or
+    [1, tokens, key heads], and a key's score gets the sum of those after it.
+    """
+    check_operands("bshd", q, k, v)
+    check_tensor("q", q, [(1, "sequences", "heads", "width")], FLOATS)
+    if scale is not None:
+        check_number("scale", scale)
+    if cu_seqlens is None:
+        raise ValueError("cu_seqlens must be given, to say which keys each query sees")
+    (_, sequences, heads, width), (_, tokens, key_heads, _) = q.shape, k.shape
+    check_boundaries("cu_seqlens", cu_seqlens, q.device, sequences)
+    bias = sink = None
+    if g is not None:
+        check_tensor("g", g, [(1, tokens, heads), (1, tokens, key_heads)], FLOATS, q.device)
+        gain = (width**-0.5 if scale is None else scale) if do_gate_scale else 1.0
+        bias = _sums_after(g[0].T.double() * gain, cu_seqlens).to(compute_dtype(q.dtype))
+        bias = bias.repeat_interleave(heads // g.shape[2], 0)[None, :, None]
+    if sink_bias is not None:
+        check_tensor("sink_bias", sink_bias, [(heads,)], FLOATS, q.device)
+        sink = sink_bias.to(compute_dtype(q.dtype))[None, :, None, None]
+    k, v = visible(Cache(k, v), cu_seqlens[None, :1], cu_seqlens[None, -1:])
+    reach = Reach(0, cu_seqlens[None, None, :-1, None], cu_seqlens[None, None, 1:, None])
+    return attend(q, k, v, Options(scale, bias=bias, sink=sink), reach).out
+
+
+def _sums_after(decays: Tensor, boundaries: Tensor) -> Tensor:
+    """For [heads, tokens], the sum over the later tokens of each token's sequence.
+
+    One running sum crosses all sequences. In float32 the earlier ones would use up its precision.
+    """
+    tokens = decays.shape[1]
+    owner, is_owned = owners(boundaries, tokens)
+    running = decays.where(is_owned, 0).clamp_min(_FORGET_ALL).contiguous().cumsum(1)
+    last = (boundaries[owner + 1] - 1).clamp(0, tokens - 1)
+    return running[:, last] - running

@@ -1,0 +1,187 @@
+"""The functions compile with no graph break, never read a tensor on the host, and run as kernels.
+
+Each program makes its arguments from a length, and comes with what it takes as inputs.
+"""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import compile_attn
+from compile_attn import functional
+from compile_attn.functional import MetaData, _formulas, _site
+from tests.functional.plain import HEADS, KEY_HEADS, WIDTH, boundaries, ints, maker, slopes_of
+from tests.functional.test_flash import dense as dense_operands
+from tests.functional.test_flash import packed as packed_operands
+from tests.functional.test_gated import operands as gated_operands
+from tests.harness import DEVICE, observe, run
+
+PROGRAMS = {}
+
+
+def program(inputs):
+    def register(function):
+        PROGRAMS[function.__name__] = function, inputs
+        return function
+
+    return register
+
+
+def caches(*shape):
+    """A query, two caches of this shape, and two new keys and values for each of 3 sequences."""
+    make = maker()
+    stored = make.many(2, *shape, KEY_HEADS, WIDTH, grad=False)
+    return make.randn(3, 2, HEADS, WIDTH), *stored, *make.many(2, 3, 2, KEY_HEADS, WIDTH)
+
+
+@program(lambda n: (*dense_operands(n, n + 6), slopes_of(HEADS), n - 2, 0.25))
+def dense(q, k, v, slopes, window, scale):
+    options = {"softcap": 3.0, "alibi_slopes": slopes, "return_attn_probs": True}
+    return functional.flash_attn_func(q, k, v, 0.0, scale, True, (window, 0), **options)
+
+
+@program(
+    lambda n: (
+        *packed_operands([n, 0, 4], [n + 3, 2, 1]),
+        boundaries([n, 0, 4]),
+        boundaries([n + 3, 2, 1]),
+        n + 3,
+        slopes_of(3, HEADS),
+    )
+)
+def packed(q, k, v, queries, keys, longest, slopes):
+    options = {"causal": True, "alibi_slopes": slopes, "out": torch.empty_like(q)}
+    return functional.flash_attn_varlen_func(q, k, v, queries, keys, longest, longest, **options)
+
+
+@program(
+    lambda n: (
+        *caches(3 * n, 5),
+        *maker().many(2, 5 * n, 6, grad=False),
+        ints([3, 0, 5 * n - 1]),
+        torch.randperm(3 * n, device=DEVICE).view(3, n),
+    )
+)
+def paged_append(q, k_cache, v_cache, k, v, cos, sin, lengths, table):
+    options = {"block_table": table, "window_size": (9, 0), "return_softmax_lse": True}
+    return functional.flash_attn_with_kvcache(
+        q, k_cache, v_cache, k, v, cos, sin, lengths, **options
+    )
+
+
+@program(lambda n: (*caches(3, n + 20), n))
+def append_at_an_int(q, k_cache, v_cache, k, v, length):
+    return functional.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=length)
+
+
+@program(lambda n: (*dense_operands(n, n + 6), maker().randn(1, HEADS, n, n + 6)))
+def prefill(q, k, v, bias):
+    metadata = MetaData(0.3, "bshd", bias=bias)
+    metadata.need_causal()
+    return functional.attention_prefill(q, k, v, torch.empty_like(q), metadata)[:2]
+
+
+@program(lambda n: (*packed_operands([n, 4], [n, 4]), boundaries([n, 4])))
+def packed_prefill(q, k, v, ends):
+    metadata = MetaData(0.3)
+    metadata.set_varlen_params(ends, ends)
+    return functional.attention_prefill(q, k, v, torch.empty_like(q), metadata)[:2]
+
+
+@program(lambda n: (*caches(5, n + 20), ints([n, 0, 2]), ints([4, 0, 2])))
+def decode(q, k_cache, v_cache, k, v, lengths, rows):
+    metadata = MetaData(0.3, "bshd", True, cache_seqlens=lengths, cache_batch_idx=rows)
+    metadata.new_kv, metadata.k_new, metadata.v_new = True, k, v
+    return functional.attention_decode(q, k_cache, v_cache, metadata)
+
+
+@program(lambda n: (*gated_operands([n, 0, 3], KEY_HEADS), boundaries([n, 0, 3]), slopes_of(HEADS)))
+def gated(q, k, v, g, ends, sink):
+    return functional.attn_decoding_one_step(q, k, v, g, None, ends, True, sink_bias=sink)
+
+
+def results(function, inputs, n):
+    torch.manual_seed(0)
+    return run(function, inputs(n))
+
+
+def assert_close(got, wanted):
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_with_static_shapes(name):
+    function, inputs = PROGRAMS[name]
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_close(results(compiled, inputs, 7), results(function, inputs, 7))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_one_graph_serves_all_lengths(name):
+    function, inputs = PROGRAMS[name]
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
+    for n, stance in ((7, "default"), (11, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_close(results(compiled, inputs, n), results(function, inputs, n))
+
+
+@pytest.mark.parametrize("name", ["dense", "paged_append"])
+def test_with_dynamic_shapes_while_enabled(name):
+    function, inputs = PROGRAMS[name]
+    compile_attn.enable(strict=True)
+    with observe() as observed:
+        compiled = torch.compile(function, fullgraph=True, dynamic=True)
+        for n in (7, 11):
+            assert_close(results(compiled, inputs, n), results(function, inputs, n))
+    assert observed.sites == 1
+
+
+def test_a_new_scale_is_not_mistaken_for_the_old_one():
+    qkv = dense_operands(grad=False)
+    compiled = torch.compile(functional.flash_attn_func, dynamic=True, backend="aot_eager")
+    for scale in (0.2, 0.5):
+        assert_close(compiled(*qkv, 0.0, scale), functional.flash_attn_func(*qkv, 0.0, scale))
+
+
+def test_dropout_is_drawn_anew_and_replayed_in_backward():
+    q, k, _ = dense_operands(WIDTH, WIDTH, hk=HEADS)
+    v = torch.eye(WIDTH, device=DEVICE)[:, None].repeat(2, 1, HEADS, 1).requires_grad_()
+    compiled = torch.compile(functional.flash_attn_func, fullgraph=True, backend="aot_eager")
+    weights = compiled(q, k, v, 0.5)
+    assert not torch.equal(weights, compiled(q, k, v, 0.5))
+    [d_v] = torch.autograd.grad(weights.sum(), v)
+    assert_close(d_v[..., 0], weights.sum(1).mT)
+
+
+def test_a_wrong_argument_raises_the_same_error():
+    q, k, v = dense_operands()
+    with pytest.raises(ValueError, match=r"v must have the shape \[2, 11, 2, width\]"):
+        torch.compile(functional.flash_attn_func, backend="eager")(q, k, v[:, 1:])
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_value_is_read_on_the_host(name):
+    """A fake tensor has no values, and raises if asked for one."""
+    function, inputs = PROGRAMS[name]
+    real = inputs(7)
+    with FakeTensorMode() as mode:
+        function(*(mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in real))
+
+
+def test_a_spec_is_built_once_for_all_lengths():
+    function, inputs = PROGRAMS["dense"]
+    _formulas._spec_of.cache_clear()
+    for n in (7, 11, 13):
+        function(*inputs(n))
+    assert _formulas._spec_of.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("name", ["dense", "packed", "paged_append", "prefill", "gated"])
+def test_the_triton_kernels_agree_with_plain_pytorch(name, monkeypatch):
+    found = []
+    for backend in ("triton", "tiled"):
+        monkeypatch.setattr(_site, "BACKEND", backend)
+        with observe() as observed:
+            found.append(results(*PROGRAMS[name], 7))
+        assert observed.lowerings == {backend}
+    assert_close(*found)

@@ -1,0 +1,193 @@
+"""flash_attn_with_kvcache against a plain formula. Every unused slot of a cache holds NaN."""
+
+import math
+
+import pytest
+import torch
+
+from compile_attn.functional import flash_attn_with_kvcache
+from tests.functional import plain
+from tests.functional.plain import (
+    HEADS,
+    KEY_HEADS,
+    WIDTH,
+    assert_agree,
+    grid,
+    ints,
+    maker,
+    slopes_of,
+)
+from tests.harness import DEVICE
+
+CAPACITY, LENGTHS = 20, [9, 0, 17]
+STORES = ["rows", "indexed rows", 1, 5, 20]  # A number is the size of a page.
+MASKS = [{}, {"causal": True}, {"window_size": (3, 1)}, {"causal": True, "window_size": (4, -1)}]
+
+
+class Store:
+    """Lays sequences out as a cache, and knows the arguments that say how."""
+
+    def __init__(self, kind, batch=3, capacity=CAPACITY):
+        self.size, self.count, self.arguments = capacity, batch + 2, {}
+        self.table = torch.arange(batch, device=DEVICE)[:, None]
+        if kind == "indexed rows":
+            self.table = plain.shuffled_table(batch, 1)
+            self.arguments = {"cache_batch_idx": self.table[:, 0]}
+        elif kind != "rows":
+            self.size, self.count = kind, None
+            self.table = plain.shuffled_table(batch, capacity // kind)
+            self.arguments = {"block_table": self.table}
+
+    def of(self, sequences):
+        return plain.paged(sequences, self.table, self.size, self.count)
+
+
+def history(make, lengths, **options):
+    """The keys and the values of each sequence."""
+    return [[make.randn(n, KEY_HEADS, WIDTH, **options) for n in lengths] for _ in "kv"]
+
+
+def joined(sequences, new):
+    return [torch.cat(x) for x in zip(sequences, new)]
+
+
+def with_nan_before(sequences, counts):
+    places = [torch.arange(len(x), device=DEVICE)[:, None, None] for x in sequences]
+    return [x.masked_fill(at < n, math.nan) for x, at, n in zip(sequences, places, counts)]
+
+
+def assert_same(got, wanted):
+    torch.testing.assert_close(got, wanted, atol=0, rtol=0, equal_nan=True)
+
+
+def rotated(x, cos, sin, positions, interleaved):
+    """As a product of complex numbers."""
+    pairs, x = torch.arange(cos.shape[1]), x.double().clone()
+    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    turn = torch.complex(cos.double(), sin.double())[positions][:, None]
+    turned = torch.complex(x[..., real], x[..., imaginary]) * turn
+    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    return x
+
+
+@grid(kind=STORES, mask=MASKS, lengths=[LENGTHS, 6])
+def test_reading_has_gradients(kind, mask, lengths):
+    for queries in (1, 11):
+        make, store, is_int = maker(), Store(kind), isinstance(lengths, int)
+        q = make.randn(3, queries, HEADS, WIDTH)
+        ks, vs = history(make, [lengths] * 3 if is_int else lengths)
+        options = mask | {"alibi_slopes": slopes_of(3, HEADS), "softcap": 2.0, "softmax_scale": 0.3}
+        given = store.arguments | {"cache_seqlens": lengths if is_int else ints(lengths)}
+        got = flash_attn_with_kvcache(
+            q, store.of(ks), store.of(vs), **given, **options, return_softmax_lse=True
+        )
+        leaves = [q, *ks, *vs, options["alibi_slopes"]]
+        assert_agree(got, plain.batched(q, ks, vs, **options)[:2], leaves)
+
+
+@grid(kind=STORES, mask=MASKS, lengths=[LENGTHS, 6])
+def test_appending(kind, mask, lengths):
+    for queries, new in ((1, 1), (3, 3), (5, 2), (2, 0)):
+        make, store, is_int = maker(), Store(kind), isinstance(lengths, int)
+        q, (k, v) = make.randn(3, queries, HEADS, WIDTH), make.many(2, 3, new, KEY_HEADS, WIDTH)
+        ks, vs = history(make, [lengths] * 3 if is_int else lengths, grad=False)
+        caches, given = [store.of(ks), store.of(vs)], lengths if is_int else ints(lengths)
+        options = mask | store.arguments | {"cache_seqlens": given, "return_softmax_lse": True}
+        got = flash_attn_with_kvcache(q, *caches, k, v, **options)
+        ks, vs = joined(ks, k), joined(vs, v)
+        assert_agree(got, plain.batched(q, ks, vs, **mask)[:2])
+        assert_same(caches, [store.of(ks), store.of(vs)])
+        assert not any(x.requires_grad for x in (*got, *caches))
+        assert is_int or given.tolist() == lengths
+
+
+def test_without_lengths_the_whole_cache_is_used():
+    qkv = maker().qkv(2, 9, h=HEADS, hk=1, dv=8, order="blhd")
+    out = torch.empty(2, 2, HEADS, 8, device=DEVICE)
+    assert flash_attn_with_kvcache(*qkv, causal=True, num_splits=3, out=out) is out
+    assert_agree([out], plain.batched(*qkv, causal=True)[:1], qkv)
+
+
+@grid(
+    interleaved=[False, True],
+    pairs=[3, WIDTH // 2],
+    mask=MASKS[:3],
+    lengths=[LENGTHS, 6],
+    dtype=[torch.float32, torch.bfloat16],
+)
+def test_rotary(interleaved, pairs, mask, lengths, dtype):
+    make, store, is_int = maker(dtype), Store(5), isinstance(lengths, int)
+    starts = [lengths] * 3 if is_int else lengths
+    q, (k, v) = make.randn(3, 3, HEADS, WIDTH), make.many(2, 3, 3, KEY_HEADS, WIDTH)
+    ks, vs = history(make, starts, grad=False)
+    angles = make.randn(CAPACITY, pairs, std=3, grad=False)
+    tables, caches = (angles.cos(), angles.sin()), [store.of(ks), store.of(vs)]
+    options = mask | store.arguments | {"rotary_interleaved": interleaved}
+    got = flash_attn_with_kvcache(
+        q, *caches, k, v, *tables, lengths if is_int else ints(lengths), **options
+    )
+    steps = torch.arange(3)
+    k = [rotated(x, *tables, n + steps, interleaved).to(dtype) for x, n in zip(k, starts)]
+    q = [rotated(x, *tables, n + steps * bool(mask), interleaved) for x, n in zip(q, starts)]
+    assert_agree([got], plain.batched(q, joined(ks, k), joined(vs, v), **mask)[:1])
+    torch.testing.assert_close(caches[0], store.of(joined(ks, k)), equal_nan=True)
+
+
+@grid(kind=["rows", "indexed rows", 5], mask=MASKS, lengths=[LENGTHS, 6])
+def test_left_padding(kind, mask, lengths):
+    make, store, is_int, pads = maker(), Store(kind), isinstance(lengths, int), [4, 0, 6]
+    q, (k, v) = make.randn(3, 4, HEADS, WIDTH), make.many(2, 3, 2, KEY_HEADS, WIDTH)
+    ks, vs = history(make, [lengths] * 3 if is_int else lengths, grad=False)
+    caches = [store.of(with_nan_before(x, pads)) for x in (ks, vs)]
+    options = mask | {"alibi_slopes": slopes_of(HEADS)}
+    given = {"cache_seqlens": lengths if is_int else ints(lengths), "cache_leftpad": ints(pads)}
+    got = flash_attn_with_kvcache(q, *caches, k, v, **options, **given, **store.arguments)
+    ks, vs = ([x[n:] for x, n in zip(joined(*pair), pads)] for pair in ((ks, k), (vs, v)))
+    assert_agree([got], plain.batched(q, ks, vs, **options)[:1])
+
+
+@pytest.mark.parametrize("lengths", [[12, 12, 12], 12])
+def test_slots_that_a_window_has_passed_are_unused(lengths):
+    make, store = maker(), Store(5)
+    q, (ks, vs) = make.randn(3, 2, HEADS, WIDTH), history(make, [12] * 3)
+    caches = [store.of(with_nan_before(x, [7] * 3)) for x in (ks, vs)]
+    given = store.arguments | {"cache_seqlens": lengths if lengths == 12 else ints(lengths)}
+    got = flash_attn_with_kvcache(q, *caches, window_size=(3, 0), **given)
+    assert_agree([got], plain.batched(q, ks, vs, window_size=(3, 0))[:1], [q, *ks, *vs])
+
+
+def test_a_cache_of_many_tiles():
+    make, store, lengths = maker(), Store(7, capacity=700), [300, 5, 699]
+    q, (k, v) = make.randn(3, 1, HEADS, WIDTH), make.many(2, 3, 1, KEY_HEADS, WIDTH)
+    ks, vs = history(make, lengths, grad=False)
+    given = store.arguments | {"cache_seqlens": ints(lengths)}
+    got = flash_attn_with_kvcache(q, store.of(ks), store.of(vs), k, v, **given)
+    assert_agree([got], plain.batched(q, joined(ks, k), joined(vs, v))[:1])
+
+
+@grid(kind=STORES, lengths=[[18, 3, 2**31 - 1], [20, -(2**31), 99]])
+def test_new_keys_that_do_not_fit_are_dropped(kind, lengths):
+    make, store = maker(), Store(kind)
+    q, (k, v) = make.randn(3, 1, HEADS, WIDTH), make.many(2, 3, 4, KEY_HEADS, WIDTH)
+    ks, vs = history(make, [min(max(n, 0), CAPACITY) for n in lengths], grad=False)
+    caches = [store.of(ks), store.of(vs)]
+    got = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=ints(lengths), **store.arguments)
+    ks, vs = (
+        [x[: CAPACITY if n >= 0 else 0] for x, n in zip(joined(*pair), lengths)]
+        for pair in ((ks, k), (vs, v))
+    )
+    assert_same(caches, [store.of(ks), store.of(vs)])
+    assert_agree([got], plain.batched(q, ks, vs)[:1])
+
+
+@grid(kind=["indexed rows", 5], page=[-1, 10**6])
+def test_a_page_that_does_not_exist_harms_no_other_sequence(kind, page):
+    make, store = maker(), Store(kind)
+    q, (k, v) = make.randn(3, 1, HEADS, WIDTH), make.many(2, 3, 1, KEY_HEADS, WIDTH)
+    ks, vs = history(make, LENGTHS, grad=False)
+    caches = [store.of(ks), store.of(vs)]
+    store.table[1] = page
+    got = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=ints(LENGTHS), **store.arguments)
+    ks, vs = ([*x[:1], x[1][:0], *x[2:]] for x in (joined(ks, k), joined(vs, v)))
+    assert_same(caches, [store.of(ks), store.of(vs)])
+    assert_agree([got[::2]], plain.batched(q[::2], ks[::2], vs[::2])[:1])
