@@ -78,10 +78,12 @@ def attend(
 
 
 def written(result: Tensor, out: Tensor | None) -> Tensor:
-    """A buffer that is used again must not lead a gradient into the step before."""
     if out is None:
         return result
-    return (out.detach() if out.requires_grad else out).copy_(result)
+    if out.requires_grad:  # A buffer that is used again must not lead back into the step before.
+        out.detach().copy_(result.detach())
+        return result
+    return out.copy_(result)
 
 
 def _inputs(q: Tensor, k: Tensor, options: Options, reach: Reach) -> dict[str, Tensor | int]:

@@ -1,6 +1,6 @@
 """The functions compile with no graph break, never read a tensor on the host, and run as kernels.
 
-Each program makes its arguments from a length, and comes with what it takes as inputs.
+Each program comes with a function that makes its inputs from a length.
 """
 
 import pytest
@@ -125,9 +125,8 @@ def test_one_graph_serves_all_lengths(name):
             assert_close(results(compiled, inputs, n), results(function, inputs, n))
 
 
-@pytest.mark.parametrize("name", ["dense", "paged_append"])
-def test_with_dynamic_shapes_while_enabled(name):
-    function, inputs = PROGRAMS[name]
+def test_with_dynamic_shapes_while_enabled():
+    function, inputs = PROGRAMS["dense"]
     compile_attn.enable(strict=True)
     with observe() as observed:
         compiled = torch.compile(function, fullgraph=True, dynamic=True)

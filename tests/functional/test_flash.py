@@ -113,15 +113,17 @@ def test_deterministic_gradients_repeat():
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), qkv) for x in outs), atol=0, rtol=0)
 
 
-def test_out_is_written_and_may_be_used_again():
+@pytest.mark.parametrize("compiles", [False, True])
+def test_out_is_written_and_may_be_used_again(compiles):
+    call = torch.compile(flash_attn_func, fullgraph=True, backend="aot_eager", disable=not compiles)
     out = torch.full((2, HEADS, 7, WIDTH), math.nan, device=DEVICE).transpose(1, 2)
-    for keys in (11, 5):
-        qkv = dense(7, keys)
-        got = flash_attn_func(*qkv, out=out)
+    for size in (1.0, 0.5, 2.0):
+        qkv = dense(std=size)
+        got = call(*qkv, out=out)
         assert_agree([got], plain.batched(*qkv)[:1], qkv)
         assert torch.equal(out, got)
     buffer = torch.empty_like(out)
-    assert flash_attn_func(*qkv, out=buffer) is buffer
+    assert call(*qkv, out=buffer) is buffer
 
 
 @grid(mask=MASKS, slopes=["none", "shared", "own"], softcap=[0.0, 1.5])
