@@ -1,8 +1,12 @@
+import logging
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+
+from tests.harness import observe
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -35,3 +39,12 @@ def test_the_pretrained_model_falls_back_to_random_weights_offline(tmp_path):
     assert "its weights are random" in done.stdout
     assert "sites fused: 6" in done.stdout
     assert float(re.search(r"difference from eager: (\S+),", done.stdout)[1]) < 1e-5
+
+
+def test_generation(monkeypatch, capsys, caplog):
+    """In this process, which spares it the building of Inductor's C++."""
+    monkeypatch.setattr(sys, "argv", ["generation.py", "--layers=1"])
+    with observe() as observed, caplog.at_level(logging.INFO, "compile_attn"):
+        runpy.run_path(str(EXAMPLES / "generation.py"), run_name="__main__")
+    assert observed.sites == 2  # For the prompt, and for each step.
+    assert "the tokens that eager generates" in capsys.readouterr().out
