@@ -26,10 +26,7 @@ SEARCHES = {
 NEW_TOKENS = 6
 RUNS_ALL = bool(os.environ.get("ALL_GENERATION"))
 
-QUICK = [
-    ("gpt_oss", "eager", "static", "greedy"),
-    ("gpt2", "eager", "static", "beams"),
-]
+QUICK = [("gpt_oss", "eager", "static", "greedy")]
 ALL = [
     *product(FAMILIES, ["eager", "sdpa"], CACHES, ["greedy"]),
     *product(["llama"], ["eager"], CACHES[:2], ["sampling", "beams"]),

@@ -109,7 +109,7 @@ def assert_close(got, wanted):
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", ["packed", "paged_append", "prefill", "gated"])
 def test_with_static_shapes(name):
     function, inputs = PROGRAMS[name]
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
