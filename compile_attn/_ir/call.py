@@ -91,6 +91,11 @@ class Call:
     def compute_dtype(self) -> torch.dtype:
         return torch.promote_types(self.spec.score.dtype, compute_dtype(self.v.dtype))
 
+    @property
+    def must_repeat(self) -> bool:
+        """Whether the gradients must be the same each time, bit for bit."""
+        return self.spec.is_deterministic or torch.are_deterministic_algorithms_enabled()
+
     def new_outputs(self) -> Outputs:
         batch, heads, queries, _ = self.q.shape
         width = self.v.shape[-1]

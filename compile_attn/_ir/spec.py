@@ -71,6 +71,7 @@ class Spec:
     wants_statistics: bool = True  # Else nobody reads the row maxima and sums.
     # Else backward alone reads them, and a row's maximum may be any shift that its sum agrees with.
     wants_true_maxima: bool = True
+    is_deterministic: bool = False  # Whether gradients must repeat, whatever PyTorch's setting.
     returned_weights: torch.dtype | None = None  # Of one more result: softmax(score) * weight.
 
     @cached_property

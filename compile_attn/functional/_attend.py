@@ -24,6 +24,7 @@ class Options:
     right: int = -1
     softcap: float = 0.0
     dropout_p: float = 0.0
+    deterministic: bool = False
     slopes: Tensor | None = None
     bias: Tensor | None = None
     sink: Tensor | None = None
@@ -59,6 +60,7 @@ def attend(
         scale=options.scale,
         softcap=options.softcap,
         dropout_p=options.dropout_p,
+        deterministic=options.deterministic,
         causal=options.causal and q.shape[2] > 1,  # A lone query stands at the last key.
     )
     # The operator returns the weights that it uses, and those do not show what was dropped.

@@ -49,8 +49,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention on [batch, length, heads, width].
 
-    Returns the result, or `(result, lse, probs)` with `return_attn_probs`. Gradients repeat bit
-    for bit whatever `deterministic` is.
+    Returns the result, or `(result, lse, probs)` with `return_attn_probs`.
     """
     check_operands("bshd", q, k, v)
     check_out("out", out, q, v)
@@ -60,6 +59,7 @@ def flash_attn_func(
         window_size,
         softcap,
         dropout_p=dropout_p,
+        deterministic=deterministic,
         slopes=checked_slopes(alibi_slopes, q, q.shape[0], q.shape[2]),
         wants_lse=return_attn_probs,
         probs_dtype=q.dtype if return_attn_probs else None,
@@ -104,6 +104,7 @@ def flash_attn_varlen_func(
         window_size,
         softcap,
         dropout_p=dropout_p,
+        deterministic=deterministic,
         slopes=checked_slopes(alibi_slopes, q, sequences, q.shape[1]),
         wants_lse=return_attn_probs,
         probs_dtype=q.dtype if return_attn_probs else None,
@@ -210,6 +211,7 @@ def _checked_options(
     slopes: Tensor | None,
     wants_lse: bool,
     dropout_p: float = 0.0,
+    deterministic: bool = False,
     probs_dtype: torch.dtype | None = None,
 ) -> Options:
     if softmax_scale is not None:
@@ -226,6 +228,7 @@ def _checked_options(
         right=window_size[1],
         softcap=softcap,
         dropout_p=dropout_p,
+        deterministic=deterministic,
         slopes=slopes,
         empty_lse=math.inf if wants_lse else None,
         probs_dtype=probs_dtype,

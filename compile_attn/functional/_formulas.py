@@ -45,6 +45,7 @@ class _Form(NamedTuple):
     softcap: float
     dropout_p: float
     causal: bool
+    deterministic: bool
     has_sink: bool
     wants_statistics: bool
     returned_weights: torch.dtype | None
@@ -59,6 +60,7 @@ def evaluate(
     softcap: float,
     dropout_p: float,
     causal: bool,
+    deterministic: bool,
     wants_statistics: bool = False,
     returned_weights: torch.dtype | None = None,
 ) -> list[Tensor]:
@@ -83,6 +85,7 @@ def evaluate(
         softcap=float(softcap),
         dropout_p=float(dropout_p),
         causal=bool(causal),
+        deterministic=bool(deterministic),
         has_sink=len(operands) == 4,
         wants_statistics=wants_statistics or has_backward or returned_weights is not None,
         returned_weights=returned_weights,
@@ -104,6 +107,8 @@ def _spec_of(form: _Form) -> Spec:
         empty_rows_are_zero=True,
         heads_last=True,
         wants_statistics=form.wants_statistics,
+        wants_true_maxima=False,  # Only the log-sum-exp is returned.
+        is_deterministic=form.deterministic,
         returned_weights=form.returned_weights,
     )
 

@@ -24,7 +24,7 @@ def objection(call: Call | PlanCall) -> str | None:
             return "the Triton kernels do not compute in float64"
         if max(call.q.shape[3], call.v.shape[3]) > MAX_WIDTH:
             return f"the Triton kernels take head sizes up to {MAX_WIDTH}"
-        if call.spec.learns_tables and torch.are_deterministic_algorithms_enabled():
+        if call.spec.learns_tables and call.must_repeat:
             return "the Triton kernels sum a table's gradient in no fixed order"
     if max(map(abs, (*lengths, *call.sizes))) > MAX_SIZE:
         return f"the Triton kernels take lengths up to {MAX_SIZE:,}"

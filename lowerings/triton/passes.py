@@ -91,7 +91,7 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
         launcher.run_plain(
             backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries)
         )
-    if torch.are_deterministic_algorithms_enabled() or launcher.formulas.returns_weights:
+    if call.must_repeat or launcher.formulas.returns_weights:
         sums = _portable_backward(launcher, call, rows, faint, gradients)
     else:
 

@@ -1,7 +1,11 @@
 """The warp-specialised kernels give eager's results, on calls that are known to reach them."""
 
 import math
+import subprocess
+import sys
+import warnings
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,7 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
-from compile_attn.lowerings.triton import launcher, targets
+from compile_attn.functional import flash_attn_func
+from compile_attn.lowerings.triton import hopper, launcher, targets
 from tests.harness import DEVICE, check, observe, run
 from tests.programs import BY_NAME
 from tests.programs.case import Maker, causal, grid, logits
@@ -234,6 +239,19 @@ def test_a_negative_scale():
     check_fast(lambda q, k, v: attend(causal(q @ k.mT * -0.2), v), lambda m: m.qkv(N, d=64))
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_drop_in_function(deterministic):
+    q, k, v = Maker(DEVICE, torch.float16).qkv(N, d=64, order="blhd")
+
+    def plain(*operands):
+        return masked(*(x.transpose(1, 2) for x in operands)).transpose(1, 2)
+
+    with fast_kernels() as names:
+        got = run(partial(flash_attn_func, causal=True, deterministic=deterministic), (q, k, v))
+    torch.testing.assert_close(got, run(plain, (q, k, v)), atol=1e-2, rtol=1e-2)
+    assert names == ({"hopper_forward"} if deterministic else BOTH)
+
+
 def test_an_unaligned_tensor_takes_the_portable_kernels():
     check_fast(added, lambda m: (*m.qkv(131, d=64), m.randn(3, 131, 131)), set())
 
@@ -267,6 +285,37 @@ def test_deterministic_gradients_repeat_bit_for_bit():
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert names == {"hopper_forward"}
+
+
+def test_an_untried_triton_must_agree_with_the_portable_kernels(monkeypatch):
+    monkeypatch.setattr(hopper, "PROVEN_RELEASES", ())
+    monkeypatch.setattr(hopper, "_verdicts", {})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "compile_attn")
+        check_fast(gated, lambda m: (*m.qkv(N, h=4, hk=2, d=64), m.randn(2, 4, N)))
+    assert list(hopper._verdicts.values()) == [True, True]
+
+
+def test_results_survive_while_another_process_uses_the_card():
+    """The card switches between processes every two milliseconds, so the kernel must take longer."""
+    busy = "import torch; x = torch.ones(8192, 8192).cuda(); print(flush=True)\nwhile True: (x @ x).cpu()"
+    compile_attn.enable("triton")
+    inputs = [torch.randn(8, 32, 4096, 64, device=DEVICE).half().requires_grad_() for _ in "qkv"]
+    with fast_kernels() as names:
+        compiled, seed = torch.compile(masked), torch.randn_like(inputs[0])
+
+        def gradients():
+            return torch.autograd.grad(compiled(*inputs), inputs, seed)
+
+        want = gradients()
+        with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as other:
+            try:
+                assert other.stdout.readline()
+                for _ in range(20):
+                    torch.testing.assert_close(gradients(), want, atol=2e-3, rtol=2e-3)
+            finally:
+                other.kill()
+    assert names == BOTH
 
 
 def test_under_cuda_graphs():

@@ -23,7 +23,7 @@ _PER_PAIR = frozenset({"product", "d_score", "d_weight"})
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StagedFormulas(Formulas):
-    """`score`, `weight` and `gradients` take `staged`: vectors by query and key, and dense tiles."""
+    """`score`, `weight` and `gradients` take `staged`: both kinds of vector, and dense tiles."""
 
     by_query: Any = None  # -> the vectors
     by_key: Any = None
@@ -31,6 +31,7 @@ class StagedFormulas(Formulas):
     key_types: tuple[tl.dtype, ...] = ()
     staged_slots: tuple[int, ...] = ()  # The captured tensors that come as dense tiles.
     stages_full_tiles: bool = False
+    is_plain: bool = False  # Whether a full tile's score is its product, and has no weight.
     d_gain: float = 1.0  # The gradient of the product is still to be multiplied by it.
 
 
@@ -85,6 +86,7 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         query_types=tuple(map(_stored_type, by_query)),
         key_types=tuple(map(_stored_type, by_key)),
         staged_slots=tuple(x.value.number for x in dense),
+        is_plain=scores[0].op == "product" and spec.weight.equals(1),
         stages_full_tiles=bool(dense_reads(scores[0])),
     )
 

@@ -87,7 +87,7 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
 
 def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
     q, k, v = call.q, call.k, call.v
-    queue = _queue(call, q, 4 * k.shape[2] * k.shape[3] // launcher.arguments.group)
+    queue = _queue(launcher, call, q, 4 * k.shape[2] * k.shape[3] // launcher.arguments.group)
 
     def blocks(step: int, width: int) -> list[tuple[int, int]]:
         half, streamed = (HALF, width), (step, width)
@@ -108,7 +108,7 @@ def backward(
     """Writes the gradients of q, k and v. Returns those that are learned by row or by column."""
     q, k, v, formulas = call.q, call.k, call.v, staged_formulas(call.spec)
     batch, heads, queries, width = q.shape
-    queue = _queue(call, k, 8 * queries * width * launcher.arguments.group)
+    queue = _queue(launcher, call, k, 8 * queries * width * launcher.arguments.group)
     q_sums = rows.delta.new_zeros(q.shape)
     sums = {n: q_sums.new_zeros(batch, heads, queries, 1) for n in formulas.by_row}
     sums |= {n: q_sums.new_zeros(batch, heads, 1, k.shape[2]) for n in formulas.by_column}
@@ -193,11 +193,14 @@ def _config(pipeline: Pipeline, width: int, fixes_shift: bool) -> Config:
     return Config(*map(tl.constexpr, fields))
 
 
-def _queue(call: Call, resident: Tensor, streamed_bytes: int) -> Queue:
+def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int) -> Queue:
     """The counter is new each time, so that streams and graph replays never share one."""
     taken = None if call.plan is None else call.plan.new_zeros(1)
-    heads = resident.shape[0] * resident.shape[1]
-    return Queue(taken, heads, min(heads, max(2, _CACHED_BYTES // max(1, streamed_bytes))))
+    batch, heads, length, _ = resident.shape
+    # Heads that go together must fill the card, or the last long blocks would run alone.
+    least = launcher.target.multiprocessors * BLOCK // length + 1
+    together = max(_CACHED_BYTES // max(1, streamed_bytes), 1 << (least - 1).bit_length())
+    return Queue(taken, batch * heads, min(batch * heads, together))
 
 
 def _dense(call: Call) -> list[Tensor | None]:

@@ -156,7 +156,7 @@ def _next_keys(
 ) -> gl.tuple:
     shared, k = context
     b, h, _, column = corner
-    note = staging.compose_note(corner, call, False, F, C)
+    note = staging.compose_note(corner, call, IS_FULL, False, F, C)
     rings.stream(shared.k, counts[0], k, (b, h // call.group, column, 0))
     staging.write_note(shared.notes, counts[0], note)
     rings.publish(shared.k, counts[0])

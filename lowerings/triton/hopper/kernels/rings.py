@@ -52,9 +52,15 @@ def close(all_rings: gl.tuple) -> None:
     another process, over whatever lies there by then.
     """
     for n in gl.static_range(len(all_rings)):
-        for slot in gl.static_range(all_rings[n].ready.shape[0]):
-            mbarrier.invalidate(all_rings[n].ready.index(slot))
-            mbarrier.invalidate(all_rings[n].free.index(slot))
+        _invalidate(all_rings[n].ready)
+        _invalidate(all_rings[n].free)
+
+
+@gluon.jit
+def _invalidate(barriers: gl.tensor) -> None:
+    DEPTH: gl.constexpr = barriers.shape[0]
+    for slot in gl.static_range(DEPTH):
+        mbarrier.invalidate(barriers.index(slot))
 
 
 @gluon.jit

@@ -65,20 +65,22 @@ def new_notes(DOWN: gl.constexpr, F: gl.constexpr, C: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def compose_note(
-    corner: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr, C: gl.constexpr
+    corner: gl.tuple,
+    call: gl.tuple,
+    IS_FULL: gl.constexpr,
+    DOWN: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tuple:
     b, h, row, column = corner
     i = row + gl.arange(0, C.step if DOWN else BLOCK, lanes(1))
     j = column + gl.arange(0, BLOCK if DOWN else C.step, lanes(1))
     at = Place(b, h, i, j)
     is_beyond = (row + i.shape[0] > call.queries) | (column + j.shape[0] > call.keys)
-    return Notes(
-        h,
-        row if DOWN else column,
-        is_beyond.to(gl.int32),
-        F.by_query(at, call, False),
-        F.by_key(at, call, False),
-    )
+    by_query, by_key = (), ()
+    if not (IS_FULL and F.is_plain):
+        by_query, by_key = F.by_query(at, call, IS_FULL), F.by_key(at, call, IS_FULL)
+    return Notes(h, row if DOWN else column, is_beyond.to(gl.int32), by_query, by_key)
 
 
 @gluon.jit

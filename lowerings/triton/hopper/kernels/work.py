@@ -132,7 +132,9 @@ def send_ticket(tickets: gl.tuple, turn: gl.tensor, ticket: gl.tuple) -> None:
 def read_ticket(tickets: gl.tuple, turn: gl.tensor) -> gl.tuple:
     fields = ()
     for n in gl.static_range(_FIELDS):
-        fields += (read_number(tickets.buffers[0], slot_of(turn, tickets.ready.shape[0]) * _FIELDS + n),)
+        fields += (
+            read_number(tickets.buffers[0], slot_of(turn, tickets.ready.shape[0]) * _FIELDS + n),
+        )
     return Ticket(*fields)
 
 

@@ -1,0 +1,246 @@
+"""A consumer of the backward pass: it takes half a block of keys down the queries.
+
+Tiles are transposed: keys down, queries across. The gradients of the queries, and of what is
+learned by row or by column, are added up in memory, in no fixed order.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
+
+from compile_attn.lowerings.triton.hopper.kernels import rings, staging, work
+from compile_attn.lowerings.triton.hopper.kernels.language import (
+    HALF,
+    across,
+    add_async,
+    as_operand,
+    barrier,
+    constant,
+    down,
+    matrix,
+    pinned,
+    reinterpret,
+    store_async,
+    zeros,
+)
+from compile_attn.lowerings.triton.kernels.forward import LOG2_E
+from compile_attn.lowerings.triton.kernels.functions import tile
+from compile_attn.lowerings.triton.kernels.memory import row_offsets
+from compile_attn.lowerings.triton.kernels.planning import BLOCK
+
+
+class Block(NamedTuple):
+    ticket: Any
+    slot: Any  # Of its keys and values.
+    d_q: Any
+    d_reads: Any
+
+
+@gluon.jit
+def consume(
+    shared: gl.tuple,
+    d_q: gl.tensor,
+    d_k: gl.tensor,
+    d_v: gl.tensor,
+    d_reads: gl.tuple,
+    call: gl.tuple,
+    W: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    turn = constant(0, gl.int32)
+    counts = (turn, turn)
+    ticket = work.receive_ticket(shared.tickets, turn)
+    while ticket.steps > 0:
+        rings.receive(shared.k, turn)
+        block = Block(ticket, rings.receive(shared.v, turn), d_q, d_reads)
+        accs, after_full = (zeros(C.width), zeros(C.width)), counts[0] + ticket.full_steps
+        # A branch for huge scores would keep a whole tile more in registers, so most steps lack it.
+        while _is_moderate(shared, counts[0], after_full):
+            accs, counts = _step(accs, counts, block, shared, call, True, False, W, F, C)
+        for _ in range(counts[0], after_full):
+            accs, counts = _step(accs, counts, block, shared, call, True, True, W, F, C)
+        for _ in range(ticket.full_steps, ticket.steps):
+            accs, counts = _step(accs, counts, block, shared, call, False, True, W, F, C)
+        rings.release(shared.k, turn)
+        rings.release(shared.v, turn)
+        corner = (ticket.b, ticket.h, ticket.start + W * HALF, 0)
+        _store(d_v, corner, accs[1], shared.results[W], 0, C)
+        _store(d_k, corner, accs[0] * F.d_gain, shared.results[W], 1, C)
+        turn += 1
+        ticket = work.receive_ticket(shared.tickets, turn)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _is_moderate(shared: gl.tuple, step: gl.tensor, stop: gl.tensor) -> gl.tensor:
+    found = constant(False, gl.int1)
+    if step < stop:
+        slot = rings.receive(shared.queries, step)
+        found = rings.read_number(shared.statistics.is_huge, slot) == 0
+    return found
+
+
+@gluon.jit
+def _step(
+    accs: gl.tuple,
+    counts: gl.tuple,
+    block: gl.tuple,
+    shared: gl.tuple,
+    call: gl.tuple,
+    IS_FULL: gl.constexpr,
+    MAY_BE_HUGE: gl.constexpr,
+    W: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    ticket, resident = block.ticket, pinned(block.slot)  # Else addresses are hoisted, and spilled.
+    keys, values = (
+        matrix(shared.k.buffers[0].index(resident)),
+        matrix(shared.v.buffers[0].index(resident)),
+    )
+    step, statistics = counts[0], shared.statistics
+    slot = rings.receive(shared.queries, step) if MAY_BE_HUGE else rings.slot_of(step, C.stages)
+    queries = matrix(shared.queries.buffers[0].index(slot))
+    # Shared memory is slow during the products, so read before them if the registers allow it.
+    READS_EARLY: gl.constexpr = C.step == HALF and F.is_plain and not MAY_BE_HUGE
+    if READS_EARLY:
+        offset = pinned(_by_query(statistics.offset, slot))
+    product = _multiply(keys.slice(W * HALF, HALF), queries.permute((1, 0)))
+    d_rows = matrix(shared.d_outs.buffers[0].index(rings.receive(shared.d_outs, step)))
+    d_weighted = _multiply(values.slice(W * HALF, HALF), d_rows.permute((1, 0)))
+
+    at, by_query, by_key = staging.read_note(shared.notes, step, ticket, W, True, C)
+    dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, True, F, C)
+    staged = (by_query, by_key, dense)
+    product = mma_wait(1, deps=[product])
+    scores = gl.broadcast(F.score(product, staged, at, call, IS_FULL), product)[0]
+    UNIT: gl.constexpr = F.gain if IS_FULL else 1.0
+    rate = constant(UNIT * LOG2_E, gl.float32)
+    if MAY_BE_HUGE:
+        for _ in range(rings.read_number(statistics.is_huge, slot)):  # See `staging.overhangs`.
+            i = gl.minimum(pinned(at.i), call.queries - 1)
+            top = gl.load(shared.row_max + row_offsets(call, at.b, at.h, i, call.queries))
+            scores, rate = pinned(scores * UNIT) - top, constant(LOG2_E, gl.float32)
+    if not READS_EARLY:
+        offset = _by_query(statistics.offset, slot)
+    probability = gl.exp2(gl.fma(scores, rate, offset))
+    d_weighted = mma_wait(0, deps=[d_weighted])
+    if not IS_FULL:  # Masks are cheaper to compute again than to keep in registers.
+        barrier()
+        at, by_query, by_key = staging.read_note(shared.notes, step, ticket, W, True, C)
+        staged = (by_query, by_key, dense)
+    factor = F.weight(staged, at, call, IS_FULL)
+    d_score = probability * (d_weighted * factor - _by_query(statistics.delta, slot))
+    gradients = F.gradients(product, d_score, probability * d_weighted, staged, at, call, IS_FULL)
+    row = rings.read_number(shared.notes.starts, rings.slot_of(step, staging.NOTES))
+    if not IS_FULL:
+        _add_sums(block.d_reads, gradients, at, (row, ticket.start + W * HALF), call, IS_FULL, C)
+    weights, d_product = probability * factor, gradients[0]
+    if not IS_FULL:
+        for _ in range(staging.overhangs(shared.notes, step)):
+            is_inside = staging.before(call.queries, shared.notes, step, C) & (at.j < call.keys)
+            weights, d_product = (
+                gl.where(is_inside, weights, 0.0),
+                gl.where(is_inside, d_product, 0.0),
+            )
+    weights, d_product = as_operand(weights, keys.dtype, C.width), pinned(d_product).to(keys.dtype)
+
+    v_acc = mma(weights, d_rows, accs[1], is_async=True)
+    # The slot is free: the other consumer read it before it published the last step.
+    both_halves = shared.d_products.buffers[0].index(step & 1)
+    both_halves.slice(W * HALF, HALF).store(d_product)
+    fence_async_shared()
+    rings.publish(shared.d_products, step)
+    if IS_FULL:  # While the other consumer catches up.
+        _add_sums(block.d_reads, gradients, at, (row, ticket.start + W * HALF), call, IS_FULL, C)
+    operand = as_operand(d_product, keys.dtype, C.width)
+    rings.receive(shared.d_products, step)
+    if C.width == BLOCK:  # Each consumer takes a square of the queries' gradient.
+        square = _multiply(both_halves.permute((1, 0)), keys.slice(W * HALF, HALF, dim=1))
+    else:
+        square = _multiply(both_halves.slice(W * HALF, HALF, dim=1).permute((1, 0)), keys)
+    corner = (
+        (ticket.b, at.h, row, W * HALF) if C.width == BLOCK else (ticket.b, at.h, row + W * HALF, 0)
+    )
+    k_acc = mma(operand, queries, accs[0], is_async=True)
+    v_acc, square, weights = mma_wait(1, deps=[v_acc, square, weights])
+    rings.release(shared.d_outs, step)
+    tma.store_wait(0)
+    barrier()
+    matrix(shared.results[W].index(0)).store(square)
+    fence_async_shared()
+    barrier()
+    add_async(block.d_q, corner, shared.results[W].index(0))
+    k_acc, operand = mma_wait(0, deps=[k_acc, operand])
+    rings.release(shared.queries, step)
+    return (k_acc, v_acc), (step + 1, dense_count)
+
+
+@gluon.jit
+def _multiply(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return mma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _by_query(vectors: gl.tensor, slot: gl.tensor) -> gl.tensor:
+    return vectors.index(slot).load(across(vectors.shape[1]))[None, :]
+
+
+@gluon.jit
+def _add_sums(
+    d_reads: gl.tuple,
+    gradients: gl.tuple,
+    at: gl.tuple,
+    starts: gl.tuple,
+    call: gl.tuple,
+    IS_FULL: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """Each warp adds the sums of its own 16 keys, so that none waits for another."""
+    for n in gl.static_range(len(gradients[1])):
+        sums = gl.sum(
+            tile(gradients[1][n], gradients[0], at, call, IS_FULL).reshape([4, HALF // 4, C.step]),
+            1,
+        )
+        i = gl.multiple_of(starts[0], C.step) + gl.arange(
+            0, C.step, gl.SliceLayout(0, sums.type.layout)
+        )
+        i = gl.broadcast(i[None, :], sums)[0]
+        target = d_reads[n] + row_offsets(call, at.b, at.h, i, call.queries)
+        gl.atomic_add(target, sums, i < call.queries, sem="relaxed")
+    for n in gl.static_range(len(gradients[2])):
+        j = starts[1] + gl.arange(0, HALF, down(C.step))
+        target = d_reads[len(gradients[1]) + n] + row_offsets(call, at.b, at.h, j, call.keys)
+        gl.atomic_add(
+            target,
+            gl.sum(tile(gradients[2][n], gradients[0], at, call, IS_FULL), 1),
+            j < call.keys,
+            sem="relaxed",
+        )
+
+
+@gluon.jit
+def _store(
+    target: gl.tensor,
+    corner: gl.tuple,
+    acc: gl.tensor,
+    room: gl.tensor,
+    N: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    FITTING: gl.constexpr = BLOCK // C.width
+    buffer = reinterpret(room, target.dtype, [FITTING, 1, 1, HALF, C.width], target.layout).index(
+        N % FITTING
+    )
+    if N % FITTING == 0:
+        tma.store_wait(0)
+        barrier()
+    matrix(buffer).store(acc.to(target.dtype))
+    fence_async_shared()
+    barrier()
+    store_async(target, corner, buffer)
