@@ -297,8 +297,9 @@ def test_an_untried_triton_must_agree_with_the_portable_kernels(monkeypatch):
 
 
 def test_results_survive_while_another_process_uses_the_card():
-    """The card switches between processes every two milliseconds, so the kernel must take longer."""
-    busy = "import torch; x = torch.ones(8192, 8192).cuda(); print(flush=True)\nwhile True: (x @ x).cpu()"
+    """The card switches between processes every two milliseconds, so the kernel takes longer."""
+    busy = "import torch; x = torch.ones(8192, 8192).cuda(); print(flush=True)"
+    busy += "\nwhile True: (x @ x).sum().item()"
     compile_attn.enable("triton")
     inputs = [torch.randn(8, 32, 4096, 64, device=DEVICE).half().requires_grad_() for _ in "qkv"]
     with fast_kernels() as names:

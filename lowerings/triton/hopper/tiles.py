@@ -34,7 +34,7 @@ class StagedBytes(NamedTuple):
 _TABLE = {
     "hopper_forward": {
         64: Pipeline(128, 3, 3, 2, 232),
-        128: Pipeline(128, 2, 2, 2, 232),
+        128: Pipeline(128, 2, 2, 2, 240),
         256: Pipeline(64, 2, 1, 2, 240),
     },
     "hopper_backward": {64: Pipeline(128, 2, 1, 1, 240), 128: Pipeline(64, 2, 1, 2, 240)},
