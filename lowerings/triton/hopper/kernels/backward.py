@@ -71,7 +71,7 @@ def hopper_backward(
         q.dtype, [2, BLOCK, C.step], gl.NVMMASharedLayout(128, 16, 2)
     )
     shared = Shared(
-        work.new_tickets(2),
+        work.new_tickets(1),
         rings.new_ring((rings.tiles_of(k, C.blocks),), C.blocks, 1, 2),
         rings.new_ring((rings.tiles_of(v, C.blocks),), C.blocks, 1, 2),
         rings.new_ring((rings.tiles_of(q, C.stages),), C.stages, 2, 2),
@@ -131,8 +131,9 @@ def _schedule(
         corner = (ticket.b, ticket.h, ticket.start, 0)
         rings.stream(shared.k, turn, k, corner)
         rings.stream(shared.v, turn, v, corner)
-        number = work.next_block(queue, number, F)
         turn += 1
+        rings.acquire(shared.tickets, turn)  # A block that is taken early waits while others idle.
+        number = work.next_block(queue, number, F)
     work.send_ticket(shared.tickets, turn, work.last_ticket())
 
 

@@ -163,7 +163,8 @@ def serve(
     """
     turn = constant(0, gl.int32)
     counts = (turn, turn)
-    ticket = receive_ticket(tickets, turn)
+    receive(tickets, turn)
+    ticket = read_ticket(tickets, turn)
     while ticket.steps > 0:
         before = counts[0]
         counts = _walk_kind(
@@ -178,8 +179,10 @@ def serve(
             beyond = gl.cdiv(gl.to_tensor(call.queries if DOWN else call.keys), BLOCK) * BLOCK
             corner = _corner(ticket, ticket.h * (call.group if DOWN else 1), beyond, DOWN)
             counts = VISIT(context, counts, corner, call, False, F, C)
+        release(tickets, turn)  # Only now, so that a scheduler can tell that the block ends soon.
         turn += 1
-        ticket = receive_ticket(tickets, turn)
+        receive(tickets, turn)
+        ticket = read_ticket(tickets, turn)
 
 
 @gluon.jit
