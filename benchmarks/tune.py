@@ -1,4 +1,4 @@
-"""Times each Triton kernel over a grid of tile sizes, for the table in lowerings/triton/tiles.py.
+"""Times each portable kernel over a grid of tile sizes, for the table in lowerings/triton/tiles.py.
 
 python benchmarks/tune.py causal grouped_heads --jobs 16
 """
@@ -9,6 +9,7 @@ import argparse
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -19,7 +20,7 @@ from workloads import VARIANTS, WIDE
 
 from compile_attn._fuse import fuse_attention
 from compile_attn.lowerings import BuildError
-from compile_attn.lowerings.triton import tiles
+from compile_attn.lowerings.triton import hopper, tiles
 from compile_attn.lowerings.triton.launcher import Launcher
 from compile_attn.lowerings.triton.tiles import Tiles
 
@@ -59,8 +60,12 @@ GRID = {  # Rows, columns, warps and stages.
 }
 
 
-def launches(name: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """Each kernel of one training step, with the arguments of its `Launcher.run`."""
+def portable_kernels() -> AbstractContextManager[Any]:
+    return mock.patch.object(hopper, "_offer", lambda *_: None)
+
+
+def training_step(name: str) -> None:
+    """With our pass and no Inductor."""
 
     def fused(graph: torch.fx.GraphModule, inputs: Any) -> Any:
         fuse_attention(graph, "triton")
@@ -70,17 +75,27 @@ def launches(name: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
 
     torch.manual_seed(0)
     torch.compiler.reset()
-    workload, run = (VARIANTS | WIDE)[name](), Launcher.run
-    with mock.patch.object(Launcher, "run", autospec=True, side_effect=run) as spy:
-        out = torch.compile(workload.program, backend=fused, dynamic=False)(*workload.inputs)
-        out.backward(torch.randn_like(out))
+    workload = (VARIANTS | WIDE)[name]()
+    out = torch.compile(workload.program, backend=fused, dynamic=False)(*workload.inputs)
+    out.backward(torch.randn_like(out))
+
+
+def launches(name: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Each kernel of one training step, with the arguments of its `Launcher.run`."""
+
+    run = Launcher.run
+    with (
+        portable_kernels(),
+        mock.patch.object(Launcher, "run", autospec=True, side_effect=run) as spy,
+    ):
+        training_step(name)
     for call in spy.call_args_list:
         yield call.args[1].__name__, call.args
 
 
 def attempt(arguments: tuple[Any, ...], size: Tiles, timed: bool) -> float | None:
     launch = partial(Launcher.run, *arguments)
-    arguments[0]._known.clear()
+    arguments[0].known.clear()
     with mock.patch.object(tiles, "candidates", lambda *_: [size]):
         try:
             launch()

@@ -41,14 +41,17 @@ def measure(workload: Workload, entry: str) -> Result:
     torch.compiler.reset()
     compile_attn.enable("triton") if entry == "ours" else compile_attn.disable()
     function = workload.flex if entry == "flex" else workload.program
-    compiled = torch.compile(function, dynamic=False, fullgraph=True)
-    forward = torch.no_grad(lambda: compiled(*workload.inputs))
-    out, leaves = forward(), [x for x in workload.inputs if x.requires_grad]
+    return measure_function(torch.compile(function, dynamic=False, fullgraph=True), workload.inputs)
+
+
+def measure_function(function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Result:
+    forward = torch.no_grad(lambda: function(*inputs))
+    out, leaves = forward(), [x for x in inputs if x.requires_grad]
     torch.manual_seed(1)
     seed = torch.randn_like(out)
 
     def train() -> tuple[Tensor, ...]:
-        return torch.autograd.grad(compiled(*workload.inputs), leaves, seed)
+        return torch.autograd.grad(function(*inputs), leaves, seed)
 
     times = milliseconds(forward), milliseconds(train)
     before = torch.cuda.memory_allocated()

@@ -34,8 +34,11 @@ _started = []  # Triton keeps its kernels, and so their launchers, from one test
 
 
 @contextmanager
-def compiling_for(card, portable=False):
-    """Triton does all but load and start kernels. Yields those that it would have started."""
+def compiling_for(card, portable=True):
+    """Triton does all but load and start kernels. Yields those that it would have started.
+
+    With `portable`, the Hopper kernels take no call.
+    """
     _started.clear()
 
     def load_binary(*_):

@@ -143,7 +143,8 @@ VARIANTS = {
 def test_variants(name, width):
     program, more = VARIANTS[name]
     dtype = torch.float16 if (len(name) + width // 64) % 2 else torch.bfloat16
-    check_fast(program, lambda m: (*m.qkv(N, h=4, hk=2, d=width), *more(m)), dtype=dtype)
+    expected = {"hopper_backward"} if name == "table" else BOTH
+    check_fast(program, lambda m: (*m.qkv(N, h=4, hk=2, d=width), *more(m)), expected, dtype)
 
 
 @pytest.mark.parametrize("program", [unmasked, masked])

@@ -49,7 +49,7 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
         if launcher.target.is_hopper and _verdicts.get(kernel, True):
             fast = _offer(step.name, launcher, call)
         result = fast(*args) if fast else None
-    except (BuildError, ImportError, AttributeError) as error:
+    except (BuildError, ImportError, AttributeError, TypeError) as error:  # Gluon has changed.
         fast = None
         if not isinstance(error.__cause__, OutOfResources):  # That is no fault, only a large call.
             _give_up(kernel, f"it did not build: {error}")

@@ -15,6 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, InputGradients, Outputs
+from compile_attn._ir.expr import walk
 from compile_attn._ir.plan import BLOCK
 from compile_attn.lowerings.triton import targets
 from compile_attn.lowerings.triton.hopper import tiles
@@ -80,6 +81,9 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
         return "the copy engine cannot address a tensor"
     if any(x.shape[2:] != (q.shape[2], k.shape[2]) or x.element_size() > 4 for x in dense):
         return "a dense tensor is broadcast, or has 64 bits"
+    gathers = (x for x in walk(call.spec.masking.bare) if x.op == "gather")
+    if kernel == "hopper_forward" and any(map(is_dense, gathers)):
+        return "the portable kernel looks up a table faster"
     if _pipeline(kernel, call) is None:
         return "what the formulas read does not fit in shared memory"
     return None

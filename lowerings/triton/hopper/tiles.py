@@ -1,4 +1,7 @@
-"""The sizes of the Hopper kernels, from a table that `benchmarks/tune.py` measures."""
+"""The sizes of the Hopper kernels, from a table, so that a user's first call does not search.
+
+Registers and shared memory leave few choices. `benchmarks/hopper.py --tune` times the others.
+"""
 
 from __future__ import annotations
 

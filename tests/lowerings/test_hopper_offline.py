@@ -1,0 +1,123 @@
+"""The Hopper kernels compile as they were meant to, and give way where they cannot be trusted."""
+
+import re
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from triton.compiler import CompiledKernel
+
+from compile_attn.lowerings import BuildError
+from compile_attn.lowerings.triton import hopper, targets
+from tests.lowerings.offline import CARDS, compiling_for, training_step
+from tests.lowerings.test_offline import everything, plain
+from tests.programs.case import Maker, logits
+
+N = 160
+
+
+def compiled_kernels(program, inputs):
+    """Those made for Hopper, by name."""
+    load = CompiledKernel._init_handles
+    with (
+        compiling_for(CARDS["sm_90"], portable=False),
+        mock.patch.object(CompiledKernel, "_init_handles", autospec=True, side_effect=load) as spy,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("error", "compile_attn")
+        training_step(program, inputs)
+    kernels = (call.args[0] for call in spy.call_args_list)
+    return {x.name: x for x in kernels if x.name.startswith("hopper")}
+
+
+def assert_sound(kernel):
+    assert kernel.metadata.shared <= CARDS["sm_90"].shared_memory
+    ptx, sass = kernel.asm["ptx"], kernel.asm["sass"]
+    assert ptx.count("mbarrier.init") == ptx.count("mbarrier.inval") > 0
+    # Where ptxas gives up on overlapping the products, it waits after each instruction.
+    assert 0 < len(re.findall(r"HGMMA.*gsb0", sass)) < sass.count("HGMMA") / 3
+
+
+def test_many_features_at_once():
+    def program(q, k, v, gate, mask, sink):
+        return everything(q, k, v, 0, gate, mask, sink)
+
+    m = Maker("cpu", torch.bfloat16)
+    more = (m.randn(2, 4, N), m.additive(m.keep(2, 1, N, N)), m.randn(4, 1, 1))
+    kernels = compiled_kernels(program, (*m.qkv(N, h=4, hk=2, d=128), *more))
+    assert kernels.keys() == {"hopper_forward", "hopper_backward"}
+    for kernel in kernels.values():
+        assert_sound(kernel)
+
+
+def test_narrow_heads_with_no_mask():
+    def program(q, k, v):
+        return logits(q, k).softmax(-1) @ v
+
+    kernels = compiled_kernels(program, Maker("cpu", torch.float16).qkv(N, b=1, h=1, d=40))
+    assert kernels.keys() == {"hopper_forward", "hopper_backward"}
+    for kernel in kernels.values():
+        assert_sound(kernel)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "width", "value_width"),
+    [
+        (torch.float32, N, 64, 64),
+        (torch.float16, 64, 64, 64),
+        (torch.float16, N, 60, 60),
+        (torch.float16, N, 64, 128),
+    ],
+    ids=str,
+)
+def test_other_calls_take_the_portable_kernels(dtype, queries, width, value_width):
+    with (
+        compiling_for(CARDS["sm_90"], portable=False),
+        mock.patch.object(targets, "launch") as launch,
+    ):
+        training_step(plain, Maker("cpu", dtype).qkv(queries, d=width, dv=value_width))
+    started = {call.args[0].__name__ for call in launch.call_args_list}
+    assert started == {
+        "classify_tiles",
+        "list_runs",
+        "forward",
+        "backward_queries",
+        "backward_keys",
+    }
+
+
+def run_thrice(monkeypatch, fast):
+    """On an untried Triton, with two new shapes and a known one. The portable pass returns ones."""
+    monkeypatch.setattr(hopper, "PROVEN_RELEASES", ())
+    monkeypatch.setattr(hopper, "_verdicts", {})
+    monkeypatch.setattr(hopper, "_offer", lambda *_: fast)
+    portable = mock.Mock(return_value=torch.ones(4))
+    step = hopper.Pass("forward", portable, lambda result: [result])
+    call = SimpleNamespace(spec=None, q=torch.empty(1, 1, 1, 64))
+    first, second = (SimpleNamespace(known={}, target=targets.Target("nvidia", 90)) for _ in "ab")
+    return [hopper.run(step, x, call) for x in (first, second, first)], portable.call_count
+
+
+def test_a_kernel_that_agrees_is_compared_once(monkeypatch):
+    results, portable_runs = run_thrice(monkeypatch, lambda *_: torch.full((4,), 1.001))
+    assert portable_runs == 1
+    assert [bool(x.eq(1).all()) for x in results] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "cause"),
+    [
+        ({"return_value": torch.full((4,), 1.1)}, "result differs"),
+        ({"return_value": torch.tensor([1, 1, 1, torch.nan])}, "result differs"),
+        ({"side_effect": BuildError("ptxas crashed")}, "ptxas crashed"),
+        ({"side_effect": TypeError("a new argument")}, "a new argument"),
+    ],
+)
+def test_a_kernel_that_fails_is_tried_once_and_changes_no_result(monkeypatch, behaviour, cause):
+    fast = mock.Mock(**behaviour)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        results, _ = run_thrice(monkeypatch, fast)
+    assert all(x.eq(1).all() for x in results)
+    assert fast.call_count == len(caught) == 1
