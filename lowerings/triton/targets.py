@@ -85,6 +85,7 @@ _interpreter_lock = threading.Lock()
 def _interpret(kernel: Any, programs: int, *args: Any) -> None:
     """Run on the CPU without TRITON_INTERPRET, which would have to be set before any import."""
     import numpy
+    import triton.experimental.gluon.language  # Imported under the patches, it would keep them.
     from triton.runtime import interpreter
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:

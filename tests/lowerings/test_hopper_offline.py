@@ -1,6 +1,8 @@
 """The Hopper kernels compile as they were meant to, and give way where they cannot be trusted."""
 
 import re
+import subprocess
+import sys
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -86,6 +88,23 @@ def test_other_calls_take_the_portable_kernels(dtype, queries, width, value_widt
         "backward_queries",
         "backward_keys",
     }
+
+
+def test_the_interpreter_leaves_gluon_whole():
+    script = """
+import torch
+from compile_attn._ir.expr import index
+from compile_attn._ir.serial import dumps
+from compile_attn._ir.spec import PlanSpec
+import compile_attn._operators
+
+spec = PlanSpec(index("i") < index("j"), index("j") <= index("i"))
+torch.ops.compile_attn.tile_plan(dumps(spec), "triton", [], [], [1, 1, 8, 8], torch.device("cpu"))
+import triton.language as tl
+from triton.experimental.gluon import language as gl
+assert gl.static_range is tl.static_range
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def run_thrice(monkeypatch, fast):

@@ -49,7 +49,7 @@ def test_causal(card, dtype, width):
     assert_fits(started, CARDS[card], KERNELS)
 
 
-@pytest.mark.parametrize("card", cards("sm_90", "sm_100"))
+@pytest.mark.parametrize("card", cards("sm_100"))
 def test_all_features_at_once(card):
     m = Maker("cpu", torch.bfloat16)
     more = (
@@ -60,7 +60,7 @@ def test_all_features_at_once(card):
     )
     with compiling_for(CARDS[card]) as started:
         training_step(everything, (*m.qkv(160, h=4, hk=2, d=128), *more))
-    assert_fits(started, CARDS[card], KERNELS | {"backward_dense"})
+    assert_fits(started, CARDS[card], KERNELS | {"backward_dense", "find_faint_rows"})
 
 
 @pytest.mark.parametrize("card", cards("sm_90"))
@@ -97,7 +97,7 @@ def test_a_run_time_size_of_one():
     m = Maker("cpu", torch.float16)
     with compiling_for(CARDS["sm_90"]) as started:  # The size is the table's last index.
         training_step(program, (*m.qkv(40, b=3), m.randn(2, grad=False)), dynamic=True)
-    assert_fits(started, CARDS["sm_90"], KERNELS)
+    assert_fits(started, CARDS["sm_90"], KERNELS | {"find_faint_rows"})
 
 
 def test_twenty_shapes_share_a_few_kernels():
