@@ -57,11 +57,7 @@ def forward(call: Call, outputs: Outputs) -> None:
     launcher = Launcher(call)
     batch, heads, queries, _ = call.q.shape
     sink = None if call.sink is None else strided(call.sink.expand(batch, heads, queries, 1))
-
-    def evidence(_: None) -> list[Tensor]:
-        return [outputs.outs[0], outputs.row_max + outputs.row_sum.log()]
-
-    hopper.run(hopper.Pass("forward", _portable_forward, evidence), launcher, call, sink, outputs)
+    hopper.run(_FORWARD, launcher, call, sink, outputs)
     if outputs.weights is not None:
         launcher.run(
             write_weights,
@@ -82,6 +78,13 @@ def _portable_forward(
     )
 
 
+def _forward_evidence(_: None, sink: Strided | None, outputs: Outputs) -> list[Tensor]:
+    return [outputs.outs[0], outputs.row_max + outputs.row_sum.log()]
+
+
+_FORWARD = hopper.Pass("forward", _portable_forward, _forward_evidence)
+
+
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
     launcher = Launcher(call, cotangents)
     rows, faint = RowArguments(*(x.contiguous() for x in cotangents[1:])), None
@@ -94,16 +97,7 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
     if call.must_repeat or launcher.formulas.returns_weights:
         sums = _portable_backward(launcher, call, rows, faint, gradients)
     else:
-
-        def evidence(sums: dict[int, Tensor]) -> list[Tensor]:
-            """In one piece, since some gradients cancel to nothing but rounding."""
-            parts = [*gradients[:3], *(sums.get(slot) for slot in gradients.reads)]
-            return [
-                torch.cat([rows.delta.new_zeros(0), *(x.flatten() for x in parts if x is not None)])
-            ]
-
-        step = hopper.Pass("backward", _portable_backward, evidence)
-        sums = hopper.run(step, launcher, call, rows, faint, gradients)
+        sums = hopper.run(_BACKWARD, launcher, call, rows, faint, gradients)
     for slot, gradient in gradients.reads.items():
         if slot in sums:
             gradient.copy_(sums[slot].sum_to_size(gradient.shape))
@@ -152,6 +146,17 @@ def _portable_backward(
                 variant=n,
             )
     return sums
+
+
+def _backward_evidence(
+    sums: dict[int, Tensor], rows: RowArguments, faint: Tensor | None, gradients: InputGradients
+) -> list[Tensor]:
+    """In one piece, since some gradients cancel to nothing but rounding."""
+    parts = [*gradients[:3], *(sums.get(slot) for slot in gradients.reads)]
+    return [torch.cat([rows.delta.new_zeros(0), *(x.flatten() for x in parts if x is not None)])]
+
+
+_BACKWARD = hopper.Pass("backward", _portable_backward, _backward_evidence)
 
 
 def _dense_gradient(

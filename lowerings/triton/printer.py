@@ -52,10 +52,9 @@ class Printer:
         return self._names[root]
 
     def type_of(self, root: Expr) -> str:
-        if root not in self._magnitudes:
-            for x in walk(root, leaves=self._magnitudes):
-                if x not in self._magnitudes:
-                    self._magnitudes[x] = self._magnitude(x)
+        for x in walk(root, leaves=self._magnitudes):
+            if x not in self._magnitudes:
+                self._magnitudes[x] = self._magnitude(x)
         is_small = root.dtype == torch.int64 and self._magnitudes[root] <= _INT32_MAX
         return "tl.int32" if is_small else _type(root.dtype)
 

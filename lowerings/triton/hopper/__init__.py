@@ -32,7 +32,8 @@ _verdicts: dict[Hashable, bool] = {}  # Whether a kernel built, and agreed with 
 class Pass(NamedTuple):
     name: str  # Of a function in `passes`, which takes the arguments that `portable` takes.
     portable: Callable[..., Any]
-    evidence: Callable[[Any], Sequence[Tensor]]  # From what either returns, what must agree.
+    # What must agree, from what either returns and from its arguments after the call.
+    evidence: Callable[..., Sequence[Tensor]]
 
 
 def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
@@ -56,9 +57,9 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
     if fast is None:
         result = step.portable(*args)
     elif not is_proven:
-        found = [x.clone() for x in step.evidence(result)]
+        found = [x.clone() for x in step.evidence(result, *rest)]
         result, _verdicts[kernel] = step.portable(*args), True
-        if not all(map(_agree, found, step.evidence(result))):
+        if not all(map(_agree, found, step.evidence(result, *rest))):
             fast = None
             _give_up(kernel, "its result differs from theirs")
     launcher.known[step.name] = fast or step.portable
