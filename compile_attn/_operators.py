@@ -122,9 +122,7 @@ def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     empty = row_sum == 0
     row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
 
-    reached = [0, 1, 2] if call.spec.gradients.product else [2]
-    reached += sorted(call.first_captured + slot for slot in call.spec.learned_reads)
-    wanted = [n for n in reached if ctx.needs_input_grad[2][n]]
+    wanted = [n for n in call.differentiable if ctx.needs_input_grad[2][n]]
     cotangents = list(Cotangents(d_out, row_max, row_sum.log2(), delta))
     backend = ctx.backend
     if lowerings.wants_npu(backend, out.device):

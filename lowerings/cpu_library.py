@@ -61,7 +61,7 @@ def forward(call: Call, outputs: Outputs) -> None:
 
 @lru_cache(maxsize=1024)
 def _as_menu(spec: Spec) -> _Menu | None:
-    if spec.wants_statistics or spec.has_sink or not spec.weight.equals(1):
+    if spec.wants_statistics or spec.has_sink or spec.lookup or not spec.weight.equals(1):
         return None
     scaled, mask = spec.score, None
     if spec.empty_rows_are_zero and scaled.op == "add" and "product" not in scaled.args[1].ops:

@@ -21,6 +21,7 @@ def features_of(call: Call) -> str:
     spec = call.spec
     found = [*_masks(call), *_changes(call), *_after_softmax(spec.weight)]
     found += ["sink"] * spec.has_sink + ["returned weights"] * bool(spec.returned_weights)
+    found += ["indexed keys"] * bool(spec.lookup)
     return _joined([*found, *_sharing(call.q.shape[1], call.k.shape[1])])
 
 
@@ -64,13 +65,13 @@ def _masks(call: Call) -> Iterator[str]:
 
 
 def _holds_throughout(condition: Expr, call: Call) -> bool:
-    whole = Window(*(slice(0, size) for size in (*call.q.shape[:3], call.k.shape[2])))
+    whole = Window(*(slice(0, size) for size in (*call.q.shape[:3], call.keys)))
     return bool(Evaluator(whole, (), call.sizes, torch.device("cpu"))(condition).all())
 
 
 def _holds_mask(term: Expr, call: Call) -> bool:
     """A tensor that is added may be a mask or a bias. Its last row tells."""
-    (batch, _, queries, _), keys = call.q.shape, call.k.shape[2]
+    (batch, _, queries, _), keys = call.q.shape, call.keys
     window = Window(slice(0, batch), slice(0, 1), slice(queries - 1, queries), slice(0, keys))
     row = Evaluator(window, call.captured, call.sizes, call.q.device)(term)
     is_given = bool(term.ops & LOADS) and not reads_learned(term)
@@ -101,7 +102,7 @@ def _pattern(keep: Expr, call: Call) -> list[str]:
     first, second = (visible(row), visible(row + 1)) if is_dense(keep) else (None, None)
     if not first or not second:
         return ["mask from positions"]
-    ends_now = first[1] - row in (0, call.k.shape[2] - call.q.shape[2]) and second[1] > first[1]
+    ends_now = first[1] - row in (0, call.keys - call.q.shape[2]) and second[1] > first[1]
     found = ["causal"] * ends_now
     if first[0] > 0 and second[0] == first[0] + 1 and second[1] == first[1] + 1:
         return [*found, f"window {first[1] - first[0] + 1}"]

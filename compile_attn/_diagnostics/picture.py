@@ -24,7 +24,7 @@ def picture_of(call: Call) -> Picture:
 
 
 def _kinds(call: Call) -> Tensor:
-    (batch, heads, queries, _), keys = call.q.shape, call.k.shape[2]
+    (batch, heads, queries, _), keys = call.q.shape, call.keys
     shape = call.spec.plan_shape(batch, heads, queries, keys)
     if call.plan is not None:
         return kinds_of(call.plan, shape).cpu()
@@ -34,7 +34,7 @@ def _kinds(call: Call) -> Tensor:
 
 
 def _row(call: Call, i: int) -> str:
-    batch, keys, visible = call.q.shape[0], call.k.shape[2], call.spec.masking.visible
+    batch, keys, visible = call.q.shape[0], call.keys, call.spec.masking.visible
     window = Window(slice(batch - 1, batch), slice(0, 1), slice(i, i + 1), slice(0, keys))
     row = Evaluator(window, call.captured, call.sizes, call.q.device)(visible).flatten()
     return "".join(FULL if x else SKIPPED for x in row.expand(keys)[_sample(keys)].tolist())

@@ -53,7 +53,7 @@ def of_outcome(outcome: Outcome, place: Place) -> Site:
 
 def as_called(site: Site, call: Call, backend: str) -> Site:
     choice, operands = lowerings.choice(backend, call), (call.q, call.k, call.v)
-    weights = math.prod(call.q.shape[:3]) * call.k.shape[2] * call.v.dtype.itemsize
+    weights = math.prod(call.q.shape[:3]) * call.keys * call.v.dtype.itemsize
     return replace(
         site,
         shapes={name: tuple(x.shape) for name, x in zip(_OPERANDS, operands, strict=True)},

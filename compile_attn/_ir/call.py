@@ -50,6 +50,13 @@ class Result(NamedTuple):
     d_log_sum: Tensor | None = None  # Where the program uses the row sums.
 
 
+class Pool(NamedTuple):
+    """Both [pages, heads / group, slots, width]; see `Lookup`."""
+
+    k: Tensor
+    v: Tensor
+
+
 class InputGradients(NamedTuple):
     """Each is None, or absent, where nobody asked for it."""
 
@@ -57,19 +64,26 @@ class InputGradients(NamedTuple):
     k: Tensor | None
     v: Tensor | None
     reads: dict[int, Tensor]  # By slot.
+    further: Sequence[Tensor | None] = ()
+
+    @property
+    def pools(self) -> list[tuple[Tensor | None, Tensor | None]]:
+        return [(self.k, self.v), *zip(self.further[::2], self.further[1::2], strict=True)]
 
     def listed(self) -> list[Tensor]:
-        return [x for x in (self.q, self.k, self.v, *self.reads.values()) if x is not None]
+        found = (self.q, self.k, self.v, *self.further, *self.reads.values())
+        return [x for x in found if x is not None]
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
     spec: Spec
     q: Tensor  # [batch, heads, queries, width]
-    k: Tensor  # [batch, heads / group, keys, width]
+    k: Tensor  # [batch, heads / group, keys, width], or the first pool.
     v: Tensor  # [batch, heads / group, keys, value width]
     sink: Tensor | None  # Broadcasts to [batch, heads, queries, 1].
     plan: Tensor | None
+    further: Sequence[Tensor]  # The k and v of the second pool, then of the third.
     captured: Sequence[Tensor]
     sizes: Sequence[int]
     result: Result | None = None  # In backward, for the lowerings that need it.
@@ -80,12 +94,31 @@ class Call:
         q, k, v, *rest = tensors
         sink = rest.pop(0) if spec.has_sink else None
         plan = rest.pop(0) if spec.plan else None
-        return cls(spec, q, k, v, sink, plan, rest, sizes)
+        count = 2 * (spec.lookup.pools - 1) if spec.lookup else 0
+        return cls(spec, q, k, v, sink, plan, rest[:count], rest[count:], sizes)
+
+    @property
+    def keys(self) -> int:
+        return self.spec.count_keys(self.k, self.sizes)
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [Pool(self.k, self.v), *map(Pool, self.further[::2], self.further[1::2])]
 
     @property
     def first_captured(self) -> int:
         """Where the captured tensors start in the operator's list."""
-        return 3 + (self.sink is not None) + (self.plan is not None)
+        return 3 + (self.sink is not None) + (self.plan is not None) + len(self.further)
+
+    @property
+    def differentiable(self) -> list[int]:
+        """The places in the operator's list that backward reaches, other than the sink's."""
+        spec, first = self.spec, self.first_captured
+        keys = [1, *range(first - len(self.further), first, 2)]
+        places = [0] * bool(spec.gradients.product) + [first + n for n in spec.learned_reads]
+        if spec.lookup and spec.lookup.values_are_keys:
+            return sorted(places + keys)
+        return sorted(places + keys * bool(spec.gradients.product) + [n + 1 for n in keys])
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -105,16 +138,19 @@ class Call:
         outs = [self.v.new_empty_strided(shape, strides) for _ in range(1 + self.spec.writes_twice)]
         weights = None
         if dtype := self.spec.returned_weights:
-            weights = self.q.new_empty(batch, heads, queries, self.k.shape[2], dtype=dtype)
+            weights = self.q.new_empty(batch, heads, queries, self.keys, dtype=dtype)
         return Outputs(tuple(outs), row_max, torch.empty_like(row_max), weights)
 
     def new_gradients(self, wanted: Collection[int]) -> InputGradients:
         """Room for the gradients of the tensors at these places in the operator's list."""
-        operands = enumerate((self.q, self.k, self.v))
-        q, k, v = (torch.empty_like(x) if n in wanted else None for n, x in operands)
+        operands = [
+            *enumerate((self.q, self.k, self.v)),
+            *enumerate(self.further, self.first_captured - len(self.further)),
+        ]
+        q, k, v, *further = (torch.empty_like(x) if n in wanted else None for n, x in operands)
         slots = [n - self.first_captured for n in wanted if n >= self.first_captured]
         reads = {n: self.captured[n].new_empty(self.captured[n].shape) for n in slots}
-        return InputGradients(q, k, v, reads)
+        return InputGradients(q, k, v, reads, further)
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,25 +12,29 @@ import torch
 
 from compile_attn._ir.expr import LOADS, Expr, const, node, walk
 from compile_attn._ir.ops import OPS
-from compile_attn._ir.spec import AXES, PlanSpec, Slot, Spec
+from compile_attn._ir.spec import AXES, Lookup, PlanSpec, Slot, Spec
 
-VERSION = 1
+VERSION = 2
+_READABLE = (1, 2)  # The first had no lookup.
 
 _Loaded = TypeVar("_Loaded")
 _DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if type(x) is torch.dtype}
 
 
 def dumps(spec: Spec | PlanSpec) -> str:
-    fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    document = {"version": VERSION, **_document(spec)}
+    return json.dumps(document, separators=(",", ":"), default=_encode)
+
+
+def _document(part: Spec | PlanSpec | Lookup) -> dict[str, Any]:
+    fields = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
     formulas = {name: x for name, x in fields.items() if isinstance(x, Expr)}
     numbers = {x: n for n, x in enumerate(walk(*formulas.values()))}
-    document = {
-        "version": VERSION,
+    return {
         "nodes": [[x.op, x.dtype, x.value, *(numbers[arg] for arg in x.args)] for x in numbers],
         "formulas": {name: numbers[x] for name, x in formulas.items()},
         "flags": {name: x for name, x in fields.items() if name not in formulas},
     }
-    return json.dumps(document, separators=(",", ":"), default=_dtype_name)
 
 
 @lru_cache(maxsize=1024)
@@ -43,26 +47,32 @@ def load_plan_spec(text: str) -> PlanSpec:
     return _load(PlanSpec, text)
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _encode(x: torch.dtype | Lookup) -> Any:
+    return _document(x) if isinstance(x, Lookup) else str(x).removeprefix("torch.")
 
 
 def _load(kind: Callable[..., _Loaded], text: str) -> _Loaded:
     try:
         document = json.loads(text)
-        if (version := document["version"]) != VERSION:
-            raise ValueError(f"it has version {version}, and this release reads {VERSION}")
-        nodes: list[Expr] = []
-        for op, dtype, value, *args in document["nodes"]:
-            nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[n] for n in args]))
-        formulas = {name: nodes[n] for name, n in document["formulas"].items()}
-        return kind(**formulas, **{name: _flag(x) for name, x in document["flags"].items()})
+        if (version := document["version"]) not in _READABLE:
+            raise ValueError(f"it has version {version}, and this release reads up to {VERSION}")
+        return _restore(kind, document)
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"compile_attn cannot read this attention spec: {error}") from error
 
 
-def _flag(flag: Any) -> bool | torch.dtype | None:
-    return flag if flag is None or isinstance(flag, bool) else _DTYPES[flag]
+def _restore(kind: Callable[..., _Loaded], document: dict[str, Any]) -> _Loaded:
+    nodes: list[Expr] = []
+    for op, dtype, value, *args in document["nodes"]:
+        nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[n] for n in args]))
+    formulas = {name: nodes[n] for name, n in document["formulas"].items()}
+    return kind(**formulas, **{name: _flag(x) for name, x in document["flags"].items()})
+
+
+def _flag(flag: Any) -> int | torch.dtype | Lookup | None:
+    if isinstance(flag, dict):
+        return _restore(Lookup, flag)
+    return flag if flag is None or isinstance(flag, int) else _DTYPES[flag]
 
 
 def _parse(op: str, dtype: torch.dtype, value: Any, args: list[Expr]) -> Expr:

@@ -9,10 +9,13 @@ The formulas are over these leaves:
     size             a run-time integer
     read             a captured tensor that broadcasts to [batch, heads, queries, keys]
     gather           a captured tensor of any shape, at indices that are in range
+
+With a `Lookup`, the keys and values do not lie in order, and formulas say where each one is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -52,6 +55,25 @@ class PlanSpec:
 
 
 @dataclass(frozen=True)
+class Lookup:
+    """Key j is `k[page, h // group, slot]`, and its value lies at the same place.
+
+    That covers a paged cache, and keys that each query picks for itself. A place outside the
+    tensors holds zeros.
+    """
+
+    keys: Expr  # How many there are: a constant, or a `size`.
+    page: Expr  # Both are formulas of b, j and perhaps i.
+    slot: Expr
+    pools: int = 1  # Pairs of k and v, through which the slots count on as if they were joined.
+    values_are_keys: bool = False  # Each v is its k again, and the k gets both gradients.
+
+    @cached_property
+    def is_by_query(self) -> bool:
+        return "i" in self.page.indices | self.slot.indices
+
+
+@dataclass(frozen=True)
 class Gradients:
     """Formulas over the leaves of a Spec, `d_score` and `d_weight`."""
 
@@ -73,6 +95,7 @@ class Spec:
     wants_true_maxima: bool = True
     is_deterministic: bool = False  # Whether gradients must repeat, whatever PyTorch's setting.
     returned_weights: torch.dtype | None = None  # Of one more result: softmax(score) * weight.
+    lookup: Lookup | None = None
 
     @cached_property
     def masking(self) -> Masking:
@@ -84,6 +107,12 @@ class Spec:
         if self.masking.hidden is FALSE and self.masking.clear is TRUE:
             return None
         return PlanSpec(self.masking.hidden, self.masking.clear)
+
+    def count_keys(self, k: torch.Tensor, sizes: Sequence[int]) -> int:
+        if self.lookup is None:
+            return k.shape[2]
+        count = self.lookup.keys
+        return sizes[count.value] if count.op == "size" else count.value
 
     def plan_shape(self, batch: int, heads: int, queries: int, keys: int) -> PlanShape:
         indices = self.plan.indices if self.plan else frozenset()

@@ -52,7 +52,8 @@ class Site:
         return run(spec, [self.q, self.k, self.v], self._captured, self._sizes)
 
     def backward(self, spec: Spec, given: Cotangents, out: Tensor) -> InputGradients:
-        listed = _tensors(spec, [self.q, self.k, self.v], self._captured, self._sizes)
+        operands = [self.q, self.k, self.v]
+        listed = [*operands, *_plan(spec, operands, self._captured, self._sizes), *self._captured]
         tensors, slots = [x.detach() for x in listed], sorted(spec.learned_reads)
         first_captured = len(tensors) - len(self._captured)
         cotangents = [*given, *[out] * lowerings.wants_npu(BACKEND, self.q.device)]
@@ -84,18 +85,24 @@ def is_kept(keep_prob: float, seed: Expr, heads: Expr, queries: Expr) -> Expr:
     return random_bits(seed, row) >= round((1 - keep_prob) * DRAWS)
 
 
-def run(spec: Spec, operands: list[Tensor], captured: list[Tensor], sizes: list[int]) -> Outputs:
+def run(
+    spec: Spec,
+    operands: list[Tensor],
+    captured: list[Tensor],
+    sizes: list[int],
+    further: Sequence[Tensor] = (),
+) -> Outputs:
     """`operands` are the query, the key, the value, and the sink if the Spec has one."""
-    tensors = _tensors(spec, operands, captured, sizes)
+    tensors = [*operands, *_plan(spec, operands, captured, sizes), *further, *captured]
     listed = torch.ops.compile_attn.attention.default(_as_text(spec), BACKEND, tensors, sizes)
     return Outputs.unlisted(spec, listed)
 
 
-def _tensors(
+def _plan(
     spec: Spec, operands: list[Tensor], captured: list[Tensor], sizes: list[int]
 ) -> list[Tensor]:
     if spec.plan is None:
-        return [*operands, *captured]
+        return []
     q, k = operands[:2]
     batch, heads, queries, _ = q.shape
     plan = torch.ops.compile_attn.tile_plan.default(
@@ -103,7 +110,7 @@ def _tensors(
         BACKEND,
         [x.detach() if x.requires_grad else x for x in captured],
         sizes,
-        list(spec.plan_shape(batch, heads, queries, k.shape[2])),
+        list(spec.plan_shape(batch, heads, queries, spec.count_keys(k, sizes))),
         q.device,
     )
-    return [*operands, plan, *captured]
+    return [plan]

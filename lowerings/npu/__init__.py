@@ -23,6 +23,8 @@ def objection(call: Call | PlanCall) -> str | None:
         return f"the tensors are on {device.type}, and not on an Ascend card"
     if isinstance(call, PlanCall):
         return None
+    if call.spec.lookup:
+        return "the keys are looked up"
     try:
         return fusion.objection(Order.of(call))
     except OffMenu as cause:

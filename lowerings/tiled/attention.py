@@ -14,7 +14,9 @@ from torch import Tensor
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.masking import FAINT_ROW
+from compile_attn._ir.plan import BLOCK
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
+from compile_attn.lowerings.tiled.keys import Keys, matmul, sum_by_key
 from compile_attn.lowerings.tiled.strips import Strip, strips
 
 
@@ -22,7 +24,7 @@ def forward(call: Call, outputs: Outputs) -> None:
     with _in_compute_dtype(call) as call:
         for strip in strips(call):
             if outputs.weights is not None:
-                strip = strip.with_all_keys(call.k.shape[2])
+                strip = strip.with_all_keys(call.keys)
             _forward_strip(call, strip, outputs)
 
 
@@ -30,12 +32,14 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
     def zeros(like: Tensor) -> Tensor:
         return torch.zeros_like(like, dtype=call.compute_dtype)
 
-    q, k, v = (None if x is None else zeros(x) for x in gradients[:3])
-    sums = InputGradients(q, k, v, {slot: zeros(x) for slot, x in gradients.reads.items()})
+    operands = (*gradients[:3], *gradients.further)
+    q, k, v, *further = (None if x is None else zeros(x) for x in operands)
+    reads = {slot: zeros(x) for slot, x in gradients.reads.items()}
+    sums = InputGradients(q, k, v, reads, further)
     with _in_compute_dtype(call) as call:
         for strip in strips(call):
             if _must_revisit(call, strip, cotangents.row_max[strip.window[:3]]):
-                strip = strip.with_all_keys(call.k.shape[2])
+                strip = strip.with_all_keys(call.keys)
             _backward_strip(call, strip, cotangents, sums)
     for target, total in zip(gradients.listed(), sums.listed(), strict=True):
         target.copy_(total)
@@ -43,13 +47,14 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
 
 def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     rows = strip.window[:3]
-    scores = _score(call, strip, keeps_runs=False)[0]
+    k, v = Keys(call, strip.window, strip.key_heads).read()
+    scores = _score(call, strip, k, keeps_runs=False)[0]
     top = scores.amax(-1, keepdim=True)
     sink = None if call.sink is None else strip.window.of(call.sink)
     if sink is not None:
         top = torch.maximum(top, sink)
     if _must_revisit(call, strip, top):
-        return _forward_strip(call, strip.with_all_keys(call.k.shape[2]), outputs)
+        return _forward_strip(call, strip.with_all_keys(call.keys), outputs)
 
     shift = top.masked_fill(top == -math.inf, 0)
     weights = _exp_(scores.sub_(shift))
@@ -59,7 +64,7 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     if not call.spec.weight.equals(1):
         weights *= _evaluator(call, strip.window)(call.spec.weight)
     divisor = total.masked_fill(total == 0, 1) if call.spec.empty_rows_are_zero else total
-    result = _matmul(weights, _keys_of(call.v, strip)) / divisor
+    result = matmul(weights, v) / divisor
     for out in outputs.outs:
         out[rows] = result
     if outputs.weights is not None:
@@ -71,9 +76,14 @@ def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGrad
     rows, spec = strip.window[:3], call.spec
     d_out = given.d_out[rows].to(call.compute_dtype)
     top, log2_sum, delta = (x[rows][..., None] for x in given[1:])
-    scores, runs = _score(call, strip, keeps_runs=True)
+    keys = Keys(call, strip.window, strip.key_heads)
+    k, v = keys.read()
+    k_sums, v_sums = zip(*sums.pools, strict=True)
+    if spec.lookup and spec.lookup.values_are_keys:
+        v_sums = k_sums
+    scores, runs = _score(call, strip, k, keeps_runs=True)
     probabilities = _exp_(scores.sub_(top).sub_(log2_sum * math.log(2)))
-    weights, d_weights = probabilities, _matmul(d_out, _keys_of(call.v, strip).mT)
+    weights, d_weights = probabilities, matmul(d_out, v.mT)
     if spec.returned_weights:
         d_weights += _evaluator(call, strip.window)(spec.d_returned)
     d_factor = None
@@ -81,8 +91,8 @@ def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGrad
         factor = _evaluator(call, strip.window)(spec.weight)
         weights, d_factor = probabilities * factor, probabilities * d_weights
         d_weights *= factor
-    if sums.v is not None:
-        _add_to_keys(sums.v, strip, weights, d_out)
+    if any(x is not None for x in v_sums):
+        keys.add(v_sums, sum_by_key(weights, d_out, k))
 
     d_scores = d_weights.sub_(delta).mul_(probabilities)
     d_products = []
@@ -98,9 +108,9 @@ def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGrad
         d_products.append(run.evaluate(reached) if reached else torch.zeros_like(d_score))
     d_product = _joined(d_products).to(call.compute_dtype)
     if sums.q is not None:
-        sums.q[rows] = _matmul(d_product, _keys_of(call.k, strip))
-    if sums.k is not None:
-        _add_to_keys(sums.k, strip, d_product, call.q[rows])
+        sums.q[rows] = matmul(d_product, k)
+    if any(x is not None for x in k_sums):
+        keys.add(k_sums, sum_by_key(d_product, call.q[rows], k))
 
 
 @dataclass(frozen=True)
@@ -111,9 +121,9 @@ class _Run:
     evaluate: Evaluator
 
 
-def _score(call: Call, strip: Strip, keeps_runs: bool) -> tuple[Tensor, list[_Run]]:
+def _score(call: Call, strip: Strip, k: Tensor, keeps_runs: bool) -> tuple[Tensor, list[_Run]]:
     """The scores of a strip, and how each run of them came about."""
-    products = _matmul(call.q[strip.window[:3]], _keys_of(call.k, strip).mT)
+    products = matmul(call.q[strip.window[:3]], k.mT)
     runs, scores = [], []
     for keys, clear in strip.runs:
         window, first = strip.window._replace(j=keys), strip.window.j.start
@@ -142,14 +152,17 @@ def _add_to_read(total: Tensor, leaf: Expr, run: _Run, gradient: Tensor) -> None
 
 def _must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:
     """Whether hidden keys were left out that some row gives weight to."""
-    skips_keys = strip.window.j != slice(0, call.k.shape[2])
+    skips_keys = strip.window.j != slice(0, call.keys)
     return call.spec.masking.finite and skips_keys and bool((row_max <= FAINT_ROW).any())
 
 
 @contextmanager
 def _in_compute_dtype(call: Call) -> Iterator[Call]:
-    q, k, v = (x.to(call.compute_dtype) for x in (call.q, call.k, call.v))
-    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+    """Keys that only one strip reads are left to it, since most of a cache may be hidden."""
+    with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
+        q, k, v = call.q.to(call.compute_dtype), call.k, call.v
+        if q.shape[2] > BLOCK and call.spec.lookup is None:
+            k, v = k.to(q.dtype), v.to(q.dtype)
         yield replace(call, q=q, k=k, v=v)
 
 
@@ -164,21 +177,3 @@ def _evaluator(call: Call, window: Window) -> Evaluator:
 
 def _joined(runs: list[Tensor]) -> Tensor:
     return runs[0] if len(runs) == 1 else torch.cat(runs, -1)
-
-
-def _keys_of(x: Tensor, strip: Strip) -> Tensor:
-    return x[strip.window.b, strip.key_heads, strip.window.j]
-
-
-def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
-    """The heads of a group become more rows, so that their keys need no copy."""
-    return x.reshape(x.shape[0], key_heads, -1, x.shape[-1])
-
-
-def _matmul(rows: Tensor, keys: Tensor) -> Tensor:
-    return (_by_key_head(rows, keys.shape[1]) @ keys).view(*rows.shape[:-1], -1)
-
-
-def _add_to_keys(total: Tensor, strip: Strip, weights: Tensor, rows: Tensor) -> None:
-    part = _keys_of(total, strip)
-    part += _by_key_head(weights, part.shape[1]).mT @ _by_key_head(rows, part.shape[1])

@@ -32,17 +32,19 @@ class Strip:
 def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
     """`by_mask` is for a caller that stores only the masks of a strip, and not its scores."""
     batch, heads, queries, _ = call.q.shape
-    key_heads, keys = call.k.shape[1:3]
+    key_heads, keys = call.k.shape[1], call.keys
     group = heads // key_heads
     on_cpu = call.q.device.type == "cpu"
     budget = _CPU_STRIP if on_cpu else _ACCELERATOR_STRIP
-    lines = max(1, budget // (group * min(queries, BLOCK) * keys))
+    rows = _rows_in_strip(call, budget)
+    copied = call.k.shape[3] if call.spec.lookup else 0
+    lines = max(1, budget // ((group + copied) * min(queries, rows) * keys))
     if by_mask and "h" not in call.spec.score.indices:
         lines *= key_heads
     kinds = None
     if call.spec.plan and call.plan is not None and on_cpu:  # Elsewhere, reading it would stall.
         kinds = kinds_of(call.plan, call.spec.plan_shape(batch, heads, queries, keys))
-    pieces = _cut(batch, max(1, lines // key_heads)), _cut(key_heads, lines), _cut(queries, BLOCK)
+    pieces = _cut(batch, max(1, lines // key_heads)), _cut(key_heads, lines), _cut(queries, rows)
     for b, own_heads, i in product(*pieces):
         h = slice(own_heads.start * group, own_heads.stop * group)
         runs: tuple[tuple[slice, bool], ...] = ((slice(0, keys), False),)
@@ -51,6 +53,13 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
             tiles = Window(b, h, row, slice(None)).of(kinds).flatten(0, 2)
             runs = _runs(tiles.amin(0).tolist(), tiles.amax(0).tolist(), keys)
         yield Strip(Window(b, h, i, slice(runs[0][0].start, runs[-1][0].stop)), own_heads, runs)
+
+
+def _rows_in_strip(call: Call, budget: int) -> int:
+    """A row of tiles, or an even part of one where each query's keys are copied for it."""
+    if not (call.spec.lookup and call.spec.lookup.is_by_query):
+        return BLOCK
+    return min(BLOCK, 2 << (budget // (call.keys * call.k.shape[3])).bit_length())
 
 
 def _cut(size: int, step: int) -> list[slice]:

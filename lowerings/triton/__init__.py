@@ -18,8 +18,10 @@ def objection(call: Call | PlanCall) -> str | None:
     if isinstance(call, PlanCall):
         device, lengths, tensors = call.device, call.shape[2:], call.captured
     else:
-        device, lengths = call.q.device, (call.q.shape[2], call.k.shape[2])
+        device, lengths = call.q.device, (call.q.shape[2], call.keys)
         tensors = (call.q, call.v, *call.captured, *([] if call.sink is None else [call.sink]))
+        if call.spec.lookup:
+            return "the keys are looked up"
         if call.compute_dtype == torch.float64 or call.q.dtype == torch.float64:
             return "the Triton kernels do not compute in float64"
         if max(call.q.shape[3], call.v.shape[3]) > MAX_WIDTH:

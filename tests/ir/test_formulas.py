@@ -125,7 +125,7 @@ def test_version_1_still_loads():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"nodes": [["index", "int64", "i; import os"]]}, "unknown operator"),
         ({"nodes": [["const", "float32", "exit()"]]}, "cannot read"),
         ({"nodes": []}, "cannot read"),

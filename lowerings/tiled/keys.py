@@ -1,0 +1,78 @@
+"""Reads the keys and values of a strip, and adds to their gradients, wherever they lie.
+
+They are [batch, key heads, sets, keys, width]. All queries share one set, or each has its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from compile_attn._ir.call import Call
+from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
+
+
+class Keys:
+    def __init__(self, call: Call, window: Window, key_heads: slice) -> None:
+        self._call, self._heads = call, key_heads
+        self._in_order = (window.b, key_heads, None, window.j)
+        self._places = list(_places(call, window))
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        lookup, pools = self._call.spec.lookup, self._call.pools
+        k = self._read([pool.k for pool in pools]).to(self._call.compute_dtype)
+        if lookup and lookup.values_are_keys:
+            return k, k
+        return k, self._read([pool.v for pool in pools]).to(k.dtype)
+
+    def add(self, totals: Sequence[Tensor | None], part: Tensor) -> None:
+        """`totals` has one tensor for each pool."""
+        if not self._places and totals[0] is not None:
+            totals[0][self._in_order].add_(part)
+        for total, (page, slot, is_here) in zip(totals, self._places, strict=False):
+            if total is not None and total.numel():
+                own = part.movedim(1, 3).where(is_here, 0)
+                total[:, self._heads].transpose(1, 2).index_put_((page, slot), own, accumulate=True)
+
+    def _read(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not self._places:
+            return tensors[0][self._in_order]
+        first = tensors[0][:, self._heads]
+        found = first.new_zeros(()).expand(*self._places[0][0].shape, *first.shape[1::2])
+        for x, (page, slot, is_here) in zip(tensors, self._places, strict=True):
+            if x.numel():
+                found = x[page, self._heads, slot].where(is_here, found)
+        return found.movedim(3, 1)
+
+
+def matmul(rows: Tensor, keys: Tensor) -> Tensor:
+    """`rows` and the result are [batch, heads, queries, ...]."""
+    batch, key_heads, sets = keys.shape[:3]
+    found = (_by_set(rows, keys) @ keys).view(batch, key_heads, sets, -1, keys.shape[-1])
+    return found.transpose(2, 3).reshape(*rows.shape[:-1], -1)
+
+
+def sum_by_key(weights: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
+    return _by_set(weights, keys).mT @ _by_set(rows, keys)
+
+
+def _by_set(x: Tensor, keys: Tensor) -> Tensor:
+    """The heads of a group become more rows, so that their keys need no copy."""
+    batch, key_heads, sets = keys.shape[:3]
+    return x.reshape(batch, key_heads, -1, sets, x.shape[-1]).transpose(2, 3)
+
+
+def _places(call: Call, window: Window) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each pool of a lookup: the nearest page and slot, and whether the key is there."""
+    if (lookup := call.spec.lookup) is None:
+        return
+    evaluate = Evaluator(window, call.captured, call.sizes, call.q.device)
+    batch, _, queries, keys = (part.stop - part.start for part in window)
+    shape = (batch, 1, queries if lookup.is_by_query else 1, keys)
+    page, slot = (evaluate(x).expand(shape)[:, 0] for x in (lookup.page, lookup.slot))
+    for pool in call.pools:
+        pages, _, slots, _ = pool.k.shape
+        own = page.clamp(0, pages - 1), slot.clamp(0, slots - 1)
+        yield *own, ((own[0] == page) & (own[1] == slot))[..., None, None]
+        slot = slot - slots
