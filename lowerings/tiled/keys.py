@@ -20,11 +20,16 @@ class Keys:
         self._places = list(_places(call, window))
 
     def read(self) -> tuple[Tensor, Tensor]:
+        k, v = self.as_stored()
+        computed = k.to(self._call.compute_dtype)
+        return computed, computed if v is k else v.to(computed.dtype)
+
+    def as_stored(self) -> tuple[Tensor, Tensor]:
         lookup, pools = self._call.spec.lookup, self._call.pools
-        k = self._read([pool.k for pool in pools]).to(self._call.compute_dtype)
+        k = self._read([pool.k for pool in pools])
         if lookup and lookup.values_are_keys:
             return k, k
-        return k, self._read([pool.v for pool in pools]).to(k.dtype)
+        return k, self._read([pool.v for pool in pools])
 
     def add(self, totals: Sequence[Tensor | None], part: Tensor) -> None:
         """`totals` has one tensor for each pool."""
