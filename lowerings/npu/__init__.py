@@ -10,7 +10,7 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.plan import PARTIAL
-from compile_attn.lowerings.npu import decoding, faint_rows, fusion, vendor
+from compile_attn.lowerings.npu import faint_rows, fusion, routes, vendor
 from compile_attn.lowerings.npu.menu import OffMenu
 from compile_attn.lowerings.npu.order import Order
 
@@ -23,8 +23,6 @@ def objection(call: Call | PlanCall) -> str | None:
         return f"the tensors are on {device.type}, and not on an Ascend card"
     if isinstance(call, PlanCall):
         return None
-    if call.spec.lookup:
-        return "the keys are looked up"
     try:
         return fusion.objection(Order.of(call))
     except OffMenu as cause:
@@ -38,11 +36,9 @@ def plan(call: PlanCall, plan: Tensor) -> None:
 
 def forward(call: Call, outputs: Outputs) -> None:
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-        order = Order.of(call)
-        operator = decoding if decoding.suits(order) else fusion
-        faint_rows.forward(order, outputs, operator.forward)
+        faint_rows.forward(Order.of(call), outputs, routes.forward)
 
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-        faint_rows.backward(Order.of(call), cotangents, gradients, fusion.backward)
+        faint_rows.backward(Order.of(call), cotangents, gradients, routes.backward)

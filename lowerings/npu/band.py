@@ -36,6 +36,7 @@ class Band:
     high: int
     prefix: int = 0
     is_whole_mask: bool = True
+    pairs_up: bool = False  # Whether the rest of the mask relates queries to keys.
 
     @property
     def is_open_below(self) -> bool:
@@ -63,7 +64,10 @@ def band_of(hidden: Expr, sizes: tuple[int, ...], queries: int, keys: int) -> Ba
         return band
     band = everything
     for condition in conditions:
-        band = _narrowed(band, _at_most_zero(condition, sizes))
+        line = _at_most_zero(condition, sizes)
+        band = _narrowed(band, line)
+        if line is None and condition.indices >= {"i", "j"}:
+            band = replace(band, pairs_up=True)
     return band
 
 

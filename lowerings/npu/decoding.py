@@ -1,12 +1,16 @@
-"""Calls the vendor's inference operator, for one query that needs no gradient."""
+"""Calls the vendor's inference operator, which has no gradient, and can read a paged cache."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 
 from compile_attn.lowerings.npu import biases, layouts, vendor
-from compile_attn.lowerings.npu.faint_rows import Rows
 from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu.pages import Pages
+from compile_attn.lowerings.npu.rows import Rows
 
 _MOST_BATCH, _MOST_KEYS, _MOST_WIDTH, _MOST_IN_GROUP = 65_536, 262_144, 512, 64
 _WIDTH_STEP = 16
@@ -14,9 +18,9 @@ _WIDTH_STEP = 16
 
 def suits(order: Order) -> bool:
     call = order.call
-    batch, heads, queries, keys = order.extents
+    batch, heads, _, keys = order.extents
     width = call.q.shape[3]
-    if queries > 1 or call.spec.wants_statistics or call.spec.has_sink or order.menu.dropout:
+    if call.spec.wants_statistics or order.menu.dropout:
         return False
     return (
         batch <= _MOST_BATCH
@@ -30,22 +34,53 @@ def suits(order: Order) -> bool:
     )
 
 
-def forward(order: Order) -> Rows:
-    """With one query the operator ignores its window, so a window is stored in the mask."""
-    batch, heads, _, keys = order.extents
-    dtype = biases.working_dtype(order)
-    operands = order.operands(dtype)
-    layout = layouts.cheapest(operands, (layouts.BNSD, layouts.BSND))
-    mask = None if order.band.hides_nothing else order.hidden.expand(batch, 1, 1, keys).contiguous()
+def forward(order: Order, pages: Pages | None = None) -> Rows:
+    heads, sink = order.extents[1], order.call.sink
+    operands = order.operands(biases.working_dtype(order))
+    if pages:
+        layout = layouts.BNSD  # The one that goes with both layouts of pages.
+        packed = [layout.pack(operands[0]), pages.k, pages.v]
+    else:
+        layout = layouts.cheapest(operands, (layouts.BNSD, layouts.BSND))
+        packed = [layout.pack(x) for x in operands]
     out, log_sum = vendor.operators().npu_fused_infer_attention_score(
-        *map(layout.pack, operands),
-        pse_shift=biases.bias_arguments(order, dtype).pse,
-        atten_mask=mask,
+        *packed,
         num_heads=heads,
         num_key_value_heads=order.call.k.shape[1],
         scale=order.scale,
         input_layout=layout.name,
         softmax_lse_flag=True,
+        **_score_arguments(order, pages),
+        **_page_arguments(pages),
     )
+    out = layout.unpack(out, heads)
+    if sink is not None:  # The operator has none, and its share is known from the statistics.
+        out, log_sum = out * (log_sum - sink).sigmoid(), log_sum.logaddexp(sink)
     # Only the test for faint rows reads the statistics, and it has room for log(keys).
-    return Rows(layout.unpack(out, heads), log_sum, torch.ones_like(log_sum))
+    return Rows(out, log_sum, torch.ones_like(log_sum))
+
+
+def _score_arguments(order: Order, pages: Pages | None) -> dict[str, Any]:
+    """With one query the operator ignores its window, so a window is stored in the mask."""
+    batch, _, queries, keys = order.extents
+    to_whole_pages = (0, -keys % pages.size if pages else 0)
+    arguments: dict[str, Any] = {}
+    if pages.needs_mask if pages else not order.band.hides_nothing:
+        mask = F.pad(order.hidden.expand(batch, 1, queries, keys), to_whole_pages, value=True)
+        arguments["atten_mask"] = mask.contiguous()
+        arguments["inner_precise"] = vendor.WITH_EMPTY_ROWS if queries > 1 else 0
+    if (bias := biases.bias_arguments(order, biases.working_dtype(order)).pse) is not None:
+        arguments["pse_shift"] = F.pad(
+            bias.expand(-1, -1, queries, -1), to_whole_pages
+        ).contiguous()
+    return arguments
+
+
+def _page_arguments(pages: Pages | None) -> dict[str, Any]:
+    if pages is None:
+        return {}
+    return {
+        "block_table": pages.table,
+        "block_size": pages.size,
+        "actual_seq_lengths_kv": pages.lengths,
+    }

@@ -8,36 +8,24 @@ it is written in on the device. Otherwise the host looks for them, and `tiled` d
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs
 from compile_attn._ir.masking import FAINT_ROW
-from compile_attn.lowerings.npu import level_rows
+from compile_attn.lowerings.npu import learned, level_rows
 from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu.rows import Given, Gradients, Rows
 from compile_attn.lowerings.tiled import attention as tiled
 
 _SWALLOWS_SCORES = -1e30  # Next to it, float32 keeps nothing of a score.
 _OUT_OF_REACH_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
 
-
-class Rows(NamedTuple):
-    out: Tensor
-    row_max: Tensor  # Both [batch, heads, queries, 1].
-    row_sum: Tensor
-
-
-class Operands(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-
-
-Backward = Callable[[Order, Cotangents, Tensor, Tensor | None], Operands]
+Backward = Callable[[Order, Given], Gradients]
 
 
 def forward(order: Order, outputs: Outputs, run: Callable[[Order], Rows]) -> None:
@@ -54,16 +42,15 @@ def forward(order: Order, outputs: Outputs, run: Callable[[Order], Rows]) -> Non
 
 
 def backward(order: Order, given: Cotangents, gradients: InputGradients, run: Backward) -> None:
-    call, left_out = order.call, order.empty_rows
-    restored: Sequence[Tensor | None] | None = None
+    call, left_out, count = order.call, order.empty_rows, 0
+    restored: Gradients = ()
     if not _is_foreseen(order):
         if count := _rows_to_redo(order, given.row_max[..., None]):
-            restored = d_q, d_k, d_v = [torch.zeros_like(x) for x in (call.q, call.k, call.v)]
-            into = InputGradients(d_q[:, :, :count], d_k, d_v, {})
-            tiled.backward(_first_rows(call, count), given, into)
+            d_q = None if gradients.q is None else gradients.q.zero_()[:, :, :count]
+            tiled.backward(_first_rows(call, count), given, gradients._replace(q=d_q))
         left_out = _is_among_first(call, count) if count else None
     elif left_out is not None:
-        restored = level_rows.backward(order, given, left_out)
+        restored = level_rows.backward(order, given, left_out) or ()
 
     assert call.result is not None
     out, d_log_sum = call.result
@@ -72,26 +59,37 @@ def backward(order: Order, given: Cotangents, gradients: InputGradients, run: Ba
         row_max = given.row_max.masked_fill(left_out[..., 0], -_SWALLOWS_SCORES)
         given = given._replace(d_out=d_out, row_max=row_max)
         d_log_sum = None if d_log_sum is None else d_log_sum.masked_fill(left_out[..., 0], 0)
-    found = run(order, given, out, d_log_sum)
-    for target, part, rest in zip(gradients[:3], found, restored or [None] * 3, strict=True):
-        if target is not None:
+    rows = Rows(out, given.row_max[..., None], given.log2_sum.exp2()[..., None])
+    found = run(
+        order, Given(rows, given.d_out, None if d_log_sum is None else d_log_sum[..., None])
+    )
+    found = [*found, *learned.gradients(call, given, gradients.reads)]
+    targets = (*gradients[:3], *gradients.further, *gradients.reads.values())
+    for target, part, rest in zip_longest(targets, found, restored):
+        if target is not None and part is not None:
+            rest = target if count else rest
             target.copy_(part if rest is None else part + rest)
 
 
 def _is_foreseen(order: Order) -> bool:
     """Whether only rows with no key need care, and all their keys have the same score."""
-    floor = order.menu.floor
+    spec, floor = order.call.spec, order.menu.floor
     if floor is None or (order.menu.bias and not order.alibi):  # A stored bias may mask as well.
+        return False
+    if spec.learned_reads:
         return False
     if order.empty_rows is None:
         in_float16 = order.call.q.dtype == torch.float16
         return floor.value <= (_OUT_OF_REACH_IN_FLOAT16 if in_float16 else _SWALLOWS_SCORES)
-    return floor.value == -math.inf or (floor.value <= _SWALLOWS_SCORES and not order.menu.dropout)
+    averages_v = floor.value <= _SWALLOWS_SCORES and not order.menu.dropout and not spec.lookup
+    return floor.value == -math.inf or averages_v
 
 
 def _rows_to_redo(order: Order, row_max: Tensor) -> int:
     """Up to the last faint row. Left padding puts them first. This waits for the device."""
     is_faint = row_max <= FAINT_ROW
+    if order.call.spec.learned_reads:  # `tiled` must find the vendor's scores again, to the digit.
+        is_faint |= row_max >= -FAINT_ROW
     if order.empty_rows is not None:
         is_faint |= order.empty_rows
     counts = torch.arange(1, row_max.shape[2] + 1, device=row_max.device)[:, None]

@@ -1,11 +1,17 @@
-"""The vendor's layouts. It copies a tensor that is not contiguous in the one that it is told."""
+"""The vendor's layouts. It copies a tensor that is not contiguous in the one that it is told.
+
+They pack [batch, heads, length, width], and statistics that have a width of one.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+_LANES = 8  # The vendor repeats each row statistic this often.
 
 
 class Layout(NamedTuple):
@@ -21,6 +27,12 @@ class Layout(NamedTuple):
         x = x.unflatten(2, (heads, -1)) if self.merges_heads else x
         return x.permute([self.order.index(n) for n in range(4)])
 
+    def pack_statistic(self, x: Tensor) -> Tensor:
+        return _in_lanes(x)
+
+    def unpack_statistic(self, x: Tensor) -> Tensor:
+        return x[..., :1]
+
 
 BNSD = Layout("BNSD", (0, 1, 2, 3))
 BSND = Layout("BSND", (0, 2, 1, 3))
@@ -32,3 +44,53 @@ def cheapest(tensors: Sequence[Tensor], choices: Sequence[Layout] = (BNSD, BSND,
         return sum(x.numel() for x in tensors if not x.permute(layout.order).is_contiguous())
 
     return min(choices, key=copied)
+
+
+class Tokens(NamedTuple):
+    """Sequences end to end, with no gaps. What is in none of them unpacks as zeros."""
+
+    batch: int
+    length: int
+    used: Tensor | None  # Their places among the batch's tokens. None for all.
+    lengths: Tensor  # On the host.
+    name: str = "TND"
+
+    @classmethod
+    def among(
+        cls, batch: int, length: int, used: Tensor, lengths: Tensor, device: torch.device
+    ) -> Tokens:
+        return cls(batch, length, used.to(device) if len(used) < batch * length else None, lengths)
+
+    @property
+    def ends(self) -> list[int]:
+        return self.lengths.cumsum(0).tolist()
+
+    def pack(self, x: Tensor) -> Tensor:
+        x = x.transpose(1, 2).flatten(0, 1)
+        return (x if self.used is None else x[self.used]).contiguous()
+
+    def unpack(self, x: Tensor, heads: int) -> Tensor:
+        if self.used is not None:
+            x = x.new_zeros(self.batch * self.length, *x.shape[1:]).index_copy_(0, self.used, x)
+        return x.unflatten(0, (self.batch, self.length)).transpose(1, 2)
+
+    def pack_statistic(self, x: Tensor) -> Tensor:
+        by_token = self.pack(x)
+        by_sequence = torch.empty_like(by_token)
+        by_sequence.view(-1, 1)[self._spots(by_token)] = by_token
+        return _in_lanes(by_sequence)
+
+    def unpack_statistic(self, x: Tensor) -> Tensor:
+        return self.unpack(x.view(-1, _LANES)[self._spots(x), :1], x.shape[1])
+
+    def _spots(self, like: Tensor) -> Tensor:
+        """Statistics are shaped [tokens, heads], but hold one [heads, length] for each sequence."""
+        tokens, heads, _ = like.shape
+        spans = torch.stack([self.lengths.cumsum(0) - self.lengths, self.lengths], 1)
+        start, length = spans.repeat_interleave(self.lengths, 0).to(like.device).split([1, 1], 1)
+        token, head = (torch.arange(n, device=like.device) for n in (tokens, heads))
+        return start * heads + head * length + (token[:, None] - start)
+
+
+def _in_lanes(x: Tensor) -> Tensor:
+    return x.expand(*x.shape[:-1], _LANES).contiguous()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compile_attn.lowerings.npu.documents import Documents
 from compile_attn.lowerings.npu.order import Order
 
 _UNLIMITED = 2**31 - 1
@@ -32,6 +33,8 @@ class MaskArguments(NamedTuple):
     pre_tokens: int = _UNLIMITED
     next_tokens: int = _UNLIMITED
     prefix: list[int] | None = None
+    actual_seq_qlen: list[int] | None = None
+    actual_seq_kvlen: list[int] | None = None
 
 
 def compressed_mode(order: Order) -> Mode | None:
@@ -50,6 +53,10 @@ def compressed_mode(order: Order) -> Mode | None:
 def mask_arguments(order: Order) -> MaskArguments:
     band, device = order.band, order.call.q.device
     shift = band.keys - band.queries
+    if documents := order.documents:
+        return _within(documents, device)._replace(
+            actual_seq_qlen=documents.queries.ends, actual_seq_kvlen=documents.keys.ends
+        )
     match compressed_mode(order):
         case Mode.PREFIX as mode:
             prefixes = [band.prefix] * order.extents[0]
@@ -72,6 +79,17 @@ def mask_arguments(order: Order) -> MaskArguments:
 def stored_shape(order: Order) -> tuple[int, int, int, int]:
     batch, heads, _, _ = order.shape_of(order.menu.hidden)
     return order.extents if heads > 1 else (batch, 1, *order.extents[2:])
+
+
+def _within(documents: Documents, device: torch.device) -> MaskArguments:
+    match documents.before, documents.after:
+        case None, None:
+            return MaskArguments()
+        case None, 0:
+            return MaskArguments(_triangle(device), Mode.CAUSAL_BOTTOM_RIGHT)
+    sides = documents.before, documents.after
+    before, after = (documents.keys.length if x is None else x for x in sides)
+    return MaskArguments(_triangle(device), Mode.BAND, before, after)
 
 
 @cache

@@ -69,8 +69,8 @@ def _read(spec: Spec) -> Menu:
     visible = assuming(~hidden, score)
     scale, bias = _affine(_unclamped(visible))
     dropout = _dropout(spec.weight if spec.masking.finite else assuming(~hidden, spec.weight))
-    if spec.learned_reads:
-        raise OffMenu("a bias or scale is learned, and Ascend gives no gradient for it")
+    if spec.learned_reads and dropout:  # Its gradient needs to know what the vendor dropped.
+        raise OffMenu("Ascend gives no gradient for a bias or scale that is learned under dropout")
     if "j" in scale.indices:
         raise OffMenu("the scale differs from key to key")
     may_be_mask = not implies(TRUE, hidden | clear) and _is_unbiased(bare)

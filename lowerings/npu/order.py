@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call
-from compile_attn._ir.expr import LOADS, Expr, apply
-from compile_attn._ir.spec import AXES
+from compile_attn._ir.expr import LOADS, Expr, apply, compute_dtype, index, node
+from compile_attn._ir.spec import AXES, Lookup, Slot
 from compile_attn.lowerings.npu.alibi import Alibi, alibi_of
 from compile_attn.lowerings.npu.band import Band, band_of
+from compile_attn.lowerings.npu.documents import Documents, documents_of, reach_of
 from compile_attn.lowerings.npu.menu import Menu, menu_of
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
@@ -23,17 +26,49 @@ _PAIRS_AT_ONCE = 2**26  # Bounds what a formula's intermediate values take.
 class Order:
     call: Call
     menu: Menu
-    band: Band
 
     @classmethod
     def of(cls, call: Call) -> Order:
-        menu = menu_of(call.spec)
-        return cls(call, menu, band_of(menu.hidden, tuple(call.sizes), *_extents(call)[2:]))
+        return cls(call, menu_of(call.spec))
+
+    def restated(self, lookup: Lookup | None, menu: Menu, **tensors: Any) -> Order:
+        """The same attention, put another way. Only the menu then says what its scores are."""
+        spec = replace(self.call.spec, lookup=lookup)
+        return Order(replace(self.call, spec=spec, plan=None, **tensors), menu)
 
     @property
     def extents(self) -> tuple[int, int, int, int]:
         """Batch, heads, queries and keys."""
-        return _extents(self.call)
+        batch, heads, queries, _ = self.call.q.shape
+        return batch, heads, queries, self.call.keys
+
+    @property
+    def window(self) -> Window:
+        return Window(*(slice(0, extent) for extent in self.extents))
+
+    @property
+    def lookup(self) -> Lookup:
+        assert self.call.spec.lookup is not None
+        return self.call.spec.lookup
+
+    @property
+    def is_by_query(self) -> bool:
+        lookup = self.call.spec.lookup
+        return lookup is not None and lookup.is_by_query and self.extents[2] > 1
+
+    @property
+    def has_only_one_mask(self) -> bool:
+        """Whether all heads share their mask, and there is no bias."""
+        return "h" not in self.menu.hidden.indices and not self.alibi and not self.dense_bias
+
+    @property
+    def sinks(self) -> Tensor | None:
+        sink = self.call.sink
+        return None if sink is None else sink.flatten().float().expand(self.extents[1]).contiguous()
+
+    @cached_property
+    def band(self) -> Band:
+        return band_of(self.menu.hidden, tuple(self.call.sizes), *self.extents[2:])
 
     @cached_property
     def alibi(self) -> Alibi | None:
@@ -56,7 +91,25 @@ class Order:
     @cached_property
     def empty_rows(self) -> Tensor | None:
         """Broadcasts to [batch, heads, queries, 1]. None where there can be none."""
-        return None if self.band.leaves_each_row_a_key else self.hidden.all(-1, keepdim=True)
+        if self._reach is None:
+            return None if self.band.leaves_each_row_a_key else self.hidden.all(-1, keepdim=True)
+        is_empty = self._reach[..., 2:] == 0
+        return is_empty.to(self.call.q.device) if is_empty.any() else None
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        if self._reach is None:
+            return None
+        batch, _, _, keys = self.extents
+        return documents_of(self._reach[:, 0].expand(batch, -1, -1), keys, self.call.q.device)
+
+    @cached_property
+    def _reach(self) -> Tensor | None:
+        """On the host, where the mask may hold documents. Mere padding is not worth the wait."""
+        may_hold_documents = self.band.pairs_up and self.extents[2] > 1 and not self.is_by_query
+        if not may_hold_documents or not self.has_only_one_mask:
+            return None
+        return self.by_row(self.menu.hidden, reach_of).cpu()
 
     @cached_property
     def row_scale(self) -> Tensor | None:
@@ -69,7 +122,7 @@ class Order:
         scale = self.menu.scale
         if self.row_scale is not None:
             return 1.0
-        on_host = Evaluator(self._window(), (), self.call.sizes, torch.device("cpu"))
+        on_host = Evaluator(self.window, (), self.call.sizes, torch.device("cpu"))
         return float(scale.value if scale.op == "const" else on_host(scale))
 
     def operands(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,20 +138,22 @@ class Order:
 
     def stored(self, x: Expr, dtype: torch.dtype | None = None) -> Tensor:
         """A formula's values, with length 1 along the axes that it does not vary with."""
+        return self.by_row(x, lambda values: values.to(dtype or x.dtype))
+
+    def by_row(self, x: Expr, summarise: Callable[[Tensor], Tensor]) -> Tensor:
+        """What `summarise` makes of a formula's values, which it gets a few rows at a time."""
         call = self.call
-        batch, heads, queries, keys = shape = self.shape_of(x)
-        values = call.q.new_empty(shape, dtype=dtype or x.dtype)
-        step = max(1, _PAIRS_AT_ONCE // (batch * heads * keys))
+        batch, heads, queries, keys = self.shape_of(x)
+        step, parts = max(1, _PAIRS_AT_ONCE // (batch * heads * keys)), []
         for start in range(0, queries, step):
-            rows = slice(start, min(start + step, queries))
-            window = self._window()._replace(i=rows)
-            values[:, :, rows] = Evaluator(window, call.captured, call.sizes, call.q.device)(x)
-        return values
-
-    def _window(self) -> Window:
-        return Window(*(slice(0, extent) for extent in self.extents))
+            stop = min(start + step, queries)
+            window = self.window._replace(i=slice(start, stop))
+            values = Evaluator(window, call.captured, call.sizes, call.q.device)(x)
+            parts.append(summarise(values.expand(batch, heads, stop - start, keys)))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 
 
-def _extents(call: Call) -> tuple[int, int, int, int]:
-    batch, heads, queries, _ = call.q.shape
-    return batch, heads, queries, call.k.shape[2]
+def capture(tensor: Tensor, axes: str, captured: list[Tensor]) -> Expr:
+    """Appends a tensor that varies along these axes, and returns the leaf that reads it."""
+    captured.append(tensor)
+    return node("read", compute_dtype(tensor.dtype), map(index, axes), Slot(len(captured) - 1))

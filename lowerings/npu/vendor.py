@@ -1,4 +1,4 @@
-"""The way to torch_npu's operators."""
+"""The way to the vendor's operators."""
 
 from __future__ import annotations
 
@@ -8,11 +8,23 @@ from typing import Any
 
 import torch
 
+WITH_EMPTY_ROWS = 2  # A value of `inner_precise`.
+
 
 @cache
 def operators() -> Any:
     importlib.import_module("torch_npu")
     return torch.ops.npu
+
+
+@cache
+def sparse_operators() -> Any:
+    """The package that has shared-KV sparse attention, or None. Newer CANN releases bring it."""
+    try:
+        package = importlib.import_module("cann_ops_transformer")
+    except ImportError:
+        return None
+    return package if hasattr(package, "sparse_flash_mla_grad") else None
 
 
 def runs_on(device: torch.device) -> bool:

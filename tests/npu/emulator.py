@@ -6,6 +6,7 @@ Where the vendor promises nothing, as on a row with no key, the result is NaN.
 
 import math
 from contextlib import contextmanager
+from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
@@ -54,12 +55,20 @@ def with_named_arguments(operator, kernel):
         given = {x.name: x.default_value for x in parameters}
         given |= dict(zip((x.name for x in parameters), args)) | kwargs
         call = SimpleNamespace(operator=operator._schema.name.removeprefix("npu::"), **given)
-        for calls in _recorders:
-            calls.append(call)
+        record(call)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return kernel(call)
 
     return run
+
+
+def record(call):
+    for calls in _recorders:
+        calls.append(call)
+
+
+def changed(call, **arguments):
+    return SimpleNamespace(**vars(call) | arguments)
 
 
 @contextmanager
@@ -92,7 +101,7 @@ def from_bnsd(x, layout, like):
 
 def read_operands(call, heads):
     layout = call.input_layout
-    demand(layout in ("BSH", "SBH", "BSND", "BNSD"), "a known layout (TND is not emulated)")
+    demand(layout in ("BSH", "SBH", "BSND", "BNSD"), "a known layout")
     demand(call.query.dtype == call.key.dtype == call.value.dtype, "operands of one type")
     q = to_bnsd(call.query, layout, heads)
     key_heads = (
@@ -124,7 +133,7 @@ def read_fusion_operands(call):
 
 def hidden_pairs(call, batch, heads, queries, keys):
     mask, mode, before, after = call.atten_mask, call.sparse_mode, call.pre_tokens, call.next_tokens
-    demand(0 <= mode <= 6, "sparse_mode 0 to 6 without TND")
+    demand(0 <= mode <= 6, "sparse_mode 0 to 6 (7 and 8 are not emulated)")
     if mask is None:
         demand(mode == 0, "a mask for this sparse_mode, which is ignored without one")
         return torch.zeros(queries, keys, dtype=torch.bool)
@@ -197,10 +206,10 @@ def dropout_gen_mask(call):
 def dropout_factors(call, bits, shape):
     if call.keep_prob == 1:
         return 1.0
-    count = math.prod(shape)
-    demand(bits.dtype == torch.uint8 and len(bits) * 8 >= count, "one bit for each pair")
+    first, count = getattr(call, "first_pair", 0), math.prod(shape)
+    demand(bits.dtype == torch.uint8 and len(bits) * 8 >= first + count, "one bit for each pair")
     kept = (bits[:, None] >> torch.arange(8)) & 1
-    return kept.flatten()[:count].view(shape) / call.keep_prob
+    return kept.flatten()[first : first + count].view(shape) / call.keep_prob
 
 
 def redrawn_bits(call, count, seed):
@@ -209,6 +218,8 @@ def redrawn_bits(call, count, seed):
 
 
 def fusion_attention(call):
+    if call.input_layout == "TND":
+        return packed_attention(call)
     q, k, v, _ = read_fusion_operands(call)
     scores, hidden = masked_scores(call, q, k)
     top, sink = scores.amax(-1, keepdim=True), torch.tensor(-math.inf)
@@ -232,6 +243,8 @@ def fusion_attention(call):
 
 
 def fusion_attention_grad(call):
+    if call.input_layout == "TND":
+        return packed_attention_grad(call)
     q, k, v, key_heads = read_fusion_operands(call)
     demand(call.sink is None or call.query.dtype in HALVES, "16-bit operands beside a sink")
     demand(call.attention_in is not None, "the forward result")
@@ -242,7 +255,8 @@ def fusion_attention_grad(call):
         demand((x.dtype, x.shape) == (torch.float32, (*q.shape[:3], 8)), "statistics [B, N, S, 8]")
         demand(((x == x[..., :1]) | x.isnan()).all(), "eight equal lanes")
     scores, _ = masked_scores(call, q, k)
-    demand(call.keep_prob == 1 or call.numels == scores.numel(), "numels = B * N * Sq * Skv")
+    pairs = getattr(call, "all_pairs", scores.numel())
+    demand(call.keep_prob == 1 or call.numels == pairs, "numels that counts the pairs of all heads")
     factors = dropout_factors(call, redrawn_bits(call, call.numels, call.seed), scores.shape)
     weights = (scores - call.softmax_max[..., :1]).exp() / call.softmax_sum[..., :1]
     d_scores = weights * (dy @ v.mT * factors - (dy * out).sum(-1, keepdim=True)) * call.scale_value
@@ -252,34 +266,109 @@ def fusion_attention_grad(call):
     return *(from_bnsd(x, call.input_layout, call.query) for x in gradients), *unused
 
 
+# Packed sequences
+
+
+def sequences(call):
+    """A call in BSND for each sequence, and the place of its queries."""
+    ends = call.actual_seq_qlen or [], call.actual_seq_kvlen or []
+    demand(1 <= len(ends[0]) == len(ends[1]) <= 1024, "1 to 1K lengths, for queries and for keys")
+    demand(call.query.dim() == call.key.dim() == call.value.dim() == 3, "TND has 3 dimensions")
+    totals = [len(call.query), len(call.key)]
+    demand([x[-1] for x in ends] == totals and max(totals) <= 1_000_000, "totals of T, up to 1M")
+    demand(call.pse is None, "no pse with TND (it is not emulated)")
+    demand(call.atten_mask is None or call.sparse_mode in (2, 3, 4), "a compressed mask with TND")
+    spans = [[slice(*x) for x in pairwise([0, *own])] for own in ends]
+    sizes = [(i.stop - i.start, j.stop - j.start) for i, j in zip(*spans)]
+    demand(min(map(min, sizes)) > 0, "rising totals (empty sequences are not emulated)")
+    pairs = [call.head_num * queries * keys for queries, keys in sizes]
+    for n, (i, j) in enumerate(zip(*spans)):
+        operands = {"query": call.query[None, i], "key": call.key[None, j]}
+        own = changed(call, **operands, value=call.value[None, j], input_layout="BSND")
+        own.actual_seq_qlen = own.actual_seq_kvlen = None
+        own.first_pair, own.all_pairs = sum(pairs[:n]), sum(pairs)
+        hidden = hidden_pairs(own, 1, call.head_num, *sizes[n])
+        demand(not hidden.all(-1).any(), "a key for each row with TND")
+        yield own, i
+
+
+def packed_attention(call):
+    demand(call.keep_prob == 1 or call.dropout_mask is not None, "given bits (with TND, here)")
+    outs, *statistics = list(zip(*(fusion_attention(own) for own, _ in sequences(call))))[:3]
+    # Each sequence's [N, S, 8] lies as it is in what is shaped [T, N, 8].
+    statistics = (torch.cat([x.view(-1, call.head_num, 8) for x in own]) for own in statistics)
+    return torch.cat(outs, 1)[0], *statistics, call.query.new_empty(0), call.seed, call.offset, -1
+
+
+def packed_attention_grad(call):
+    found, statistics = [], (call.softmax_max, call.softmax_sum)
+    demand(all(x.shape == (*call.query.shape[:2], 8) for x in statistics), "statistics [T, N, 8]")
+    for own, i in sequences(call):
+        own.dy, own.attention_in = call.dy[None, i], call.attention_in[None, i]
+        own.softmax_max, own.softmax_sum = (x[i].view(1, call.head_num, -1, 8) for x in statistics)
+        found.append(fusion_attention_grad(own))
+    return *(torch.cat(parts, 1)[0] for parts in list(zip(*found))[:3]), *found[0][3:]
+
+
 # Decoding
 
-INFERENCE_TENSORS = {"query", "key", "value", "pse_shift", "atten_mask"}
+INFERENCE_TENSORS = {"query", "key", "value", "pse_shift", "atten_mask", "block_table"}
+
+
+def unpaged(call):
+    """The same call with its keys in order, and which of them lie past their sequence's end."""
+    table, size, lengths = call.block_table, call.block_size, call.actual_seq_lengths_kv
+    batch, heads = len(call.query), call.num_key_value_heads or call.num_heads
+    demand(call.input_layout == "BNSD", "BNSD beside pages (no other is emulated)")
+    step = 16 if call.query.shape[2] == 1 else 128
+    demand(0 < size <= 512 and size % step == 0, f"a block_size up to 512, in steps of {step}")
+    demand(table.dtype == torch.int32 and table.shape[:-1] == (batch,), "an int32 table [B, n]")
+    demand(lengths and len(lengths) == batch and min(lengths) > 0, "a length for each sequence")
+    needed = [math.ceil(n / size) for n in lengths]
+    demand(max(needed) <= table.shape[1], "a table that covers each sequence")
+    demand(sum(needed) <= len(call.key), "as many blocks as all sequences take together")
+    is_used = torch.arange(table.shape[1]) < torch.tensor(needed)[:, None]
+    demand(((table >= 0) & (table < len(call.key)))[is_used].all(), "valid block numbers")
+    is_past = torch.arange(table.shape[1] * size) >= torch.tensor(lengths).view(-1, 1, 1, 1)
+
+    def in_order(cache):
+        if cache.dim() == 3:
+            demand(cache.shape[2] <= 65535, "H up to 65535 in BnBsH")
+            cache = cache.unflatten(2, (heads, -1)).transpose(1, 2)
+        demand(cache.shape[1:3] == (heads, size), "a cache in BnBsH or BnNBsD")
+        return cache[table * is_used].transpose(1, 2).flatten(2, 3).masked_fill(is_past.mT, 0)
+
+    return changed(call, key=in_order(call.key), value=in_order(call.value)), is_past
 
 
 def infer_attention(call):
     tensors = {name: x for name, x in vars(call).items() if isinstance(x, torch.Tensor)}
-    demand(tensors.keys() <= INFERENCE_TENSORS, "no pages or quantisation (they are not emulated)")
-    demand(call.actual_seq_lengths_kv is None, "no lengths (they are not emulated)")
+    demand(tensors.keys() <= INFERENCE_TENSORS, "no quantisation (it is not emulated)")
     demand(all(x.is_contiguous() for x in tensors.values()), "contiguous tensors")
     demand(call.query.dtype in HALVES and call.input_layout != "SBH", "16 bits, and batch first")
+    demand(call.key.shape == call.value.shape, "keys and values of one shape")
+    demand(call.sparse_mode == 0, "sparse_mode 0 (no other is emulated)")
+    if call.block_table is None:
+        demand(call.actual_seq_lengths_kv is None, "lengths only with pages (as emulated)")
+        hidden = torch.tensor(False)
+    else:
+        call, hidden = unpaged(call)
     q, k, v, key_heads = read_operands(call, call.num_heads)
     (batch, heads, queries, width), keys = q.shape, k.shape[2]
-    demand(queries == 1, "one query (more are not emulated)")
-    demand(call.key.shape == call.value.shape, "keys and values of one shape")
     demand((call.num_key_value_heads or heads) == key_heads >= heads / 64, "groups of at most 64")
     demand(batch <= 65536 and keys <= 262144, "B up to 65536 and KV_S up to 262144")
     demand(width <= 512 and width % 16 == 0, "D up to 512, in steps of 16")
-    demand(call.inner_precise in (0, 1), "inner_precise 0 or 1 with one query")
+    demand(call.inner_precise < (2 if queries == 1 else 4), "inner_precise 0 or 1 with one query")
     scores = q @ k.mT * call.scale
     if (pse := call.pse_shift) is not None:
         demand(pse.dtype == call.query.dtype, "a pse_shift of the query's type")
-        demand(pse.shape in [(n, heads, 1, keys) for n in (batch, 1)], "a BN1S or 1N1S pse_shift")
+        demand(pse.shape in [(n, heads, queries, keys) for n in (batch, 1)], "a BNSS or 1NSS shift")
         scores = scores + pse
     if (mask := call.atten_mask) is not None:
         demand(mask.dtype in (torch.bool, torch.int8, torch.uint8), "a mask of bool or bytes")
-        demand(mask.shape in [(batch, 1, 1, keys), (batch, keys)], "a B11S or BS mask")
-        scores = scores.masked_fill(mask.bool().view(batch, 1, 1, keys), -math.inf)
+        demand(mask.shape == (batch, 1, queries, keys), "a B1SS mask that covers all blocks")
+        hidden = hidden | mask.bool()
+    scores = scores.masked_fill(hidden, -math.inf)
     log_sum = scores.logsumexp(-1, keepdim=True).nan_to_num(math.nan, neginf=math.nan)
     out = from_bnsd(scores.softmax(-1) @ v, call.input_layout, call.query)
     return out, log_sum if call.softmax_lse_flag else torch.zeros(1)

@@ -1,9 +1,11 @@
 """The functions that imitate the vendor's come back to its operators on Ascend."""
 
 import pytest
+import torch
 
-from compile_attn.functional import _site
+from compile_attn.functional import _site, flash_attn_func
 from tests.functional import test_ascend as anywhere
+from tests.harness import DEVICE
 
 
 @pytest.fixture(autouse=True)
@@ -12,7 +14,7 @@ def on_ascend(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("case", "mode"), list(zip(anywhere.mask_cases(), [0, 0, 0, 2, 0, 3, 4, 0, 0, 6], strict=True))
+    ("case", "mode"), list(zip(anywhere.mask_cases(), [0, 4, 0, 2, 0, 3, 4, 0, 0, 6], strict=True))
 )
 def test_sparse_modes(calls, case, mode):
     anywhere.test_sparse_modes(*case)
@@ -28,3 +30,9 @@ def test_pse_types(calls, pse_type, shape):
 def test_dropout(calls):
     anywhere.test_dropout_is_replayed_from_the_returned_seed()
     assert len({x.seed for x in calls}) == 1
+
+
+def test_deterministic_gradients_are_not_left_to_the_vendor():
+    x = torch.ones(1, 4, 2, 16, device=DEVICE, requires_grad=True)
+    with pytest.warns(UserWarning, match="use_deterministic_algorithms"):
+        flash_attn_func(x, x, x, deterministic=True)

@@ -190,7 +190,6 @@ def test_dropout_passes_one_seed_to_all_three_operators(calls):
     ("name", "cause"),
     [
         ("softcap", "no soft cap"),
-        ("dense_bias", "no gradient"),
         ("batch_over_65535", "1 to 256 heads, and the call has 66,000"),
         ("mask_after_softmax", "changed after the softmax"),
         ("mask_filled_with_zero", "more than a scaled product"),

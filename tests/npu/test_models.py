@@ -48,12 +48,13 @@ def test_padded_llama_stores_its_mask_and_skips_the_future(calls):
         assert torch.equal(call.atten_mask, (AHEAD > 0) | padding("llama"))
 
 
-def test_packed_llama_hides_other_documents(calls):
-    documents = (zoo.build("llama_packed").inputs["position_ids"] == 0).cumsum(1)[:, None]
-    apart = documents[..., None] != documents[..., None, :]
+def test_packed_llama_passes_its_lengths(calls):
+    positions = zoo.build("llama_packed").inputs["position_ids"].expand(BATCH, -1).flatten()
+    ends = [*(positions == 0).nonzero()[1:, 0].tolist(), BATCH * LENGTH]
     for call in forward_calls(calls, "llama_packed"):
-        assert band(call) == (0, UNLIMITED, 0)
-        assert torch.equal(call.atten_mask, (AHEAD > 0) | apart)
+        assert (call.input_layout, call.sparse_mode) == ("TND", 3)
+        assert call.actual_seq_qlen == call.actual_seq_kvlen == ends
+        assert torch.equal(call.atten_mask, TRIANGLE)
 
 
 def test_mistral_skips_what_is_outside_its_window(calls):

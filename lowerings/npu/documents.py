@@ -1,0 +1,74 @@
+"""Finds packed documents in a mask: runs of queries that see only a run of keys of their own.
+
+The mask is read by its values, so it does not matter how the program marks the documents.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compile_attn.lowerings.npu.layouts import Tokens
+
+_MOST_DOCUMENTS, _MOST_TOKENS = 1024, 1_000_000
+
+
+class Documents(NamedTuple):
+    """Within each, a query sees so many keys before and after its own, from the bottom right."""
+
+    queries: Tokens
+    keys: Tokens
+    before: int | None  # None for all of them.
+    after: int | None
+
+    @property
+    def pairs(self) -> int:
+        return int(self.queries.lengths @ self.keys.lengths)
+
+
+def reach_of(hidden: Tensor) -> Tensor:
+    """Each row's first visible key, the one past its last, and their number."""
+    keys = hidden.shape[-1]
+    j = torch.arange(keys, dtype=torch.int32, device=hidden.device)
+    first, stop = torch.where(hidden, keys, j).amin(-1), torch.where(hidden, 0, j + 1).amax(-1)
+    return torch.stack([first, stop, keys - hidden.sum(-1, dtype=torch.int32)], -1)
+
+
+def documents_of(reach: Tensor, keys: int, device: torch.device) -> Documents | None:
+    """`reach` is [batch, queries, 3], on the host. Tokens that meet no other are left out."""
+    batch, queries, _ = reach.shape
+    [rows] = reach[..., 2].flatten().nonzero(as_tuple=True)
+    first, stop, count = reach.flatten(0, 1)[rows].unbind(1)
+    if not len(rows) or not torch.equal(stop - first, count):
+        return None
+    first, stop = (x + rows // queries * keys for x in (first, stop))  # As if in one sequence.
+
+    opens = first >= stop.roll(1)
+    opens[0] = True
+    owner = opens.cumsum(0) - 1
+    query_lengths = owner.bincount()
+    last_rows = query_lengths.cumsum(0) - 1
+    begin, end = first[opens], stop[last_rows]
+    own_key = (end - 1 - last_rows)[owner] + torch.arange(len(rows), device=rows.device)
+    before, after = int((own_key - first).max()), int((stop - 1 - own_key).max())
+    is_band = torch.equal(first, (own_key - before).maximum(begin[owner]))
+    if not is_band or not torch.equal(stop, (own_key + after + 1).minimum(end[owner])):
+        return None
+
+    key_lengths = end - begin
+    tokens = int(key_lengths.sum())
+    is_open = torch.equal(first, begin[owner]), torch.equal(stop, end[owner])
+    if not all(is_open) and (query_lengths > key_lengths).any():
+        return None
+    if len(begin) > _MOST_DOCUMENTS or max(len(rows), tokens) > _MOST_TOKENS:
+        return None
+    skipped = (end - key_lengths.cumsum(0)).repeat_interleave(key_lengths)
+    columns = torch.arange(tokens, device=rows.device) + skipped
+    return Documents(
+        Tokens.among(batch, queries, rows, query_lengths, device),
+        Tokens.among(batch, keys, columns, key_lengths, device),
+        None if is_open[0] else before,
+        None if is_open[1] else after,
+    )

@@ -1,0 +1,35 @@
+"""The gradients of learned biases and scales, which the vendor does not give.
+
+`tiled` works them out from the vendor's statistics, with two of backward's five products.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.call import Call, Cotangents, InputGradients
+from compile_attn._ir.expr import Expr, walk, with_args
+from compile_attn._ir.spec import Spec
+from compile_attn.lowerings.tiled import attention as tiled
+
+
+def gradients(call: Call, given: Cotangents, like: dict[int, Tensor]) -> list[Tensor]:
+    found = InputGradients(None, None, None, {n: torch.empty_like(x) for n, x in like.items()})
+    if like:
+        found = found._replace(further=[None] * len(call.further))
+        tiled.backward(replace(call, spec=_unrounded(call.spec), plan=None), given, found)
+    return found.listed()
+
+
+@lru_cache(maxsize=1024)
+def _unrounded(spec: Spec) -> Spec:
+    """The vendor does not round its scores, and these must agree with its statistics."""
+    done: dict[Expr, Expr] = {}
+    for x in walk(spec.score):
+        args = [done[arg] for arg in x.args]
+        done[x] = args[0] if x.op == "narrow" and "product" in x.ops else with_args(x, *args)
+    return replace(spec, score=done[spec.score])

@@ -1,0 +1,26 @@
+"""What passes into and out of the vendor's operators. All are [batch, heads, queries, ...]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Rows(NamedTuple):
+    out: Tensor
+    row_max: Tensor  # These two have one number in their last dimension.
+    row_sum: Tensor
+
+
+class Given(NamedTuple):
+    """For backward."""
+
+    rows: Rows
+    d_out: Tensor
+    d_log_sum: Tensor | None
+
+
+# Of the queries, then of each pool's keys and values. None for values that are the keys.
+Gradients = Sequence[Tensor | None]
