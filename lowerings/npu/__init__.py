@@ -10,7 +10,7 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.plan import PARTIAL
-from compile_attn.lowerings.npu import faint_rows, fusion, routes, vendor
+from compile_attn.lowerings.npu import copies, faint_rows, fusion, routes, vendor
 from compile_attn.lowerings.npu.menu import OffMenu
 from compile_attn.lowerings.npu.order import Order
 
@@ -36,7 +36,10 @@ def plan(call: PlanCall, plan: Tensor) -> None:
 
 def forward(call: Call, outputs: Outputs) -> None:
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-        faint_rows.forward(Order.of(call), outputs, routes.forward)
+        order = Order.of(call)
+        if call.spec.lookup and not order.may_wait:  # Every other route reads the places first.
+            order = copies.in_order(order)
+        faint_rows.forward(order, outputs, routes.forward)
 
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:

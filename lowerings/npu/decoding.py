@@ -35,7 +35,7 @@ def suits(order: Order) -> bool:
 
 
 def forward(order: Order, pages: Pages | None = None) -> Rows:
-    heads, sink = order.extents[1], order.call.sink
+    heads = order.extents[1]
     operands = order.operands(biases.working_dtype(order))
     if pages:
         layout = layouts.BNSD  # The one that goes with both layouts of pages.
@@ -53,11 +53,9 @@ def forward(order: Order, pages: Pages | None = None) -> Rows:
         **_score_arguments(order, pages),
         **_page_arguments(pages),
     )
-    out = layout.unpack(out, heads)
-    if sink is not None:  # The operator has none, and its share is known from the statistics.
-        out, log_sum = out * (log_sum - sink).sigmoid(), log_sum.logaddexp(sink)
     # Only the test for faint rows reads the statistics, and it has room for log(keys).
-    return Rows(out, log_sum, torch.ones_like(log_sum))
+    rows = Rows(layout.unpack(out, heads), log_sum, torch.ones_like(log_sum))
+    return rows.with_sink(order.call.sink)
 
 
 def _score_arguments(order: Order, pages: Pages | None) -> dict[str, Any]:

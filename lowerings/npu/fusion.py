@@ -41,6 +41,8 @@ def objection(order: Order) -> str | None:
             return f"Ascend takes 1 to {most:,} {name}, and the call has {size:,}"
     if call.sink is not None and call.sink.numel() != call.sink.shape[1]:
         return "Ascend takes one sink for each head, and this one differs from row to row"
+    if order.is_by_query and not order.may_wait:
+        return "Ascend needs each query's keys known on the host, which a device graph cannot do"
     may_vary = call.spec.wants_statistics and not torch.are_deterministic_algorithms_enabled()
     if call.spec.is_deterministic and may_vary:
         return "Ascend repeats its gradients only under torch.use_deterministic_algorithms"
@@ -56,23 +58,23 @@ def forward(order: Order) -> Rows:
     heads = order.extents[1]
     q, k, v = operands = _operands(order, biases.working_dtype(order))
     of_queries, of_keys = _layouts(order, operands)
-    dropout = _dropout_arguments(order)
-    if dropout:
+    dropout, is_950 = _dropout_arguments(order), vendor.is_950_or_later(q.device)
+    takes_sink = not is_950 or q.dtype != torch.float32
+    if dropout and not is_950:  # There, both operators draw from the seed as they go.
         dropout["dropout_mask"] = _draw(q, order, **dropout)
-    out, row_max, row_sum, *_ = vendor.operators().npu_fusion_attention_v2(
+    out, *statistics = vendor.operators().npu_fusion_attention_v2(
         of_queries.pack(q),
         of_keys.pack(k),
         of_keys.pack(v),
         heads,
         of_queries.name,
         scale=order.scale,
-        sink=order.sinks,
+        sink=order.sinks if takes_sink else None,
         **_score_arguments(order, q.dtype),
         **dropout,
     )
-    return Rows(
-        of_queries.unpack(out, heads), *map(of_queries.unpack_statistic, (row_max, row_sum))
-    )
+    rows = Rows(of_queries.unpack(out, heads), *map(of_queries.unpack_statistic, statistics[:2]))
+    return rows if takes_sink else rows.with_sink(order.call.sink)
 
 
 def backward(order: Order, given: Given) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import LOADS, Expr, apply, compute_dtype, index, node
 from compile_attn._ir.spec import AXES, Lookup, Slot
+from compile_attn.lowerings.npu import vendor
 from compile_attn.lowerings.npu.alibi import Alibi, alibi_of
 from compile_attn.lowerings.npu.band import Band, band_of
 from compile_attn.lowerings.npu.documents import Documents, documents_of, reach_of
@@ -55,6 +56,10 @@ class Order:
     def is_by_query(self) -> bool:
         lookup = self.call.spec.lookup
         return lookup is not None and lookup.is_by_query and self.extents[2] > 1
+
+    @property
+    def may_wait(self) -> bool:
+        return not vendor.is_capturing(self.call.q.device)
 
     @property
     def has_only_one_mask(self) -> bool:
@@ -107,9 +112,9 @@ class Order:
     def _reach(self) -> Tensor | None:
         """On the host, where the mask may hold documents. Mere padding is not worth the wait."""
         may_hold_documents = self.band.pairs_up and self.extents[2] > 1 and not self.is_by_query
-        if not may_hold_documents or not self.has_only_one_mask:
-            return None
-        return self.by_row(self.menu.hidden, reach_of).cpu()
+        if may_hold_documents and self.may_wait and self.has_only_one_mask:
+            return self.by_row(self.menu.hidden, reach_of).cpu()
+        return None
 
     @cached_property
     def row_scale(self) -> Tensor | None:

@@ -13,6 +13,15 @@ class Rows(NamedTuple):
     row_max: Tensor  # These two have one number in their last dimension.
     row_sum: Tensor
 
+    def with_sink(self, sink: Tensor | None) -> Rows:
+        """For an operator that was not told of it."""
+        if sink is None:
+            return self
+        top = self.row_max.maximum(sink)
+        share = self.row_sum * (self.row_max - top).exp()
+        total = share + (sink - top).exp()
+        return Rows(self.out * (share / total), top, total)
+
 
 class Given(NamedTuple):
     """For backward."""

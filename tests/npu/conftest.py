@@ -16,19 +16,37 @@ if IS_EMULATED:
     emulator.install()
 
 
+class Unrecorded:
+    """On a card a test compares its results, and is skipped when it turns to the calls."""
+
+    def __getitem__(self, _):
+        pytest.skip("the results agree, and only the emulator records calls")
+
+
 @pytest.fixture
 def calls():
     """The calls of the vendor's operators, with all arguments by name."""
-    if not IS_EMULATED:
-        pytest.skip("only the emulator records calls")
     with emulator.recording() as recorded:
-        yield recorded
+        yield recorded if IS_EMULATED else Unrecorded()
 
 
 @pytest.fixture
-def sparse_package(calls, monkeypatch):
-    """The vendor's sparse attention is installed."""
-    monkeypatch.setitem(sys.modules, "cann_ops_transformer", sparse_emulator)
+def emulated():
+    if not IS_EMULATED:
+        pytest.skip("this needs the emulator")
+
+
+@pytest.fixture
+def on_a_950(emulated, monkeypatch):
+    monkeypatch.setattr(vendor, "is_950_or_later", lambda device: True)
+    monkeypatch.setattr(emulator.card, "is_950", True)
+
+
+@pytest.fixture
+def sparse_package(monkeypatch):
+    """The vendor's sparse attention is installed. On a card, that is up to its owner."""
+    if IS_EMULATED:
+        monkeypatch.setitem(sys.modules, "cann_ops_transformer", sparse_emulator)
     vendor.sparse_operators.cache_clear()
     yield
     vendor.sparse_operators.cache_clear()

@@ -18,6 +18,7 @@ HALVES = (torch.float16, torch.bfloat16)
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 TRIANGLE_AND_PREFIX = torch.cat([TRIANGLE, (torch.arange(2048) >= 1024).expand(1024, 2048)])
 
+card = SimpleNamespace(is_950=False)
 _recorders = []
 _libraries = []
 
@@ -213,7 +214,8 @@ def dropout_factors(call, bits, shape):
 
 
 def redrawn_bits(call, count, seed):
-    rate = (1 - torch.tensor(call.keep_prob, dtype=torch.float32)).item()
+    """Nothing says that the kernels of the 950 draw what `_npu_dropout_gen_mask` draws."""
+    rate, seed = (1 - torch.tensor(call.keep_prob, dtype=torch.float32)).item(), seed + card.is_950
     return None if call.keep_prob == 1 else draw_bits(count, rate, seed, call.offset)
 
 
@@ -225,14 +227,15 @@ def fusion_attention(call):
     top, sink = scores.amax(-1, keepdim=True), torch.tensor(-math.inf)
     if call.sink is not None:
         demand((call.sink.dtype, call.sink.shape) == (torch.float32, (call.head_num,)), "sink [N]")
+        demand(not card.is_950 or call.query.dtype in HALVES, "16-bit operands beside a sink")
         sink = call.sink[:, None, None]
     top = torch.maximum(top, sink)
     weights = (scores - top).exp()
     total = weights.sum(-1, keepdim=True) + (sink - top).exp()
-    # Given a mask, the operator leaves `numels` unset. Given none, it overwrites the seed.
+    # Given a mask, the operator leaves `numels` unset. Given none, older cards overwrite the seed.
     bits, seed, count = call.dropout_mask, call.seed, -1
     if bits is None and call.keep_prob < 1:
-        seed, count = int(torch.randint(2**31, ())), scores.numel()
+        seed, count = seed if card.is_950 else int(torch.randint(2**31, ())), scores.numel()
         bits = redrawn_bits(call, count, seed)
     out = (weights / total * dropout_factors(call, bits, scores.shape)) @ v
     is_empty = hidden.all(-1, keepdim=True)

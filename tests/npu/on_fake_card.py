@@ -10,6 +10,7 @@ from compile_attn._fuse import fuse_attention
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch import example_of
+from compile_attn.lowerings.npu import vendor
 from tests.programs.case import causal
 
 
@@ -52,3 +53,5 @@ if __name__ == "__main__":
         [call] = calls_in(program)
         assert lowerings.choice("auto", call) == ("npu", None), program
     assert call.q.dtype == torch.bfloat16
+    torch.npu._lazy_init = lambda: None  # It would look for more of the driver.
+    assert not vendor.is_950_or_later(call.q.device)

@@ -4,7 +4,7 @@ from benchmarks import ascend
 from tests.harness import observe
 
 
-def test_each_timed_program_reaches_the_vendor(calls, capsys, monkeypatch):
+def test_each_timed_program_reaches_the_vendor(emulated, calls, capsys, monkeypatch):
     monkeypatch.setattr(ascend, "HEADS", 2)
     monkeypatch.setattr(ascend, "WIDTH", 16)
     with observe():

@@ -110,10 +110,15 @@ def test_packed_flash_attention_is_one_call(calls):
 def test_dropout_is_replayed(calls, monkeypatch):
     monkeypatch.setattr(_site, "BACKEND", "npu")
     q, k, _ = Maker(DEVICE, torch.float32).qkv(32, d=32, order="lhd")
-    v = torch.eye(32)[:, None].repeat(1, 3, 1).requires_grad_()
-    ends = torch.tensor([0, 12, 32], dtype=torch.int32)
+    v = torch.eye(32, device=DEVICE)[:, None].repeat(1, 3, 1).requires_grad_()
+    ends = torch.tensor([0, 12, 32], dtype=torch.int32, device=DEVICE)
     weights = flash_attn_varlen_func(q, k, v, ends, ends, 20, 20, dropout_p=0.25)
     [d_v] = torch.autograd.grad(weights, v, d_out := cotangent(weights, 0))
     torch.testing.assert_close(d_v, torch.einsum("ihj,ihd->jhd", weights, d_out))
     assert (weights[12:, :, 12:] == 0).float().mean().item() == pytest.approx(0.25, abs=0.05)
     assert calls[0].size == [calls[2].numels] == [3 * (12 * 12 + 20 * 20)]
+
+
+def test_a_950_takes_no_sink_in_float32(on_a_950, calls):
+    compare_by_ids(j < i, has_sink=True)
+    assert {x.sink for x in calls} == {None}

@@ -26,17 +26,17 @@ OPEN = torch.zeros(6, 6, dtype=torch.bool)
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_it_refuses(calls, arguments, rule):
+def test_it_refuses(emulated, arguments, rule):
     with pytest.raises(Forbidden, match=rule):
         torch.ops.npu.npu_fusion_attention_v2(Q, Q, Q, 4, "BNSD", **arguments)
 
 
-def test_the_real_schema_checks_the_names(calls):
+def test_the_real_schema_checks_the_names(emulated):
     with pytest.raises(RuntimeError, match="pre_tockens"):
         torch.ops.npu.npu_fusion_attention_v2(Q, Q, Q, 4, "BNSD", pre_tockens=1)
 
 
-def test_shapes_agree_with_the_vendors_fake_kernel(calls):
+def test_shapes_agree_with_the_vendors_fake_kernel(emulated):
     def shapes(x):
         results = torch.ops.npu.npu_fusion_attention_v2(x, x, x, 4, "BNSD")
         return [(result.shape, result.dtype) for result in results[:3]]

@@ -36,3 +36,8 @@ def test_deterministic_gradients_are_not_left_to_the_vendor():
     x = torch.ones(1, 4, 2, 16, device=DEVICE, requires_grad=True)
     with pytest.warns(UserWarning, match="use_deterministic_algorithms"):
         flash_attn_func(x, x, x, deterministic=True)
+
+
+def test_a_950_draws_its_own_dropout(on_a_950, calls):
+    anywhere.test_dropout_is_replayed_from_the_returned_seed()
+    assert "_npu_dropout_gen_mask" not in {x.operator for x in calls}

@@ -22,11 +22,11 @@ for _ in range(2):
 """
 
 
-def test_enable_before_the_import_of_torch_npu(calls):
+def test_enable_before_the_import_of_torch_npu(emulated):
     subprocess.run([sys.executable, "-c", ENABLED_FIRST], check=True)
 
 
-def test_auto_takes_tensors_on_a_card_to_the_vendor(calls):
+def test_auto_takes_tensors_on_a_card_to_the_vendor(emulated):
     paths = {"LD_LIBRARY_PATH": f"{PRETENDING_DRIVER}:{os.environ['LD_LIBRARY_PATH']}"}
     command = [sys.executable, "-m", "tests.npu.on_fake_card"]
     subprocess.run(command, env=os.environ | paths, check=True)

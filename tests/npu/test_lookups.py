@@ -8,7 +8,7 @@ import torch
 from compile_attn._ir.expr import cast, const, index, where
 from compile_attn._ir.spec import Lookup
 from compile_attn.functional import _site
-from compile_attn.lowerings.npu import runs
+from compile_attn.lowerings.npu import faint_rows, runs, vendor
 from tests.harness import DEVICE, cotangent
 from tests.lowerings import test_lookup as anywhere
 from tests.npu.by_hand import attend, compare
@@ -36,7 +36,7 @@ def count(n):
     ],
     ids=["three pools", "values are keys"],
 )
-def test_places_in_and_out_of_range(monkeypatch, by_query, shape):
+def test_places_in_and_out_of_range(emulated, monkeypatch, by_query, shape):
     anywhere.compare(monkeypatch, "npu", torch.float32, by_query=by_query, **shape)
 
 
@@ -128,6 +128,18 @@ def test_other_pages_are_copied(calls, options, wanted):
     compare_paged(**options)
     assert operators(calls) == wanted
     assert getattr(calls[0], "block_table", None) is None
+
+
+def test_a_device_graph_gets_a_copy_and_no_wait(calls, monkeypatch):
+    monkeypatch.setattr(vendor, "is_capturing", lambda device: True)
+    monkeypatch.setattr(faint_rows, "_rows_to_redo", None)
+    compare_paged(fill=LOWEST)
+    assert [(x.operator, x.block_table) for x in calls] == [(INFERENCE, None)]
+    with (
+        pytest.warns(UserWarning, match="device graph"),
+        pytest.raises(AssertionError, match="tiled"),
+    ):
+        compare(packed_on_pages, packed_inputs)
 
 
 def packed_on_pages(q, k, v, table, owner, last, slopes, dropout=False):

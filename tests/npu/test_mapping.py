@@ -93,7 +93,7 @@ def test_a_bias_is_never_cast_down(calls, bias_dtype):
 
 
 @pytest.mark.parametrize(("order", "name"), [("bhld", "BNSD"), ("blhd", "BSND"), ("lbhd", "SBH")])
-def test_operands_are_not_copied(calls, order, name):
+def test_operands_are_not_copied(emulated, calls, order, name):
     def program(q, k, v):
         s = torch.einsum(f"{order},{order.replace('l', 'm')}->bhlm", q, k)
         s = s.masked_fill(torch.lt(*grid(s)), -math.inf)
@@ -174,7 +174,7 @@ def test_dropout_follows_the_seed_and_is_replayed_beside_empty_rows():
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
 
 
-def test_dropout_passes_one_seed_to_all_three_operators(calls):
+def test_dropout_passes_one_seed_to_all_three_operators(emulated, calls):
     case = BY_NAME["dropout_causal"]
     compile_attn.enable("npu")
     with observe():
