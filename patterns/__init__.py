@@ -5,6 +5,7 @@ describe    says what one element of a recorded tensor is, by the `rules`, over 
 weights     reads such a description as a softmax of scores
 reading     puts the parts of a site together
 recognise   checks that fusing it is safe, and what else the call must return
+lookups     spares the copies of keys that are taken by their indices
 layout      sorts the axes into batch, head, query and key
 emit        writes the operator call into the Dynamo graph, through a `builder`
 
@@ -14,6 +15,7 @@ What is not fused gets a `refusal`, which `near_misses` makes specific.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -24,9 +26,10 @@ from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.candidates import Candidate, find_candidates
 from compile_attn.patterns.emit import emit
 from compile_attn.patterns.library_calls import is_library_kernel
-from compile_attn.patterns.near_misses import loose_ends
+from compile_attn.patterns.near_misses import loose_ends, products_by_hand
 from compile_attn.patterns.recognise import Recogniser
 from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.site import Site
 from compile_attn.patterns.trace import calls_named, may_hold_attention, trace
 from compile_attn.patterns.values import Trace, Value
 
@@ -58,6 +61,8 @@ def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
     """Replace each attention site, all or nothing."""
     try:
         traces = trace(module) if may_hold_attention(module) else []
+        if products := {node for each in traces for node in products_by_hand(each)}:
+            traces = trace(module, products)
         work = [(each, Builder(each), find_candidates(each)) for each in traces]
         unrecognised = [x for each, _, found in work for x in _unrecognised(each, found, policy)]
     except Exception as error:
@@ -79,16 +84,24 @@ def _fuse(
 ) -> list[Outcome]:
     node = candidate.contraction.step.node
     try:
-        if (site := recogniser.recognise(candidate)) is None:
+        if not (sites := recogniser.recognise(candidate)):
             return []
         if policy.excludes(node):
             raise Refusal(Reason.EXCLUDED)
         if not policy.serves(device := candidate.contraction.device):
             raise Refusal(Reason.DEVICE, str(device))
-        with builder.transaction():
-            return [Outcome(node, call=call) for call in emit(site, builder, policy.backend)]
+        return [Outcome(node, call=call) for call in _emit_first(sites, builder, policy.backend)]
     except Exception as error:
         return [_refused(node, next(reversed(candidate.softmaxes), None), error, policy)]
+
+
+def _emit_first(sites: list[Site], builder: Builder, backend: str) -> list[fx.Node]:
+    """The first that the graph has all it takes for."""
+    for site in sites[:-1]:
+        with suppress(Refusal), builder.transaction():
+            return emit(site, builder, backend)
+    with builder.transaction():
+        return emit(sites[-1], builder, backend)
 
 
 def _unrecognised(trace: Trace, candidates: list[Candidate], policy: Policy) -> Iterator[Outcome]:

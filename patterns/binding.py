@@ -27,7 +27,7 @@ from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, extent, hint,
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.diagonals import Distance, find_distance, wants_table
 from compile_attn.patterns.in_graph import InGraph
-from compile_attn.patterns.layout import Layout
+from compile_attn.patterns.site import Layout
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
 
@@ -76,6 +76,13 @@ class Binder:
             self._bound[x] = self._bind(x)
         return self._bound[x]
 
+    def pooled(self, value: Value) -> fx.Node:
+        """Eager's backward reads its own copy of the keys, so a cache may have changed by then."""
+        is_cache = value.memory.placeholder is not None and not value.is_learned
+        if self._builder.has_backward and is_cache:
+            return self._builder.snapshot(value)
+        return self._captured(value) if value.is_learned else self._builder.tensor(value)
+
     def _lined_up(self, source: Source) -> fx.Node:
         """As [batch, heads, queries, keys], with size 1 where it does not vary."""
         dimensions = list(self._layout.dimensions.values())
@@ -113,9 +120,11 @@ class Binder:
             return self._table(x, distance)
         match x.op:
             case "index":
-                return self._index(x.value)
+                return self._index(atoms(x.value))
             case "read":
                 return self._read(x)
+            case "table":
+                return self._slots(x)
             case "cast" if x.args[0].op == "scalar":
                 return self._scalar(x.args[0].value, x.dtype)
             case "scalar":
@@ -157,6 +166,15 @@ class Binder:
         place = [*map(index, others), (last_query - distance.query) + distance.key]
         slot = Slot(table, x.op == "read" and x.value.learned)
         return node("gather", x.dtype, map(self.bind, place), slot)
+
+    def _slots(self, x: Expr) -> Expr:
+        dimensions, varying = self._layout.dimensions, axes_in(x)
+        tensor = InGraph(self._builder, list(dimensions.values()), self._device).table(x.value)
+        used = [name for name, axes in dimensions.items() if not varying.isdisjoint(axes)]
+        if (column := self.bind(x.args[0])) is index("j"):
+            return node("read", x.dtype, map(index, used), Slot(tensor))
+        row = (index(name) if name in used else const(0, torch.int64) for name in "bhi")
+        return node("gather", x.dtype, [*row, column], Slot(tensor))
 
     def _index(self, axes: Axes) -> Expr:
         def count_on(outer: Expr, run: tuple[Axes, Expr]) -> Expr:

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 def emit(site: Site, builder: Builder, backend: str) -> list[fx.Node]:
     """Returns the calls of the operator."""
     builder.step = site.step
-    builder.has_backward = site.step.modes.grad and site.result.value.is_learned
+    builder.has_backward = site.has_backward
     results = {part: call(site, part, builder, backend) for part in site.parts if part.products}
     first = results[site.parts[0]]
     replacements = [(x.value, _byproduct(x, first, builder)) for x in site.byproducts]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -10,8 +11,9 @@ from torch import fx
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.ops import OPS
 from compile_attn.patterns.arrange import arrange, converted, regroup
-from compile_attn.patterns.axes import Axes, atoms, extent, index_expr
+from compile_attn.patterns.axes import Axes, atoms, axes_in, extent, index_expr
 from compile_attn.patterns.builder import Builder
+from compile_attn.patterns.lookups.tables import Table
 
 aten = torch.ops.aten
 
@@ -38,6 +40,17 @@ class InGraph:
         shape = [extent(axes) for axes in self._dimensions]
         return self._builder.call(aten.expand.default, self(x), shape)
 
+    def table(self, table: Table) -> fx.Node:
+        """Its columns take the place of the last dimension."""
+        builder, rows, varying = self._builder, self._dimensions[:-1], axes_in(table.formula)
+        x = InGraph(builder, [*rows, table.columns], self._device)(table.formula)
+        shape = [1 if varying.isdisjoint(atoms(axes)) else extent(axes) for axes in rows]
+        x = builder.call(aten.expand.default, x, [*shape, extent(table.columns)])
+        x = builder.call(aten.contiguous.default, converted(builder, x, torch.int32))
+        if table.is_sorted:
+            return builder.call(operator.getitem, builder.call(aten.sort.default, x), 0)
+        return x
+
     def _compute(self, x: Expr) -> fx.Node:
         builder = self._builder
         match x.op:
@@ -50,6 +63,10 @@ class InGraph:
                 return self._index(atoms(x.value))
             case "read":
                 return self._read(x)
+            case "table":
+                columns = builder.call(aten.reshape.default, self(x.args[0]), [-1])
+                picked = builder.call(aten.index_select.default, self.table(x.value), -1, columns)
+                return converted(builder, picked, x.dtype)
             case "any_key":  # The keys stand where the caller has the features.
                 by_key = InGraph(builder, [*self._dimensions[:-1], x.value], self._device)
                 return builder.call(aten.any.dim, by_key(x.args[0]), -1, True)

@@ -4,42 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import torch
 
 from compile_attn._ir.expr import Expr, walk
 from compile_attn.patterns.axes import Axes, Axis, axes_in, hint
-from compile_attn.patterns.site import Part, Site
+from compile_attn.patterns.site import Layout, Part, Site
 from compile_attn.patterns.sources import Source
 
-
-@dataclass(frozen=True)
-class Layout:
-    b: Axes
-    key_heads: Axes
-    group: Axes  # Along these, queries share their keys and values.
-    i: Axes
-    j: Axes
-
-    @property
-    def h(self) -> Axes:
-        return self.key_heads + self.group
-
-    @property
-    def rows(self) -> tuple[Axes, Axes, Axes]:
-        return self.b, self.h, self.i
-
-    @property
-    def dimensions(self) -> dict[str, Axes]:
-        return {"b": self.b, "h": self.h, "i": self.i, "j": self.j}
-
-    def lines_up(self, source: Source) -> bool:
-        """Whether the tensor has all or none of the axes of each dimension."""
-        axes = source.axes
-        whole = (axes.isdisjoint(x) or axes.issuperset(x) for x in self.dimensions.values())
-        return source.spans is not None and all(whole)
+FEW_ROWS = 128  # So many queries that share their keys fill no more than one tile.
 
 
 def choose_layout(site: Site, part: Part) -> Layout:
@@ -59,10 +33,43 @@ def choose_layout(site: Site, part: Part) -> Layout:
     return min(layouts, key=lambda layout: sum(_copied(source, layout) for source in sources))
 
 
+def lookup_layouts(
+    site: Site, part: Part, computed: set[Axis], spanned: set[Axis], are_shared: bool
+) -> list[Layout]:
+    """The best first. The places of the keys vary along `computed`, and their pools have `spanned`.
+
+    `are_shared` says that each query picks single keys, out of the same ones as its neighbours.
+    """
+    score = part.term.softmax.score
+    keyed = tuple(axis for axis in site.outer if axis in computed | spanned)
+    sharing = tuple(axis for axis in site.outer if axis not in keyed)
+    picking = max((x for x in keyed if x not in spanned), key=lambda x: hint(x.size), default=None)
+    masked = axes_in(*_masks(score, part.keys))
+
+    def layout(heads: Axes) -> Layout:
+        b = tuple(axis for axis in keyed if axis not in heads)
+        if picking and _count(sharing) <= FEW_ROWS and (are_shared or len(b) > 1):
+            return Layout(tuple(x for x in b if x is not picking), heads, sharing, (picking,), j)
+        i = _query_positions(score, tuple(x for x in site.rows if x in sharing), j)
+        return Layout(b, heads, tuple(x for x in sharing if x not in i), i, j)
+
+    def cost(layout: Layout) -> tuple[bool, int, int]:
+        """Heads that have masks of their own cannot share a load."""
+        parts_heads = bool(layout.group) and not masked.isdisjoint(layout.key_heads)
+        copied = sum(_copied(x.query, layout) for x in part.products)
+        return parts_heads, copied, abs(len(layout.b) - 1)
+
+    j, choices = part.keys, [(axis,) for axis in reversed(keyed) if axis not in computed]
+    return sorted(map(layout, [*choices, ()]), key=cost)
+
+
+def _masks(score: Expr, keys: Axes) -> list[Expr]:
+    return [x for x in walk(score) if x.dtype == torch.bool and not axes_in(x).isdisjoint(keys)]
+
+
 def _query_positions(score: Expr, rows: Axes, keys: Axes) -> Axes:
     """A program may fold heads into its rows. The positions are the rows that its mask looks at."""
-    masks = [x for x in walk(score) if x.dtype == torch.bool and not axes_in(x).isdisjoint(keys)]
-    for used in (axes_in(*masks), axes_in(score)):
+    for used in (axes_in(*_masks(score, keys)), axes_in(score)):
         if first := next((axis for axis in rows if axis in used), None):
             return rows[rows.index(first) :]
     return rows
@@ -74,10 +81,8 @@ def _copied(source: Source, layout: Layout) -> int:
     touched = [axes for axes in (layout.b, layout.h) if not strides.keys().isdisjoint(axes)]
 
     def merges(axes: Axes) -> bool:
-        own = [axis for axis in axes if axis in strides or axis not in layout.group]
-        if not strides.keys() >= set(own):
-            return False
-        return all(strides[a] == strides[b] * hint(b.size) for a, b in pairwise(own))
+        own = tuple(axis for axis in axes if axis in strides or axis not in layout.group)
+        return strides.keys() >= set(own) and source.merges(own)
 
     return 0 if all(map(merges, touched)) else _count(set(strides).union(*touched))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import fx, nn
 
 from compile_attn import _torch
+from compile_attn.patterns.by_hand import is_multiplied_and_summed
 from compile_attn.patterns.candidates import Candidate, is_passable, is_softmax
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
@@ -19,7 +20,7 @@ _SMALLEST_SHARE = 16  # A tensor this many times smaller than the weights holds 
 
 def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
     """The recogniser sees only as far as the rules reach. This looks further."""
-    if refusal.reason in (Reason.SIZE, Reason.TRANSFORMED, Reason.NOT_ATTENTION):
+    if refusal.reason in (Reason.SIZE, Reason.ONE_KEY, Reason.TRANSFORMED, Reason.NOT_ATTENTION):
         return refusal
     behind = [x for softmax in candidate.softmaxes for x in _behind(softmax)]
     if any(_is_product(x) and x.name in CONTRACTIONS for x in candidate.upstream if x in behind):
@@ -41,13 +42,28 @@ def loose_ends(trace: Trace, candidates: list[Candidate]) -> Iterator[tuple[Valu
             continue
         if not any(map(_is_product, _behind(softmax))):
             continue
-        ahead = _followed(softmax, lambda x: (user for user in x.users if user.is_live))
+        ahead = _ahead(softmax)
         if any(x.name in CONTRACTIONS or _is_product(x) for x in ahead):
             yield softmax, _obstacle(ahead) or Refusal(Reason.NOT_A_PRODUCT)
         elif unseen := next(filter(None, map(_unseen_reader, ahead)), None):
             yield softmax, Refusal(Reason.OPAQUE_CODE, location=_torch.location_of(unseen))
         elif any(x.escapes for x in ahead) and _torch.break_after(trace.module):
             yield softmax, Refusal(Reason.GRAPH_BREAK)
+
+
+def products_by_hand(trace: Trace) -> Iterator[fx.Node]:
+    """The sums of multiplications that stand where attention has its two products."""
+    if not any(map(is_multiplied_and_summed, trace.values)):
+        return
+    for softmax in (x for x in trace.values if is_softmax(x) or x.name == "exp"):
+        first = [x for x in _behind(softmax) if _is_product(x)]
+        second = [x for x in _ahead(softmax) if _is_product(x)]
+        if first and second:
+            yield from (x.step.node for x in first + second if is_multiplied_and_summed(x))
+
+
+def _ahead(softmax: Value) -> list[Value]:
+    return _followed(softmax, lambda x: (user for user in x.users if user.is_live))
 
 
 def _behind(softmax: Value) -> list[Value]:
@@ -93,8 +109,7 @@ def _unseen_reader(value: Value) -> fx.Node | None:
 def _is_product(value: Value) -> bool:
     """Of two activations, unlike a linear layer."""
     if value.name == "sum":
-        factors = value.source.inputs if value.source.name == "mul" else ()
-        return len(factors) == 2 and all(1 < x.numel < value.source.numel for x in factors)
+        return is_multiplied_and_summed(value)
     is_linear = value.name in ("mm", "addmm") and any(map(_is_parameter, value.inputs[-2:]))
     return value.name in CONTRACTIONS and not is_linear
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.candidates import Candidate
+from compile_attn.patterns.lookups.indexed import with_indexed_keys
 from compile_attn.patterns.near_misses import cause_of
 from compile_attn.patterns.reading import Reading
 from compile_attn.patterns.refusal import Reason, Refusal
@@ -27,16 +28,21 @@ class Recogniser:
             self._ending_in.setdefault(candidate.contraction, []).append(candidate)
         self._is_readable: dict[Value, bool] = {}
 
-    def recognise(self, candidate: Candidate) -> Site | None:
-        """None if it is not attention at all. Raises `Refusal` if it is, or looks like it."""
+    def recognise(self, candidate: Candidate) -> list[Site]:
+        """The ways to fuse it, the best first. There are none if it is not attention at all.
+
+        Raises `Refusal` if it is, or looks like it.
+        """
         try:
             reading = _read(candidate)
             weights = find_shared_weights(candidate, reading, self._can_fuse)
-            return _with_byproducts(reading, weights)
+            site = _with_byproducts(reading, weights)
         except Refusal as refusal:
             if candidate.softmaxes:
                 raise cause_of(candidate, refusal) from None
-            return None
+            return []
+        better = with_indexed_keys(site)
+        return [better, site.refined()] if better else [site.refined()]
 
     def _can_fuse(self, contraction: Value) -> bool:
         if contraction not in self._is_readable:
@@ -79,7 +85,8 @@ def _check_part(site: Site, part: Part) -> None:
     if min(widths) == 0 or max(widths) > MAX_HEAD_SIZE:
         raise Refusal(Reason.SIZE, f"head sizes of {widths[0]} and {widths[1]}")
     if not part.keys:
-        raise Refusal(Reason.SIZE, "there is one key")
+        is_alone = len(site.parts) == 1
+        raise Refusal(Reason.ONE_KEY) if is_alone else Refusal(Reason.SIZE, "a stretch has one key")
     dtypes = {product.dtype for product in part.products}
     if len(dtypes) > 1 or not dtypes <= set(FLOATS):
         raise Refusal(Reason.DTYPE)

@@ -69,6 +69,11 @@ class Recorder(_torch.TorchDispatchMode):
             tensor, value.memory.write_times[-1], is_learned=_is_differentiable(tensor)
         )
 
+    def tensor_of(self, value: Value) -> Tensor | None:
+        """The tensor that holds `value` now."""
+        held = (tensor for tensor, own in self._current.values() if own is value)
+        return None if value.is_overwritten else next(held, None)
+
     def expose(self, tensor: Tensor) -> Memory:
         """Code that we do not see reads `tensor`."""
         value = self.value_of(tensor)

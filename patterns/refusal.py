@@ -23,6 +23,7 @@ class Reason(Enum):
     DEVICE = "we have no kernel for the device"
     INTERNAL_ERROR = "compile_attn hit an error of its own"
     EXCLUDED = "compile_attn.exclude() covers it"
+    ONE_KEY = "there is one key, so there is nothing to gain"
     NOT_ATTENTION = "this softmax is no attention, but a router, a gate or a pooling"
 
     @property
@@ -36,7 +37,7 @@ class Reason(Enum):
     @property
     def is_miss(self) -> bool:
         """Whether attention that should have been fused was not."""
-        return self not in (Reason.EXCLUDED, Reason.NOT_ATTENTION)
+        return self not in (Reason.EXCLUDED, Reason.ONE_KEY, Reason.NOT_ATTENTION)
 
 
 _REMEDIES = {
@@ -56,12 +57,13 @@ _REMEDIES = {
     Reason.OVERWRITTEN: "Edit a copy, or edit after the second product.",
     Reason.DERIVATIVE: "Take the gradient outside the compiled function.",
     Reason.TRANSFORMED: "Pass plain tensors, with a batch dimension in place of vmap.",
-    Reason.SIZE: "Use at least two keys, head sizes up to 1,024, and a mask in place of a"
-    " selection whose length depends on data.",
+    Reason.SIZE: "Use head sizes up to 1,024, and a mask in place of a selection whose length"
+    " depends on data.",
     Reason.DTYPE: "Keep the scores, the weights and the values in floating point.",
     Reason.DEVICE: 'Move the model to a CPU or a GPU, or call enable(backend="tiled").',
     Reason.INTERNAL_ERROR: "Please report it, with the output under COMPILE_ATTN_LOG=debug.",
     Reason.EXCLUDED: "Take it out of the exclusion.",
+    Reason.ONE_KEY: "Nothing needs to change.",
     Reason.NOT_ATTENTION: "Nothing needs to change.",
 }
 

@@ -2,16 +2,88 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from compile_attn.patterns.axes import At, Axes, Axis
+from compile_attn._ir.expr import Expr
+from compile_attn.patterns.axes import At, Axes, Axis, atoms, axes_in
 from compile_attn.patterns.describe import sources_in
 from compile_attn.patterns.rules.reductions import Product
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Step, Value
 from compile_attn.patterns.weights import Term
+
+
+@dataclass(frozen=True)
+class Layout:
+    b: Axes
+    key_heads: Axes
+    group: Axes  # Along these, queries share their keys and values.
+    i: Axes
+    j: Axes
+
+    @property
+    def h(self) -> Axes:
+        return self.key_heads + self.group
+
+    @property
+    def rows(self) -> tuple[Axes, Axes, Axes]:
+        return self.b, self.h, self.i
+
+    @property
+    def dimensions(self) -> dict[str, Axes]:
+        return {"b": self.b, "h": self.h, "i": self.i, "j": self.j}
+
+    def lines_up(self, source: Source) -> bool:
+        """Whether the tensor has all or none of the axes of each dimension."""
+        axes = source.axes
+        whole = (axes.isdisjoint(x) or axes.issuperset(x) for x in self.dimensions.values())
+        return source.spans is not None and all(whole)
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The tensors from which a call takes its keys and values."""
+
+    products: tuple[Product, ...]
+    values: Source | None
+    features: Axes  # Of the values.
+    pages: Axes = ()
+    slots: Axes = ()
+
+    @property
+    def matrices(self) -> list[tuple[Source, Axes]]:
+        """Each with its features."""
+        keys = [(x.key, x.features) for x in self.products]
+        return [*keys, (self.values, self.features)] if self.values else keys
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source, _ in self.matrices]
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the operator's shape takes no copy."""
+        return all(
+            source.merges(atoms(axes))
+            for source, features in self.matrices
+            for axes in (self.pages, self.slots, features)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Places:
+    """Where the keys lie, if not in order. It becomes the Spec's `Lookup`."""
+
+    layout: Layout
+    pools: tuple[Pool, ...]
+    page: Expr
+    slot: Expr
+
+    @property
+    def is_by_query(self) -> bool:
+        return not axes_in(self.page, self.slot).isdisjoint(self.layout.i)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +95,14 @@ class Part:
     keys: Axes
     values: Source | None  # None: these keys only add to the sum of a softmax that others share.
     biases: tuple[Source, ...] = ()  # They join the product; see `block_biases`.
+    places: Places | None = None  # Then its pools stand in for the keys and the values.
+
+    def refined(self) -> Part:
+        return replace(self, keys=atoms(self.keys))
+
+    def with_score(self, score: Expr) -> Part:
+        softmax = replace(self.term.softmax, score=score)
+        return replace(self, term=replace(self.term, softmax=softmax))
 
     @property
     def sources(self) -> list[Source]:
@@ -58,3 +138,12 @@ class Site:
     features: Axes  # Of the values.
     result: Source  # The value that the call replaces.
     byproducts: tuple[Byproduct, ...] = ()
+
+    @property
+    def has_backward(self) -> bool:
+        return self.step.modes.grad and self.result.value.is_learned
+
+    def refined(self) -> Site:
+        """After more views have split its axes."""
+        parts = tuple(part.refined() for part in self.parts)
+        return replace(self, parts=parts, outer=atoms(self.outer), rows=atoms(self.rows))

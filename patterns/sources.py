@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
-from compile_attn.patterns.axes import At, Axis, Span, axes_in, hint
+from compile_attn.patterns.axes import At, Axes, Axis, Span, axes_in, hint
 from compile_attn.patterns.values import Value
 
 
@@ -34,3 +35,8 @@ class Source:
             for axis in reversed(span.atoms):
                 yield axis, stride
                 stride *= hint(axis.size)
+
+    def merges(self, axes: Axes) -> bool:
+        """Likewise: whether a view can make one dimension of these axes."""
+        strides = dict.fromkeys(axes, 0) | dict(self.strides())
+        return all(strides[a] == strides[b] * hint(b.size) for a, b in pairwise(axes))

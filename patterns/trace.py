@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from compile_attn import _torch
+from compile_attn.patterns.by_hand import as_matrix_product
 from compile_attn.patterns.library_calls import spelled_out
 from compile_attn.patterns.recorder import Recorder
 from compile_attn.patterns.refusal import Reason, Refusal
@@ -28,8 +30,11 @@ def calls_named(module: fx.GraphModule, name: str) -> list[fx.Node]:
     return [x for x in calls if re.search(name, getattr(x.target, "__name__", str(x.target)))]
 
 
-def trace(module: fx.GraphModule) -> list[Trace]:
-    """The records of the graph and of the activation checkpoints within it."""
+def trace(module: fx.GraphModule, products: Collection[fx.Node] = ()) -> list[Trace]:
+    """The records of the graph and of the activation checkpoints within it.
+
+    `products` are sums of multiplications, to be recorded as matrix products.
+    """
     if found := list(filter(_torch.takes_derivatives, _all_nodes(module))):
         placed = (_torch.location_of(node) for node in found if _torch.frames_of(node))
         raise Refusal(Reason.DERIVATIVE, location=next(placed, None))
@@ -38,7 +43,7 @@ def trace(module: fx.GraphModule) -> list[Trace]:
         return []
     traces: list[Trace] = []
     with _torch.restoring_modes(), _torch.fake_execution(mode):
-        _Interpreter(module, mode, traces).run()
+        _Interpreter(module, mode, traces, products).run()
     return traces
 
 
@@ -49,9 +54,13 @@ def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
 
 class _Interpreter:
     def __init__(
-        self, module: fx.GraphModule, mode: _torch.FakeTensorMode, traces: list[Trace]
+        self,
+        module: fx.GraphModule,
+        mode: _torch.FakeTensorMode,
+        traces: list[Trace],
+        products: Collection[fx.Node],
     ) -> None:
-        self._module, self._mode, self._traces = module, mode, traces
+        self._module, self._mode, self._traces, self._products = module, mode, traces, products
         self._recorder = Recorder()
         self._results: dict[fx.Node, Any] = {}
 
@@ -79,7 +88,7 @@ class _Interpreter:
             return self._stand_in(node, may_write=not _torch.is_transparent(node))
         if not _torch.is_transparent(node):
             if body := _torch.checkpointed_body(node):
-                _Interpreter(body, self._mode, self._traces).run()
+                _Interpreter(body, self._mode, self._traces, self._products).run()
             return self._stand_in(node, may_write=True)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._results.__getitem__)
         called = (
@@ -88,7 +97,10 @@ class _Interpreter:
         function = spelled_out(called, self._recorder.value_of)
         try:
             with self._recorder:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+                return (
+                    as_matrix_product(result, self._recorder) if node in self._products else result
+                )
         except _torch.DataDependentOutputException:  # Dynamo knew the value of a constant tensor.
             return self._stand_in(node, may_write=True)
 

@@ -48,3 +48,10 @@ def test_generation(monkeypatch, capsys, caplog):
         runpy.run_path(str(EXAMPLES / "generation.py"), run_name="__main__")
     assert observed.sites == 2  # For the prompt, and for each step.
     assert "the tokens that eager generates" in capsys.readouterr().out
+
+
+def test_paged_cache(capsys):
+    with observe() as observed:
+        runpy.run_path(str(EXAMPLES / "paged_cache.py"), run_name="__main__")
+    assert observed.sites == 1
+    assert "indexed keys" in capsys.readouterr().out

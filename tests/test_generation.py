@@ -74,7 +74,7 @@ def test_generation(name, attn, cache, search, caplog):
     eager = generate(name, attn, cache, search, compiles=False)
     with observe() as stock:
         generate(name, attn, cache, search, compiles=True)
-    compile_attn.enable(BACKEND)
+    compile_attn.enable(BACKEND, strict=True)
     with observe(codegen=RUNS_ALL) as ours, caplog.at_level(logging.INFO, "compile_attn"):
         got = generate(name, attn, cache, search, compiles=True)
 

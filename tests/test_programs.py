@@ -6,7 +6,6 @@ import torch
 from tests.harness import DEVICE, KERNEL_DTYPES, ROUNDING_FLOOR, check
 from tests.programs import BY_NAME, CASES, LARGE_CASES
 
-NOT_YET_FUSED = {"varlen_scaled_gate_mul_sum"}
 BEYOND_THE_KERNELS = {"float64", "head_dim_576"}
 BEYOND_THE_INTERPRETER = {"batch_over_65535", "autocast_bfloat16", "shared_kv_topk_gather"}
 # One of each kind that a kernel treats differently.
@@ -35,10 +34,7 @@ def check_case(case, **options):
         fullgraph=not case.graph_break,
         **options,
     )
-    if case.name in NOT_YET_FUSED:
-        assert observed.sites == 0
-    else:
-        assert observed.sites >= (case.sites or 0)
+    assert observed.sites >= (case.sites or 0)
 
 
 def for_the_kernels(names):

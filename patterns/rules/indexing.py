@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,12 +21,16 @@ from compile_attn.patterns.axes import (
 )
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.pieces import along_all_keys, pieced
-from compile_attn.patterns.rules.registry import rule
+from compile_attn.patterns.rules.registry import entry_for, rule
 from compile_attn.patterns.rules.views import replaced, shifted
 from compile_attn.patterns.values import Size, Value
 
 if TYPE_CHECKING:
     from compile_attn.patterns.describe import Describer
+
+# Like a view, each maps a place in the result to a place in the source.
+INDEXINGS: dict[str, Callable[[Describer, Value, At], At]] = {}
+indexing = partial(entry_for, INDEXINGS)
 
 
 class Seam(Exception):
@@ -41,15 +47,20 @@ def _triangle(describer: Describer, value: Value, at: At) -> Expr:
     return where(kept, describer.element(value.source, at), 0)
 
 
-@rule("cat")
-def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
-    dim, position = value["dim"], at[value["dim"]]
+def pieces_of(cat: Value) -> list[tuple[Value, Size]]:
+    """Those that are not empty, each with its start."""
     pieces: list[tuple[Value, Size]] = []
     start: Size = 0
-    for piece in value["tensors"]:
+    for piece in cat["tensors"]:
         if not any(same(size, 0) for size in piece.shape):
             pieces.append((piece, start))
-            start += piece.shape[dim]
+            start += piece.shape[cat["dim"]]
+    return pieces
+
+
+@rule("cat")
+def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
+    dim, position, pieces = value["dim"], at[value["dim"]], pieces_of(value)
     for piece, start in pieces:
         if lies_within(position, start, piece.shape[dim]):
             return describer.operand(
@@ -102,8 +113,8 @@ def _pad(describer: Describer, value: Value, at: At) -> Expr:
     return x
 
 
-@rule("index")
-def _index(describer: Describer, value: Value, at: At) -> Expr:
+@indexing("index")
+def _index(describer: Describer, value: Value, at: At) -> At:
     indices = {dim: x for dim, x in enumerate(value["indices"]) if x is not None}
     if any(x.dtype not in (torch.int32, torch.int64) for x in indices.values()):
         raise Refusal(Reason.UNKNOWN_STEP, "indexing by a mask")
@@ -111,30 +122,34 @@ def _index(describer: Describer, value: Value, at: At) -> Expr:
     first = min(indices) if max(indices) - min(indices) < len(indices) else 0
     stop = first + max(len(x.shape) for x in indices.values())
     others = iter(at[:first] + at[stop:])
-    source = tuple(
+    return tuple(
         _looked_up(describer, indices[dim], at[first:stop], size)
         if dim in indices
         else next(others)
         for dim, size in enumerate(value.source.shape)
     )
-    return describer.element(value.source, source)
 
 
-@rule("embedding")
-def _embedding(describer: Describer, value: Value, at: At) -> Expr:
+@indexing("embedding")
+def _embedding(describer: Describer, value: Value, at: At) -> At:
     options = value["padding_idx"] != -1 or value["scale_grad_by_freq"] or value["sparse"]
     if options and describer.has_gradient(value):
         raise Refusal(Reason.UNKNOWN_STEP, "an embedding whose options change its gradient")
     row = _looked_up(describer, value["indices"], at[:-1], value.source.shape[0])
-    return describer.element(value.source, (row, at[-1]))
+    return row, at[-1]
 
 
-@rule("gather", "index_select")
-def _gather(describer: Describer, value: Value, at: At) -> Expr:
+@indexing("gather", "index_select")
+def _gather(describer: Describer, value: Value, at: At) -> At:
     dim = value["dim"]
     index_at = at if value.name == "gather" else (at[dim],)
     position = _looked_up(describer, value["index"], index_at, value.source.shape[dim])
-    return describer.element(value.source, replaced(at, dim, position))
+    return replaced(at, dim, position)
+
+
+@rule(*INDEXINGS)
+def _indexed(describer: Describer, value: Value, at: At) -> Expr:
+    return describer.element(value.source, INDEXINGS[value.name](describer, value, at))
 
 
 def _looked_up(describer: Describer, indices: Value, at: At, size: Size) -> Position:

@@ -124,3 +124,17 @@ check(lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v, backend="triton", train
     )
     assert "compile_attn" not in silent
     assert "def score(" in loud and "tanh(" in loud
+
+
+def test_a_lone_key_is_no_miss():
+    """A decoder's first step has one."""
+
+    def program(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    inputs = torch.randn(3, 2, 4, 1, 16)
+    compile_attn.enable(strict=True)
+    with observe():
+        torch.testing.assert_close(torch.compile(program)(*inputs), program(*inputs))
+    [site] = compile_attn.explain(program)(*inputs).sites
+    assert (site.reason.code, site.missed) == ("one-key", False)

@@ -1,0 +1,118 @@
+"""Keys that a program copies out of a cache, or gathers for each query, are read in place."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+from compile_attn._ir.expr import Expr, where
+from compile_attn.patterns.axes import atoms, axes_in, extent, hint
+from compile_attn.patterns.layout import FEW_ROWS, lookup_layouts
+from compile_attn.patterns.lookups.pools import Store, find_stores, page_and_slot, paged
+from compile_attn.patterns.lookups.scores import all_of, strict_conditions, unmasked
+from compile_attn.patterns.lookups.tables import count_loads, tabulated
+from compile_attn.patterns.operands import product_dtype
+from compile_attn.patterns.refusal import Refusal
+from compile_attn.patterns.rules import VIEWS
+from compile_attn.patterns.site import Part, Places, Site
+from compile_attn.patterns.values import Value
+
+_MUCH = 2  # A copy is much larger than what it is this many times as large as.
+
+
+def with_indexed_keys(site: Site) -> Site | None:
+    """None where the copies are the faster choice."""
+    for each in (_in_stored_precision(site), site):
+        if each is not None:
+            parts = tuple(_looked_up(each, part) for part in each.parts)
+            if any(part.places for part in parts):
+                return replace(each, parts=parts).refined()
+    return None
+
+
+def _looked_up(site: Site, part: Part) -> Part:
+    with suppress(Refusal):
+        stores = find_stores(site, part) if part.products else []
+        if any(store.is_indexed for store in stores):
+            site, part = site.refined(), part.refined()
+            places = _places(site, part, stores)
+            if _is_worth_it(site, part, places):
+                return _with_short_formulas(part, places)
+    return part
+
+
+def _places(site: Site, part: Part, stores: list[Store]) -> Places:
+    computed = axes_in(*(x for store in stores for x in (store.is_here, *store.formulas.values())))
+    spanned = {axis for store in stores for axis in store.axes}
+    copied = extent([*(computed | spanned).intersection(site.outer), *part.keys])
+    stored = sum(hint(extent(store.axes)) for store in stores)
+    are_shared = part.keys[-1] in computed and hint(copied) > stored
+    found = []
+    for layout in lookup_layouts(site, part, computed, spanned, are_shared):
+        pools = tuple(paged(store, layout.key_heads, part.keys) for store in stores)
+        found.append(Places(layout, pools, *page_and_slot(stores, pools)))
+    return min(found, key=lambda places: not all(pool.is_view for pool in places.pools))
+
+
+def _is_worth_it(site: Site, part: Part, places: Places) -> bool:
+    """Where many queries share their keys, these are better copied for a faster kernel."""
+    layout, pools = places.layout, places.pools
+    own, sharing = (layout.i, ()) if places.is_by_query else ((), layout.i)
+    keys, rows = hint(extent(layout.j)), hint(extent(layout.group + sharing))
+    copied = hint(extent(layout.b + own)) * keys
+    stored = sum(hint(extent(pool.pages + pool.slots)) for pool in pools)
+    if copied >= _MUCH * stored and (rows <= FEW_ROWS or keys >= _MUCH * rows):
+        return True
+    if site.has_backward or not _are_read_as_they_are(site, part, places):
+        return False  # That would be work on all of each pool.
+    if any(x.value.memory.placeholder for pool in pools for x in pool.sources):
+        return rows <= FEW_ROWS or keys > rows
+    return rows <= FEW_ROWS and keys > rows
+
+
+def _are_read_as_they_are(site: Site, part: Part, places: Places) -> bool:
+    dtype = product_dtype(site, replace(part, places=places))
+    return all(
+        pool.is_view
+        and [x.key.value.dtype for x in pool.products] == [dtype]
+        and (pool.values is None or pool.values.value.dtype == site.values_dtype)
+        for pool in places.pools
+    )
+
+
+def _with_short_formulas(part: Part, places: Places) -> Part:
+    """The kernel works them out for every key, so each should be one load at most."""
+
+    def short(x: Expr) -> Expr:
+        return tabulated(x, part.keys) if count_loads(x) > 1 else x
+
+    if not places.is_by_query:
+        return replace(
+            part, places=replace(places, page=short(places.page), slot=short(places.slot))
+        )
+    layout, score = places.layout, part.term.softmax.score
+    kept = [x for x in strict_conditions(score) if axes_in(x).isdisjoint(atoms(layout.h))]
+    slot = where(all_of(kept), places.slot, -1)
+    slot = tabulated(slot, part.keys) if count_loads(slot) else slot
+    if kept and slot.op == "table":
+        part = part.with_score(where(slot < 0, -math.inf, unmasked(score, kept)))
+    return replace(part, places=replace(places, page=short(places.page), slot=slot))
+
+
+def _in_stored_precision(site: Site) -> Site | None:
+    """A program may widen 16-bit values, only to round the result to 16 bits again."""
+    [part, *more], rounded = site.parts, _next_cast(site.result.value)
+    if more or site.has_backward or site.byproducts or part.values is None or rounded is None:
+        return None
+    is_widened = site.values_dtype != part.values.value.dtype == rounded.dtype
+    return replace(site, values_dtype=rounded.dtype) if is_widened else None
+
+
+def _next_cast(value: Value) -> Value | None:
+    users = [user for user in value.users if user.is_live]
+    if value.escapes or len(users) != 1:
+        return None
+    if users[0].name in VIEWS:
+        return _next_cast(users[0])
+    return users[0] if users[0].is_float_cast else None

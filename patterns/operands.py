@@ -1,0 +1,93 @@
+"""Brings the queries, keys and values of a call into the operator's shapes and types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+
+from compile_attn._ir.expr import Expr, apply, index
+from compile_attn.patterns.arrange import arrange, converted
+from compile_attn.patterns.axes import Axes, Axis, extent
+from compile_attn.patterns.block_biases import key_axes_of
+from compile_attn.patterns.builder import Builder
+from compile_attn.patterns.in_graph import InGraph
+from compile_attn.patterns.site import Layout, Part, Pool, Site
+from compile_attn.patterns.sources import Source
+from compile_attn.patterns.values import Value
+
+aten = torch.ops.aten
+
+_IDLE_WIDTH = 8  # Of the values that stand in where only the row statistics are wanted.
+
+
+def product_dtype(site: Site, part: Part) -> torch.dtype:
+    # The product of two 16-bit numbers is exact in float32, so an upcast before it changes nothing.
+    products = part.products
+    if part.places:
+        products = tuple(x for pool in part.places.pools for x in pool.products)
+    given = {side.value.dtype for x in products for side in (x.query, x.key)}
+    given |= {bias.value.dtype for bias in part.biases}
+    dtype, gains = products[0].dtype, [x.gain for x in products if x.gain]
+    is_upcast = dtype == torch.float32 and given == {site.values_dtype}
+    if is_upcast and not gains and site.values_dtype.itemsize == 2:
+        return site.values_dtype
+    return torch.float32 if dtype == torch.float16 and not all(map(_keeps_range, gains)) else dtype
+
+
+def operands(
+    site: Site, part: Part, layout: Layout, builder: Builder, pooled: Callable[[Value], fx.Node]
+) -> list[fx.Node]:
+    """The queries, and then the keys and values of each pool. `pooled` gives a lookup's tensors."""
+    dtype, stored = product_dtype(site, part), pooled if part.places else builder.tensor
+
+    def by_query(source: Source, features: Axes, gain: Expr | None = None) -> fx.Node:
+        dimensions = [*layout.rows, features]
+        x = arrange(builder, builder.tensor(source.value), source, dimensions, expand=True)
+        if gain is None:
+            return x
+        factor = InGraph(builder, dimensions, source.value.device)(gain)
+        return builder.call(aten.mul.Tensor, converted(builder, x, gain.dtype), factor)
+
+    def by_key(pool: Pool, source: Source, features: Axes) -> fx.Node:
+        dimensions = [pool.pages, layout.key_heads, pool.slots, features]
+        return arrange(builder, stored(source.value), source, dimensions, expand=True)
+
+    def joined(pieces: list[fx.Node]) -> fx.Node:
+        pieces = [converted(builder, x, dtype) for x in pieces]
+        return pieces[0] if len(pieces) == 1 else builder.call(aten.cat.default, pieces, -1)
+
+    queries = [by_query(x.query, x.features, x.gain) for x in part.products]
+    codes = []
+    for bias in part.biases:
+        features = key_axes_of(bias, part)
+        # The zeros of the code would turn an overflow into NaN.
+        x = by_query(bias, features)
+        queries.append(builder.call(aten.clamp_min.default, x, torch.finfo(bias.value.dtype).min))
+        keys = (layout.b, layout.key_heads, layout.j)
+        codes.append(_one_hot(features, keys, builder, bias.value.device))
+    found = [joined(queries)]
+    in_order = Pool(part.products, part.values, site.features, layout.b, layout.j)
+    for pool in part.places.pools if part.places else [in_order]:
+        k = joined([*(by_key(pool, x.key, x.features) for x in pool.products), *codes])
+        if pool.values is None:
+            idle = builder.call(aten.slice.Tensor, k, -1, 0, _IDLE_WIDTH)
+            v = builder.call(aten.detach.default, idle)
+        else:
+            v = converted(builder, by_key(pool, pool.values, pool.features), site.values_dtype)
+        found += [k, v]
+    return found
+
+
+def _keeps_range(gain: Expr) -> bool:
+    """Whether a float16 query times `gain` can neither overflow nor lose many bits."""
+    return gain.op == "const" and 2**-6 <= abs(gain.value) <= 1
+
+
+def _one_hot(axes: Axes, keys: Sequence[Axes], builder: Builder, device: torch.device) -> fx.Node:
+    """For each key, its place along `axes`."""
+    places = (Axis(extent(axes)),)
+    return InGraph(builder, [*keys, places], device).expanded(
+        apply("eq", index(axes), index(places))
+    )
