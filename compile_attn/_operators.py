@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn import lowerings
+from compile_attn import _repeats, _torch, lowerings
 from compile_attn._ir.call import Call, Cotangents, Outputs, PlanCall, Result
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.serial import dumps, load_plan_spec, load_spec
@@ -23,6 +23,8 @@ _SCHEMAS = (
     "snapshot(Tensor x) -> Tensor",
 )
 
+_Computed = tuple[list[Tensor], lowerings.Repeat | None]
+
 _library = torch.library.Library("compile_attn", "DEF")
 for _schema in _SCHEMAS:
     # Inductor then passes views as they are, and lays out the rest as eager would.
@@ -30,10 +32,12 @@ for _schema in _SCHEMAS:
 
 
 def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    call = Call.unpack(load_spec(spec), tensors, sizes)
-    outputs = call.new_outputs()
-    lowerings.run(backend, call, lambda lowering: lowering.forward(call, outputs))
-    return outputs.listed()
+    def compute() -> _Computed:
+        call = Call.unpack(load_spec(spec), tensors, sizes)
+        outputs = call.new_outputs()
+        return outputs.listed(), lowerings.run(backend, call, lambda x: x.forward(call, outputs))
+
+    return _repeats.run((spec, backend, *sizes), tensors, compute)
 
 
 def _attention_fake(
@@ -50,13 +54,16 @@ def _attention_backward(
     cotangents: list[Tensor],
     wanted: list[int],
 ) -> list[Tensor]:
-    call = Call.unpack(load_spec(spec), tensors, sizes)
-    gradients = call.new_gradients(wanted)
-    given = Cotangents(*cotangents[:4])
-    if result := cotangents[4:]:
-        call = replace(call, result=Result(*result))
-    lowerings.run(backend, call, lambda lowering: lowering.backward(call, given, gradients))
-    return gradients.listed()
+    def compute() -> _Computed:
+        call = Call.unpack(load_spec(spec), tensors, sizes)
+        gradients = call.new_gradients(wanted)
+        given = Cotangents(*cotangents[:4])
+        if result := cotangents[4:]:
+            call = replace(call, result=Result(*result))
+        repeat = lowerings.run(backend, call, lambda x: x.backward(call, given, gradients))
+        return gradients.listed(), repeat
+
+    return _repeats.run((spec, backend, tuple(wanted), *sizes), tensors + cotangents, compute)
 
 
 def _attention_backward_fake(
@@ -78,10 +85,12 @@ def _tile_plan(
     shape: list[int],
     device: torch.device,
 ) -> Tensor:
-    call = PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes)
-    plan = call.new_plan()
-    lowerings.run(backend, call, lambda lowering: lowering.plan(call, plan))
-    return plan
+    def compute() -> _Computed:
+        call = PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes)
+        plan = call.new_plan()
+        return [plan], lowerings.run(backend, call, lambda x: x.plan(call, plan))
+
+    return _repeats.run((spec, backend, device, *shape, *sizes), tensors, compute)[0]
 
 
 def _tile_plan_fake(
@@ -153,3 +162,4 @@ torch.library.register_autograd("compile_attn::snapshot", lambda ctx, g: g, lib=
 torch.library.register_autograd(
     "compile_attn::attention", _differentiate, setup_context=_save_for_backward, lib=_library
 )
+_torch.bypass_autograd_when_idle(_library, "attention", _attention)

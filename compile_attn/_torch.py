@@ -188,6 +188,27 @@ def is_composite(op: Operator) -> bool:
     return op.namespace == "aten" and op.has_kernel_for_dispatch_key(key)
 
 
+def bypass_autograd_when_idle(library: Any, name: str, compute: Callable[..., Any]) -> None:
+    """Plain tensors with no gradient go straight to `compute`, which saves a second dispatch."""
+    op, keys = getattr(getattr(torch.ops, library.ns), name).default, torch._C.DispatchKey
+
+    def register(device: str) -> None:
+        general = torch.library.get_kernel(op, f"Autograd{device}")
+        backend = torch._C.DispatchKeySet(getattr(keys, device))
+        plain = backend.add(getattr(keys, f"Autograd{device}")).raw_repr()
+
+        def kernel(keyset: Any, *args: Any) -> Any:
+            has_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+            if has_gradient or keyset.raw_repr() != plain:
+                return general.call_boxed(keyset, *args)
+            return compute(*args)
+
+        library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
+
+    for device in ("CPU", "CUDA"):
+        register(device)
+
+
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 

@@ -20,6 +20,9 @@ from compile_attn._ir.spec import PlanSpec, Spec
 
 BACKENDS = ("auto", "triton", "tiled", "npu")
 
+# Does a step again, on tensors that look the same: the operator's arguments, then its results.
+Repeat = Callable[[list[Tensor]], None]
+
 _unbuildable: set[Spec | PlanSpec] = set()
 
 
@@ -37,11 +40,13 @@ class Lowering(Protocol):
 
     def objection(self, call: Call | PlanCall) -> str | None: ...
 
-    def plan(self, call: PlanCall, plan: Tensor) -> None: ...
+    def plan(self, call: PlanCall, plan: Tensor) -> Repeat | None: ...
 
-    def forward(self, call: Call, outputs: Outputs) -> None: ...
+    def forward(self, call: Call, outputs: Outputs) -> Repeat | None: ...
 
-    def backward(self, call: Call, cotangents: Cotangents, gradients: InputGradients) -> None: ...
+    def backward(
+        self, call: Call, cotangents: Cotangents, gradients: InputGradients
+    ) -> Repeat | None: ...
 
 
 def serves(backend: str, device: torch.device) -> bool:
@@ -74,14 +79,16 @@ def has_torch_npu() -> bool:
     return importlib.util.find_spec("torch_npu") is not None
 
 
-def run(backend: str, call: Call | PlanCall, step: Callable[[Lowering], None]) -> None:
+def run(
+    backend: str, call: Call | PlanCall, step: Callable[[Lowering], Repeat | None]
+) -> Repeat | None:
     """Have the first lowering that can, do `step`."""
     try:
-        step(choose(backend, call))
+        return step(choose(backend, call))
     except BuildError as error:
         _unbuildable.add(call.spec)
         _warn_of_fallback(f"a kernel did not build: {error}")
-        step(_load("tiled"))
+        return step(_load("tiled"))
 
 
 def choose(backend: str, call: Call | PlanCall) -> Lowering:

@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import compile_attn
+from compile_attn import _repeats
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -16,3 +17,4 @@ def fresh_compiler():
     yield
     compile_attn.disable()
     torch.compiler.reset()
+    _repeats.forget()

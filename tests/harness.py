@@ -14,6 +14,7 @@ import torch._functorch.config
 import torch._inductor.compile_fx as inductor
 
 import compile_attn
+from compile_attn import _repeats
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch import hint_of
 from tests.programs.case import Maker
@@ -87,11 +88,12 @@ def observe(codegen=False):
     def counting(key, function):
         def call(*args):
             observed.ran[key] += 1
-            return function(*args)
+            function(*args)  # With no way to repeat it, every call comes here.
 
         return call
 
     torch.compiler.reset()
+    _repeats.forget()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(inductor, "_compile_fx_inner", compile_graph))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))

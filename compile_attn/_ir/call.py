@@ -97,6 +97,11 @@ class Call:
         count = 2 * (spec.lookup.pools - 1) if spec.lookup else 0
         return cls(spec, q, k, v, sink, plan, rest[:count], rest[count:], sizes)
 
+    def listed(self) -> list[Tensor]:
+        """The inverse of `unpack`."""
+        optional = (x for x in (self.sink, self.plan) if x is not None)
+        return [self.q, self.k, self.v, *optional, *self.further, *self.captured]
+
     @property
     def keys(self) -> int:
         return self.spec.count_keys(self.k, self.sizes)

@@ -40,6 +40,19 @@ class Reach(NamedTuple):
     stop: Tensor | None = None
 
 
+class Paging(NamedTuple):
+    """Where the keys lie in a cache of [pages, slots, heads, width]."""
+
+    used: Tensor  # [sequences, 2]. Other slots may hold NaN, which a weight of zero would not stop.
+    table: Tensor | None  # [sequences, pages of one]
+    capacity: int  # Of a sequence.
+    is_packed: bool = False  # Whether the sequences lie end to end, in a batch of one.
+
+    @property
+    def keys(self) -> int:
+        return self.capacity * (self.used.shape[0] if self.is_packed else 1)
+
+
 class Attended(NamedTuple):
     out: Tensor
     lse: Tensor | None  # [batch, heads, queries]
@@ -47,16 +60,25 @@ class Attended(NamedTuple):
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, reach: Reach | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    reach: Reach | None = None,
+    paging: Paging | None = None,
 ) -> Attended:
     """Without a `reach`, the last query stands at the last key."""
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if q.numel() == 0 or k.numel() == 0:
+    keys = k.shape[2] if paging is None else paging.keys
+    if q.numel() == 0 or k.numel() == 0 or keys == 0:
+        if paging is not None:  # No page is read, but the result still leads back to them.
+            k, v = (x[:0].sum((0, 2), True).expand(q.shape[0], -1, keys, -1) for x in (k, v))
         return _attend_to_nothing(q, k, v, options)
+    inputs = _inputs(q, keys, options, Reach(keys - q.shape[2]) if reach is None else reach)
     call = partial(
         evaluate,
         [q, k, v] if options.sink is None else [q, k, v, options.sink],
-        _inputs(q, k, options, Reach(k.shape[2] - q.shape[2]) if reach is None else reach),
+        inputs if paging is None else {**inputs, **_places(k, paging)},
         scale=options.scale,
         softcap=options.softcap,
         dropout_p=options.dropout_p,
@@ -88,8 +110,8 @@ def written(result: Tensor, out: Tensor | None) -> Tensor:
     return out.copy_(result)
 
 
-def _inputs(q: Tensor, k: Tensor, options: Options, reach: Reach) -> dict[str, Tensor | int]:
-    (_, heads, queries, _), keys = q.shape, k.shape[2]
+def _inputs(q: Tensor, keys: int, options: Options, reach: Reach) -> dict[str, Tensor | int]:
+    _, heads, queries, _ = q.shape
     inputs: dict[str, Tensor | int | None] = {
         "shift": reach.shift,
         "first": reach.first,
@@ -106,6 +128,15 @@ def _inputs(q: Tensor, k: Tensor, options: Options, reach: Reach) -> dict[str, T
         seed = torch.randint(DRAWS, (1, 1, 1, 1), device=q.device)
         inputs.update(seed=seed, heads=heads, queries=queries)
     return {name: x for name, x in inputs.items() if x is not None}
+
+
+def _places(k: Tensor, paging: Paging) -> dict[str, Tensor | int]:
+    inputs: dict[str, Tensor | int] = {"keys": paging.keys, "used": paging.used}
+    if paging.table is not None:
+        inputs.update(table=paging.table, page_size=k.shape[2], last_page=k.shape[0] - 1)
+    if paging.is_packed:
+        inputs["capacity"] = paging.capacity
+    return inputs
 
 
 def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Attended:

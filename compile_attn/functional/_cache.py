@@ -9,9 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from compile_attn.functional._attend import Attended, Options, Reach, attend
+from compile_attn.functional._attend import Attended, Options, Paging, Reach, attend
 from compile_attn.functional._checks import INTEGERS, check_tensor
 
 
@@ -96,21 +97,10 @@ def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
         target[place] = torch.where(any_fits, source.flatten(0, 1)[tokens], target[place])
 
 
-def visible(cache: Cache, first: Tensor | int, stop: Tensor | int) -> tuple[Tensor, Tensor]:
-    """The keys and values that a call sees, as [batch, slots, heads, width]. This copies them.
-
-    Tensor bounds are [batch, 1], and the slots outside them become zeros, since a weight of zero
-    would not stop a NaN. Two ints cut the slots off, which with no table is only a view.
-    """
-    k, v = cache.k, cache.v
-    if cache.table is not None:
-        pages = cache.table.clamp(0, k.shape[0] - 1)
-        k, v = k[pages].flatten(1, 2), v[pages].flatten(1, 2)
-    if isinstance(first, int) and isinstance(stop, int):
-        return k[:, first:stop].flatten(2, -2), v[:, first:stop].flatten(2, -2)
-    slots = torch.arange(cache.capacity, device=k.device)
-    is_used = ((slots >= first) & (slots < stop))[:, :, None, None]
-    return k.flatten(2, -2).where(is_used, 0), v.flatten(2, -2).where(is_used, 0)
+def paging_of(cache: Cache, first: Tensor | None, stop: Tensor, is_packed: bool = False) -> Paging:
+    """The bounds are [sequences, 1]."""
+    used = F.pad(stop, (1, 0)) if first is None else torch.cat([first, stop], 1)
+    return Paging(used, cache.table, cache.capacity, is_packed)
 
 
 def attend_to_cache(
@@ -118,11 +108,12 @@ def attend_to_cache(
 ) -> Attended:
     """The keys of a sequence lie from its `leftpad` to before its `stop`."""
     queries, left = q.shape[1], min(options.left, cache.capacity)
+    k, v = cache.k.flatten(2, -2), cache.v.flatten(2, -2)
     if isinstance(stop, int):
-        if leftpad is None:
+        if leftpad is None and cache.table is None:
             start = max(stop - queries - left, 0) if left >= 0 else 0
-            return attend(q, *visible(cache, start, stop), options)
-        stop = torch.full_like(leftpad, stop)
+            return attend(q, k[:, start:stop], v[:, start:stop], options)
+        stop = torch.full((q.shape[0], 1), stop, device=q.device)
     stop = stop.clamp(0, cache.capacity)
     shift, first = stop - queries, leftpad
     if left >= 0:  # Slots that the window has passed may have been given away.
@@ -132,4 +123,4 @@ def attend_to_cache(
         None if leftpad is None else leftpad[:, :, None, None],
         stop[:, :, None, None],
     )
-    return attend(q, *visible(cache, 0 if first is None else first, stop), options, reach)
+    return attend(q, k, v, options, reach, paging_of(cache, first, stop))

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn.functional._attend import Options, attend, written
+from compile_attn.functional._attend import Options, Paging, attend, written
 from compile_attn.functional._cache import (
     Cache,
     append,
     attend_to_cache,
     checked_cache,
     checked_lengths,
-    visible,
+    paging_of,
 )
 from compile_attn.functional._checks import (
     INTEGERS,
@@ -109,13 +109,14 @@ def flash_attn_varlen_func(
         wants_lse=return_attn_probs,
         probs_dtype=q.dtype if return_attn_probs else None,
     )
+    paging = None
     if block_table is not None:
         cache = checked_cache(q, k, v, sequences, "k", block_table=block_table)
         if isinstance(max_seqlen_k, int) and k.shape[1] > 0:  # A table can be far wider.
             cache = Cache(k, v, block_table[:, : (max_seqlen_k + k.shape[1] - 1) // k.shape[1]])
-        k, v, keys = _packed_pages(cache, keys, Spans.between(cu_seqlens_q), options.left)
+        paging, keys = _packed_pages(cache, keys, Spans.between(cu_seqlens_q), options.left)
     longest = (max_seqlen_q, max_seqlen_k)
-    result, lse, probs = attend_packed(q, k, v, options, cu_seqlens_q, keys, longest)
+    result, lse, probs = attend_packed(q, k, v, options, cu_seqlens_q, keys, longest, paging)
     result = written(result, out)
     return (result, lse, probs) if return_attn_probs else result
 
@@ -235,14 +236,13 @@ def _checked_options(
     )
 
 
-def _packed_pages(
-    cache: Cache, keys: Spans, queries: Spans, left: int
-) -> tuple[Tensor, Tensor, Spans]:
+def _packed_pages(cache: Cache, keys: Spans, queries: Spans, left: int) -> tuple[Paging, Spans]:
     """The sequences of a paged cache end to end, and where the keys of each then lie."""
     lengths = (keys.stop - keys.first).clamp(0, cache.capacity)
-    first: Tensor | int = 0
+    first = None
     if left >= 0:
         first = (lengths - (queries.stop - queries.first) - min(left, cache.capacity))[:, None]
-    k, v = visible(cache, first, lengths[:, None])
-    starts = torch.arange(k.shape[0], device=k.device) * cache.capacity
-    return k.flatten(0, 1), v.flatten(0, 1), Spans(starts, starts + lengths)
+    starts = torch.arange(lengths.shape[0], device=lengths.device) * cache.capacity
+    return paging_of(cache, first, lengths[:, None], is_packed=True), Spans(
+        starts, starts + lengths
+    )

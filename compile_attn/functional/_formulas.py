@@ -9,6 +9,13 @@ dimensions that broadcasts to the scores.
     slopes           of ALiBi
     bias             added to the score
     seed             of dropout, which also needs the numbers of `heads` and `queries`
+
+Keys in a cache are looked up, by these. The tensors have one row for each sequence.
+
+    keys             how many a row of scores has
+    used             the first slot in use, and the one after the last; the others are never read
+    table            the pages, of `page_size` slots, clamped to `last_page`; else page b is b's
+    capacity         of one sequence, where all lie end to end in one row
 """
 
 from __future__ import annotations
@@ -22,10 +29,11 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.expr import FALSE, Expr, apply, cast, compute_dtype, const, index, node, where
-from compile_attn._ir.spec import Slot, Spec
+from compile_attn._ir.spec import Lookup, Slot, Spec
 from compile_attn.functional import _site
 
 i, j = index("i"), index("j")
+_BY_SEQUENCE = ("used", "table")
 
 
 class _Read(NamedTuple):
@@ -77,7 +85,12 @@ def evaluate(
     form = _Form(
         dtype=compute_dtype(q.dtype),
         reads=tuple(
-            _Read(name, _site.axes_of(x), x.dtype, has_grad and x.requires_grad)
+            _Read(
+                name,
+                () if name in _BY_SEQUENCE else _site.axes_of(x),
+                x.dtype,
+                has_grad and x.requires_grad,
+            )
             for name, x in tensors.items()
         ),
         sizes=tuple(sizes),
@@ -110,7 +123,25 @@ def _spec_of(form: _Form) -> Spec:
         wants_true_maxima=False,  # Only the log-sum-exp is returned.
         is_deterministic=form.deterministic,
         returned_weights=form.returned_weights,
+        lookup=_lookup(given) if "used" in given else None,
     )
+
+
+def _lookup(given: Mapping[str, Expr]) -> Lookup:
+    sequence, place = index("b"), j
+    if "capacity" in given:
+        sequence, place = j // given["capacity"], j % given["capacity"]
+
+    def entry(name: str, column: Expr) -> Expr:
+        return node("gather", torch.int64, (sequence, column), given[name].value)
+
+    page, slot = sequence, place
+    if "table" in given:
+        listed = entry("table", place // given["page_size"])
+        page = apply("minimum", apply("maximum", listed, 0), given["last_page"])
+        slot = place % given["page_size"]
+    first, stop = (entry("used", const(n, torch.int64)) for n in range(2))
+    return Lookup(given["keys"], page, where((place >= first) & (place < stop), slot, -1))
 
 
 def _score(form: _Form, given: Mapping[str, Expr]) -> Expr:

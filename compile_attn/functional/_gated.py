@@ -5,8 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from compile_attn._ir.expr import compute_dtype
-from compile_attn.functional._attend import Options, Reach, attend
-from compile_attn.functional._cache import Cache, visible
+from compile_attn.functional._attend import Options, Paging, Reach, attend
 from compile_attn.functional._checks import (
     FLOATS,
     check_boundaries,
@@ -53,9 +52,9 @@ def attn_decoding_one_step(
     if sink_bias is not None:
         check_tensor("sink_bias", sink_bias, [(heads,)], FLOATS, q.device)
         sink = sink_bias.to(compute_dtype(q.dtype))[None, :, None, None]
-    k, v = visible(Cache(k, v), cu_seqlens[None, :1], cu_seqlens[None, -1:])
+    paging = Paging(cu_seqlens[None, :: max(sequences, 1)], None, tokens)
     reach = Reach(0, cu_seqlens[None, None, :-1, None], cu_seqlens[None, None, 1:, None])
-    return attend(q, k, v, Options(scale, bias=bias, sink=sink), reach).out
+    return attend(q, k, v, Options(scale, bias=bias, sink=sink), reach, paging).out
 
 
 def _sums_after(decays: Tensor, boundaries: Tensor) -> Tensor:

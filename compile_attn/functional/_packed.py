@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compile_attn.functional._attend import Attended, Options, Reach, attend
+from compile_attn.functional._attend import Attended, Options, Paging, Reach, attend
 
 
 class Spans(NamedTuple):
@@ -39,10 +39,12 @@ def attend_packed(
     query_boundaries: Tensor,
     keys: Spans,
     longest: tuple[int | Tensor, int | Tensor],
+    paging: Paging | None = None,
 ) -> Attended:
     """On [tokens, heads, width]. The log-sum-exp is [heads, tokens].
 
     `longest` gives the numbers of queries and keys to which the probabilities are padded.
+    With `paging`, `k` and `v` are a cache.
     """
     queries = Spans.between(query_boundaries)
     owner, is_owned = owners(query_boundaries, q.shape[0])
@@ -54,10 +56,12 @@ def attend_packed(
     )
     if options.slopes is not None and options.slopes.shape[0] > 1:
         options = replace(options, slopes=options.slopes[owner].permute(2, 1, 0, 3))
-    out, lse, probs = attend(q[None], k[None], v[None], options, reach)
+    if paging is None:
+        k, v = k[None], v[None]
+    out, lse, probs = attend(q[None], k, v, options, reach, paging)
     if probs is not None:
         i = _padded_places(queries, int(longest[0]), q.shape[0])
-        j = _padded_places(keys, int(longest[1]), k.shape[0])
+        j = _padded_places(keys, int(longest[1]), probs.shape[3])
         probs = F.pad(probs[0], (0, 1, 0, 1))[:, i[:, :, None], j[:, None, :]]
         probs = probs.transpose(0, 1).contiguous()
     return Attended(out.squeeze(0), None if lse is None else lse.squeeze(0), probs)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from compile_attn._ir.call import Call, PlanCall
+from compile_attn.lowerings.triton import stacked
 from compile_attn.lowerings.triton.passes import backward, forward, plan
 from compile_attn.lowerings.triton.printer import MAX_SIZE
 from compile_attn.lowerings.triton.targets import target_of
-from compile_attn.lowerings.triton.tiles import MAX_WIDTH
 
 __all__ = ["backward", "forward", "objection", "plan"]
 
@@ -20,12 +20,10 @@ def objection(call: Call | PlanCall) -> str | None:
     else:
         device, lengths = call.q.device, (call.q.shape[2], call.keys)
         tensors = (call.q, call.v, *call.captured, *([] if call.sink is None else [call.sink]))
-        if call.spec.lookup:
-            return "the keys are looked up"
         if call.compute_dtype == torch.float64 or call.q.dtype == torch.float64:
             return "the Triton kernels do not compute in float64"
-        if max(call.q.shape[3], call.v.shape[3]) > MAX_WIDTH:
-            return f"the Triton kernels take head sizes up to {MAX_WIDTH}"
+        if stacked.is_needed(call) and (cause := stacked.objection(call)):
+            return cause
         if call.spec.learns_tables and call.must_repeat:
             return "the Triton kernels sum a table's gradient in no fixed order"
     if max(map(abs, (*lengths, *call.sizes))) > MAX_SIZE:

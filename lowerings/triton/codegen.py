@@ -40,6 +40,10 @@ class Formulas:
     gradients: Any = None  # -> of the product, and of the reads by row, by column and dense
     d_returned: Any = None
     table_indices: Any = None  # -> for each of `dense`, where a table is read
+    place: Any = None  # -> the page and the slot of a key
+    looks_up: bool = False
+    indirections: int = 0  # The longest chain of loads behind each key's place.
+    values_are_keys: bool = False
     gain: float = 1.0
     reads_dense: bool = False  # Even in full tiles.
     is_weighted: bool = False
@@ -65,7 +69,7 @@ def plan_formulas(spec: PlanSpec) -> Formulas:
 
 
 @lru_cache(maxsize=1024)
-def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
+def attention_formulas(spec: Spec, rough_tanh: bool, **overrides: Any) -> Formulas:
     def score(x: Expr) -> list[str]:
         given = {load: f"fetched[{n}]" for n, load in enumerate(_fetched(x))}
         return Printer(rough_tanh, given).body(x)
@@ -91,7 +95,11 @@ def attention_formulas(spec: Spec, rough_tanh: bool) -> Formulas:
             Printer().body([spec.learned_reads[n].args for n in facts["dense"]]),
         ),
     ]
-    return build(Formulas, source, spec.plan, {}, **facts)
+    if lookup := spec.lookup:
+        source.append(function(f"place({tail})", Printer().body((lookup.page, lookup.slot))))
+        facts |= {"looks_up": True, "values_are_keys": lookup.values_are_keys}
+        facts["indirections"] = _count_indirections(lookup.page, lookup.slot)
+    return build(Formulas, source, spec.plan, overrides, **facts)
 
 
 def facts_of(spec: Spec) -> dict[str, Any]:
@@ -135,6 +143,14 @@ def _learned_slots(spec: Spec) -> tuple[tuple[int, ...], ...]:
     by_row = tuple(n for n in slots if "j" not in sides(n))
     by_column = tuple(n for n in slots if sides(n) == {"j"})
     return by_row, by_column, tuple(n for n in slots if sides(n) == {"i", "j"})
+
+
+def _count_indirections(*formulas: Expr) -> int:
+    depths: dict[Expr, int] = {}
+    for x in walk(*formulas):
+        is_in_loop = x.op in LOADS and "j" in x.indices
+        depths[x] = is_in_loop + max((depths[arg] for arg in x.args), default=0)
+    return max(depths.values())
 
 
 def _fetched(score: Expr) -> list[Expr]:

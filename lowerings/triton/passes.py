@@ -13,57 +13,53 @@ from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, Pla
 from compile_attn._ir.expr import Expr, walk
 from compile_attn._ir.plan import BLOCK, KINDS
 from compile_attn._ir.spec import PlanSpec
-from compile_attn.lowerings.triton import hopper, targets
+from compile_attn.lowerings import Repeat
+from compile_attn.lowerings.triton import hopper, stacked
 from compile_attn.lowerings.triton.codegen import plan_formulas
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
 from compile_attn.lowerings.triton.kernels import forward as forward_kernels
 from compile_attn.lowerings.triton.kernels import planning
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.weights import write_weights
-from compile_attn.lowerings.triton.launcher import Launcher, appearance, launches_for, strided
+from compile_attn.lowerings.triton.launcher import Launcher, strided
+from compile_attn.lowerings.triton.tape import Tape
 from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles
 
 _TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
 
 
-def plan(call: PlanCall, plan: Tensor) -> None:
-    shape, formulas, sizes = call.shape, plan_formulas(call.spec), tuple(call.sizes)
-    captured = tuple(map(strided, call.captured))
-    args = (
-        CallArguments(shape.heads, 1, shape.queries, shape.keys, captured, (sizes,), plan),
-        formulas,
+def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
+    shape, captured = call.shape, tuple(map(strided, call.captured))
+    arguments = CallArguments(
+        shape.heads, 1, shape.queries, shape.keys, captured, (tuple(call.sizes),), plan
     )
-    known = launches_for(formulas, call.device, shape, sizes, appearance(call.captured))
-    if known:
-        known["classify"](*args, known["rows"])
-        known["list"](*args)
-        return
-    heads = shape.batch * shape.heads
+    args, heads = (arguments, plan_formulas(call.spec)), shape.batch * shape.heads
     rows, warps = (64, 4) if _reads_whole_tiles(call.spec) else (BLOCK, 1)
-    tile_count, lists = (
-        heads * shape.rows * shape.columns,
-        heads * (shape.rows + shape.columns) * KINDS,
-    )
-    known.update(
-        rows=rows,
-        classify=targets.launch(
-            planning.classify_tiles, tile_count, call.device, (*args, rows), warps
-        ),
-        list=targets.launch(planning.list_runs, lists, call.device, args, warps=1),
-    )
+    if shape.queries == 1:
+        rows, warps = 1, 1
+    tape = Tape(plan.device, [*call.captured, plan])
+    tape.launch(planning.classify_tiles, heads * shape.rows * shape.columns, (*args, rows), warps)
+    tape.launch(planning.list_runs, heads * (shape.rows + shape.columns) * KINDS, args, warps=1)
+    return tape.finish()
 
 
-def forward(call: Call, outputs: Outputs) -> None:
-    launcher = Launcher(call)
-    batch, heads, queries, _ = call.q.shape
-    sink = None if call.sink is None else strided(call.sink.expand(batch, heads, queries, 1))
-    hopper.run(_FORWARD, launcher, call, sink, outputs)
+def forward(call: Call, outputs: Outputs) -> Repeat | None:
+    launcher, sink = Launcher(call, outputs.listed()), None
+    if call.sink is not None:
+        sink = Strided(call.sink, call.sink.expand(*call.q.shape[:3], 1).stride())
+    if stacked.is_needed(call) and stacked.fills_the_card(launcher, call):
+        hopper.run(_SHARED_KEYS, launcher, call, sink, outputs)
+    elif stacked.is_needed(call) or stacked.is_faster(call):
+        stacked.forward(launcher, call, sink, outputs)
+    else:
+        hopper.run(_FORWARD, launcher, call, sink, outputs)
     if outputs.weights is not None:
         launcher.run(
             write_weights,
             partial(_squares, outputs.weights.shape),
             (strided(outputs.weights), outputs.row_max, outputs.row_sum, launcher.arguments),
         )
+    return launcher.tape.finish()
 
 
 def _portable_forward(
@@ -83,26 +79,34 @@ def _forward_evidence(_: None, sink: Strided | None, outputs: Outputs) -> list[T
 
 
 _FORWARD = hopper.Pass("forward", _portable_forward, _forward_evidence)
+_SHARED_KEYS = hopper.Pass("shared_keys", stacked.forward, _forward_evidence, "sharing")
 
 
-def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
-    launcher = Launcher(call, cotangents)
-    rows, faint = RowArguments(*(x.contiguous() for x in cotangents[1:])), None
+def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> Repeat | None:
+    launcher = Launcher(call, gradients.listed(), cotangents)
+    tape, faint = launcher.tape, None
+    rows = RowArguments(*(tape.do(Tensor.contiguous, x) for x in cotangents[1:]))
+    if stacked.is_needed(call):
+        stacked.backward(launcher, call, rows, gradients)
+        return tape.finish()
     if launcher.formulas.revisits:
         batch, heads, queries, _ = call.q.shape
-        faint = call.q.new_empty(batch, heads, 2, dtype=torch.int32)
-        launcher.run_plain(
-            backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries)
-        )
+        faint = tape.empty(batch, heads, 2, dtype=torch.int32)
+        tape.launch(backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries))
     if call.must_repeat or launcher.formulas.returns_weights:
         sums = _portable_backward(launcher, call, rows, faint, gradients)
     else:
         sums = hopper.run(_BACKWARD, launcher, call, rows, faint, gradients)
     for slot, gradient in gradients.reads.items():
         if slot in sums:
-            gradient.copy_(sums[slot].sum_to_size(gradient.shape))
+            tape.do(_sum_into, gradient, sums[slot])
         else:
             _dense_gradient(launcher, rows, faint, call.spec.learned_reads[slot], gradient)
+    return tape.finish()
+
+
+def _sum_into(gradient: Tensor, parts: Tensor) -> None:
+    gradient.copy_(parts.sum_to_size(gradient.shape))
 
 
 def _portable_backward(
@@ -118,10 +122,10 @@ def _portable_backward(
     key_heads, keys = call.k.shape[1:3]
 
     def room(gradient: Tensor | None, like: Tensor) -> Strided:
-        return strided(torch.empty_like(like) if gradient is None else gradient)
+        return strided(launcher.tape.do(torch.empty_like, like) if gradient is None else gradient)
 
     def room_for_sums(slots: Sequence[int], *shape: int) -> dict[int, Tensor]:
-        return {slot: rows.delta.new_empty(batch, heads, *shape) for slot in slots}
+        return {slot: launcher.tape.empty(batch, heads, *shape) for slot in slots}
 
     wanted = gradients.reads.keys()
     sums: dict[int, Tensor] = {}
@@ -138,12 +142,11 @@ def _portable_backward(
         d_reads = tuple(by_column.values())
         is_wide = max(call.k.shape[3], call.v.shape[3]) > MAX_WIDTH_OF_TWO_SUMS
         rounds = [(d_k, None, d_reads), (None, d_v, ())] if is_wide else [(d_k, d_v, d_reads)]
-        for n, results in enumerate(rounds):
+        for results in rounds:
             launcher.run(
                 backward_kernels.backward_keys,
                 lambda size: batch * key_heads * _blocks(keys, size.columns),
                 (rows, *results, faint, arguments),
-                variant=n,
             )
     return sums
 
@@ -169,15 +172,14 @@ def _dense_gradient(
     target, copies = gradient, 0
     if leaf.op == "gather":
         copies = min(64, 1 << (_TABLE_COPIES_NUMEL // gradient.numel() // 2).bit_length())
-        target = rows.delta.new_zeros(copies, *gradient.shape)
+        target = launcher.tape.zeros(copies, *gradient.shape)
     launcher.run(
         backward_kernels.backward_dense,
         partial(_squares, shape),
         (rows, strided(target), shared_by, faint, launcher.arguments, which, copies),
-        variant=which,
     )
     if copies:
-        gradient.copy_(target.sum(0))
+        launcher.tape.do(_sum_into, gradient, target)
 
 
 def _reads_whole_tiles(spec: PlanSpec) -> bool:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 
 from compile_attn.lowerings import BuildError
+
+PROVEN_RELEASES = ("3.6.",)  # Of Triton. The tests have passed on a GPU with these.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,15 @@ class Target:
         return self.vendor == "nvidia" and self.capability < 80
 
 
+class Launched(NamedTuple):
+    start: Callable[..., None]  # Runs the kernel again, on arguments that look the same.
+    compiled: Any = None  # None in the interpreter.
+
+
+def is_proven_release() -> bool:
+    return triton.__version__.startswith(PROVEN_RELEASES)
+
+
 @cache
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda" or triton.knobs.runtime.interpret:
@@ -53,14 +64,11 @@ def launch(
     warps: int,
     stages: int = 1,
     **options: Any,
-) -> Callable[..., None]:
-    """Compile and run a kernel. Returns a way to run it again, on arguments that look the same.
-
-    The grid has one axis, because the others end at 65,535.
-    """
+) -> Launched:
+    """Compile and run a kernel. The grid has one axis, because the others end at 65,535."""
     if target_of(device).is_interpreter:
         _interpret(kernel, programs, *args)
-        return partial(_interpret, kernel, programs)
+        return Launched(partial(_interpret, kernel, programs))
     # A fused `product * scale - row_max` keeps the rounding error of a huge maximum, and then
     # overflows the exponential. The kernels ask for a fused multiply-add where it is safe.
     options |= {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
@@ -69,7 +77,7 @@ def launch(
             compiled = kernel[(programs,)](*args, **options)
     except Exception as error:  # Triton, ptxas and the C compiler each raise their own kind.
         raise BuildError(f"{type(error).__name__}: {str(error)[-200:]}") from error
-    return partial(_start, compiled[(programs, 1, 1)], device.index)
+    return Launched(partial(_start, compiled[(programs, 1, 1)], device.index), compiled)
 
 
 def _start(runner: Callable[..., None], device_index: int | None, *args: Any) -> None:

@@ -56,6 +56,30 @@ _OTHERS = {
     "backward_keys": {64: Tiles(32, 64, 4, 2), 128: Tiles(32, 64, 4, 2), 256: Tiles(32, 32, 4, 1)},
     "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 1), 256: Tiles(32, 32, 4, 1)},
 }
+# With heads as rows. A narrow stack waits for memory, and a full one for its products.
+_NARROW_STACK = {
+    64: Tiles(16, 128, 4, 3),
+    128: Tiles(16, 64, 4, 3),
+    256: Tiles(16, 64, 4, 3),
+    576: Tiles(16, 32, 4, 3),
+}
+_STACK = {
+    "stacked_forward": {
+        64: Tiles(64, 64, 4, 3),
+        128: Tiles(64, 64, 4, 3),
+        256: Tiles(64, 32, 4, 3),
+        576: Tiles(64, 64, 8, 2),
+    },
+    "stacked_backward": {
+        64: Tiles(64, 64, 4, 2),
+        128: Tiles(64, 64, 8, 2),
+        256: Tiles(64, 32, 8, 2),
+        576: Tiles(64, 32, 8, 2),
+    },
+}
+_PROGRAMS_FOR_EACH_MULTIPROCESSOR = {False: 2, True: 8}  # With a plan, their lengths differ.
+_LEAST_KEYS_IN_SPLIT = 256
+
 _FLOAT32 = {64: Tiles(64, 64, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(32, 32, 4, 1)}
 _WRITING = Tiles(64, 128, 4, 1)
 _INTERPRETER = Tiles(64, 128, 4, 1)
@@ -67,6 +91,29 @@ def candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
     tiles = _preferred(kernel, target, work)
     if work.queries <= _SMALLEST:
         tiles = replace(tiles, rows=_SMALLEST, columns=min(tiles.columns, 64), warps=4)
+    return _and_smaller(tiles)
+
+
+def stack_candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
+    """`work.queries` is the most rows that a stack can use."""
+    width = min(n for n in _NARROW_STACK if n >= work.width)
+    tiles = _STACK[kernel][width]
+    if kernel == "stacked_forward" and work.queries < tiles.rows:
+        tiles = replace(_NARROW_STACK[width], rows=work.queries)
+    if work.is_float32:
+        tiles = Tiles(32, 32, 4, 2) if width <= 128 else Tiles(16, 16, 4, 1)
+    if target.is_interpreter:
+        tiles = _INTERPRETER
+    return _and_smaller(replace(tiles, rows=max(_SMALLEST, min(tiles.rows, work.queries))))
+
+
+def count_splits(stacks: int, keys: int, has_plan: bool, target: Target) -> int:
+    """How many programs share the keys of a stack."""
+    wanted = _PROGRAMS_FOR_EACH_MULTIPROCESSOR[has_plan] * target.multiprocessors
+    return max(1, min(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT))
+
+
+def _and_smaller(tiles: Tiles) -> list[Tiles]:
     found = [tiles]
     while (tiles := _smaller(tiles)) != found[-1]:
         found.append(tiles)

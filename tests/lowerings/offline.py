@@ -9,9 +9,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from compile_attn import _repeats
 from compile_attn._fuse import fuse_attention
 from compile_attn.lowerings import triton as lowering
-from compile_attn.lowerings.triton import hopper, launcher, targets
+from compile_attn.lowerings.triton import hopper, targets
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,18 @@ def compiling_for(card, portable=True):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(targets, "target_of", lambda device: target),
         mock.patch.object(lowering, "target_of", lambda device: target),
-        mock.patch.object(hopper, "PROVEN_RELEASES", (triton.__version__,)),
+        mock.patch.object(targets, "PROVEN_RELEASES", (triton.__version__,)),
         mock.patch.object(hopper, "_offer", (lambda *_: None) if portable else hopper._offer),
         mock.patch.object(
             triton.compiler.CompiledKernel, "__del__", lambda self: None, create=True
         ),
     ):
-        launcher.launches_for.cache_clear()
+        _repeats.forget()
         yield _started
-        launcher.launches_for.cache_clear()
+        _repeats.forget()
 
 
-def _fused(graph, _):
+def fused(graph, _):
     fuse_attention(graph, "triton")
     graph.graph.eliminate_dead_code()
     graph.recompile()
@@ -80,5 +81,5 @@ def _fused(graph, _):
 
 
 def training_step(program, inputs, **options):
-    out = torch.compile(program, backend=_fused, **options)(*inputs)
+    out = torch.compile(program, backend=fused, **options)(*inputs)
     out.backward(torch.ones_like(out))

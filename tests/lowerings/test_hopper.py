@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
+from compile_attn import _repeats
 from compile_attn.functional import flash_attn_func
-from compile_attn.lowerings.triton import hopper, launcher, targets
+from compile_attn.lowerings.triton import hopper, targets
 from tests.harness import DEVICE, check, observe, run
+from tests.lowerings.test_lookup import compare
 from tests.programs import BY_NAME
 from tests.programs.case import Maker, causal, grid, logits
 
@@ -32,11 +34,11 @@ def fast_kernels():
     names, launch = set(), targets.launch
 
     def spy(kernel, *args, **options):
-        start = launch(kernel, *args, **options)
-        names.update({kernel.__name__} & BOTH)
-        return start
+        launched = launch(kernel, *args, **options)
+        names.update({kernel.__name__} & {*BOTH, "hopper_shared_keys"})
+        return launched
 
-    launcher.launches_for.cache_clear()
+    _repeats.forget()
     with mock.patch.object(targets, "launch", spy):
         yield names
 
@@ -253,6 +255,27 @@ def test_the_drop_in_function(deterministic):
     assert names == ({"hopper_forward"} if deterministic else BOTH)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "heads", "by_query", "keys"),
+    [(torch.bfloat16, 64, True, 200), (torch.float16, 128, False, 64)],
+    ids=str,
+)
+def test_wide_keys_that_many_heads_share(monkeypatch, dtype, heads, by_query, keys):
+    shape = {"key_heads": 1, "widths": (512, 512), "lengths": (300, 20), "are_keys": True}
+    with fast_kernels() as names:
+        compare(
+            monkeypatch,
+            "triton",
+            dtype,
+            by_query=by_query,
+            queries=150,
+            keys=keys,
+            heads=heads,
+            **shape,
+        )
+    assert names == {"hopper_shared_keys"}
+
+
 def test_an_unaligned_tensor_takes_the_portable_kernels():
     check_fast(added, lambda m: (*m.qkv(131, d=64), m.randn(3, 131, 131)), set())
 
@@ -289,7 +312,7 @@ def test_deterministic_gradients_repeat_bit_for_bit():
 
 
 def test_an_untried_triton_must_agree_with_the_portable_kernels(monkeypatch):
-    monkeypatch.setattr(hopper, "PROVEN_RELEASES", ())
+    monkeypatch.setattr(targets, "PROVEN_RELEASES", ())
     monkeypatch.setattr(hopper, "_verdicts", {})
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "compile_attn")

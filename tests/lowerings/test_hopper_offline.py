@@ -108,15 +108,15 @@ assert gl.static_range is tl.static_range
 
 
 def run_thrice(monkeypatch, fast):
-    """On an untried Triton, with two new shapes and a known one. The portable pass returns ones."""
-    monkeypatch.setattr(hopper, "PROVEN_RELEASES", ())
+    """On an untried Triton. The portable pass returns ones."""
+    monkeypatch.setattr(targets, "PROVEN_RELEASES", ())
     monkeypatch.setattr(hopper, "_verdicts", {})
     monkeypatch.setattr(hopper, "_offer", lambda *_: fast)
     portable = mock.Mock(return_value=torch.ones(4))
     step = hopper.Pass("forward", portable, lambda result: [result])
     call = SimpleNamespace(spec=None, q=torch.empty(1, 1, 1, 64))
-    first, second = (SimpleNamespace(known={}, target=targets.Target("nvidia", 90)) for _ in "ab")
-    return [hopper.run(step, x, call) for x in (first, second, first)], portable.call_count
+    launcher = SimpleNamespace(tape=SimpleNamespace(), target=targets.Target("nvidia", 90))
+    return [hopper.run(step, launcher, call) for _ in range(3)], portable.call_count
 
 
 def test_a_kernel_that_agrees_is_compared_once(monkeypatch):

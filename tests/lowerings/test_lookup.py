@@ -36,13 +36,16 @@ def copied(q, pages, slots, sink, *pools):
     def chosen(x):
         inside = (pages >= 0) & (pages < x.shape[0]) & (slots >= 0) & (slots < x.shape[2])
         found = x[(pages * inside)[:, 0], :, (slots * inside)[:, 0]]
-        found = found.where(inside[:, 0, :, :, None, None], 0)
-        return found.repeat_interleave(q.shape[1] // x.shape[1], 3).movedim(3, 1)
+        return found.where(inside[:, 0, :, :, None, None], 0).movedim(3, 1)
+
+    def matmul(rows, keys):
+        by_query = rows.unflatten(1, (keys.shape[1], -1)).transpose(2, 3)
+        return (by_query @ keys).transpose(2, 3).flatten(1, 2)
 
     k, v = chosen(torch.cat(pools[::2], 2)), chosen(torch.cat(pools[1::2], 2))
-    s = ((q[..., None, :] @ k.mT)[..., 0, :] * 0.1).masked_fill(slots < 0, -math.inf)
-    p = torch.cat([s, sink.expand(*s.shape[:3], 1)], -1).softmax(-1)[..., None, :-1]
-    return (p @ v)[..., 0, :]
+    s = (matmul(q, k.mT) * 0.1).masked_fill(slots < 0, -math.inf)
+    p = torch.cat([s, sink.expand(*s.shape[:3], 1)], -1).softmax(-1)[..., :-1]
+    return matmul(p, v)
 
 
 def compare(monkeypatch, backend, dtype, *, by_query=False, queries=3, keys=150, **shape):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -20,9 +19,9 @@ from triton.runtime.errors import OutOfResources
 
 from compile_attn._ir.call import Call
 from compile_attn.lowerings import BuildError
+from compile_attn.lowerings.triton import targets
 from compile_attn.lowerings.triton.launcher import Launcher
 
-PROVEN_RELEASES = ("3.6.",)  # Of Triton. The tests have passed on a GPU with these.
 _TOLERANCE = 0.02  # As a share of the norm.
 
 _log = logging.getLogger("compile_attn.kernels")
@@ -30,25 +29,25 @@ _verdicts: dict[Hashable, bool] = {}  # Whether a kernel built, and agreed with 
 
 
 class Pass(NamedTuple):
-    name: str  # Of a function in `passes`, which takes the arguments that `portable` takes.
+    name: str  # Of a function in `module`, which takes the arguments that `portable` takes.
     portable: Callable[..., Any]
     # What must agree, from what either returns and from its arguments after the call.
     evidence: Callable[..., Sequence[Tensor]]
+    module: str = "passes"
 
 
 def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
     """Do a pass with the fast kernel if it takes the call, and else with the portable ones."""
     args = (launcher, call, *rest)
-    if chosen := launcher.known.get(step.name):
-        return chosen(*args)
     kernel = (step.name, call.spec, call.q.dtype, call.q.shape[3])
-    is_proven = triton.__version__.startswith(PROVEN_RELEASES) or kernel in _verdicts
+    is_proven = targets.is_proven_release() or kernel in _verdicts
     if not is_proven and call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        launcher.tape.is_repeatable = False
         return step.portable(*args)  # A comparison would have to wait for the device.
     fast = None
     try:
         if launcher.target.is_hopper and _verdicts.get(kernel, True):
-            fast = _offer(step.name, launcher, call)
+            fast = _offer(step, launcher, call)
         result = fast(*args) if fast else None
     except (BuildError, ImportError, AttributeError, TypeError) as error:  # Gluon has changed.
         fast = None
@@ -57,25 +56,20 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
     if fast is None:
         result = step.portable(*args)
     elif not is_proven:
+        launcher.tape.is_repeatable = False
         found = [x.clone() for x in step.evidence(result, *rest)]
         result, _verdicts[kernel] = step.portable(*args), True
         if not all(map(_agree, found, step.evidence(result, *rest))):
-            fast = None
             _give_up(kernel, "its result differs from theirs")
-    launcher.known[step.name] = fast or step.portable
     return result
 
 
-def _offer(name: str, launcher: Launcher, call: Call) -> Any:
-    if objection := _passes().objection(f"hopper_{name}", call, launcher.operands):
+def _offer(step: Pass, launcher: Launcher, call: Call) -> Any:
+    name, module = step.name, import_module(f"{__name__}.{step.module}")
+    if objection := module.objection(f"hopper_{name}", call, launcher.operands):
         _log.debug("the Hopper kernel leaves a %s pass to the portable ones: %s", name, objection)
         return None
-    return getattr(_passes(), name)
-
-
-@cache
-def _passes() -> Any:
-    return import_module(f"{__name__}.passes")
+    return getattr(module, name)
 
 
 def _agree(found: Tensor, wanted: Tensor) -> bool:

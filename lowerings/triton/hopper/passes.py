@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -17,10 +18,8 @@ from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn._ir.expr import walk
 from compile_attn._ir.plan import BLOCK
-from compile_attn.lowerings.triton import targets
 from compile_attn.lowerings.triton.hopper import tiles
 from compile_attn.lowerings.triton.hopper.formulas import (
-    StagedFormulas,
     dense_reads,
     staged_formulas,
 )
@@ -30,7 +29,7 @@ from compile_attn.lowerings.triton.hopper.kernels.work import Queue
 from compile_attn.lowerings.triton.hopper.tiles import HALF, Pipeline
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.memory import scale_rows
-from compile_attn.lowerings.triton.launcher import Launcher, is_aligned, strided
+from compile_attn.lowerings.triton.launcher import Launcher, is_aligned, mapped_strides, strided
 
 _DENSE_TENSORS = 2
 _REGISTERS = 504  # For one thread of each of the three warpgroups, together.
@@ -52,12 +51,6 @@ class Config:
     fixes_shift: tl.constexpr
 
 
-class _Prepared(NamedTuple):
-    start: Callable[..., None]
-    forms: Sequence[Any]  # For each descriptor, all its fields but the tensor.
-    constants: tuple[StagedFormulas, Config]
-
-
 class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """`objection` has made these checks."""
@@ -75,9 +68,7 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
     dense = [call.captured[x.value.number] for x in dense_reads(call.spec.score)]
     if len(dense) > _DENSE_TENSORS or dense_reads(call.spec.weight):
         return "there are too many dense tensors, or one after the softmax"
-    if (q.shape[3] | v.shape[3]) % 8 or not all(
-        is_aligned(x, _strides(x)) for x in (*operands, *dense)
-    ):
+    if (q.shape[3] | v.shape[3]) % 8 or not all(map(is_aligned, (*operands, *dense))):
         return "the copy engine cannot address a tensor"
     if any(x.shape[2:] != (q.shape[2], k.shape[2]) or x.element_size() > 4 for x in dense):
         return "a dense tensor is broadcast, or has 64 bits"
@@ -97,7 +88,7 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
         half, streamed = (HALF, width), (step, width)
         return [half, streamed, streamed, *[(BLOCK, step)] * _DENSE_TENSORS, half, half]
 
-    described = (q, k, v, *_dense(call), *(*outputs.outs, None)[:2])
+    described = (q, k, v, *_dense(launcher, call), *(*outputs.outs, None)[:2])
     rest = (sink, outputs.row_max, outputs.row_sum, queue, launcher.arguments)
     _run(hopper_forward, launcher, call, q, described, blocks, rest)
 
@@ -113,18 +104,19 @@ def backward(
     q, k, v, formulas = call.q, call.k, call.v, staged_formulas(call.spec)
     batch, heads, queries, width = q.shape
     queue = _queue(launcher, call, k, 8 * queries * width * launcher.arguments.group)
-    q_sums = rows.delta.new_zeros(q.shape)
-    sums = {n: q_sums.new_zeros(batch, heads, queries, 1) for n in formulas.by_row}
-    sums |= {n: q_sums.new_zeros(batch, heads, 1, k.shape[2]) for n in formulas.by_column}
-    d_k = torch.empty_like(k) if gradients.k is None else gradients.k
-    d_v = torch.empty_like(v) if gradients.v is None else gradients.v
+    tape = launcher.tape
+    q_sums = tape.zeros(*q.shape)
+    sums = {n: tape.zeros(batch, heads, queries, 1) for n in formulas.by_row}
+    sums |= {n: tape.zeros(batch, heads, 1, k.shape[2]) for n in formulas.by_column}
+    d_k = tape.do(torch.empty_like, k) if gradients.k is None else gradients.k
+    d_v = tape.do(torch.empty_like, v) if gradients.v is None else gradients.v
 
     def blocks(step: int, width: int) -> list[tuple[int, int]]:
         half, whole, streamed = (HALF, width), (BLOCK, width), (step, width)
         dense = [(step, BLOCK)] * _DENSE_TENSORS
         return [streamed, whole, whole, streamed, *dense, (HALF, HALF), half, half]
 
-    described = (q, k, v, launcher.operands[3], *_dense(call), q_sums, d_k, d_v)
+    described = (q, k, v, launcher.operands[3], *_dense(launcher, call), q_sums, d_k, d_v)
     rest = (tuple(sums.values()), rows, faint, queue, launcher.arguments)
     _run(hopper_backward, launcher, call, k, described, blocks, rest)
     if gradients.q is not None:
@@ -140,7 +132,7 @@ def backward(
             together,
             padded,
         )
-        launcher.run_plain(scale_rows, batch * heads * -(-queries // together), args)
+        tape.launch(scale_rows, batch * heads * -(-queries // together), args)
     return sums
 
 
@@ -154,20 +146,16 @@ def _run(
     rest: Sequence[Any],
 ) -> None:
     """`blocks` gives the tile of each tensor in `described`, from the step and the width."""
-    if known := launcher.known.get(kernel.fn):
-        known.start(*_describe(described, known.forms), *rest, *known.constants)
-        return
     pipeline, width = _pipeline(kernel.__name__, call), tiles.padded(call.q.shape[3])
     assert pipeline is not None
     pairs = zip(described, blocks(pipeline.step, width), strict=True)
-    forms = [None if x is None else _form(x, *block) for x, block in pairs]
+    descriptors = [None if x is None else _describe(x, *block) for x, block in pairs]
     fixes_shift = kernel is hopper_forward and _may_fix_shift(call)
     constants = (staged_formulas(call.spec), _config(pipeline, width, fixes_shift))
     batch, heads, length, _ = resident.shape
     programs = min(batch * heads * -(-length // BLOCK), launcher.target.multiprocessors)
-    args = (*_describe(described, forms), *rest, *constants)
-    start = targets.launch(kernel, programs, resident.device, args, 4, maxnreg=_REGISTERS // 3)
-    launcher.known[kernel.fn] = _Prepared(start, forms, constants)
+    args = (*descriptors, *rest, *constants)
+    launcher.tape.launch(kernel, programs, args, maxnreg=_REGISTERS // 3)
 
 
 def _pipeline(kernel: str, call: Call) -> Pipeline | None:
@@ -199,7 +187,7 @@ def _config(pipeline: Pipeline, width: int, fixes_shift: bool) -> Config:
 
 def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int) -> Queue:
     """The counter is new each time, so that streams and graph replays never share one."""
-    taken = None if call.plan is None else call.plan.new_zeros(1)
+    taken = None if call.plan is None else launcher.tape.zeros(1, dtype=torch.int32)
     batch, heads, length, _ = resident.shape
     # Heads that go together must fill the card, or the last long blocks would run alone.
     least = launcher.target.multiprocessors * BLOCK // length + 1
@@ -207,23 +195,14 @@ def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int
     return Queue(taken, batch * heads, min(batch * heads, together))
 
 
-def _dense(call: Call) -> list[Tensor | None]:
+def _dense(launcher: Launcher, call: Call) -> list[Tensor | None]:
     tensors = [call.captured[n] for n in staged_formulas(call.spec).staged_slots]
-    found = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in tensors]
+    as_bytes = methodcaller("view", torch.uint8)
+    found = [launcher.tape.do(as_bytes, x) if x.dtype == torch.bool else x for x in tensors]
     return [*found, *[None] * (_DENSE_TENSORS - len(found))]
 
 
-def _form(x: Tensor, rows: int, columns: int) -> tuple[Any, ...]:
+def _describe(x: Tensor, rows: int, columns: int) -> _Descriptor:
     size = x.element_size()
     layout = gl.NVMMASharedLayout(min(128, size * columns), 8 * size, 4)
-    return x.shape, _strides(x), [1, 1, rows, columns], layout
-
-
-def _describe(tensors: Sequence[Tensor | None], forms: Sequence[Any]) -> list[Any]:
-    return [form and _Descriptor(x, *form) for x, form in zip(tensors, forms, strict=True)]
-
-
-def _strides(x: Tensor) -> tuple[int, ...]:
-    """A dimension of size one may have any stride, and the copy engine minds."""
-    *outer, inner = x.stride()
-    return *(step if size > 1 else 16 for size, step in zip(x.shape, outer, strict=False)), inner
+    return _Descriptor(x, x.shape, mapped_strides(x), [1, 1, rows, columns], layout)

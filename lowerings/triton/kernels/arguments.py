@@ -38,6 +38,14 @@ class Place(NamedTuple):
     j: Any
 
 
+class Pools(NamedTuple):
+    """One entry for each pool. Keys that lie in order count as one."""
+
+    k: Any
+    v: Any
+    extents: Any  # ((pages, slots), ...)
+
+
 @dataclass(frozen=True, eq=False)
 class Config:
     """What a kernel is compiled for, besides its formulas."""
@@ -51,3 +59,17 @@ class Config:
     padded_value_width: tl.constexpr
     precision: tl.constexpr  # Of a float32 dot.
     descriptors: tl.constexpr  # Whether operands are tensor descriptors, or Strided.
+
+
+@dataclass(frozen=True, eq=False)
+class StackConfig:
+    """The same for a kernel whose rows are some heads of a group, for each of a few queries."""
+
+    rows: tl.constexpr  # At least the product of the next two.
+    members: tl.constexpr
+    queries: tl.constexpr
+    columns: tl.constexpr
+    stages: tl.constexpr
+    width: tl.constexpr
+    value_width: tl.constexpr
+    precision: tl.constexpr

@@ -55,7 +55,7 @@ def find_faint_rows(row_max: tl.tensor, faint: tl.tensor, queries: tl.tensor) ->
 
 
 @triton.jit
-def _differentiate(
+def differentiate(
     product: tl.tensor,
     d_weighted: tl.tensor,
     stats: tl.tuple,
@@ -174,7 +174,7 @@ def _along_keys(
             product = tl.dot(queries, keys.T, input_precision=C.precision)
             d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision)
             at = Place(b, h, i[:, None], j[None, :])
-            gradients = _differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1]
+            gradients = differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1]
             acc = tl.dot(gradients[0].to(keys.dtype), keys, acc, input_precision=C.precision)
             sums = _add_sums(sums, gradients[1])
     return acc, sums
@@ -262,7 +262,7 @@ def _along_queries(
             else:
                 product = tl.dot(keys, queries.T, input_precision=C.precision)
             d_weighted = tl.dot(values, d_rows.T, input_precision=C.precision)
-            weights, gradients = _differentiate(product, d_weighted, stats, at, call, IS_FULL, F)
+            weights, gradients = differentiate(product, d_weighted, stats, at, call, IS_FULL, F)
             v_acc = tl.dot(weights.to(d_rows.dtype), d_rows, v_acc, input_precision=C.precision)
             k_acc = tl.dot(
                 gradients[0].to(queries.dtype), queries, k_acc, input_precision=C.precision
@@ -341,4 +341,4 @@ def _dense_tile(
     product = tl.dot(queries, keys.T, input_precision=C.precision)
     d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision)
     stats = _load_stats(rows, at, call, IS_FULL)
-    return _differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1][3]
+    return differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1][3]

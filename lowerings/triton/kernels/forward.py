@@ -132,9 +132,20 @@ def _visit(
 def _absorb(
     top: tl.tensor, total: tl.tensor, acc: tl.tensor, scores: tl.tensor, TO_BASE_2: tl.constexpr
 ) -> tl.tuple:
-    """One step of the online softmax. Scaling follows the subtraction: finfo.min would overflow."""
+    top, total, shrink, weights = softmax_step(top, total, scores, TO_BASE_2)
+    return top, total, acc * shrink[:, None], weights
+
+
+@triton.jit
+def softmax_step(
+    top: tl.tensor, total: tl.tensor, scores: tl.tensor, TO_BASE_2: tl.constexpr
+) -> tl.tuple:
+    """The new maxima and sums, the factor for earlier results, and the weights.
+
+    Scaling follows the subtraction: finfo.min would overflow.
+    """
     new_top = tl.maximum(top, tl.max(scores, 1))
     shift = tl.where(new_top == float("-inf"), 0.0, new_top)
     shrink = tl.exp2((top - shift) * TO_BASE_2)
     weights = tl.exp2((scores - shift[:, None]) * TO_BASE_2)
-    return new_top, total * shrink + tl.sum(weights, 1), acc * shrink[:, None], weights
+    return new_top, total * shrink + tl.sum(weights, 1), shrink, weights

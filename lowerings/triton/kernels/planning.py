@@ -31,7 +31,7 @@ def _section(call: tl.tuple, b: tl.tensor, h: tl.tensor, F: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _run_list(
+def run_list(
     call: tl.tuple,
     b: tl.tensor,
     h: tl.tensor,
@@ -59,7 +59,7 @@ def classify_tiles(call: tl.tuple, F: tl.constexpr, ROWS: tl.constexpr) -> None:
     if (first_i + BLOCK <= call.queries) & (first_j + BLOCK <= call.keys):
         kind = _classify(call, corner, ROWS, True, F)
     else:  # Clamped indices take many registers, so fewer at a time.
-        kind = _classify(call, corner, ROWS // 8, False, F)
+        kind = _classify(call, corner, (ROWS + 7) // 8, False, F)
     tl.store(_section(call, b, h, F) + number, kind)
 
 
@@ -87,11 +87,11 @@ def list_runs(call: tl.tuple, F: tl.constexpr) -> None:
     kinds = _section(call, b, h, F)
     if line < rows:
         _write_edges(
-            _run_list(call, b, h, line, kind, False, F), kinds + line * columns, 1, columns, kind
+            run_list(call, b, h, line, kind, False, F), kinds + line * columns, 1, columns, kind
         )
     else:
         line -= rows
-        _write_edges(_run_list(call, b, h, line, kind, True, F), kinds + line, columns, rows, kind)
+        _write_edges(run_list(call, b, h, line, kind, True, F), kinds + line, columns, rows, kind)
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def count_runs(
     """
     b, h, start = own
     if F.has_plan:
-        count = tl.load(_run_list(call, b, h, start // BLOCK, kind, DOWN, F)) // 2
+        count = tl.load(run_list(call, b, h, start // BLOCK, kind, DOWN, F)) // 2
     else:
         count = tl.cast(1, tl.int32)
     return tl.where(is_needed, count, 0)
@@ -147,7 +147,7 @@ def run_extent(
     b, h, start = own
     along, across = call.queries if DOWN else call.keys, call.keys if DOWN else call.queries
     if F.has_plan:
-        edges = _run_list(call, b, h, start // BLOCK, kind, DOWN, F) + 1 + 2 * run
+        edges = run_list(call, b, h, start // BLOCK, kind, DOWN, F) + 1 + 2 * run
         first, stop = tl.load(edges) * BLOCK, tl.minimum(tl.load(edges + 1) * BLOCK, along)
     else:  # With no mask, only the tiles that overhang are partial.
         whole = tl.where(start < across // BLOCK * BLOCK, along // BLOCK, 0) * BLOCK

@@ -6,6 +6,7 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from compile_attn.lowerings.triton.hopper import tiles
@@ -15,6 +16,7 @@ HALF = gl.constexpr(tiles.HALF)
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 store_async = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+gather_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @builtin
@@ -49,6 +51,19 @@ def down(columns: int) -> Any:
 def across(columns: int) -> Any:
     """One number for each column of an accumulator."""
     return gl.SliceLayout(0, accumulator(columns))
+
+
+@gluon.constexpr_function
+def for_storing(columns: int) -> Any:
+    """An accumulator after one exchange between lanes, which gives each four neighbours."""
+    further = [[0, 1 << bit] for bit in range(4, columns.bit_length() - 1)]
+    registers, threads = (
+        [[0, 1], [0, 2], [8, 0], *further],
+        [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+    )
+    return gl.DistributedLinearLayout(
+        registers, threads, [[16, 0], [32, 0]], [], [HALF.value, columns]
+    )
 
 
 @gluon.constexpr_function

@@ -7,9 +7,15 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from compile_attn.lowerings.triton.hopper.kernels.language import barrier, lanes, load_async
+from compile_attn.lowerings.triton.hopper.kernels.language import (
+    barrier,
+    gather_async,
+    lanes,
+    load_async,
+)
 
 
 class Ring(NamedTuple):
@@ -110,6 +116,14 @@ def stream(ring: gl.tuple, n: gl.tensor, descriptor: gl.tensor, corner: gl.tuple
     slot = acquire(ring, n)
     mbarrier.expect(ring.ready.index(slot), descriptor.block_type.nbytes)
     load_async(descriptor, corner, ring.ready.index(slot), ring.buffers[0].index(slot))
+
+
+@gluon.jit
+def gather(ring: gl.tuple, n: gl.tensor, addresses: gl.tensor, is_there: gl.tensor) -> None:
+    """Copy item n from anywhere, with zeros for what is not there. Each thread is a writer."""
+    slot = acquire(ring, n)
+    gather_async(ring.buffers[0].index(slot), addresses, is_there)
+    async_copy.mbarrier_arrive(ring.ready.index(slot), increment_count=False)
 
 
 @gluon.jit

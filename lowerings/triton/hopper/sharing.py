@@ -1,0 +1,47 @@
+"""The host's side of the kernel for wide keys that many heads share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.call import Call, Outputs
+from compile_attn.lowerings.triton import stacked
+from compile_attn.lowerings.triton.codegen import attention_formulas
+from compile_attn.lowerings.triton.hopper.kernels import language
+from compile_attn.lowerings.triton.hopper.kernels.shared_keys import ROWS, WIDTH, hopper_shared_keys
+from compile_attn.lowerings.triton.kernels.arguments import Strided
+from compile_attn.lowerings.triton.launcher import Launcher, strided
+
+
+def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
+    spec, (_, heads, _, width) = call.spec, call.q.shape
+    if not (spec.lookup and spec.lookup.values_are_keys) or width != WIDTH.value:
+        return "the keys are not the values, or have another width"
+    if call.q.dtype not in (torch.float16, torch.bfloat16):
+        return "the operands do not have 16 bits"
+    if heads // call.k.shape[1] % ROWS.value or (spec.plan and "h" in spec.plan.indices):
+        return "the heads do not share their keys and their mask in sixty-fours"
+    if not all(map(_is_aligned, (call.q, *(pool.k for pool in call.pools)))):
+        return "a tensor is not aligned"
+    return None
+
+
+def shared_keys(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
+    blocks = call.q.shape[:3].numel() // ROWS.value
+    formulas = attention_formulas(call.spec, True, constant=language.constant)
+    operands = (strided(call.q), stacked.pools_of(launcher, call), sink)
+    args = (*operands, *stacked.results_of(outputs), blocks, launcher.arguments, formulas)
+    programs = min(blocks, launcher.target.multiprocessors)
+    launcher.tape.launch(hopper_shared_keys, programs, args, maxnreg=128)
+    if formulas.revisits:
+        stacked.mend(launcher, call, sink, outputs)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """So that Triton can tell, which knows only multiples of 16."""
+    *outer, inner = x.stride()
+    return inner == 1 and math.gcd(x.data_ptr(), *outer) % 16 == 0

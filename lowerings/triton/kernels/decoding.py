@@ -1,0 +1,122 @@
+"""The forward pass with heads as rows: for few queries, for keys that are looked up, or wide ones.
+
+Where the stacks cannot fill the card, several programs take turns at each one's tiles, and
+`merge_splits` puts their sums together.
+"""
+
+import triton
+import triton.language as tl
+
+from compile_attn.lowerings.triton.kernels import stacks
+from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels.forward import LOG2_E, softmax_step
+from compile_attn.lowerings.triton.kernels.memory import addresses
+
+WHOLE = tl.constexpr(0)
+SPLIT = tl.constexpr(1)  # The results are not normalised, and each split is one more batch.
+MEND = tl.constexpr(2)  # A split cannot tell that a row is faint. This does such stacks again.
+
+MAX_SPLITS = tl.constexpr(128)
+MERGED_FEATURES = tl.constexpr(128)
+_MERGED_SPLITS = tl.constexpr(32)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def stacked_forward(
+    q: tl.tuple,
+    pools: tl.tuple,
+    sink: tl.tuple,
+    outs: tl.tuple,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    splits: tl.tensor,
+    call: tl.tuple,
+    MODE: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    stack, split = stacks.own_stack(call, splits, C)
+    if MODE == MEND:
+        if not stacks.is_faint(tl.load(row_max + stack.offsets)):
+            return
+    queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width)
+    top, total = tl.full([C.rows], float("-inf"), tl.float32), tl.zeros([C.rows], tl.float32)
+    accs = stacks.zero_pieces(C.value_width, C)
+    if F.has_sink:
+        logit = tl.load(stacks.row_starts(sink, stack, C)).to(tl.float32)
+        logit = tl.where(split == 0, logit, float("-inf"))
+        top, total, _, _ = softmax_step(top, total, logit, LOG2_E)
+
+    REVISITS: tl.constexpr = F.revisits and MODE != SPLIT
+    hidden, step = stacks.count_hidden(stack.first, call, F), splits * C.columns
+    for number in range(hidden * (2 if REVISITS else 1) + 1):
+        first, stop = stacks.stretch(stack.first, number, hidden, call, F)
+        if REVISITS:
+            stop = tl.where((number <= hidden) | stacks.is_faint(top), stop, 0)
+        first += (split + splits - first // C.columns % splits) % splits * C.columns
+        for column in tl.range(first, stop, step, num_stages=stacks.pipeline_depth(F, C)):
+            places = stacks.tile_places(stack, column, call, F, C)
+            keys, values = stacks.load_keys(pools, stack, places, F, C)
+            j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
+            at = Place(stack.b, stack.h, stack.i, j)
+            fetched = F.fetch(at, call, False)
+            product = stacks.multiply(queries, keys, C)
+            scores = tl.broadcast(F.score(product, fetched, at, call, False), product)[0]
+            scores = tl.where(j < call.keys, scores, float("-inf"))
+            top, total, shrink, weights = softmax_step(top, total, scores, LOG2_E)
+            if F.is_weighted:
+                weights = tl.where(j < call.keys, weights * F.weight(at, call, False), 0.0)
+            accs = stacks.add_weighted(stacks.scaled(accs, shrink), weights, values, C)
+
+    if MODE == SPLIT:
+        stack = stacks.in_split(stack, split, splits, call)
+    else:
+        accs = stacks.scaled(accs, normaliser(total, F))
+    for n in tl.static_range(len(outs)):
+        stacks.store_pieces(outs[n], stack, accs, C.value_width, C)
+    tl.store(row_max + stack.offsets, top, stack.is_real)
+    tl.store(row_sum + stack.offsets, total, stack.is_real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    parts: tl.tuple,
+    outs: tl.tuple,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    splits: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One program for some features of a row. `parts` are the splits' results, maxima and sums."""
+    accs, tops, totals = parts
+    blocks, rows = tl.cdiv(WIDTH, MERGED_FEATURES), call.heads * call.queries
+    row, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    b, own = row // rows, row % rows
+    first, split = b.to(tl.int64) * splits * rows + own, tl.arange(0, MAX_SPLITS)
+    each = tl.load(tops + first + split * rows, split < splits, float("-inf"))
+    top = tl.max(each, 0)
+    shift = tl.where(top == float("-inf"), 0.0, top)
+    total = tl.sum(
+        tl.load(totals + first + split * rows, split < splits, 0.0) * tl.exp(each - shift)
+    )
+
+    d = block * MERGED_FEATURES + tl.arange(0, MERGED_FEATURES)
+    acc = tl.zeros([_MERGED_SPLITS, MERGED_FEATURES], tl.float32)
+    for start in range(0, splits, _MERGED_SPLITS):
+        some = start + tl.arange(0, _MERGED_SPLITS)[:, None]
+        share = tl.exp(tl.load(tops + first + some * rows, some < splits, float("-inf")) - shift)
+        is_there = (some < splits) & (d[None, :] < WIDTH)
+        acc += share * tl.load(accs + (first + some * rows) * WIDTH + d[None, :], is_there, 0.0)
+    result = tl.sum(acc, 0) * normaliser(total, F)
+    for n in tl.static_range(len(outs)):
+        target = addresses(outs[n], b, own // call.queries, own % call.queries, d)
+        tl.store(target, result, d < WIDTH)
+    tl.store(row_max + row, top, block == 0)
+    tl.store(row_sum + row, total, block == 0)
+
+
+@triton.jit
+def normaliser(total: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return 1 / (tl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total)

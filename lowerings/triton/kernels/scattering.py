@@ -1,0 +1,83 @@
+"""The backward pass with heads as rows. The keys' gradients are added up in no fixed order."""
+
+import triton
+import triton.language as tl
+
+from compile_attn.lowerings.triton.kernels import stacks
+from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels.backward import differentiate
+
+
+@triton.jit
+def stacked_backward(
+    q: tl.tuple,
+    pools: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    d_q: tl.tuple,
+    d_pools: tl.tuple,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`d_pools` are float32, and start at zero."""
+    stack, _ = stacks.own_stack(call, 1, C)
+    is_real = stack.is_real[:, None]
+    queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width)
+    starts = stacks.row_starts(d_out, stack, C)
+    d_rows = stacks.load_pieces(starts, d_out.strides[3], is_real, C.value_width)
+    top = tl.load(rows.row_max + stack.offsets)
+    delta = tl.load(rows.delta + stack.offsets, stack.is_real, 0.0)
+    stats = (top[:, None], tl.load(rows.log2_sum + stack.offsets)[:, None], delta[:, None])
+    accs, hidden = stacks.zero_pieces(C.width, C), stacks.count_hidden(stack.first, call, F)
+    revisited = tl.where(stacks.is_faint(top), hidden, 0) if F.revisits else 0
+    for number in range(hidden + 1 + revisited):
+        first, stop = stacks.stretch(stack.first, number, hidden, call, F)
+        for column in tl.range(first, stop, C.columns, num_stages=stacks.pipeline_depth(F, C)):
+            places = stacks.tile_places(stack, column, call, F, C)
+            keys, values = stacks.load_keys(pools, stack, places, F, C)
+            j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
+            product = stacks.multiply(queries, keys, C)
+            d_weighted = stacks.multiply(d_rows, values, C)
+            at = Place(stack.b, stack.h, stack.i, j)
+            weights, gradients = differentiate(product, d_weighted, stats, at, call, False, F)
+            accs = stacks.add_weighted(accs, gradients[0], keys, C)
+            factors = (gradients[0].to(keys[0].dtype), weights.to(values[0].dtype))
+            _add_to_keys(d_pools, (stack, places), factors, queries, d_rows, F, C)
+    stacks.store_pieces(d_q, stack, accs, C.width, C)
+
+
+@triton.jit
+def _add_to_keys(
+    d_pools: tl.tuple,
+    own: tl.tuple,
+    factors: tl.tuple,
+    queries: tl.tuple,
+    d_rows: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """The products are transposed, since a tile has too few keys to be their rows."""
+    for n in tl.static_range(len(queries)):
+        part = tl.dot(queries[n].T, factors[0], input_precision=C.precision)
+        if F.values_are_keys:
+            part = tl.dot(d_rows[n].T, factors[1], part, input_precision=C.precision)
+        _add(d_pools.k, d_pools.extents, own, part, n, C.width)
+    if not F.values_are_keys:
+        for n in tl.static_range(len(d_rows)):
+            part = tl.dot(d_rows[n].T, factors[1], input_precision=C.precision)
+            _add(d_pools.v, d_pools.extents, own, part, n, C.value_width)
+
+
+@triton.jit
+def _add(
+    sums: tl.tuple,
+    extents: tl.tuple,
+    own: tl.tuple,
+    part: tl.tensor,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    starts, is_there = stacks.find(sums, extents, own[0].key_head, own[1])
+    d = stacks.features(WIDTH, N)[None, :]
+    tl.atomic_add(starts + d, part.T, is_there & (d < WIDTH), "relaxed")

@@ -1,0 +1,161 @@
+"""The host's side of the kernels with heads as rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from compile_attn._ir.call import Call, InputGradients, Outputs
+from compile_attn.lowerings.triton import tiles
+from compile_attn.lowerings.triton.kernels import decoding
+from compile_attn.lowerings.triton.kernels.arguments import (
+    Pools,
+    RowArguments,
+    StackConfig,
+    Strided,
+)
+from compile_attn.lowerings.triton.kernels.scattering import stacked_backward
+from compile_attn.lowerings.triton.launcher import Launcher, strided, with_first_that_fits
+from compile_attn.lowerings.triton.tiles import Tiles
+
+MAX_WIDTH = 576
+
+
+def is_needed(call: Call) -> bool:
+    return call.spec.lookup is not None or max(_widths(call)) > tiles.MAX_WIDTH
+
+
+def is_faster(call: Call) -> bool:
+    """Forward only. Otherwise each head would read its keys again, and few programs would run."""
+    queries = call.q.shape[2]
+    return queries <= 16 or (queries <= 64 and call.keys >= 1024)
+
+
+def objection(call: Call) -> str | None:
+    """For a call that needs these kernels."""
+    spec = call.spec
+    if max(_widths(call)) > MAX_WIDTH:
+        return f"the Triton kernels take head sizes up to {MAX_WIDTH}"
+    kernel = "the Triton kernel for indexed or wide keys"
+    if spec.returned_weights or (spec.learned_reads and spec.wants_statistics):
+        return f"{kernel} gives neither the weights nor a bias's gradient"
+    if spec.wants_statistics and call.must_repeat:
+        return f"{kernel} sums their gradients in no fixed order"
+    return None
+
+
+def fills_the_card(launcher: Launcher, call: Call) -> bool:
+    """With no split of the keys."""
+    return 2 * call.q.shape[0] * call.q.shape[2] >= launcher.target.multiprocessors
+
+
+def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
+    tape, (batch, heads, queries, _), width = launcher.tape, call.q.shape, call.v.shape[3]
+    stacks = _configure(launcher, call, _candidates("stacked_forward", launcher, call)[0])[1]
+    splits = tiles.count_splits(stacks, call.keys, call.plan is not None, launcher.target)
+    if (splits := min(splits, decoding.MAX_SPLITS.value)) == 1:
+        return _attend(launcher, call, sink, outputs, decoding.WHOLE)
+    rows = (batch * splits, heads, queries)
+    accs, tops, totals = tape.empty(*rows, width), tape.empty(*rows), tape.empty(*rows)
+    _attend(launcher, call, sink, Outputs((accs,), tops, totals), decoding.SPLIT, splits)
+    programs = batch * heads * queries * -(-width // decoding.MERGED_FEATURES.value)
+    rest = (splits, launcher.arguments, launcher.formulas, width)
+    tape.launch(
+        decoding.merge_splits, programs, ((accs, tops, totals), *results_of(outputs), *rest)
+    )
+    if launcher.formulas.revisits:
+        mend(launcher, call, sink, outputs)
+
+
+def mend(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
+    """After a kernel that visits no hidden tile."""
+    _attend(launcher, call, sink, outputs, decoding.MEND)
+
+
+def _attend(
+    launcher: Launcher,
+    call: Call,
+    sink: Strided | None,
+    outputs: Outputs,
+    mode: tl.constexpr,
+    splits: int = 1,
+) -> None:
+    given = (strided(call.q), pools_of(launcher, call), sink, *results_of(outputs), splits)
+    _run(decoding.stacked_forward, launcher, call, (*given, launcher.arguments, mode), splits)
+
+
+def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients) -> None:
+    tape, pools = launcher.tape, pools_of(launcher, call)
+    d_q = tape.do(torch.empty_like, call.q) if gradients.q is None else gradients.q
+    k_sums = v_sums = [tape.zeros(*pool.k.shape) for pool in call.pools]
+    if not launcher.formulas.values_are_keys:
+        v_sums = [tape.zeros(*pool.v.shape) for pool in call.pools]
+    d_pools = Pools(tuple(map(strided, k_sums)), tuple(map(strided, v_sums)), pools.extents)
+    given = (strided(call.q), pools, strided(launcher.operands[3]), rows, strided(d_q), d_pools)
+    _run(stacked_backward, launcher, call, (*given, launcher.arguments))
+    for targets, *sums in zip(gradients.pools, k_sums, v_sums, strict=True):
+        for gradient, total in zip(targets, sums, strict=True):
+            if gradient is not None:
+                tape.do(Tensor.copy_, gradient, total)
+
+
+def results_of(outputs: Outputs) -> tuple[Any, ...]:
+    return tuple(map(strided, outputs.outs)), outputs.row_max, outputs.row_sum
+
+
+def pools_of(launcher: Launcher, call: Call) -> Pools:
+    def aligned(x: Tensor) -> Strided:
+        """The kernel takes one step between features for all pools."""
+        is_odd = call.further and x.stride(3) != 1
+        return strided(launcher.tape.do(Tensor.contiguous, x) if is_odd else x)
+
+    k, v = (tuple(map(aligned, side)) for side in zip(*call.pools, strict=True))
+    return Pools(k, v, tuple((pool.k.shape[0], pool.k.shape[2]) for pool in call.pools))
+
+
+def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], splits: int = 1) -> None:
+    def attempt(size: Tiles) -> None:
+        config, stacks = _configure(launcher, call, size)
+        given = (*args, launcher.formulas, config)
+        launcher.tape.launch(kernel, stacks * splits, given, size.warps, stages=size.stages)
+
+    with_first_that_fits(_candidates(kernel.__name__, launcher, call), attempt)
+
+
+def _widths(call: Call) -> tuple[int, int]:
+    return call.q.shape[3], call.v.shape[3]
+
+
+def _most_in_stack(call: Call) -> tuple[int, int]:
+    """Heads and queries, as powers of two. Those that see different keys cannot share a stack."""
+    spec, (_, heads, queries, _) = call.spec, call.q.shape
+    members = 1 if spec.plan and "h" in spec.plan.indices else heads // call.k.shape[1]
+    queries = 1 if spec.lookup and spec.lookup.is_by_query else queries
+    return 1 << (members - 1).bit_length(), 1 << (queries - 1).bit_length()
+
+
+def _candidates(kernel: str, launcher: Launcher, call: Call) -> list[Tiles]:
+    members, queries = _most_in_stack(call)
+    work = tiles.Work(max(_widths(call)), members * queries, launcher.is_float32, False)
+    return tiles.stack_candidates(kernel, launcher.target, work)
+
+
+def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[StackConfig, int]:
+    """Also returns the number of stacks."""
+    members, queries = _most_in_stack(call)
+    members = min(members, size.rows)
+    queries = min(queries, size.rows // members)
+    batch, _, length, _ = call.q.shape
+    parts = call.k.shape[1] * -(-launcher.arguments.group // members)
+    fields = (size.rows, members, queries, size.columns, size.stages, *_widths(call))
+    return _config(*fields, launcher.precision), batch * parts * -(-length // queries)
+
+
+@cache
+def _config(*fields: int | str) -> StackConfig:
+    return StackConfig(*map(tl.constexpr, fields))

@@ -1,0 +1,127 @@
+"""The forward kernel with heads as rows, also where several programs share a row's keys."""
+
+import math
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compile_attn
+from compile_attn.lowerings.triton import targets, tiles
+from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, run
+from tests.programs.case import Maker, grid, logits
+
+N = 700
+
+
+@contextmanager
+def split_into(count):
+    """Yields the names of the kernels that are started."""
+    names, launch = [], targets.launch
+
+    def spy(kernel, *args, **options):
+        launched = launch(kernel, *args, **options)
+        names.append(kernel.__name__)
+        return launched
+
+    with (
+        mock.patch.object(tiles, "count_splits", lambda *_: count),
+        mock.patch.object(targets, "launch", spy),
+    ):
+        yield names
+
+
+def repeated(x, like):
+    return x.repeat_interleave(like.shape[1] // x.shape[1], 1)
+
+
+def attend(s, v):
+    return s.softmax(-1).to(v.dtype) @ repeated(v, s)
+
+
+def unmasked(q, k, v):
+    return attend(logits(q, repeated(k, q)), v)
+
+
+def filled(q, k, v, keep):
+    return attend(logits(q, repeated(k, q)).masked_fill(~keep, -math.inf), v)
+
+
+def added(q, k, v, bias):
+    return attend(logits(q, repeated(k, q)) + bias, v)
+
+
+def everything(q, k, v, lengths, slopes, sink):
+    i, j = grid(s := 3 * torch.tanh(logits(q, repeated(k, q)) / 3))
+    back = i + lengths[:, None, None, None] - q.shape[2] - j
+    s = (s - slopes * back).masked_fill((back < 0) | (back > 300), -math.inf)
+    s = torch.cat([s, sink.expand(*s.shape[:-1], 1)], -1)
+    return s.softmax(-1)[..., :-1].to(v.dtype) @ repeated(v, q)
+
+
+def with_statistics(q, k, v, factor):
+    s = logits(q, repeated(k, q))
+    return (s.softmax(-1) * factor) @ repeated(v, q), s.logsumexp(-1)
+
+
+def no_keys_for_one(q, k, v, keep):
+    return F.scaled_dot_product_attention(q, k, v, keep, enable_gqa=True)
+
+
+VARIANTS = {
+    "unmasked": (unmasked, lambda m: ()),
+    "lengths": (filled, lambda m: (m.first([N - 50, 130], N)[:, None, None],)),
+    "by_head": (filled, lambda m: (m.first([5, 140, 300, N, 2, 513], N)[:, None],)),
+    "bias": (added, lambda m: (m.randn(2, 6, 1, N),)),
+    "everything": (
+        everything,
+        lambda m: (m.ints([N, 0]), m.randn(6, 1, 1, mean=0.02, std=0.01), m.randn(6, 1, 1)),
+    ),
+    "statistics": (with_statistics, lambda m: (m.randn(N),)),
+    "empty": (no_keys_for_one, lambda m: (m.first([0, 400], N)[:, None, None],)),
+}
+
+
+@pytest.mark.parametrize(("queries", "splits"), [(1, 4), (5, 1), (3, 35)])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants(name, queries, splits):
+    if DEVICE == "cpu" and splits > 4 and name != "everything":
+        pytest.skip("the interpreter takes too long over so many programs")
+    program, more = VARIANTS[name]
+    dtype = KERNEL_DTYPES[(len(name) + queries) % len(KERNEL_DTYPES)]
+
+    def inputs(m):
+        return *m.qkv(queries, N, h=6, hk=2, d=40, dv=136), *more(m)
+
+    with split_into(splits) as names:
+        assert check(program, inputs, backend="triton", dtype=dtype, train=False).sites == 1
+    assert "stacked_forward" in names
+    assert ("merge_splits" in names) == (splits > 1)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_row_under_a_finite_mask_averages_all_values(splits):
+    m = Maker(DEVICE, torch.float32)
+    mask = m.additive(m.first([0, 200], N)[:, None, None], torch.finfo(torch.float32).min)
+    q, k, v = m.qkv(2, N, h=4, hk=2, grad=False)
+    want = added(q, k, v, mask)
+    v[1, :, 256:] = math.nan  # The other row must not read its hidden tiles.
+    compile_attn.enable("triton")
+    with split_into(splits), observe():
+        got = run(torch.compile(added), (q, k, v, mask))["output 0"]
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
+def test_backward_takes_the_merged_statistics():
+    with split_into(3) as names:
+        check(unmasked, lambda m: m.qkv(2, 300, b=1, h=2, hk=1), backend="triton")
+    assert {"merge_splits", "backward_keys"} <= set(names)
+
+
+def test_keys_are_split_only_until_the_card_is_full():
+    card = targets.Target("nvidia", 90, 132)
+    assert tiles.count_splits(8, 32768, False, card) * 8 >= 132
+    assert tiles.count_splits(2048, 32768, False, card) == 1
+    assert tiles.count_splits(8, 200, False, card) == 1
