@@ -24,6 +24,7 @@ import compile_attn
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 BATCH, HEADS, WIDTH = 2, 16, 128
+WINDOW, DOCUMENT, PAGE = 512, 512, 128
 
 
 def attention_with(edit: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Attention:
@@ -39,7 +40,7 @@ def causal(s: Tensor, i: Tensor, j: Tensor) -> Tensor:
 
 
 def window(s: Tensor, i: Tensor, j: Tensor) -> Tensor:
-    return s.masked_fill((j > i) | (j < i - 511), -math.inf)
+    return s.masked_fill((j > i) | (j <= i - WINDOW), -math.inf)
 
 
 def left_padded(s: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -52,8 +53,19 @@ def alibi(s: Tensor, i: Tensor, j: Tensor) -> Tensor:
     return causal(s + slopes * (j - i), i, j)
 
 
+def packed(s: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    return causal(s, i, j).masked_fill(i // DOCUMENT != j // DOCUMENT, -math.inf)
+
+
 def unmasked(s: Tensor, i: Tensor, j: Tensor) -> Tensor:
     return s
+
+
+def paged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The cache is [pages, slots, heads, width], and its pages are used from the last."""
+    table = torch.arange(len(k) - 1, -1, -1, device=q.device).view(BATCH, -1).contiguous()
+    k, v = (x[table].flatten(1, 2).transpose(1, 2) for x in (k, v))
+    return attention_with(unmasked)(q, k, v)
 
 
 def milliseconds(attention: Attention, operands: list[Tensor], repeats: int) -> float:
@@ -72,15 +84,18 @@ def benchmark(device: str, length: int, repeats: int = 10) -> None:
     print(f"bfloat16, {BATCH} x {HEADS} heads x {length} x {WIDTH}; training includes backward")
     print(f"{'':24}{'eager ms':>10}{'fused ms':>10}")
     compile_attn.enable("npu")
-    training = [
-        (f"training, {x.__name__}", x, length) for x in (causal, window, left_padded, alibi)
-    ]
-    for name, edit, queries in (*training, ("decoding", unmasked, 1)):
-        shapes = [(BATCH, HEADS, n, WIDTH) for n in (queries, length, length)]
+    whole, step = (BATCH, HEADS, length, WIDTH), (BATCH, HEADS, 1, WIDTH)
+    pages = (BATCH * (length // PAGE), PAGE, HEADS, WIDTH)
+    edits = (causal, window, left_padded, packed, alibi)
+    for name, attention, shapes in (
+        *((f"training, {x.__name__}", attention_with(x), [whole] * 3) for x in edits),
+        ("decoding", attention_with(unmasked), [step, whole, whole]),
+        ("decoding, paged", paged, [step, pages, pages]),
+    ):
         operands = [torch.randn(x, dtype=torch.bfloat16, device=device) for x in shapes]
-        operands = [x.requires_grad_(queries > 1) for x in operands]
+        operands = [x.requires_grad_(shapes[0] == whole) for x in operands]
         torch.compiler.reset()
-        versions = attention_with(edit), torch.compile(attention_with(edit), dynamic=False)
+        versions = attention, torch.compile(attention, dynamic=False)
         eager, fused = (milliseconds(x, operands, repeats) for x in versions)
         print(f"{name:24}{eager:10.2f}{fused:10.2f}", flush=True)
 

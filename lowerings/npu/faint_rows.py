@@ -15,7 +15,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, Result
 from compile_attn._ir.masking import FAINT_ROW
 from compile_attn.lowerings.npu import learned, level_rows
 from compile_attn.lowerings.npu.order import Order
@@ -42,33 +42,37 @@ def forward(order: Order, outputs: Outputs, run: Callable[[Order], Rows]) -> Non
 
 
 def backward(order: Order, given: Cotangents, gradients: InputGradients, run: Backward) -> None:
-    call, left_out, count = order.call, order.empty_rows, 0
-    restored: Gradients = ()
-    if not _is_foreseen(order):
-        if count := _rows_to_redo(order, given.row_max[..., None]):
-            d_q = None if gradients.q is None else gradients.q.zero_()[:, :, :count]
-            tiled.backward(_first_rows(call, count), given, gradients._replace(q=d_q))
-        left_out = _is_among_first(call, count) if count else None
-    elif left_out is not None:
-        restored = level_rows.backward(order, given, left_out) or ()
+    call, left_out = order.call, order.empty_rows
+    targets = (*gradients[:3], *gradients.further, *gradients.reads.values())
+    restored: Gradients = ()  # What the rows that are left out add.
+    if _is_foreseen(order):
+        restored = () if left_out is None else level_rows.backward(order, given, left_out)
+    elif count := _rows_to_redo(order, given.row_max[..., None]):
+        d_q = None if gradients.q is None else gradients.q.zero_()[:, :, :count]
+        tiled.backward(_first_rows(call, count), given, gradients._replace(q=d_q))
+        left_out, restored = _is_among_first(call, count), targets
+    else:
+        left_out = None
 
     assert call.result is not None
-    out, d_log_sum = call.result
-    if left_out is not None:  # Under such a maximum, all their weights are zero.
-        d_out, out = (x.masked_fill(left_out, 0) for x in (given.d_out, out))
-        row_max = given.row_max.masked_fill(left_out[..., 0], -_SWALLOWS_SCORES)
-        given = given._replace(d_out=d_out, row_max=row_max)
-        d_log_sum = None if d_log_sum is None else d_log_sum.masked_fill(left_out[..., 0], 0)
-    rows = Rows(out, given.row_max[..., None], given.log2_sum.exp2()[..., None])
-    found = run(
-        order, Given(rows, given.d_out, None if d_log_sum is None else d_log_sum[..., None])
-    )
-    found = [*found, *learned.gradients(call, given, gradients.reads)]
-    targets = (*gradients[:3], *gradients.further, *gradients.reads.values())
-    for target, part, rest in zip_longest(targets, found, restored):
+    rest = _without(left_out, given, call.result)
+    given = given._replace(d_out=rest.d_out, row_max=rest.rows.row_max[..., 0])
+    found = [*run(order, rest), *learned.gradients(call, given, gradients.reads)]
+    for target, part, more in zip_longest(targets, found, restored):
         if target is not None and part is not None:
-            rest = target if count else rest
-            target.copy_(part if rest is None else part + rest)
+            target.copy_(part if more is None else part + more)
+
+
+def _without(left_out: Tensor | None, given: Cotangents, result: Result) -> Given:
+    """Rows that are left out get a maximum under which all their weights are zero."""
+
+    def filled(x: Tensor, value: float = 0) -> Tensor:
+        return x if left_out is None else x.masked_fill(left_out, value)
+
+    row_max = filled(given.row_max[..., None], -_SWALLOWS_SCORES)
+    rows = Rows(filled(result.out), row_max, given.log2_sum.exp2()[..., None])
+    d_log_sum = None if result.d_log_sum is None else filled(result.d_log_sum[..., None])
+    return Given(rows, filled(given.d_out), d_log_sum)
 
 
 def _is_foreseen(order: Order) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compile_attn._ir.call import Cotangents
 from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu.rows import Gradients
 
 
 def forward(order: Order) -> tuple[Tensor, Tensor, Tensor]:
@@ -28,14 +29,12 @@ def forward(order: Order) -> tuple[Tensor, Tensor, Tensor]:
     return out, top, total
 
 
-def backward(
-    order: Order, given: Cotangents, is_level: Tensor
-) -> tuple[Tensor | None, Tensor | None, Tensor] | None:
+def backward(order: Order, given: Cotangents, is_level: Tensor) -> Gradients:
     """What these rows add to the gradients of the queries, keys and values."""
     call, floor = order.call, order.menu.floor
     assert floor is not None
     if floor.value == -math.inf:
-        return None
+        return ()
 
     def by_key_head(x: Tensor) -> Tensor:
         return x.reshape(*call.k.shape[:2], -1, x.shape[3])

@@ -5,11 +5,11 @@ from tests.harness import observe
 
 
 def test_each_timed_program_reaches_the_vendor(emulated, calls, capsys, monkeypatch):
-    monkeypatch.setattr(ascend, "HEADS", 2)
-    monkeypatch.setattr(ascend, "WIDTH", 16)
+    for name in ("HEADS", "WIDTH", "WINDOW", "DOCUMENT", "PAGE"):
+        monkeypatch.setattr(ascend, name, 2 if name == "HEADS" else 16)
     with observe():
-        ascend.benchmark("cpu", length=600, repeats=1)
+        ascend.benchmark("cpu", length=48, repeats=1)
     forms = [(x.sparse_mode, x.pse_type) for x in calls if x.operator == "npu_fusion_attention_v2"]
-    assert forms[::3] == [(2, 1), (4, 1), (0, 1), (2, 2)]
-    assert calls[-1].operator == "npu_fused_infer_attention_score"
-    assert len(capsys.readouterr().out.splitlines()) == 7
+    assert forms[::3] == [(2, 1), (4, 1), (0, 1), (3, 1), (2, 2)]
+    assert [x.block_size for x in calls[-6::3]] == [0, 16]
+    assert len(capsys.readouterr().out.splitlines()) == 9
