@@ -190,7 +190,6 @@ def test_dropout_passes_one_seed_to_all_three_operators(emulated, calls):
     ("name", "cause"),
     [
         ("softcap", "no soft cap"),
-        ("batch_over_65535", "1 to 256 heads, and the call has 66,000"),
         ("mask_after_softmax", "changed after the softmax"),
         ("mask_filled_with_zero", "more than a scaled product"),
     ],
@@ -198,6 +197,11 @@ def test_dropout_passes_one_seed_to_all_three_operators(emulated, calls):
 def test_what_the_vendor_cannot_do_is_tiled_with_a_reason(name, cause):
     with pytest.warns(UserWarning, match=cause):
         check_case(BY_NAME[name], backend="npu", lowering="tiled")
+
+
+def test_a_size_past_the_limits_is_tiled_with_a_reason():
+    with pytest.warns(UserWarning, match="1 to 256 heads, and the call has 257"):
+        check(masked(torch.ge), lambda m: m.qkv(4, h=257), backend="npu", lowering="tiled")
 
 
 def test_two_softmaxes_under_one_dropout_drop_the_same_pairs():

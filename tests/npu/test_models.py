@@ -1,5 +1,7 @@
 """Which call each family of models becomes. The results are compared with eager's on the way."""
 
+from dataclasses import replace
+
 import torch
 
 import compile_attn
@@ -98,11 +100,15 @@ def test_t5_inference_shares_its_bias_over_the_batch(calls):
     assert {x.scale for x in found} == {1}
 
 
-def test_deepseek_v4_masks_its_compressed_keys(calls):
+def test_deepseek_v4_masks_its_compressed_keys(calls, monkeypatch):
+    family = zoo.FAMILIES["deepseek_v4"]  # Its first layer is slow to trace, and is like GPT-OSS's.
+    kinds = {name: family.config[name][1:] for name in ("layer_types", "mlp_layer_types")}
+    config = family.config | kinds | {"num_hidden_layers": 2, "hc_sinkhorn_iters": 1}
+    monkeypatch.setitem(zoo.FAMILIES, "deepseek_v4", replace(family, sites=2, config=config))
     found = forward_calls(calls, "deepseek_v4")
-    assert [x.atten_mask.shape[-2:] for x in found] == [(LENGTH, LENGTH + n) for n in (0, 10, 5)]
-    assert [x.sink.shape for x in found] == [(8,)] * 3
-    assert [x.pse is None for x in found] == [True, False, True]  # The indexer's choice is a bias.
+    assert [x.atten_mask.shape[-2:] for x in found] == [(LENGTH, LENGTH + n) for n in (10, 5)]
+    assert [x.sink.shape for x in found] == [(8,)] * 2
+    assert [x.pse is None for x in found] == [False, True]  # The indexer's choice is a bias.
 
 
 def test_a_decoding_step_takes_the_inference_operator(calls):

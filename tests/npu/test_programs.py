@@ -36,23 +36,27 @@ def test_edge_cases_reach_the_vendor(name):
     check_case(BY_NAME[name], backend="npu")
 
 
-@pytest.mark.parametrize("name", ["left_padding_added_min", "key_padding", "returned_lse"])
+@pytest.mark.parametrize("name", ["left_padding_added_min", "returned_lse"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_in_16_bits(name, dtype):
     check_case(BY_NAME[name], backend="npu", dtype=dtype)
 
 
-@pytest.mark.parametrize("name", ["causal_bottom_right", "left_padding_added_min"])
-def test_with_dynamic_shapes(name):
-    check_case(BY_NAME[name], backend="npu", dynamic=True)
+def test_with_dynamic_shapes(calls):
+    check_case(BY_NAME["causal_bottom_right"], backend="npu", dynamic=True)
+    assert [x.sparse_mode for x in calls] == [3, 3]
 
 
 @sweep
 @may_fall_back
 @pytest.mark.parametrize("name", [name for name in REPEATABLE if name != "float64"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_every_program(name, dtype):
-    check_case(BY_NAME[name], backend="npu", lowering=ANY_LOWERING, dtype=dtype)
+@pytest.mark.parametrize(
+    ("dtype", "dynamic"),
+    [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)],
+    ids=["float32", "dynamic", "bfloat16"],
+)
+def test_every_program(name, dtype, dynamic):
+    check_case(BY_NAME[name], backend="npu", lowering=ANY_LOWERING, dtype=dtype, dynamic=dynamic)
 
 
 @sweep
