@@ -157,6 +157,7 @@ for _name, _real, _fake in (
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
+    _torch.bypass_dispatcher_in_inductor(getattr(torch.ops.compile_attn, _name).default, _real)
 
 torch.library.register_autograd("compile_attn::snapshot", lambda ctx, g: g, lib=_library)
 torch.library.register_autograd(

@@ -26,13 +26,15 @@ def run(
     compute: Callable[[], tuple[list[Tensor], Repeat | None]],
 ) -> list[Tensor]:
     """`arguments` are all but the tensors. `compute` returns the results, and how to repeat it."""
-    places = [id(x) for x in tensors]
+    places = [*map(id, tensors)]
+    looks = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16) for x in tensors]
+    is_float32 = torch.float32 in [look[2] for look in looks[:3]]
     known = _known(
         arguments,
         torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision,
+        is_float32 and torch.backends.cuda.matmul.fp32_precision,  # It is slow to read.
         *map(places.index, places),  # One tensor may play several parts.
-        *[(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16) for x in tensors],
+        *looks,
     )
     if known:
         allocations, repeat = known[0]

@@ -209,6 +209,24 @@ def bypass_autograd_when_idle(library: Any, name: str, compute: Callable[..., An
         register(device)
 
 
+def bypass_dispatcher_in_inductor(op: Operator, compute: Callable[..., Any]) -> None:
+    """Inductor's code has plain tensors, so it calls `compute` unless something is watching."""
+    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+
+    def directly(*args: Any, **kwargs: Any) -> Any:
+        is_watched = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
+        return (op if is_watched or torch.is_grad_enabled() else compute)(*args, **kwargs)
+
+    def write_call(node: Any, writeline: Any) -> None:
+        from torch._inductor.virtualized import V
+
+        node.python_kernel_name += ".directly"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    vars(op)["directly"] = directly
+    custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = custom.CustomCodegen(write_call)
+
+
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 

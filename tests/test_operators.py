@@ -106,7 +106,7 @@ def test_inductor_copies_neither_strided_inputs_nor_the_result():
     with torch.no_grad():
         qkv = torch.randn(2, 50, 192, device=DEVICE)
         _, [code] = torch._inductor.utils.run_and_get_code(torch.compile(layer), qkv)
-    assert "compile_attn.attention" in code
+    assert "compile_attn.attention.default.directly(" in code
     assert "fused" not in code  # As Inductor names its own kernels.
 
 

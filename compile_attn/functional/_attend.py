@@ -133,7 +133,9 @@ def _inputs(q: Tensor, keys: int, options: Options, reach: Reach) -> dict[str, T
 def _places(k: Tensor, paging: Paging) -> dict[str, Tensor | int]:
     inputs: dict[str, Tensor | int] = {"keys": paging.keys, "used": paging.used}
     if paging.table is not None:
-        inputs.update(table=paging.table, page_size=k.shape[2], last_page=k.shape[0] - 1)
+        inputs.update(table=paging.table, last_page=k.shape[0] - 1)
+        if paging.table.shape[1] > 1:
+            inputs["page_size"] = k.shape[2]
     if paging.is_packed:
         inputs["capacity"] = paging.capacity
     return inputs

@@ -14,7 +14,8 @@ Keys in a cache are looked up, by these. The tensors have one row for each seque
 
     keys             how many a row of scores has
     used             the first slot in use, and the one after the last; the others are never read
-    table            the pages, of `page_size` slots, clamped to `last_page`; else page b is b's
+    table            the pages, clamped to `last_page`; else page b is b's
+    page_size        where a sequence has more than one
     capacity         of one sequence, where all lie end to end in one row
 """
 
@@ -49,6 +50,7 @@ class _Form(NamedTuple):
     dtype: torch.dtype
     reads: tuple[_Read, ...]
     sizes: tuple[str, ...]
+    page_size: int | None  # A constant, since every key is divided by it.
     scale: float
     softcap: float
     dropout_p: float
@@ -80,6 +82,7 @@ def evaluate(
     q = operands[0]
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
     sizes = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
+    page_size = sizes.pop("page_size", None)
     captured, has_grad = list(tensors.values()), torch.is_grad_enabled()
     has_backward = has_grad and any(x.requires_grad for x in operands + captured)
     form = _Form(
@@ -94,6 +97,7 @@ def evaluate(
             for name, x in tensors.items()
         ),
         sizes=tuple(sizes),
+        page_size=None if page_size is None else int(page_size),
         scale=int(q.shape[3]) ** -0.5 if scale is None else float(scale),
         softcap=float(softcap),
         dropout_p=float(dropout_p),
@@ -123,11 +127,11 @@ def _spec_of(form: _Form) -> Spec:
         wants_true_maxima=False,  # Only the log-sum-exp is returned.
         is_deterministic=form.deterministic,
         returned_weights=form.returned_weights,
-        lookup=_lookup(given) if "used" in given else None,
+        lookup=_lookup(given, form.page_size) if "used" in given else None,
     )
 
 
-def _lookup(given: Mapping[str, Expr]) -> Lookup:
+def _lookup(given: Mapping[str, Expr], page_size: int | None) -> Lookup:
     sequence, place = index("b"), j
     if "capacity" in given:
         sequence, place = j // given["capacity"], j % given["capacity"]
@@ -137,9 +141,11 @@ def _lookup(given: Mapping[str, Expr]) -> Lookup:
 
     page, slot = sequence, place
     if "table" in given:
-        listed = entry("table", place // given["page_size"])
+        column, slot = (
+            (place // page_size, place % page_size) if page_size else (const(0, torch.int64), place)
+        )
+        listed = entry("table", column)
         page = apply("minimum", apply("maximum", listed, 0), given["last_page"])
-        slot = place % given["page_size"]
     first, stop = (entry("used", const(n, torch.int64)) for n in range(2))
     return Lookup(given["keys"], page, where((place >= first) & (place < stop), slot, -1))
 

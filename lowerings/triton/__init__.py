@@ -15,10 +15,13 @@ __all__ = ["backward", "forward", "objection", "plan"]
 
 def objection(call: Call | PlanCall) -> str | None:
     """Why these kernels cannot run the call, if they cannot."""
+    lengths: tuple[int, ...]
     if isinstance(call, PlanCall):
         device, lengths, tensors = call.device, call.shape[2:], call.captured
     else:
         device, lengths = call.q.device, (call.q.shape[2], call.keys)
+        if call.spec.lookup:
+            lengths += tuple(size for pool in call.pools for size in pool.k.shape)
         tensors = (call.q, call.v, *call.captured, *([] if call.sink is None else [call.sink]))
         if call.compute_dtype == torch.float64 or call.q.dtype == torch.float64:
             return "the Triton kernels do not compute in float64"

@@ -62,9 +62,7 @@ def preparation(
     compiled: Any, programs: int, device: torch.device
 ) -> Callable[[Sequence[Any], Sequence[Any]], Launch] | None:
     """None unless the kernel can be started in this way."""
-    if device.type != "cuda" or targets.target_of(device).vendor != "nvidia":
-        return None
-    if not targets.is_proven_release() or _library() is None or not programs:
+    if not (_drives(device) and targets.is_proven_release() and programs):
         return None
     needs_scratch = compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size
     return None if needs_scratch else partial(Launch, compiled, programs, device.index)
@@ -76,7 +74,6 @@ class Launch:
     ) -> None:
         """The tensors in `args` are among `live`, and will be found at the same places again."""
         self._compiled, self._device, self._lock = compiled, device, threading.Lock()
-        self._stream_of = triton.runtime.driver.active.get_current_stream
         found, places = list(parameters(compiled, args)), [id(x) for x in live]
         self._cells = (c_uint64 * len(found))()
         self._room = ctypes.create_string_buffer(
@@ -84,7 +81,7 @@ class Launch:
         )
         first_map = -(-ctypes.addressof(self._room) // _MAP_BYTES) * _MAP_BYTES
         self._addresses: list[tuple[int, int]] = []  # A cell, and the place of its tensor.
-        self._maps: list[tuple[c_void_p, int]] = []
+        self._maps: list[tuple[int, int, c_void_p]] = []
         self._pointers = (c_void_p * len(found))()
         self._is_sound = True
         for n, x in enumerate(found):
@@ -95,10 +92,9 @@ class Launch:
                 self._addresses.append((n, places.index(id(x))))
             else:
                 self._pointers[n] = first_map + _MAP_BYTES * len(self._maps)
-                self._maps.append(
-                    (c_void_p(self._pointers[n]), places.index(id(x.descriptor.base)))
-                )
-                self._is_sound &= _encode(self._maps[-1][0], x)
+                tensor_map = c_void_p(self._pointers[n])
+                self._maps.append((n, places.index(id(x.descriptor.base)), tensor_map))
+                self._is_sound &= _encode(tensor_map, x)
         threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
         self._grid = (c_void_p(compiled.function), programs, 1, 1, threads, 1, 1, shared)
 
@@ -106,14 +102,35 @@ class Launch:
         """False if nothing ran. Triton then sets the thread's context, or says what is wrong."""
         if not self._is_sound or torch.cuda.current_device() != self._device:
             return False
-        cuda, cells, stream = _library(), self._cells, c_void_p(self._stream_of(self._device))
+        cuda, cells, stream = _library(), self._cells, _stream(self._device)
         with self._lock:
             for cell, place in self._addresses:
                 cells[cell] = live[place].data_ptr()
-            for tensor_map, place in self._maps:
-                if cuda.cuTensorMapReplaceAddress(tensor_map, c_void_p(live[place].data_ptr())):
-                    return False
+            for cell, place, tensor_map in self._maps:  # Their cells hold the last addresses.
+                if (address := live[place].data_ptr()) != cells[cell]:
+                    if cuda.cuTensorMapReplaceAddress(tensor_map, c_void_p(address)):
+                        return False
+                    cells[cell] = address
             return not cuda.cuLaunchKernel(*self._grid, stream, self._pointers, None)
+
+
+def clear(x: Tensor) -> Tensor:
+    """Fill a contiguous tensor with zeros, in half the host's time that PyTorch takes."""
+    if _drives(device := x.device) and torch.cuda.current_device() == device.index:
+        start, size = c_void_p(x.data_ptr()), ctypes.c_size_t(x.nbytes)
+        if not _library().cuMemsetD8Async(start, 0, size, _stream(device.index)):
+            return x
+    return x.zero_()
+
+
+@cache
+def _drives(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and targets.target_of(device).vendor == "nvidia"
+    return is_nvidia and _library() is not None
+
+
+def _stream(device: int) -> c_void_p:
+    return c_void_p(triton.runtime.driver.active.get_current_stream(device))
 
 
 def _encode(target: c_void_p, tensor_map: TensorMap) -> bool:

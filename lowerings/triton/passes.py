@@ -11,7 +11,7 @@ from torch import Tensor
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.expr import Expr, walk
-from compile_attn._ir.plan import BLOCK, KINDS
+from compile_attn._ir.plan import BLOCK
 from compile_attn._ir.spec import PlanSpec
 from compile_attn.lowerings import Repeat
 from compile_attn.lowerings.triton import hopper, stacked
@@ -39,7 +39,7 @@ def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
         rows, warps = 1, 1
     tape = Tape(plan.device, [*call.captured, plan])
     tape.launch(planning.classify_tiles, heads * shape.rows * shape.columns, (*args, rows), warps)
-    tape.launch(planning.list_runs, heads * (shape.rows + shape.columns) * KINDS, args, warps=1)
+    tape.launch(planning.list_runs, heads * (shape.rows + shape.columns), args, warps=1)
     return tape.finish()
 
 
@@ -87,7 +87,7 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> R
     tape, faint = launcher.tape, None
     rows = RowArguments(*(tape.do(Tensor.contiguous, x) for x in cotangents[1:]))
     if stacked.is_needed(call):
-        stacked.backward(launcher, call, rows, gradients)
+        hopper.run(_SHARED_GRADIENTS, launcher, call, rows, gradients)
         return tape.finish()
     if launcher.formulas.revisits:
         batch, heads, queries, _ = call.q.shape
@@ -160,6 +160,9 @@ def _backward_evidence(
 
 
 _BACKWARD = hopper.Pass("backward", _portable_backward, _backward_evidence)
+_SHARED_GRADIENTS = hopper.Pass(
+    "shared_gradients", stacked.backward, lambda _, rows, gradients: gradients.listed(), "sharing"
+)
 
 
 def _dense_gradient(

@@ -44,6 +44,8 @@ def objection(call: Call) -> str | None:
     kernel = "the Triton kernel for indexed or wide keys"
     if spec.returned_weights or (spec.learned_reads and spec.wants_statistics):
         return f"{kernel} gives neither the weights nor a bias's gradient"
+    if spec.wants_statistics and call.q.element_size() > 2 and max(_widths(call)) > tiles.MAX_WIDTH:
+        return f"{kernel} has no room for such gradients in float32"
     if spec.wants_statistics and call.must_repeat:
         return f"{kernel} sums their gradients in no fixed order"
     return None
@@ -58,15 +60,19 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
     tape, (batch, heads, queries, _), width = launcher.tape, call.q.shape, call.v.shape[3]
     stacks = _configure(launcher, call, _candidates("stacked_forward", launcher, call)[0])[1]
     splits = tiles.count_splits(stacks, call.keys, call.plan is not None, launcher.target)
-    if (splits := min(splits, decoding.MAX_SPLITS.value)) == 1:
+    if splits == 1:
         return _attend(launcher, call, sink, outputs, decoding.WHOLE)
     rows = (batch * splits, heads, queries)
     accs, tops, totals = tape.empty(*rows, width), tape.empty(*rows), tape.empty(*rows)
     _attend(launcher, call, sink, Outputs((accs,), tops, totals), decoding.SPLIT, splits)
     programs = batch * heads * queries * -(-width // decoding.MERGED_FEATURES.value)
-    rest = (splits, launcher.arguments, launcher.formulas, width)
+    padded = max(8, 1 << (splits - 1).bit_length())
+    rest = (splits, launcher.arguments, launcher.formulas, width, padded)
     tape.launch(
-        decoding.merge_splits, programs, ((accs, tops, totals), *results_of(outputs), *rest)
+        decoding.merge_splits,
+        programs,
+        ((accs, tops, totals), *results_of(outputs), *rest),
+        max(1, padded // 16),
     )
     if launcher.formulas.revisits:
         mend(launcher, call, sink, outputs)
@@ -142,7 +148,7 @@ def _most_in_stack(call: Call) -> tuple[int, int]:
 def _candidates(kernel: str, launcher: Launcher, call: Call) -> list[Tiles]:
     members, queries = _most_in_stack(call)
     work = tiles.Work(max(_widths(call)), members * queries, launcher.is_float32, False)
-    return tiles.stack_candidates(kernel, launcher.target, work)
+    return tiles.stack_candidates(kernel, launcher.target, work, call.plan is not None)
 
 
 def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[StackConfig, int]:
@@ -153,7 +159,8 @@ def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[StackConfig
     batch, _, length, _ = call.q.shape
     parts = call.k.shape[1] * -(-launcher.arguments.group // members)
     fields = (size.rows, members, queries, size.columns, size.stages, *_widths(call))
-    return _config(*fields, launcher.precision), batch * parts * -(-length // queries)
+    piece = tiles.piece_of(max(_widths(call)), call.spec.lookup is not None)
+    return _config(*fields, piece, launcher.precision), batch * parts * -(-length // queries)
 
 
 @cache

@@ -36,7 +36,7 @@ class Tape:
         return self.do(partial(torch.empty, shape, dtype=dtype, device=self.device))
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.do(partial(torch.zeros, shape, dtype=dtype, device=self.device))
+        return self.do(driver.clear, self.empty(*shape, dtype=dtype))
 
     def launch(
         self, kernel: Any, programs: int, args: Sequence[Any], warps: int = 4, **options: Any

@@ -56,29 +56,36 @@ _OTHERS = {
     "backward_keys": {64: Tiles(32, 64, 4, 2), 128: Tiles(32, 64, 4, 2), 256: Tiles(32, 32, 4, 1)},
     "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 1), 256: Tiles(32, 32, 4, 1)},
 }
-# With heads as rows. A narrow stack waits for memory, and a full one for its products.
+# With heads as rows. A narrow stack waits for memory: alone on its multiprocessor it wants long
+# loads, and where a plan makes lengths differ, many small programs.
 _NARROW_STACK = {
     64: Tiles(16, 128, 4, 3),
-    128: Tiles(16, 64, 4, 3),
+    128: Tiles(16, 128, 4, 3),
     256: Tiles(16, 64, 4, 3),
     576: Tiles(16, 32, 4, 3),
 }
-_STACK = {
-    "stacked_forward": {
-        64: Tiles(64, 64, 4, 3),
-        128: Tiles(64, 64, 4, 3),
-        256: Tiles(64, 32, 4, 3),
-        576: Tiles(64, 64, 8, 2),
-    },
-    "stacked_backward": {
-        64: Tiles(64, 64, 4, 2),
-        128: Tiles(64, 64, 8, 2),
-        256: Tiles(64, 32, 8, 2),
-        576: Tiles(64, 32, 8, 2),
-    },
+_UNEVEN_NARROW_STACK = {
+    64: Tiles(16, 128, 4, 2),
+    128: Tiles(16, 64, 4, 2),
+    256: Tiles(16, 32, 4, 2),
+    576: Tiles(16, 32, 4, 2),
 }
-_PROGRAMS_FOR_EACH_MULTIPROCESSOR = {False: 2, True: 8}  # With a plan, their lengths differ.
+_STACK = {
+    64: Tiles(64, 64, 4, 3),
+    128: Tiles(64, 64, 4, 3),
+    256: Tiles(64, 32, 4, 3),
+    576: Tiles(64, 64, 8, 2),
+}
+# With 64 rows or columns, Triton 3.6 can build a kernel that reads past its shared memory.
+_STACK_BACKWARD = {
+    64: Tiles(32, 32, 4, 2),
+    128: Tiles(32, 32, 4, 2),
+    256: Tiles(32, 32, 8, 2),
+    576: Tiles(32, 16, 8, 2),
+}
+_UNEVEN_PROGRAMS = 32  # For each multiprocessor. Most of a cache may be hidden.
 _LEAST_KEYS_IN_SPLIT = 256
+_MOST_SPLITS = 128
 
 _FLOAT32 = {64: Tiles(64, 64, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(32, 32, 4, 1)}
 _WRITING = Tiles(64, 128, 4, 1)
@@ -94,12 +101,13 @@ def candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
     return _and_smaller(tiles)
 
 
-def stack_candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
+def stack_candidates(kernel: str, target: Target, work: Work, has_plan: bool) -> list[Tiles]:
     """`work.queries` is the most rows that a stack can use."""
     width = min(n for n in _NARROW_STACK if n >= work.width)
-    tiles = _STACK[kernel][width]
+    tiles = (_STACK if kernel == "stacked_forward" else _STACK_BACKWARD)[width]
     if kernel == "stacked_forward" and work.queries < tiles.rows:
-        tiles = replace(_NARROW_STACK[width], rows=work.queries)
+        narrow = _UNEVEN_NARROW_STACK if has_plan else _NARROW_STACK
+        tiles = replace(narrow[width], rows=work.queries)
     if work.is_float32:
         tiles = Tiles(32, 32, 4, 2) if width <= 128 else Tiles(16, 16, 4, 1)
     if target.is_interpreter:
@@ -107,10 +115,19 @@ def stack_candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
     return _and_smaller(replace(tiles, rows=max(_SMALLEST, min(tiles.rows, work.queries))))
 
 
+def piece_of(width: int, looks_up: bool) -> int:
+    """The narrower a load, the fewer keys each thread has to find."""
+    if width > MAX_WIDTH:
+        return 128
+    return 64 if looks_up else MAX_WIDTH
+
+
 def count_splits(stacks: int, keys: int, has_plan: bool, target: Target) -> int:
     """How many programs share the keys of a stack."""
-    wanted = _PROGRAMS_FOR_EACH_MULTIPROCESSOR[has_plan] * target.multiprocessors
-    return max(1, min(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT))
+    wanted = target.multiprocessors * (_UNEVEN_PROGRAMS if has_plan else 1)
+    if has_plan and stacks >= 8 * target.multiprocessors:
+        return 1
+    return max(1, min(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT, _MOST_SPLITS))
 
 
 def _and_smaller(tiles: Tiles) -> list[Tiles]:

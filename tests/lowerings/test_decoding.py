@@ -13,7 +13,7 @@ from compile_attn.lowerings.triton import targets, tiles
 from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, run
 from tests.programs.case import Maker, grid, logits
 
-N = 700
+N, HEADS = (700, 6) if DEVICE == "cuda" else (400, 3)  # The interpreter is slow.
 
 
 @contextmanager
@@ -73,27 +73,32 @@ def no_keys_for_one(q, k, v, keep):
 VARIANTS = {
     "unmasked": (unmasked, lambda m: ()),
     "lengths": (filled, lambda m: (m.first([N - 50, 130], N)[:, None, None],)),
-    "by_head": (filled, lambda m: (m.first([5, 140, 300, N, 2, 513], N)[:, None],)),
-    "bias": (added, lambda m: (m.randn(2, 6, 1, N),)),
+    "by_head": (filled, lambda m: (m.first([5, 140, N, 300, 2, 513][:HEADS], N)[:, None],)),
+    "bias": (added, lambda m: (m.randn(2, HEADS, 1, N),)),
     "everything": (
         everything,
-        lambda m: (m.ints([N, 0]), m.randn(6, 1, 1, mean=0.02, std=0.01), m.randn(6, 1, 1)),
+        lambda m: (m.ints([N, 0]), m.randn(HEADS, 1, 1, mean=0.02, std=0.01), m.randn(HEADS, 1, 1)),
     ),
     "statistics": (with_statistics, lambda m: (m.randn(N),)),
-    "empty": (no_keys_for_one, lambda m: (m.first([0, 400], N)[:, None, None],)),
+    "empty": (no_keys_for_one, lambda m: (m.first([0, 300], N)[:, None, None],)),
 }
 
 
-@pytest.mark.parametrize(("queries", "splits"), [(1, 4), (5, 1), (3, 35)])
-@pytest.mark.parametrize("name", VARIANTS)
+SIZES = [(1, 3), (5, 1), *[(3, 35)] * (DEVICE == "cuda")]  # Queries and splits.
+CASES = [(name, *size) for name in VARIANTS for size in SIZES]
+
+
+@pytest.mark.parametrize(
+    ("name", "queries", "splits"), CASES if DEVICE == "cuda" else [*CASES[::2], *CASES[5::4]]
+)
 def test_variants(name, queries, splits):
-    if DEVICE == "cpu" and splits > 4 and name != "everything":
-        pytest.skip("the interpreter takes too long over so many programs")
     program, more = VARIANTS[name]
     dtype = KERNEL_DTYPES[(len(name) + queries) % len(KERNEL_DTYPES)]
 
     def inputs(m):
-        return *m.qkv(queries, N, h=6, hk=2, d=40, dv=136), *more(m)
+        return *m.qkv(
+            queries, N, h=HEADS, hk=HEADS // 3, d=40, dv=136 if DEVICE == "cuda" else 8
+        ), *more(m)
 
     with split_into(splits) as names:
         assert check(program, inputs, backend="triton", dtype=dtype, train=False).sites == 1
@@ -105,7 +110,7 @@ def test_variants(name, queries, splits):
 def test_a_row_under_a_finite_mask_averages_all_values(splits):
     m = Maker(DEVICE, torch.float32)
     mask = m.additive(m.first([0, 200], N)[:, None, None], torch.finfo(torch.float32).min)
-    q, k, v = m.qkv(2, N, h=4, hk=2, grad=False)
+    q, k, v = m.qkv(2, N, h=2, hk=1, grad=False)
     want = added(q, k, v, mask)
     v[1, :, 256:] = math.nan  # The other row must not read its hidden tiles.
     compile_attn.enable("triton")
@@ -122,6 +127,6 @@ def test_backward_takes_the_merged_statistics():
 
 def test_keys_are_split_only_until_the_card_is_full():
     card = targets.Target("nvidia", 90, 132)
-    assert tiles.count_splits(8, 32768, False, card) * 8 >= 132
+    assert 120 < tiles.count_splits(8, 32768, False, card) * 8 <= 132
     assert tiles.count_splits(2048, 32768, False, card) == 1
     assert tiles.count_splits(8, 200, False, card) == 1

@@ -35,7 +35,7 @@ def fast_kernels():
 
     def spy(kernel, *args, **options):
         launched = launch(kernel, *args, **options)
-        names.update({kernel.__name__} & {*BOTH, "hopper_shared_keys"})
+        names.update([kernel.__name__] * kernel.__name__.startswith("hopper"))
         return launched
 
     _repeats.forget()
@@ -273,7 +273,7 @@ def test_wide_keys_that_many_heads_share(monkeypatch, dtype, heads, by_query, ke
             heads=heads,
             **shape,
         )
-    assert names == {"hopper_shared_keys"}
+    assert names == {"hopper_shared_keys", "hopper_shared_gradients"}
 
 
 def test_an_unaligned_tensor_takes_the_portable_kernels():

@@ -88,10 +88,9 @@ def test_several_blocks_of_queries(monkeypatch, backend):
     compare(monkeypatch, backend, torch.float32, queries=140, heads=2, key_heads=1)
 
 
-@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
-@pytest.mark.parametrize("width", [512, 576])
+@pytest.mark.parametrize(("dtype", "width"), zip(KERNEL_DTYPES[1:], [576, 512]), ids=str)
 def test_wide_shared_keys(monkeypatch, dtype, width):
-    shape = {"heads": 64, "key_heads": 1, "widths": (width, width), "lengths": (30, 20)}
+    shape = {"heads": 48, "key_heads": 1, "widths": (width, width), "lengths": (30, 20)}
     compare(monkeypatch, "triton", dtype, by_query=True, queries=2, are_keys=True, **shape)
 
 

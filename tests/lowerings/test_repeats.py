@@ -3,7 +3,6 @@
 import gc
 from unittest import mock
 
-import pytest
 import torch
 
 from compile_attn import _repeats
@@ -11,7 +10,7 @@ from compile_attn.functional import _site, flash_attn_func
 from compile_attn.lowerings import triton as lowering
 from tests.harness import DEVICE, run
 from tests.lowerings.offline import fused
-from tests.programs import BY_NAME
+from tests.lowerings.test_offline import everything
 from tests.programs.case import Maker
 
 DTYPE = torch.float16
@@ -26,18 +25,22 @@ def scaled(tensors, factor):
     ]
 
 
-@pytest.mark.parametrize(
-    "name", ["sink_concatenated", "forgetting_gate", "t5_buckets", "paged_block_table"]
-)
-def test_new_contents_at_new_addresses(name):
-    case = BY_NAME[name]
-    compiled, inputs = torch.compile(case.fn, backend=fused), case.make_inputs(DEVICE, DTYPE)
+def test_new_contents_at_new_addresses():
+    m, n = Maker(DEVICE, DTYPE), 400 if DEVICE == "cuda" else 20
+    more = (m.randn(2, n, n), m.randn(1, 2, n), m.additive(m.keep(1, 1, n, n)), m.randn(2, 1, 1))
+    compiled = torch.compile(everything, backend=fused)
+    inputs = (*m.qkv(n, b=1, h=2, hk=1, d=64), *more)
+
+    def step(tensors):
+        torch.manual_seed(0)
+        return run(compiled, tensors)
+
     first, second = scaled(inputs, 0.5), scaled(inputs, 0.75)
     with mock.patch.object(lowering, "forward", side_effect=lowering.forward) as forward:
-        found = [run(compiled, x) for x in (inputs, first, second)]
+        found = [step(x) for x in (inputs, first, second)]
         calls = forward.call_count
         _repeats.forget()
-        want = run(compiled, second)
+        want = step(second)
     torch.testing.assert_close(found[2], want, atol=2e-3, rtol=2e-3)
     assert calls < 3
 

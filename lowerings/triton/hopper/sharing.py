@@ -1,4 +1,4 @@
-"""The host's side of the kernel for wide keys that many heads share."""
+"""The host's side of the kernels for wide keys that many heads share."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Outputs
+from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn.lowerings.triton import stacked
 from compile_attn.lowerings.triton.codegen import attention_formulas
 from compile_attn.lowerings.triton.hopper.kernels import language
+from compile_attn.lowerings.triton.hopper.kernels.shared_gradients import hopper_shared_gradients
 from compile_attn.lowerings.triton.hopper.kernels.shared_keys import ROWS, WIDTH, hopper_shared_keys
-from compile_attn.lowerings.triton.kernels.arguments import Strided
+from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
 from compile_attn.lowerings.triton.launcher import Launcher, strided
 
 
@@ -25,7 +26,7 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
         return "the operands do not have 16 bits"
     if heads // call.k.shape[1] % ROWS.value or (spec.plan and "h" in spec.plan.indices):
         return "the heads do not share their keys and their mask in sixty-fours"
-    if not all(map(_is_aligned, (call.q, *(pool.k for pool in call.pools)))):
+    if not all(map(_is_aligned, (call.q, *operands[3:], *(pool.k for pool in call.pools)))):
         return "a tensor is not aligned"
     return None
 
@@ -39,6 +40,25 @@ def shared_keys(launcher: Launcher, call: Call, sink: Strided | None, outputs: O
     launcher.tape.launch(hopper_shared_keys, programs, args, maxnreg=128)
     if formulas.revisits:
         stacked.mend(launcher, call, sink, outputs)
+
+
+def shared_gradients(
+    launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients
+) -> None:
+    tape, formulas = launcher.tape, attention_formulas(call.spec, True, constant=language.constant)
+    d_q = tape.do(torch.empty_like, call.q) if gradients.q is None else gradients.q
+    sums = [tape.zeros(*pool.k.shape) for pool in call.pools]
+    operands = (strided(call.q), stacked.pools_of(launcher, call), strided(launcher.operands[3]))
+    args = (*operands, rows, strided(d_q), tuple(map(strided, sums)), launcher.arguments, formulas)
+    tape.launch(hopper_shared_gradients, rows.delta.numel() // ROWS.value, args, warps=8)
+    for (gradient, _), total in zip(gradients.pools, sums, strict=True):
+        if gradient is not None:
+            tape.do(_copy_in_order, gradient, total)
+
+
+def _copy_in_order(gradient: Tensor, sums: Tensor) -> None:
+    in_order = sums.unflatten(-1, (-1, 4, 2, 2)).transpose(-3, -2)
+    gradient.unflatten(-1, (-1, 2, 4, 2)).copy_(in_order)
 
 
 def _is_aligned(x: Tensor) -> bool:

@@ -72,4 +72,5 @@ class StackConfig:
     stages: tl.constexpr
     width: tl.constexpr
     value_width: tl.constexpr
+    piece: tl.constexpr  # The most features in one load.
     precision: tl.constexpr

@@ -1,6 +1,6 @@
 """The forward pass with heads as rows: for few queries, for keys that are looked up, or wide ones.
 
-Where the stacks cannot fill the card, several programs take turns at each one's tiles, and
+Where the stacks cannot fill the card, several programs share out each one's keys, and
 `merge_splits` puts their sums together.
 """
 
@@ -16,9 +16,7 @@ WHOLE = tl.constexpr(0)
 SPLIT = tl.constexpr(1)  # The results are not normalised, and each split is one more batch.
 MEND = tl.constexpr(2)  # A split cannot tell that a row is faint. This does such stacks again.
 
-MAX_SPLITS = tl.constexpr(128)
 MERGED_FEATURES = tl.constexpr(128)
-_MERGED_SPLITS = tl.constexpr(32)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -39,7 +37,7 @@ def stacked_forward(
     if MODE == MEND:
         if not stacks.is_faint(tl.load(row_max + stack.offsets)):
             return
-    queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width)
+    queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width, C)
     top, total = tl.full([C.rows], float("-inf"), tl.float32), tl.zeros([C.rows], tl.float32)
     accs = stacks.zero_pieces(C.value_width, C)
     if F.has_sink:
@@ -48,13 +46,14 @@ def stacked_forward(
         top, total, _, _ = softmax_step(top, total, logit, LOG2_E)
 
     REVISITS: tl.constexpr = F.revisits and MODE != SPLIT
-    hidden, step = stacks.count_hidden(stack.first, call, F), splits * C.columns
+    hidden = stacks.count_hidden(stack.first, call, F)
+    share = tl.cdiv(call.keys, splits * C.columns) * C.columns
     for number in range(hidden * (2 if REVISITS else 1) + 1):
         first, stop = stacks.stretch(stack.first, number, hidden, call, F)
         if REVISITS:
             stop = tl.where((number <= hidden) | stacks.is_faint(top), stop, 0)
-        first += (split + splits - first // C.columns % splits) % splits * C.columns
-        for column in tl.range(first, stop, step, num_stages=stacks.pipeline_depth(F, C)):
+        first, stop = tl.maximum(first, split * share), tl.minimum(stop, (split + 1) * share)
+        for column in tl.range(first, stop, C.columns, num_stages=stacks.pipeline_depth(F, C)):
             places = stacks.tile_places(stack, column, call, F, C)
             keys, values = stacks.load_keys(pools, stack, places, F, C)
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
@@ -72,8 +71,9 @@ def stacked_forward(
         stack = stacks.in_split(stack, split, splits, call)
     else:
         accs = stacks.scaled(accs, normaliser(total, F))
-    for n in tl.static_range(len(outs)):
-        stacks.store_pieces(outs[n], stack, accs, C.value_width, C)
+    if MODE != SPLIT or tl.max((total != 0).to(tl.int32), 0) == 1:  # Many splits see nothing.
+        for n in tl.static_range(len(outs)):
+            stacks.store_pieces(outs[n], stack, accs, C.value_width, C)
     tl.store(row_max + stack.offsets, top, stack.is_real)
     tl.store(row_sum + stack.offsets, total, stack.is_real)
 
@@ -88,28 +88,24 @@ def merge_splits(
     call: tl.tuple,
     F: tl.constexpr,
     WIDTH: tl.constexpr,
+    PADDED_SPLITS: tl.constexpr,
 ) -> None:
     """One program for some features of a row. `parts` are the splits' results, maxima and sums."""
     accs, tops, totals = parts
     blocks, rows = tl.cdiv(WIDTH, MERGED_FEATURES), call.heads * call.queries
     row, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     b, own = row // rows, row % rows
-    first, split = b.to(tl.int64) * splits * rows + own, tl.arange(0, MAX_SPLITS)
-    each = tl.load(tops + first + split * rows, split < splits, float("-inf"))
-    top = tl.max(each, 0)
-    shift = tl.where(top == float("-inf"), 0.0, top)
-    total = tl.sum(
-        tl.load(totals + first + split * rows, split < splits, 0.0) * tl.exp(each - shift)
-    )
-
+    split = tl.arange(0, PADDED_SPLITS)
+    places = (b.to(tl.int64) * splits + split) * rows + own
     d = block * MERGED_FEATURES + tl.arange(0, MERGED_FEATURES)
-    acc = tl.zeros([_MERGED_SPLITS, MERGED_FEATURES], tl.float32)
-    for start in range(0, splits, _MERGED_SPLITS):
-        some = start + tl.arange(0, _MERGED_SPLITS)[:, None]
-        share = tl.exp(tl.load(tops + first + some * rows, some < splits, float("-inf")) - shift)
-        is_there = (some < splits) & (d[None, :] < WIDTH)
-        acc += share * tl.load(accs + (first + some * rows) * WIDTH + d[None, :], is_there, 0.0)
-    result = tl.sum(acc, 0) * normaliser(total, F)
+    each_top = tl.load(tops + places, split < splits, float("-inf"))
+    each_total = tl.load(totals + places, split < splits, 0.0)
+    is_there = (each_total != 0)[:, None] & (d[None, :] < WIDTH)
+    each_acc = tl.load(accs + places[:, None] * WIDTH + d[None, :], is_there, 0.0)
+    top = tl.max(each_top, 0)
+    shares = tl.exp2((each_top - tl.where(top == float("-inf"), 0.0, top)) * LOG2_E)
+    total = tl.sum(each_total * shares, 0)
+    result = tl.sum(each_acc * shares[:, None], 0) * normaliser(total, F)
     for n in tl.static_range(len(outs)):
         target = addresses(outs[n], b, own // call.queries, own % call.queries, d)
         tl.store(target, result, d < WIDTH)

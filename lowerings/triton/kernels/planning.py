@@ -79,37 +79,33 @@ def _classify(
 
 @triton.jit
 def list_runs(call: tl.tuple, F: tl.constexpr) -> None:
-    """One program for each row and each column of tiles, and each kind."""
+    """One program for each row and each column of tiles."""
     rows, columns = _grid(call)
-    kind, rest = tl.program_id(0) % KINDS, tl.program_id(0) // KINDS
-    head, line = rest // (rows + columns), rest % (rows + columns)
+    head, line = tl.program_id(0) // (rows + columns), tl.program_id(0) % (rows + columns)
     b, h = head // call.heads, head % call.heads
     kinds = _section(call, b, h, F)
     if line < rows:
-        _write_edges(
-            run_list(call, b, h, line, kind, False, F), kinds + line * columns, 1, columns, kind
-        )
+        _write_edges(run_list(call, b, h, line, 0, False, F), kinds + line * columns, 1, columns)
     else:
         line -= rows
-        _write_edges(run_list(call, b, h, line, kind, True, F), kinds + line, columns, rows, kind)
+        _write_edges(run_list(call, b, h, line, 0, True, F), kinds + line, columns, rows)
 
 
 @triton.jit
-def _write_edges(
-    runs: tl.tensor, kinds: tl.tensor, step: tl.tensor, tiles: tl.tensor, kind: tl.tensor
-) -> None:
-    """Edges fill the list from the front, and the other places write its zeros from the back."""
-    count = tl.full((), 0, tl.int32)
+def _write_edges(lists: tl.tensor, kinds: tl.tensor, step: tl.tensor, tiles: tl.tensor) -> None:
+    """Edges fill each kind's list from the front, and other places write zeros from the back."""
+    kind = tl.arange(0, KINDS + 1)[:, None]
+    runs, count = lists + kind * (tiles + 2), kind * 0
     for first in range(0, tiles + 1, SCAN):
-        place = first + tl.arange(0, SCAN)
+        place = first + tl.arange(0, SCAN)[None, :]
         after = tl.load(kinds + place * step, place < tiles, -1) == kind
         before = tl.load(kinds + (place - 1) * step, (place > 0) & (place <= tiles), -1) == kind
         is_edge = (before != after).to(tl.int32)
-        edges = count + tl.cumsum(is_edge, 0)
+        edges = count + tl.cumsum(is_edge, 1)
         slot = tl.where(is_edge == 1, edges, tiles + 1 - (place - edges))
-        tl.store(runs + slot, place * is_edge, place <= tiles)
-        count += tl.sum(is_edge, 0)
-    tl.store(runs, count)
+        tl.store(runs + slot, place * is_edge, (place <= tiles) & (kind < KINDS))
+        count += tl.sum(is_edge, 1)[:, None]
+    tl.store(runs, count, kind < KINDS)
 
 
 @triton.jit

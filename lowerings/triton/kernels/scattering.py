@@ -23,9 +23,9 @@ def stacked_backward(
     """`d_pools` are float32, and start at zero."""
     stack, _ = stacks.own_stack(call, 1, C)
     is_real = stack.is_real[:, None]
-    queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width)
+    queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width, C)
     starts = stacks.row_starts(d_out, stack, C)
-    d_rows = stacks.load_pieces(starts, d_out.strides[3], is_real, C.value_width)
+    d_rows = stacks.load_pieces(starts, d_out.strides[3], is_real, C.value_width, C)
     top = tl.load(rows.row_max + stack.offsets)
     delta = tl.load(rows.delta + stack.offsets, stack.is_real, 0.0)
     stats = (top[:, None], tl.load(rows.log2_sum + stack.offsets)[:, None], delta[:, None])
@@ -57,16 +57,15 @@ def _add_to_keys(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """The products are transposed, since a tile has too few keys to be their rows."""
     for n in tl.static_range(len(queries)):
-        part = tl.dot(queries[n].T, factors[0], input_precision=C.precision)
+        part = tl.dot(factors[0].T, queries[n], input_precision=C.precision)
         if F.values_are_keys:
-            part = tl.dot(d_rows[n].T, factors[1], part, input_precision=C.precision)
-        _add(d_pools.k, d_pools.extents, own, part, n, C.width)
+            part = tl.dot(factors[1].T, d_rows[n], part, input_precision=C.precision)
+        _add(d_pools.k, d_pools.extents, own, part, n, C.width, C)
     if not F.values_are_keys:
         for n in tl.static_range(len(d_rows)):
-            part = tl.dot(d_rows[n].T, factors[1], input_precision=C.precision)
-            _add(d_pools.v, d_pools.extents, own, part, n, C.value_width)
+            part = tl.dot(factors[1].T, d_rows[n], input_precision=C.precision)
+            _add(d_pools.v, d_pools.extents, own, part, n, C.value_width, C)
 
 
 @triton.jit
@@ -77,7 +76,8 @@ def _add(
     part: tl.tensor,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     starts, is_there = stacks.find(sums, extents, own[0].key_head, own[1])
-    d = stacks.features(WIDTH, N)[None, :]
-    tl.atomic_add(starts + d, part.T, is_there & (d < WIDTH), "relaxed")
+    d = stacks.features(WIDTH, N, C)[None, :]
+    tl.atomic_add(starts + d, part, is_there & (d < WIDTH), "relaxed")

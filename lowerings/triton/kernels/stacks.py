@@ -14,8 +14,6 @@ from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
 from compile_attn.lowerings.triton.kernels.planning import BLOCK, HIDDEN, count_runs, run_list
 
-_PIECE = tl.constexpr(128)
-
 
 class Stack(NamedTuple):
     """Rows that are not real repeat one that is."""
@@ -30,14 +28,13 @@ class Stack(NamedTuple):
 
 
 @triton.constexpr_function
-def count_pieces(width: int) -> int:
-    return 1 if width <= 2 * _PIECE.value else -(-width // _PIECE.value)
+def count_pieces(width: int, piece: int) -> int:
+    return -(-width // piece)
 
 
 @triton.constexpr_function
-def piece_width(width: int, n: int) -> int:
-    own = width if count_pieces(width) == 1 else min(_PIECE.value, width - n * _PIECE.value)
-    return max(16, 1 << (own - 1).bit_length())
+def piece_width(width: int, piece: int, n: int) -> int:
+    return max(16, 1 << (min(piece, width - n * piece) - 1).bit_length())
 
 
 @triton.constexpr_function
@@ -86,17 +83,17 @@ def row_starts(x: tl.tuple, stack: tl.tuple, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def features(WIDTH: tl.constexpr, N: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, piece_width(WIDTH, N)) + N * _PIECE
+def features(WIDTH: tl.constexpr, N: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, piece_width(WIDTH, C.piece, N)) + N * C.piece
 
 
 @triton.jit
 def load_pieces(
-    starts: tl.tensor, step: tl.tensor, is_there: tl.tensor, WIDTH: tl.constexpr
+    starts: tl.tensor, step: tl.tensor, is_there: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
     pieces = ()
-    for n in tl.static_range(count_pieces(WIDTH)):
-        d = features(WIDTH, n)[None, :]
+    for n in tl.static_range(count_pieces(WIDTH, C.piece)):
+        d = features(WIDTH, n, C)[None, :]
         pieces += (tl.load(starts + d.to(tl.int64) * step, is_there & (d < WIDTH), 0.0),)
     return pieces
 
@@ -106,7 +103,7 @@ def store_pieces(
     x: tl.tuple, stack: tl.tuple, pieces: tl.tuple, WIDTH: tl.constexpr, C: tl.constexpr
 ) -> None:
     for n in tl.static_range(len(pieces)):
-        d = features(WIDTH, n)[None, :]
+        d = features(WIDTH, n, C)[None, :]
         target = row_starts(x, stack, C) + d.to(tl.int64) * x.strides[3]
         tl.store(target, pieces[n], stack.is_real[:, None] & (d < WIDTH))
 
@@ -114,8 +111,8 @@ def store_pieces(
 @triton.jit
 def zero_pieces(WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     pieces = ()
-    for n in tl.static_range(count_pieces(WIDTH)):
-        pieces += (tl.zeros([C.rows, piece_width(WIDTH, n)], tl.float32),)
+    for n in tl.static_range(count_pieces(WIDTH, C.piece)):
+        pieces += (tl.zeros([C.rows, piece_width(WIDTH, C.piece, n)], tl.float32),)
     return pieces
 
 
@@ -167,7 +164,7 @@ def find(tensors: tl.tuple, extents: tl.tuple, key_head: tl.tensor, places: tl.t
     page, slot = places
     for n in tl.static_range(len(tensors)):
         is_here = (page >= 0) & (page < extents[n][0]) & (slot >= 0) & (slot < extents[n][1])
-        own = addresses(tensors[n], page, key_head, slot, key_head * 0)
+        own = addresses(tensors[n], page.to(tl.int32), key_head, slot.to(tl.int32), key_head * 0)
         if n == 0:
             starts, is_there = own, is_here
         else:
@@ -181,12 +178,12 @@ def load_keys(
     pools: tl.tuple, stack: tl.tuple, places: tl.tuple, F: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
     starts, is_there = find(pools.k, pools.extents, stack.key_head, places)
-    keys = load_pieces(starts, pools.k[0].strides[3], is_there, C.width)
+    keys = load_pieces(starts, pools.k[0].strides[3], is_there, C.width, C)
     if F.values_are_keys:
         values = keys
     else:
         starts, is_there = find(pools.v, pools.extents, stack.key_head, places)
-        values = load_pieces(starts, pools.v[0].strides[3], is_there, C.value_width)
+        values = load_pieces(starts, pools.v[0].strides[3], is_there, C.value_width, C)
     return keys, values
 
 

@@ -30,7 +30,7 @@ from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
 
 WIDTH = gl.constexpr(512)
 ROWS = HALF
-_STEP = HALF
+STEP = HALF
 _QUARTER = gl.constexpr(WIDTH.value // 4)
 _COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -55,10 +55,10 @@ def hopper_shared_keys(
 ) -> None:
     dtype: gl.constexpr = q.pointer.dtype.element_ty
     layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    weights = gl.allocate_shared_memory(dtype, [2, ROWS, _STEP], layout)
+    weights = gl.allocate_shared_memory(dtype, [2, ROWS, STEP], layout)
     shared = Shared(
         rings.new_ring((gl.allocate_shared_memory(dtype, [1, ROWS, WIDTH], layout),), 1, 128, 1),
-        rings.new_ring((gl.allocate_shared_memory(dtype, [2, _STEP, WIDTH], layout),), 2, 128, 2),
+        rings.new_ring((gl.allocate_shared_memory(dtype, [2, STEP, WIDTH], layout),), 2, 128, 2),
         rings.new_ring((weights, rings.vectors_of(gl.float32, 2, ROWS)), 2, 1, 2),
     )
     sinks = () if sink is None else (sink,)
@@ -76,7 +76,7 @@ def hopper_shared_keys(
 
 
 @gluon.jit
-def _locate(number: gl.tensor, call: gl.tuple) -> gl.tuple:
+def locate(number: gl.tensor, call: gl.tuple) -> gl.tuple:
     """A block's batch entry, first head and query. Late queries, with most keys, go first."""
     parts = call.heads // ROWS
     row = number // parts
@@ -96,14 +96,14 @@ def _gather(
     d = gl.arange(0, WIDTH, gl.SliceLayout(0, _COPYING))[None, :]
     turn, step = constant(0, gl.int32), constant(0, gl.int32)
     for number in range(gl.program_id(0), blocks, gl.num_programs(0)):
-        own = _locate(number, call)
+        own = locate(number, call)
         b, h, i = own
         hidden, is_due = stacks.count_hidden(own, call, F), constant(1, gl.int32)
         rows = addresses(q, b, h + lines, i, b * 0)[:, None]
-        _prefetch(q, _locate(gl.minimum(number + gl.num_programs(0), blocks - 1), call))
+        _prefetch(q, locate(gl.minimum(number + gl.num_programs(0), blocks - 1), call))
         for n in range(hidden + 1):
             first, stop = stacks.stretch(own, n, hidden, call, F)
-            for column in range(first, stop, _STEP):
+            for column in range(first, stop, STEP):
                 places = stacks.places_of(Place(b, h, i, column + lines), call, F)
                 starts, is_there = stacks.find(pools.k, pools.extents, h // call.group, places)
                 rings.gather(shared.keys, step, starts + d, is_there)
@@ -141,9 +141,9 @@ def _score(
 ) -> None:
     turn, step = constant(0, gl.int32), constant(0, gl.int32)
     for number in range(gl.program_id(0), blocks, gl.num_programs(0)):
-        own = _locate(number, call)
-        b, h, i = own[0], own[1] + gl.arange(0, ROWS, down(_STEP)), own[2]
-        top = gl.full([ROWS], float("-inf"), gl.float32, down(_STEP))
+        own = locate(number, call)
+        b, h, i = own[0], own[1] + gl.arange(0, ROWS, down(STEP)), own[2]
+        top = gl.full([ROWS], float("-inf"), gl.float32, down(STEP))
         total = gl.zeros_like(top)
         if F.has_sink:
             logit = gl.load(addresses(sinks[0], b, h, i, b * 0)).to(gl.float32)
@@ -152,12 +152,12 @@ def _score(
         queries = shared.queries.buffers[0].index(rings.receive(shared.queries, turn))
         for n in range(hidden + 1):
             first, stop = stacks.stretch(own, n, hidden, call, F)
-            for column in range(first, stop, _STEP):
-                at = Place(b, h[:, None], i, column + gl.arange(0, _STEP, across(_STEP))[None, :])
+            for column in range(first, stop, STEP):
+                at = Place(b, h[:, None], i, column + gl.arange(0, STEP, across(STEP))[None, :])
                 keys = shared.keys.buffers[0].index(rings.receive(shared.keys, step))
                 fence_async_shared()
                 product = mma(
-                    queries, keys.permute((1, 0)), zeros(_STEP), use_acc=False, is_async=True
+                    queries, keys.permute((1, 0)), zeros(STEP), use_acc=False, is_async=True
                 )
                 fetched = F.fetch(at, call, False)
                 product = mma_wait(0, deps=[product])
@@ -193,11 +193,11 @@ def _sum(
     tiles, factors = shared.weights.buffers
     turn, step = constant(0, gl.int32), constant(0, gl.int32)
     for number in range(gl.program_id(0), blocks, gl.num_programs(0)):
-        own = _locate(number, call)
+        own = locate(number, call)
         hidden, steps = stacks.count_hidden(own, call, F), turn * 0
         for n in range(hidden + 1):
             first, stop = stacks.stretch(own, n, hidden, call, F)
-            steps += gl.cdiv(gl.maximum(stop - first, 0), _STEP)
+            steps += gl.cdiv(gl.maximum(stop - first, 0), STEP)
         low, high = zeros(_QUARTER), zeros(_QUARTER)
         for _ in range(steps):
             slot = rings.receive(shared.weights, step + turn)
