@@ -83,7 +83,7 @@ _STACK_BACKWARD = {
     256: Tiles(32, 32, 8, 2),
     576: Tiles(32, 16, 8, 2),
 }
-_UNEVEN_PROGRAMS = 32  # For each multiprocessor. Most of a cache may be hidden.
+_UNEVEN_PROGRAMS = 16  # For each multiprocessor.
 _LEAST_KEYS_IN_SPLIT = 256
 _MOST_SPLITS = 128
 
@@ -125,8 +125,6 @@ def piece_of(width: int, looks_up: bool) -> int:
 def count_splits(stacks: int, keys: int, has_plan: bool, target: Target) -> int:
     """How many programs share the keys of a stack."""
     wanted = target.multiprocessors * (_UNEVEN_PROGRAMS if has_plan else 1)
-    if has_plan and stacks >= 8 * target.multiprocessors:
-        return 1
     return max(1, min(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT, _MOST_SPLITS))
 
 

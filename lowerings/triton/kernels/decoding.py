@@ -1,6 +1,6 @@
 """The forward pass with heads as rows: for few queries, for keys that are looked up, or wide ones.
 
-Where the stacks cannot fill the card, several programs share out each one's keys, and
+Where the stacks cannot fill the card, several programs take turns at each one's tiles, and
 `merge_splits` puts their sums together.
 """
 
@@ -46,19 +46,18 @@ def stacked_forward(
         top, total, _, _ = softmax_step(top, total, logit, LOG2_E)
 
     REVISITS: tl.constexpr = F.revisits and MODE != SPLIT
-    hidden = stacks.count_hidden(stack.first, call, F)
-    share = tl.cdiv(call.keys, splits * C.columns) * C.columns
+    hidden, step = stacks.count_hidden(stack.first, call, F), splits * C.columns
     for number in range(hidden * (2 if REVISITS else 1) + 1):
         first, stop = stacks.stretch(stack.first, number, hidden, call, F)
         if REVISITS:
             stop = tl.where((number <= hidden) | stacks.is_faint(top), stop, 0)
-        first, stop = tl.maximum(first, split * share), tl.minimum(stop, (split + 1) * share)
-        for column in tl.range(first, stop, C.columns, num_stages=stacks.pipeline_depth(F, C)):
-            places = stacks.tile_places(stack, column, call, F, C)
-            keys, values = stacks.load_keys(pools, stack, places, F, C)
+        first += (split + splits - first // C.columns % splits) % splits * C.columns
+        for column in tl.range(first, stop, step, num_stages=stacks.pipeline_depth(F, C)):
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
             at = Place(stack.b, stack.h, stack.i, j)
-            fetched = F.fetch(at, call, False)
+            fetched = F.fetch(at, call, False)  # Under way while the keys are awaited.
+            places = stacks.tile_places(stack, column, call, F, C)
+            keys, values = stacks.load_keys(pools, stack, places, F, C)
             product = stacks.multiply(queries, keys, C)
             scores = tl.broadcast(F.score(product, fetched, at, call, False), product)[0]
             scores = tl.where(j < call.keys, scores, float("-inf"))
@@ -71,7 +70,7 @@ def stacked_forward(
         stack = stacks.in_split(stack, split, splits, call)
     else:
         accs = stacks.scaled(accs, normaliser(total, F))
-    if MODE != SPLIT or tl.max((total != 0).to(tl.int32), 0) == 1:  # Many splits see nothing.
+    if MODE != SPLIT or tl.max((total != 0).to(tl.int32), 0) == 1:  # A split may see nothing.
         for n in tl.static_range(len(outs)):
             stacks.store_pieces(outs[n], stack, accs, C.value_width, C)
     tl.store(row_max + stack.offsets, top, stack.is_real)

@@ -202,9 +202,9 @@ def stretch(
     if F.has_plan:
         edges = run_list(call, own[0], own[1], own[2] // BLOCK, HIDDEN, False, F)
         edge = tl.where(number <= hidden, 2 * number, 2 * (number - hidden) - 1)
-        first = tl.load(edges + edge, edge > 0, 0) * BLOCK
-        last = tl.load(edges + edge + 1, edge < 2 * hidden, tl.cdiv(stop, BLOCK))
-        stop = tl.minimum(stop, last * BLOCK)
+        before, after = tl.load(edges + edge), tl.load(edges + edge + 1)  # Another list follows.
+        first = tl.where(edge > 0, before * BLOCK, 0)
+        stop = tl.where(edge < 2 * hidden, tl.minimum(stop, after * BLOCK), stop)
     return first, stop
 
 
