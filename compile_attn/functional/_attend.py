@@ -40,6 +40,16 @@ class Reach(NamedTuple):
     stop: Tensor | None = None
 
 
+class PackedReach(NamedTuple):
+    """The same, by the sequence that owns each query; see `_formulas`."""
+
+    owner: Tensor
+    last_owner: int
+    query_stops: Tensor
+    key_firsts: Tensor
+    key_stops: Tensor
+
+
 class Paging(NamedTuple):
     """Where the keys lie in a cache of [pages, slots, heads, width]."""
 
@@ -64,7 +74,7 @@ def attend(
     k: Tensor,
     v: Tensor,
     options: Options,
-    reach: Reach | None = None,
+    reach: Reach | PackedReach | None = None,
     paging: Paging | None = None,
 ) -> Attended:
     """Without a `reach`, the last query stands at the last key."""
@@ -110,12 +120,12 @@ def written(result: Tensor, out: Tensor | None) -> Tensor:
     return out.copy_(result)
 
 
-def _inputs(q: Tensor, keys: int, options: Options, reach: Reach) -> dict[str, Tensor | int]:
+def _inputs(
+    q: Tensor, keys: int, options: Options, reach: Reach | PackedReach
+) -> dict[str, Tensor | int]:
     _, heads, queries, _ = q.shape
     inputs: dict[str, Tensor | int | None] = {
-        "shift": reach.shift,
-        "first": reach.first,
-        "stop": reach.stop,
+        **reach._asdict(),
         "slopes": options.slopes,
         "bias": options.bias,
     }

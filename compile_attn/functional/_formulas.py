@@ -10,6 +10,11 @@ dimensions that broadcasts to the scores.
     bias             added to the score
     seed             of dropout, which also needs the numbers of `heads` and `queries`
 
+For packed sequences, those first three follow from these:
+
+    owner            for each query, how many boundaries lie at or before it
+    query_stops, key_firsts, key_stops      with one entry for each sequence, up to `last_owner`
+
 Keys in a cache are looked up, by these. The tensors have one row for each sequence.
 
     keys             how many a row of scores has
@@ -34,7 +39,7 @@ from compile_attn._ir.spec import Lookup, Slot, Spec
 from compile_attn.functional import _site
 
 i, j = index("i"), index("j")
-_BY_SEQUENCE = ("used", "table")
+_BY_SEQUENCE = ("used", "table", "query_stops", "key_firsts", "key_stops")
 
 
 class _Read(NamedTuple):
@@ -117,6 +122,8 @@ def _spec_of(form: _Form) -> Spec:
     given = {name: node("size", torch.int64, value=n) for n, name in enumerate(form.sizes)}
     for n, (name, axes, dtype, learned) in enumerate(form.reads):
         given[name] = node("read", compute_dtype(dtype), map(index, axes), Slot(n, learned))
+    if "owner" in given:
+        given |= _packed_reach(given)
     return Spec(
         where(_hidden(form, given), -math.inf, _score(form, given)),
         _weight(form, given),
@@ -129,6 +136,18 @@ def _spec_of(form: _Form) -> Spec:
         returned_weights=form.returned_weights,
         lookup=_lookup(given, form.page_size) if "used" in given else None,
     )
+
+
+def _packed_reach(given: Mapping[str, Expr]) -> dict[str, Expr]:
+    """A query that is part of no sequence sees nothing."""
+    owner = given["owner"] - 1
+    nearest = apply("minimum", apply("maximum", owner, 0), given["last_owner"])
+    query_stop, first, stop = (
+        node("gather", torch.int64, [nearest], given[name].value)
+        for name in ("query_stops", "key_firsts", "key_stops")
+    )
+    is_owned = apply("eq", owner, nearest)
+    return {"shift": stop - query_stop, "first": first, "stop": where(is_owned, stop, 0)}
 
 
 def _lookup(given: Mapping[str, Expr], page_size: int | None) -> Lookup:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compile_attn.functional._attend import Attended, Options, Paging, Reach, attend
+from compile_attn.functional._attend import Attended, Options, PackedReach, Paging, attend
 
 
 class Spans(NamedTuple):
@@ -25,10 +25,14 @@ class Spans(NamedTuple):
 
 def owners(boundaries: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """For each token, the nearest sequence, and whether the token is part of it."""
-    places = torch.arange(tokens, device=boundaries.device, dtype=boundaries.dtype)
-    found = torch.searchsorted(boundaries.contiguous(), places, right=True) - 1
+    found = _count_passed(boundaries, tokens) - 1
     nearest = found.clamp(0, boundaries.shape[0] - 2)
     return nearest, nearest == found
+
+
+def _count_passed(boundaries: Tensor, tokens: int) -> Tensor:
+    places = torch.arange(tokens, device=boundaries.device, dtype=boundaries.dtype)
+    return torch.searchsorted(boundaries.contiguous(), places, right=True)
 
 
 def attend_packed(
@@ -47,14 +51,10 @@ def attend_packed(
     With `paging`, `k` and `v` are a cache.
     """
     queries = Spans.between(query_boundaries)
-    owner, is_owned = owners(query_boundaries, q.shape[0])
-    rows = owner[None, None, :, None]
-    reach = Reach(
-        shift=(keys.stop - queries.stop)[rows],
-        first=keys.first[rows],
-        stop=keys.stop[rows] * is_owned[:, None],
-    )
+    passed = _count_passed(query_boundaries, q.shape[0]).view(1, 1, q.shape[0], 1)
+    reach = PackedReach(passed, queries.stop.shape[0] - 1, queries.stop, keys.first, keys.stop)
     if options.slopes is not None and options.slopes.shape[0] > 1:
+        owner = owners(query_boundaries, q.shape[0])[0]
         options = replace(options, slopes=options.slopes[owner].permute(2, 1, 0, 3))
     if paging is None:
         k, v = k[None], v[None]

@@ -25,6 +25,10 @@ def strided(x: Tensor) -> Strided:
     return Strided(x, x.stride())
 
 
+def broadcast(x: Tensor, shape: Sequence[int]) -> Strided:
+    return Strided(x, x.expand(shape).stride())
+
+
 def with_first_that_fits(sizes: Sequence[Tiles], attempt: Callable[[Tiles], None]) -> None:
     for size in sizes[:-1]:
         try:

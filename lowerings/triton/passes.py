@@ -21,7 +21,7 @@ from compile_attn.lowerings.triton.kernels import forward as forward_kernels
 from compile_attn.lowerings.triton.kernels import planning
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.weights import write_weights
-from compile_attn.lowerings.triton.launcher import Launcher, strided
+from compile_attn.lowerings.triton.launcher import Launcher, broadcast, strided
 from compile_attn.lowerings.triton.tape import Tape
 from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles
 
@@ -46,7 +46,7 @@ def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
 def forward(call: Call, outputs: Outputs) -> Repeat | None:
     launcher, sink = Launcher(call, outputs.listed()), None
     if call.sink is not None:
-        sink = Strided(call.sink, call.sink.expand(*call.q.shape[:3], 1).stride())
+        sink = broadcast(call.sink, (*call.q.shape[:3], 1))
     if stacked.is_needed(call) and stacked.fills_the_card(launcher, call):
         hopper.run(_SHARED_KEYS, launcher, call, sink, outputs)
     elif stacked.is_needed(call) or stacked.is_faster(call):

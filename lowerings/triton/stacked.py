@@ -20,7 +20,12 @@ from compile_attn.lowerings.triton.kernels.arguments import (
     Strided,
 )
 from compile_attn.lowerings.triton.kernels.scattering import stacked_backward
-from compile_attn.lowerings.triton.launcher import Launcher, strided, with_first_that_fits
+from compile_attn.lowerings.triton.launcher import (
+    Launcher,
+    broadcast,
+    strided,
+    with_first_that_fits,
+)
 from compile_attn.lowerings.triton.tiles import Tiles
 
 MAX_WIDTH = 576
@@ -42,8 +47,8 @@ def objection(call: Call) -> str | None:
     if max(_widths(call)) > MAX_WIDTH:
         return f"the Triton kernels take head sizes up to {MAX_WIDTH}"
     kernel = "the Triton kernel for indexed or wide keys"
-    if spec.returned_weights or (spec.learned_reads and spec.wants_statistics):
-        return f"{kernel} gives neither the weights nor a bias's gradient"
+    if spec.returned_weights or (spec.learns_tables and spec.wants_statistics):
+        return f"{kernel} gives neither the weights nor a table's gradient"
     if spec.wants_statistics and call.q.element_size() > 2 and max(_widths(call)) > tiles.MAX_WIDTH:
         return f"{kernel} has no room for such gradients in float32"
     if spec.wants_statistics and call.must_repeat:
@@ -102,8 +107,16 @@ def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: Inpu
     if not launcher.formulas.values_are_keys:
         v_sums = [tape.zeros(*pool.v.shape) for pool in call.pools]
     d_pools = Pools(tuple(map(strided, k_sums)), tuple(map(strided, v_sums)), pools.extents)
+    formulas, whole = launcher.formulas, (*call.q.shape[:3], call.keys)
+    read_sums = {n: tape.zeros(*call.captured[n].shape) for n in call.spec.learned_reads}
+    d_reads = tuple(
+        tuple(broadcast(read_sums[n], whole) for n in slots)
+        for slots in (formulas.by_row, formulas.by_column, formulas.dense)
+    )
     given = (strided(call.q), pools, strided(launcher.operands[3]), rows, strided(d_q), d_pools)
-    _run(stacked_backward, launcher, call, (*given, launcher.arguments))
+    _run(stacked_backward, launcher, call, (*given, d_reads, launcher.arguments))
+    for slot, d_read in gradients.reads.items():
+        tape.do(Tensor.copy_, d_read, read_sums[slot])
     for targets, *sums in zip(gradients.pools, k_sums, v_sums, strict=True):
         for gradient, total in zip(targets, sums, strict=True):
             if gradient is not None:

@@ -148,13 +148,13 @@ def test_packed_with_few_tokens(queries, keys):
 
 
 def test_packed_sequences_are_one_call_that_skips_the_tiles_between_them(monkeypatch):
-    calls, list_tensors = [], _site._tensors
+    calls, make_plan = [], _site._plan
 
-    def spy(spec, *rest):
-        calls.append((spec, list_tensors(spec, *rest)))
-        return calls[-1][1]
+    def spy(spec, operands, *rest):
+        calls.append((spec, operands + make_plan(spec, operands, *rest)))
+        return calls[-1][1][len(operands) :]
 
-    monkeypatch.setattr(_site, "_tensors", spy)
+    monkeypatch.setattr(_site, "_plan", spy)
     lengths = [256, 100, 156]
     q, k, v = qkv = packed(lengths, lengths)
     got = flash_attn_varlen_func(*qkv, *packing(lengths, lengths), causal=True)

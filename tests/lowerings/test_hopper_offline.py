@@ -9,10 +9,13 @@ from unittest import mock
 
 import pytest
 import torch
-from triton.compiler import CompiledKernel
+import triton
 
+from compile_attn.functional import _site
 from compile_attn.lowerings import BuildError
-from compile_attn.lowerings.triton import hopper, targets
+from compile_attn.lowerings.triton import driver, hopper, targets
+from compile_attn.lowerings.triton.targets import PROVEN_RELEASES
+from tests.lowerings import test_lookup
 from tests.lowerings.offline import CARDS, compiling_for, training_step
 from tests.lowerings.test_offline import everything, plain
 from tests.programs.case import Maker, logits
@@ -20,24 +23,40 @@ from tests.programs.case import Maker, logits
 N = 160
 
 
-def compiled_kernels(program, inputs):
+def compiled_kernels(program, inputs, **options):
     """Those made for Hopper, by name."""
-    load = CompiledKernel._init_handles
+    kernels, launch = {}, targets.launch
+
+    def spy(kernel, programs, device, args, *rest, **settings):
+        launched = launch(kernel, programs, device, args, *rest, **settings)
+        kernels[kernel.__name__] = launched.compiled
+        if triton.__version__.startswith(PROVEN_RELEASES):
+            assert_packed_as_declared(launched.compiled, args)
+        return launched
+
     with (
         compiling_for(CARDS["sm_90"], portable=False),
-        mock.patch.object(CompiledKernel, "_init_handles", autospec=True, side_effect=load) as spy,
+        mock.patch.object(targets, "launch", spy),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("error", "compile_attn")
-        training_step(program, inputs)
-    kernels = (call.args[0] for call in spy.call_args_list)
-    return {x.name: x for x in kernels if x.name.startswith("hopper")}
+        training_step(program, inputs, **options)
+    return {name: x for name, x in kernels.items() if name.startswith("hopper")}
+
+
+def assert_packed_as_declared(kernel, args):
+    header = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    found = re.findall(r"\.param .*?\.[ubf](\d+) .*?(?:\[(\d+)\])?,?\n", header)
+    sizes = {bytes: len, driver.TensorMap: lambda x: 128}
+    packed = [sizes.get(type(x), lambda x: 8)(x) for x in driver.parameters(kernel, args)]
+    assert packed == [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
 def assert_sound(kernel):
     assert kernel.metadata.shared <= CARDS["sm_90"].shared_memory
     ptx, sass = kernel.asm["ptx"], kernel.asm["sass"]
-    assert ptx.count("mbarrier.init") == ptx.count("mbarrier.inval") > 0
+    assert ptx.count("mbarrier.init") == ptx.count("mbarrier.inval")
+    assert ("mbarrier.init" in ptx) == ("setmaxnreg" in ptx)
     # Where ptxas gives up on overlapping the products, it waits after each instruction.
     assert 0 < len(re.findall(r"HGMMA.*gsb0", sass)) < sass.count("HGMMA") / 3
 
@@ -60,6 +79,17 @@ def test_narrow_heads_with_no_mask():
 
     kernels = compiled_kernels(program, Maker("cpu", torch.float16).qkv(N, b=1, h=1, d=40))
     assert kernels.keys() == {"hopper_forward", "hopper_backward"}
+    for kernel in kernels.values():
+        assert_sound(kernel)
+
+
+def test_shared_keys(monkeypatch):
+    m, slots = Maker("cpu", torch.bfloat16), torch.zeros(1, 1, 80, 70, dtype=torch.int32)
+    near, far = m.randn(1, 1, 80, 512), m.randn(1, 1, 20, 512)
+    inputs = (m.randn(1, 64, 80, 512), slots, slots + 1, m.randn(1, 64, 1, 1), near, near, far, far)
+    monkeypatch.setattr(_site, "BACKEND", "triton")
+    kernels = compiled_kernels(test_lookup.fused, inputs, disable=True)
+    assert kernels.keys() == {"hopper_shared_keys", "hopper_shared_gradients"}
     for kernel in kernels.values():
         assert_sound(kernel)
 
@@ -93,6 +123,7 @@ def test_other_calls_take_the_portable_kernels(dtype, queries, width, value_widt
 def test_the_interpreter_leaves_gluon_whole():
     script = """
 import torch
+import triton
 from compile_attn._ir.expr import index
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import PlanSpec

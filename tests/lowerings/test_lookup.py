@@ -10,7 +10,7 @@ from compile_attn._ir.expr import const, index, node, where
 from compile_attn._ir.serial import dumps, load_spec
 from compile_attn._ir.spec import Lookup, Slot, Spec
 from compile_attn.functional import _site
-from tests.harness import DEVICE, KERNEL_DTYPES, ROUNDING_FLOOR, assert_agree, observe, run
+from tests.harness import DEVICE, KERNEL_DTYPES, ROUNDING_FLOOR, assert_agree, check, observe, run
 from tests.programs.case import Maker
 
 b, i, j = map(index, "bij")
@@ -92,6 +92,17 @@ def test_several_blocks_of_queries(monkeypatch, backend):
 def test_wide_shared_keys(monkeypatch, dtype, width):
     shape = {"heads": 48, "key_heads": 1, "widths": (width, width), "lengths": (30, 20)}
     compare(monkeypatch, "triton", dtype, by_query=True, queries=2, are_keys=True, **shape)
+
+
+def test_gradients_of_biases_of_each_kind():
+    def program(q, kv, by_head, by_key, dense):
+        return (q @ kv.mT * by_head + by_key + dense).softmax(-1) @ kv
+
+    def inputs(m):
+        biases = m.randn(3, 1, 1, mean=0.05, std=0.01), m.randn(2, 1, 1, 70), m.randn(3, 5, 70)
+        return m.randn(2, 3, 5, 264), m.randn(2, 1, 70, 264), *biases
+
+    assert check(program, inputs, backend="triton", dtype=torch.float16).sites == 1
 
 
 def test_a_lookup_survives_as_text():

@@ -1,11 +1,14 @@
 """The kernels compile for each GPU that we support, within its shared memory."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from compile_attn.functional import _site, flash_attn_with_kvcache
+from compile_attn.lowerings.triton import tiles
 from tests.lowerings.offline import CARDS, compiling_for, training_step
 from tests.programs.case import Maker, causal, grid, logits
 
@@ -75,6 +78,23 @@ def test_returned_weights_and_a_learned_table(card):
         training_step(program, (*m.qkv(160, h=4, d=64), m.randn(4, 320)))
     plain_kernels = KERNELS - {"classify_tiles", "list_runs"}
     assert_fits(started, CARDS[card], plain_kernels | {"backward_dense", "write_weights"})
+
+
+@pytest.mark.parametrize("card", cards("sm_80"))
+def test_a_paged_cache(card, monkeypatch):
+    m = Maker("cpu", torch.float16)
+    q, k, v = m.randn(1, 1, 4, 32), m.randn(1, 512, 1, 32), m.randn(1, 512, 1, 32)
+    monkeypatch.setattr(_site, "BACKEND", "triton")
+    with (
+        compiling_for(CARDS[card]) as started,
+        mock.patch.object(tiles, "count_splits", lambda *_: 3),
+    ):
+        out = flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=m.ints([9]), block_table=m.ints([[0, 0]])
+        )
+        out.backward(torch.ones_like(out))
+    stacked = {"stacked_forward", "merge_splits", "stacked_backward"}
+    assert_fits(started, CARDS[card], stacked | {"classify_tiles", "list_runs"})
 
 
 def test_a_padding_mask_does_not_send_scores_through_shared_memory():

@@ -26,6 +26,8 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
         return "the operands do not have 16 bits"
     if heads // call.k.shape[1] % ROWS.value or (spec.plan and "h" in spec.plan.indices):
         return "the heads do not share their keys and their mask in sixty-fours"
+    if kernel == "hopper_shared_gradients" and spec.learned_reads:
+        return "a bias needs its gradient"
     if not all(map(_is_aligned, (call.q, *operands[3:], *(pool.k for pool in call.pools)))):
         return "a tensor is not aligned"
     return None

@@ -6,6 +6,7 @@ import triton.language as tl
 from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.backward import differentiate
+from compile_attn.lowerings.triton.kernels.memory import addresses
 
 
 @triton.jit
@@ -16,11 +17,12 @@ def stacked_backward(
     rows: tl.tuple,
     d_q: tl.tuple,
     d_pools: tl.tuple,
+    d_reads: tl.tuple,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`d_pools` are float32, and start at zero."""
+    """`d_pools` and `d_reads` are float32, and start at zero."""
     stack, _ = stacks.own_stack(call, 1, C)
     is_real = stack.is_real[:, None]
     queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width, C)
@@ -44,7 +46,23 @@ def stacked_backward(
             accs = stacks.add_weighted(accs, gradients[0], keys, C)
             factors = (gradients[0].to(keys[0].dtype), weights.to(values[0].dtype))
             _add_to_keys(d_pools, (stack, places), factors, queries, d_rows, F, C)
+            _add_to_reads(d_reads, gradients, at, is_real, call)
     stacks.store_pieces(d_q, stack, accs, C.width, C)
+
+
+@triton.jit
+def _add_to_reads(
+    d_reads: tl.tuple, gradients: tl.tuple, at: tl.tuple, is_real: tl.tensor, call: tl.tuple
+) -> None:
+    """`d_reads` have a stride of zero where they broadcast, and the order of `gradients`."""
+    rows = tl.zeros(is_real.shape, tl.int32)
+    for kind in tl.static_range(3):
+        for n in tl.static_range(len(d_reads[kind])):
+            part, j = gradients[1 + kind][n], at.j
+            if kind == 0:
+                part, j = tl.sum(part, 1)[:, None], rows
+            target = addresses(d_reads[kind][n], at.b, at.h, at.i + rows, j)
+            tl.atomic_add(target, part, is_real & (j < call.keys), "relaxed")
 
 
 @triton.jit
