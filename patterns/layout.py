@@ -9,6 +9,7 @@ from itertools import combinations
 import torch
 
 from compile_attn._ir.expr import Expr, walk
+from compile_attn._ir.masking import find_masks
 from compile_attn.patterns.axes import Axes, Axis, axes_in, hint
 from compile_attn.patterns.site import Layout, Part, Site
 from compile_attn.patterns.sources import Source
@@ -30,7 +31,10 @@ def choose_layout(site: Site, part: Part) -> Layout:
         for count in counts
         for heads in reversed(list(combinations(shared, count)))
     )
-    return min(layouts, key=lambda layout: sum(_copied(source, layout) for source in sources))
+    return min(
+        layouts,
+        key=lambda x: (sum(_copied(source, x) for source in sources), _parts_heads(score, x)),
+    )
 
 
 def lookup_layouts(
@@ -44,7 +48,6 @@ def lookup_layouts(
     keyed = tuple(axis for axis in site.outer if axis in computed | spanned)
     sharing = tuple(axis for axis in site.outer if axis not in keyed)
     picking = max((x for x in keyed if x not in spanned), key=lambda x: hint(x.size), default=None)
-    masked = axes_in(*_masks(score, part.keys))
 
     def layout(heads: Axes) -> Layout:
         b = tuple(axis for axis in keyed if axis not in heads)
@@ -54,13 +57,21 @@ def lookup_layouts(
         return Layout(b, heads, tuple(x for x in sharing if x not in i), i, j)
 
     def cost(layout: Layout) -> tuple[bool, int, int]:
-        """Heads that have masks of their own cannot share a load."""
-        parts_heads = bool(layout.group) and not masked.isdisjoint(layout.key_heads)
         copied = sum(_copied(x.query, layout) for x in part.products)
-        return parts_heads, copied, abs(len(layout.b) - 1)
+        return _parts_heads(score, layout), copied, abs(len(layout.b) - 1)
 
     j, choices = part.keys, [(axis,) for axis in reversed(keyed) if axis not in computed]
     return sorted(map(layout, [*choices, ()]), key=cost)
+
+
+def _parts_heads(score: Expr, layout: Layout) -> bool:
+    """Whether the mask would seem to vary among heads that could share each load of a key."""
+    masked = axes_in(*_masks(score, layout.j), find_masks(score).hidden)
+    return (
+        bool(layout.group)
+        and masked.isdisjoint(layout.group)
+        and not masked.isdisjoint(layout.key_heads)
+    )
 
 
 def _masks(score: Expr, keys: Axes) -> list[Expr]:

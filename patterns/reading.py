@@ -43,8 +43,13 @@ _Found = TypeVar("_Found")
 class Reading:
     """A candidate as a site, supposing that `scored` derive from its queries and keys."""
 
-    def __init__(self, candidate: Candidate, scored: set[Value]) -> None:
-        self._candidate, self._scored = candidate, scored
+    def __init__(
+        self,
+        candidate: Candidate,
+        scored: set[Value],
+        describer: Callable[..., Describer] = Describer,
+    ) -> None:
+        self._candidate, self.scored, self._new_describer = candidate, scored, describer
         result = candidate.path[-1]
         at = tuple(map(Span.over, result.shape))
         self.describers: list[Describer] = []
@@ -91,7 +96,7 @@ class Reading:
 
         def attempt() -> tuple[Describer, list[Part]]:
             device, dtype = contraction.device, contraction.dtype
-            describer = Describer(step, device, dtype, self._outer, keys, self._scored)
+            describer = self._new_describer(step, device, dtype, self._outer, keys, self.scored)
             return describer, read(describer, Span(keys.axes, start))
 
         if len(self.describers) >= MAX_STRETCHES:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.candidates import Candidate
+from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
 from compile_attn.patterns.lookups.indexed import with_indexed_keys
 from compile_attn.patterns.near_misses import cause_of
 from compile_attn.patterns.reading import Reading
@@ -41,8 +43,8 @@ class Recogniser:
             if candidate.softmaxes:
                 raise cause_of(candidate, refusal) from None
             return []
-        better = with_indexed_keys(site)
-        return [better, site.refined()] if better else [site.refined()]
+        better = (_by_chosen_keys(candidate, reading, site), with_indexed_keys(site))
+        return [x.refined() for x in (*better, site) if x is not None]
 
     def _can_fuse(self, contraction: Value) -> bool:
         if contraction not in self._is_readable:
@@ -68,6 +70,15 @@ def _read(candidate: Candidate) -> Reading:
         except Refusal as refusal:
             refusals.append(refusal)
     raise refusals[0] if refusals else Refusal(Reason.NOT_A_PRODUCT)
+
+
+def _by_chosen_keys(candidate: Candidate, reading: Reading, dense: Site) -> Site | None:
+    if lister := lister_for(candidate, dense):
+        with suppress(Refusal):
+            site = _with_byproducts(Reading(candidate, reading.scored, lister), [])
+            if [x.value for x in site.byproducts] == [x.value for x in dense.byproducts]:
+                return with_chosen_keys(site)
+    return None
 
 
 def _check_tensors(contraction: Value) -> None:

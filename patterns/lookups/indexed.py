@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from dataclasses import replace
 
-from compile_attn._ir.expr import Expr, where
-from compile_attn.patterns.axes import atoms, axes_in, extent, hint
+from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.layout import FEW_ROWS, lookup_layouts
 from compile_attn.patterns.lookups.pools import Store, find_stores, page_and_slot, paged
-from compile_attn.patterns.lookups.scores import all_of, strict_conditions, unmasked
-from compile_attn.patterns.lookups.tables import count_loads, tabulated
+from compile_attn.patterns.lookups.tables import masked_by_slot, short
 from compile_attn.patterns.operands import product_dtype
 from compile_attn.patterns.refusal import Refusal
 from compile_attn.patterns.rules import VIEWS
@@ -82,22 +79,11 @@ def _are_read_as_they_are(site: Site, part: Part, places: Places) -> bool:
 
 
 def _with_short_formulas(part: Part, places: Places) -> Part:
-    """The kernel works them out for every key, so each should be one load at most."""
-
-    def short(x: Expr) -> Expr:
-        return tabulated(x, part.keys) if count_loads(x) > 1 else x
-
-    if not places.is_by_query:
-        return replace(
-            part, places=replace(places, page=short(places.page), slot=short(places.slot))
-        )
-    layout, score = places.layout, part.term.softmax.score
-    kept = [x for x in strict_conditions(score) if axes_in(x).isdisjoint(atoms(layout.h))]
-    slot = where(all_of(kept), places.slot, -1)
-    slot = tabulated(slot, part.keys) if count_loads(slot) else slot
-    if kept and slot.op == "table":
-        part = part.with_score(where(slot < 0, -math.inf, unmasked(score, kept)))
-    return replace(part, places=replace(places, page=short(places.page), slot=slot))
+    slot, score = short(places.slot, part.keys), part.term.softmax.score
+    if places.is_by_query:
+        slot, score = masked_by_slot(places.slot, score, places.layout)
+    places = replace(places, page=short(places.page, part.keys), slot=slot)
+    return replace(part.with_score(score), places=places)
 
 
 def _in_stored_precision(site: Site) -> Site | None:

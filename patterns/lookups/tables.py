@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 
-from compile_attn._ir.expr import LOADS, Expr, index, node, walk
+from compile_attn._ir.expr import LOADS, Expr, const, index, node, walk, where
 from compile_attn.patterns.axes import Axes, atoms, axes_in
+from compile_attn.patterns.lookups.scores import all_of, strict_conditions, unmasked
+from compile_attn.patterns.rules.pieces import pieced
+from compile_attn.patterns.site import Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,5 +30,18 @@ def count_loads(x: Expr) -> int:
     return sum(part.op in (*LOADS, "table") for part in walk(x))
 
 
-def tabulated(x: Expr, keys: Axes) -> Expr:
-    return Table(x, keys).at(index(keys))
+def short(x: Expr, keys: Axes) -> Expr:
+    """The kernel works out a place for every key, so that should take one load at most."""
+    return Table(x, keys).at(index(keys)) if count_loads(x) > 1 else x
+
+
+def masked_by_slot(slot: Expr, score: Expr, layout: Layout) -> tuple[Expr, Expr]:
+    """The slot and the score, where one table serves both: a hidden key has the slot -1."""
+    kept = [x for x in strict_conditions(score) if axes_in(x).isdisjoint(atoms(layout.h))]
+    keep = all_of(kept)
+    if count_loads(masked := where(keep, slot, -1)):
+        slot = Table(masked, layout.j).at(index(layout.j))
+        keep = ~(slot < 0)
+    if kept:  # A hidden key may now be zeros, where the score need have no finite derivative.
+        score = pieced(keep, unmasked(score, kept), const(-math.inf, score.dtype))
+    return slot, score

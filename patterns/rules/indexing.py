@@ -34,7 +34,7 @@ indexing = partial(entry_for, INDEXINGS)
 
 
 class Seam(Exception):
-    """The scores come from one product for this many keys, and then from another."""
+    """The scores come from one product, or one mask, for this many keys, and then from another."""
 
     def __init__(self, length: Size) -> None:
         self.length = length
@@ -58,6 +58,12 @@ def pieces_of(cat: Value) -> list[tuple[Value, Size]]:
     return pieces
 
 
+def first_stretch(cat: Value, position: Span) -> Size:
+    """For how long the position stays within the piece where it starts."""
+    ends = (start + piece.shape[cat["dim"]] - position.offset for piece, start in pieces_of(cat))
+    return next(end for end in ends if hint(end) > 0)
+
+
 @rule("cat")
 def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
     dim, position, pieces = value["dim"], at[value["dim"]], pieces_of(value)
@@ -72,8 +78,7 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
             x = describer.operand(piece, replaced(at, dim, shifted(position, -start)), value.dtype)
         except Refusal:
             if describer.is_scored(value) and describer.is_along_keys(position):
-                ends = (start + piece.shape[dim] - position.offset for piece, start in pieces)
-                raise Seam(next(end for end in ends if hint(end) > 0)) from None
+                raise Seam(first_stretch(value, position)) from None
             raise
         if same(piece.shape[dim], 1):
             x = along_all_keys(describer, x, shifted(position, -start))

@@ -1,0 +1,200 @@
+"""A mask that leaves each query a few keys becomes one call that looks them up.
+
+The keys of the call are the runs of each stretch, one after the other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from compile_attn._ir.expr import Expr, apply, index, where
+from compile_attn.patterns.axes import (
+    Axes,
+    Axis,
+    Span,
+    at_most,
+    atoms,
+    axes_in,
+    extent,
+    hint,
+    identify,
+    size_expr,
+)
+from compile_attn.patterns.candidates import Candidate
+from compile_attn.patterns.describe import Describer, sources_in
+from compile_attn.patterns.layout import lookup_layouts
+from compile_attn.patterns.lookups.listings import Lister, is_filled_by_indices
+from compile_attn.patterns.lookups.origins import MAX_POOLS
+from compile_attn.patterns.lookups.pools import find_stores, page_and_slot, paged
+from compile_attn.patterns.lookups.runs import Run, clamp, moved, runs_of
+from compile_attn.patterns.lookups.tables import count_loads, masked_by_slot, short
+from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.rules.pieces import pieced
+from compile_attn.patterns.rules.reductions import Softmax
+from compile_attn.patterns.site import Layout, Part, Places, Pool, Site
+from compile_attn.patterns.weights import OUT
+
+_WIDE = 256  # Wider heads have no kernel that is faster than that for lookups.
+_TILE = 128  # A band costs dense tiles about so many keys more than it has.
+_STACK = 64  # A key that is looked up costs as much for fewer heads as for so many.
+_NEGLIGIBLE = 2**28  # So many multiplications take less time than storing a mask does.
+
+
+@dataclass(frozen=True)
+class _Keys:
+    """Some keys of the call, and their formulas."""
+
+    columns: Axes
+    page: Expr
+    slot: Expr
+    keep: Expr
+    score: Expr
+    factor: Expr
+
+
+def lister_for(candidate: Candidate, site: Site) -> Callable[..., Describer] | None:
+    """With which to read the candidate again, if there is a chance that it chooses its keys."""
+    seeds = {x for x in candidate.upstream if x.name == "cat" or is_filled_by_indices(x)}
+    if not seeds and _width(site.parts[0]) <= _WIDE:
+        return None
+    return partial(Lister, masks=candidate.derived_from(seeds))
+
+
+def with_chosen_keys(site: Site) -> Site:
+    """`site` was read with a `Lister`. Refuses where dense tiles are faster, or alone exact."""
+    parts, softmax = _one_softmax(site)
+    stores = [find_stores(site, part) for part in parts]
+    site, parts = site.refined(), [part.refined() for part in parts]
+    runs = [runs_of(part) for part in parts]
+
+    every_store = [store for own in stores for store in own]
+    computed = axes_in(
+        *(run.key for own in runs for run in own),
+        *(x for store in every_store for x in (store.is_here, *store.formulas.values())),
+    )
+    spanned = {axis for store in every_store for axis in store.axes}
+    layout = lookup_layouts(site, parts[0], computed, spanned, are_shared=True)[0]
+    if len(every_store) > MAX_POOLS or not _is_faster(site, parts, runs, layout):
+        raise Refusal(Reason.SIZE, "dense tiles are faster")
+
+    pools: list[Pool] = []
+    visible: list[_Keys] = []
+    faint: list[_Keys] = []
+    for part, own_stores, own_runs in zip(parts, stores, runs, strict=True):
+        own = [paged(store, layout.key_heads, part.keys) for store in own_stores]
+        places = page_and_slot(own_stores, own, sum(extent(pool.slots) for pool in pools))
+        pools += own
+        for run in own_runs:
+            (faint if run.kind == "faint" else visible).append(_keys_of(run, part.keys, *places))
+    keys = _joined([_with_short_formulas(_joined(visible), layout), *faint])
+
+    term = replace(parts[0].term, softmax=replace(softmax, score=keys.score), factor=keys.factor)
+    found = Places(replace(layout, j=keys.columns), tuple(pools), keys.page, keys.slot)
+    return replace(site, parts=(replace(parts[0], term=term, keys=keys.columns, places=found),))
+
+
+def _one_softmax(site: Site) -> tuple[list[Part], Softmax]:
+    """The stretches of keys, if they share their queries and a softmax, with at most one sink."""
+    parts = [part for part in site.parts if part.products]
+    sinks = [part for part in site.parts if not part.products]
+    terms = [part.term for part in site.parts]
+    softmax = parts[0].term.softmax
+    is_whole = all(part.keys and part.values for part in parts) and len(sinks) <= 1
+    is_whole &= not any(part.keys or part.values for part in sinks)
+    if len(terms) > 1:
+        is_whole &= len({x.softmax.excerpt and x.softmax.excerpt.row for x in terms}) == 1
+        is_whole &= softmax.excerpt is not None and all(x.result is OUT for x in terms)
+        is_whole &= len({x.term.softmax.empty_rows_are_zero for x in parts}) == 1
+    sink = sinks[0].term.softmax.score if sinks else softmax.sink
+    in_graph = (terms[0].result, *([sink] if sink else []))
+    if (
+        not is_whole
+        or len(set(map(_queries, parts))) > 1
+        or any("listed" in x.ops for x in in_graph)
+    ):
+        raise Refusal(Reason.NOT_A_SOFTMAX)
+    return parts, replace(softmax, sink=sink, excerpt=None)
+
+
+def _queries(part: Part) -> object:
+    """The same for parts with the same queries, although each has named their features anew."""
+    found = []
+    for product in part.products:
+        features = {axis: (n, hint(axis.size)) for n, axis in enumerate(atoms(product.features))}
+        spans = product.query.spans or ()
+        axes = tuple(tuple(features.get(axis, axis) for axis in x.atoms) for x in spans)
+        offsets = identify(tuple(Span((), x.offset) for x in spans))
+        found.append((product.query.value, axes, offsets, product.gain, product.dtype))
+    return tuple(found)
+
+
+def _width(part: Part) -> int:
+    return sum(hint(extent(product.features)) for product in part.products)
+
+
+def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Layout) -> bool:
+    visible = [run for own in runs for run in own if run.kind != "faint"]
+    kinds, width = {run.kind for run in visible}, _width(parts[0])
+    is_by_query = not axes_in(*(run.key for run in visible)).isdisjoint(layout.i)
+    if "list" not in kinds and not ("band" in kinds and is_by_query and layout.group):
+        return False
+    read = sources_in(*(x for run in visible for x in (run.score, run.factor)))
+    is_plain = not any(x.learned for x in read) and not torch.are_deterministic_algorithms_enabled()
+    if site.has_backward and not is_plain and width <= _WIDE:
+        return False  # Only the dense kernels give such gradients.
+
+    def reach(part: Part, own: list[Run]) -> int:
+        keys = hint(extent(part.keys))
+        is_band = all(run.kind in ("band", "faint") for run in own)
+        return min(keys, hint(extent(own[0].columns)) + _TILE) if is_band else keys
+
+    chosen, dense = sum(extent(run.columns) for run in visible), sum(map(reach, parts, runs))
+    rows = hint(extent(layout.group)) if is_by_query else _STACK
+    cost = chosen * max(rows, _STACK) * (1 if width > _WIDE else 2)
+    if hint(cost) <= rows * dense:
+        return True
+    # With dynamic shapes this guards, since a long sequence may follow a short one.
+    total = cost * extent(layout.b + layout.key_heads + layout.i) * width
+    return ("list" in kinds or len(parts) > 1) and at_most(total, _NEGLIGIBLE)
+
+
+def _keys_of(run: Run, keys: Axes, page: Expr, slot: Expr) -> _Keys:
+    page, slot = (
+        moved(x, keys, clamp(run.key, keys) if count_loads(x) else run.key) for x in (page, slot)
+    )
+    return _Keys(run.columns, page, slot, run.keep, run.score, run.factor)
+
+
+def _with_short_formulas(keys: _Keys, layout: Layout) -> _Keys:
+    score = where(keys.keep, keys.score, -math.inf)
+    slot, score = masked_by_slot(keys.slot, score, replace(layout, j=keys.columns))
+    return replace(keys, page=short(keys.page, keys.columns), slot=slot, score=score)
+
+
+def _joined(pieces: Sequence[_Keys]) -> _Keys:
+    if len(pieces) == 1 and pieces[0].columns:
+        return replace(pieces[0], columns=atoms(pieces[0].columns))
+    edges = list(accumulate((extent(piece.columns) for piece in pieces), initial=0))
+    columns = (Axis(edges[-1]),)
+
+    def formula(name: str) -> Expr:
+        found = None
+        for n, piece in reversed(list(enumerate(pieces))):
+            column = index(columns) - size_expr(edges[n])
+            if n > 0:
+                column = apply("maximum", column, 0)
+            if found is not None:
+                column = apply("minimum", column, size_expr(extent(piece.columns) - 1))
+            x = moved(getattr(piece, name), piece.columns, column)
+            is_here = index(columns) < size_expr(edges[n + 1])
+            found = x if found is None else pieced(is_here, x, found)
+        assert found is not None
+        return found
+
+    return _Keys(columns, *(formula(x.name) for x in fields(_Keys)[1:]))
