@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import quickly
 from tests.harness import observe
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -55,3 +56,10 @@ def test_paged_cache(capsys):
         runpy.run_path(str(EXAMPLES / "paged_cache.py"), run_name="__main__")
     assert observed.sites == 1
     assert "indexed keys" in capsys.readouterr().out
+
+
+def test_deepseek_v4(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["deepseek_v4.py", "--layers=1", "--steps=2"])
+    with quickly.observe() as observed:
+        runpy.run_path(str(EXAMPLES / "deepseek_v4.py"), run_name="__main__")
+    assert [spec.lookup.is_by_query for spec in observed.specs] == [True]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import compile_attn
-from tests import zoo
+from tests import quickly, zoo
 from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, evaluate, observe
 
 BACKEND = "triton" if DEVICE == "cuda" else "tiled"
@@ -153,3 +153,21 @@ def test_greedy_generation_from_left_padded_prompts(cache):
         case.model.compile()
         assert torch.equal(case.model.generate(**options, cache_implementation=cache), eager)
     assert observed.ran == {(BACKEND, "forward"): 5 * case.sites}
+
+
+@pytest.mark.parametrize(
+    ("name", "pools"), [("deepseek_v32", [1, 1]), ("deepseek_v4", [None, 2, 2])]
+)
+def test_sparse_layers_look_their_keys_up(name, pools):
+    """The batch is padded on the left, so some rows are wholly masked."""
+    case = zoo.build(name, DEVICE)
+
+    def results(model):
+        weights = dict(case.model.named_parameters())
+        return evaluate(lambda: case.output(model(**case.inputs)), weights)
+
+    eager = results(case.model)
+    with quickly.observe() as observed:
+        assert_agree(results(torch.compile(case.model)), eager, eager, MODEL_FLOOR)
+    assert [spec.lookup and spec.lookup.pools for spec in observed.specs] == pools
+    assert all(spec.lookup.is_by_query for spec in observed.specs if spec.lookup)

@@ -18,6 +18,7 @@ from compile_attn.functional._flash_stacked import (
 from compile_attn.functional._gated import attn_decoding_one_step
 from compile_attn.functional._rocm import attention_decode, attention_prefill
 from compile_attn.functional._rocm_metadata import MetaData
+from compile_attn.functional._shared_kv import npu_sparse_attn_shared_kv
 
 __all__ = [
     "MetaData",
@@ -33,4 +34,5 @@ __all__ = [
     "flash_attn_with_kvcache",
     "npu_fusion_attention",
     "npu_fusion_attention_grad",
+    "npu_sparse_attn_shared_kv",
 ]

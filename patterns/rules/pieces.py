@@ -46,7 +46,7 @@ def _confined(piece: Expr, is_here: Expr, neighbour: Expr) -> Expr:
 
 
 def _has_finite_derivative(x: Expr) -> bool:
-    if x.op in ("mul", "div") and x.args[1].op == "const":
+    if x.op in ("mul", "div") and not (x.args[1].indices or _has_gradient(x.args[1])):
         return True
     return x.op in _LINEAR or not x.args or not _has_gradient(x)
 

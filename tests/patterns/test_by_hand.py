@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import compile_attn
-from tests.harness import check
 from tests.programs.case import causal
+from tests.quickly import check
 
 
 def both(q, k, v):

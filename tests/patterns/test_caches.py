@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import compile_attn
-from tests.harness import DEVICE, check, observe
+from tests.harness import DEVICE
 from tests.programs import BY_NAME
 from tests.programs.case import INF, Maker, causal, grid, logits
+from tests.quickly import check, observe
 
 PAGES, PAGE, HEADS, WIDTH = 11, 8, 2, 16
 TABLE = [[7, 2, 9, 0], [7, 5, -1, -11], [3, -2, 10, 1]]
@@ -83,7 +84,8 @@ def assert_looked_up(observed):
     assert [spec.lookup is not None for spec in observed.specs] == [True]
     nodes = (x for x in observed.graphs[0].nodes if x.op == "call_function")
     made = [x.meta.get("val") for x in nodes if not getattr(x.target, "is_view", False)]
-    assert all(x.numel() < COPY // 2 for x in made if isinstance(x, torch.Tensor))
+    copies = (x for x in made if isinstance(x, torch.Tensor) and x._base is None)
+    assert all(x.numel() < COPY // 2 for x in copies)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -100,19 +102,13 @@ def test_program(name):
 
 def test_sizes_that_change():
     program = reading(by_page)
-
-    def twice(q, k, v, table, lengths):
-        for x in (k, v):  # Each gets a symbol of its own.
-            torch._dynamo.maybe_mark_dynamic(x, 0)
-        torch._dynamo.maybe_mark_dynamic(table, 1)
-        smaller = q, k[:9].clone(), v[:9].clone(), table[:, :3] % 9, lengths
-        return compiled(q, k, v, table, lengths), compiled(*smaller), smaller
-
-    compile_attn.enable("tiled")
-    compiled, inputs = torch.compile(program), cache(Maker(DEVICE, torch.float32), queries=5)
+    q, k, v, table, lengths = larger = cache(Maker(DEVICE, torch.float32), queries=5)
+    smaller = q, k[:9].clone(), v[:9].clone(), table[:, :3] % 9, lengths
+    for x, dim in ((k, 0), (v, 0), (table, 1)):  # Each gets a symbol of its own.
+        torch._dynamo.maybe_mark_dynamic(x, dim)
     with observe() as observed:
-        first, second, smaller = twice(*inputs)
-    torch.testing.assert_close((first, second), (program(*inputs), program(*smaller)))
+        for inputs in (larger, smaller):
+            torch.testing.assert_close(torch.compile(program)(*inputs), program(*inputs))
     assert [spec.lookup.keys.op for spec in observed.specs] == ["size"]
 
 

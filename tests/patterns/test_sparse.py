@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import check
 from tests.programs import BY_NAME
 from tests.programs.case import INF, causal, grid, logits
+from tests.quickly import check, slow
 
 QUERIES, KEYS, CHOSEN = 21, 29, 5
 
@@ -195,7 +195,8 @@ def test_a_gather(take):
     ("name", "keys", "dynamic"),
     [
         ("shared_kv_topk_gather", 134, False),
-        ("shared_kv_topk_scatter", 134, True),
+        ("shared_kv_topk_scatter", 134, False),
+        pytest.param("shared_kv_topk_scatter", 134, True, marks=slow),
         ("shared_kv_all_compressed", 130, False),
     ],
 )

@@ -1,0 +1,55 @@
+"""Runs graphs as the pass leaves them, which takes a third of the time of the whole harness.
+
+`ALL_LOOKUPS=1` uses the harness, and runs the slow cases too.
+"""
+
+import os
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from compile_attn._fuse import fuse_attention
+from tests import harness
+from tests.harness import DEVICE, ROUNDING_FLOOR, Observed, assert_agree, run
+from tests.programs.case import Maker
+
+RUNS_ALL = bool(os.environ.get("ALL_LOOKUPS"))
+BACKEND = "triton" if DEVICE == "cuda" else "tiled"
+slow = pytest.mark.skipif(not RUNS_ALL, reason="set ALL_LOOKUPS=1")
+
+
+@contextmanager
+def observe():
+    """Of each graph, it keeps the nodes that the results depend on."""
+    observed = Observed()
+
+    def fuse(module, inputs):
+        fuse_attention(module, BACKEND)
+        graph = torch.fx.Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        for node in reversed(graph.nodes):
+            node.meta["val"] = node.meta.get("example_value")
+            if node.op != "output" and not node.users:
+                graph.erase_node(node)
+        observed.graphs.append(graph)
+        return module
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=fuse):
+        yield observed
+
+
+def check(program, inputs=Maker.qkv, *, dtype=torch.float32, train=True, **options):
+    if RUNS_ALL:
+        options |= {"backend": BACKEND, "lowering": harness.ANY_LOWERING}
+        return harness.check(program, inputs, dtype=dtype, train=train, **options)
+
+    def results(function, dtype):
+        return run(function, inputs(Maker(DEVICE, dtype)), train)
+
+    with observe() as observed:
+        got = results(torch.compile(program, fullgraph=True, **options), dtype)
+    eager, exact = results(program, dtype), results(program, torch.float64)
+    assert_agree(got, eager, exact, ROUNDING_FLOOR[dtype])
+    return observed
