@@ -1,6 +1,8 @@
 """Times each portable kernel over a grid of tile sizes, for the table in lowerings/triton/tiles.py.
 
-python benchmarks/tune.py causal grouped_heads --jobs 16
+python benchmarks/tune.py causal grouped_heads step_batch --jobs 16
+
+Each figure is µs on the device, for the whole pass.
 """
 
 from __future__ import annotations
@@ -8,20 +10,19 @@ from __future__ import annotations
 import argparse
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
-from triton.testing import do_bench
-from workloads import VARIANTS, WIDE
+from suites.problem import WORKLOADS, replayed_time
 
 from compile_attn._fuse import fuse_attention
 from compile_attn.lowerings import BuildError
+from compile_attn.lowerings import triton as lowering
 from compile_attn.lowerings.triton import hopper, tiles
-from compile_attn.lowerings.triton.launcher import Launcher
 from compile_attn.lowerings.triton.tiles import Tiles
 
 GRID = {  # Rows, columns, warps and stages.
@@ -57,6 +58,7 @@ GRID = {  # Rows, columns, warps and stages.
         (128, 64, 8, 3),
         (128, 128, 8, 2),
     ],
+    "stacked_forward": [(16, keys, 4, stages) for keys in (32, 64, 128) for stages in (2, 3)],
 }
 
 
@@ -64,8 +66,8 @@ def portable_kernels() -> AbstractContextManager[Any]:
     return mock.patch.object(hopper, "_offer", lambda *_: None)
 
 
-def training_step(name: str) -> None:
-    """With our pass and no Inductor."""
+def step(name: str) -> None:
+    """With our pass and no Inductor, and with backward if there are gradients."""
 
     def fused(graph: torch.fx.GraphModule, inputs: Any) -> Any:
         fuse_attention(graph, "triton")
@@ -75,38 +77,66 @@ def training_step(name: str) -> None:
 
     torch.manual_seed(0)
     torch.compiler.reset()
-    workload = (VARIANTS | WIDE)[name]()
-    out = torch.compile(workload.program, backend=fused, dynamic=False)(*workload.inputs)
-    out.backward(torch.randn_like(out))
+    out = torch.compile(WORKLOADS[name][1]().program, backend=fused, dynamic=False)()
+    if out.requires_grad:
+        out.backward(torch.randn_like(out))
 
 
-def launches(name: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """Each kernel of one training step, with the arguments of its `Launcher.run`."""
-
-    run = Launcher.run
+def passes(name: str) -> Iterator[tuple[str, Callable[[], object]]]:
+    forward, backward = lowering.forward, lowering.backward
     with (
-        portable_kernels(),
-        mock.patch.object(Launcher, "run", autospec=True, side_effect=run) as spy,
+        mock.patch.object(lowering, "forward", side_effect=forward) as forward_spy,
+        mock.patch.object(lowering, "backward", side_effect=backward) as backward_spy,
     ):
-        training_step(name)
-    for call in spy.call_args_list:
-        yield call.args[1].__name__, call.args
+        step(name)
+    call, outputs = forward_spy.call_args.args
+    yield "forward", partial(forward, call, outputs._replace(outs=outputs.outs[:1]))
+    if backward_spy.called:
+        yield "backward", partial(backward, *backward_spy.call_args.args)
 
 
-def attempt(arguments: tuple[Any, ...], size: Tiles, timed: bool) -> float | None:
-    launch = partial(Launcher.run, *arguments)
-    arguments[0].known.clear()
-    with mock.patch.object(tiles, "candidates", lambda *_: [size]):
-        try:
-            launch()
-        except BuildError:  # Too large for the shared memory.
-            return None
-        return float(do_bench(launch, warmup=3, rep=12, return_mode="median")) if timed else None
+@torch.no_grad()
+def microseconds(run: Callable[[], object]) -> float:
+    """Replayed as a CUDA graph, so that the host's time does not count."""
+    run()
+    return 1e3 * replayed_time(run)
+
+
+@contextmanager
+def choosing(sizes: dict[str, Tiles]) -> Iterator[set[str]]:
+    """Other kernels keep the table's tiles. Yields the names of all that ask."""
+    asked: set[str] = set()
+
+    def choose(table: Callable[..., list[Tiles]], kernel: str, *rest: Any) -> list[Tiles]:
+        asked.add(kernel)
+        return [sizes[kernel]] if kernel in sizes else table(kernel, *rest)
+
+    tables = {x: partial(choose, getattr(tiles, x)) for x in ("candidates", "stack_candidates")}
+    with portable_kernels(), mock.patch.multiple(tiles, **tables):
+        yield asked
+
+
+def kernels(name: str) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Each with the pass that it is part of."""
+    with portable_kernels():
+        found = list(passes(name))
+    for _, run in found:
+        with choosing({}) as asked, torch.no_grad():
+            run()
+        yield from ((kernel, run) for kernel in sorted(asked & GRID.keys()))
+
+
+def attempt(kernel: str, run: Callable[[], object], size: Tiles, timed: bool) -> float | None:
+    with choosing({kernel: size}), torch.no_grad(), suppress(BuildError):  # It may not fit.
+        run()
+        if timed:
+            return microseconds(run)
+    return None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=list(VARIANTS | WIDE))
+    parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS), metavar="WORKLOAD")
     parser.add_argument(
         "--jobs", type=int, default=0, help="processes that fill the compile cache first"
     )
@@ -123,11 +153,11 @@ def main() -> None:
         helper.wait()
     part, parts = args.compile_part or (0, 1)
     for name in args.workloads:
-        for kernel, arguments in launches(name):
+        for kernel, run in kernels(name):
             sizes = [Tiles(*size) for size in GRID[kernel][part::parts]]
-            times = {size: attempt(arguments, size, timed=not args.compile_part) for size in sizes}
-            ranked = sorted(((ms, size) for size, ms in times.items() if ms), key=lambda x: x[0])
-            cells = (f"{x.rows}x{x.columns}/{x.warps}/{x.stages} {ms:.3f}" for ms, x in ranked)
+            times = {size: attempt(kernel, run, size, not args.compile_part) for size in sizes}
+            ranked = sorted(((us, size) for size, us in times.items() if us), key=lambda x: x[0])
+            cells = (f"{x.rows}x{x.columns}/{x.warps}/{x.stages} {us:.0f}" for us, x in ranked)
             if ranked:
                 print(f"{name} {kernel}:", ", ".join(cells), flush=True)
 

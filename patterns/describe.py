@@ -200,8 +200,13 @@ class Describer:
         origins = list(self._origins(value, at, casts))[::-1]
         for origin, place in sorted(origins, key=lambda x: x[0].holder is None):
             if origin.is_reachable_at(self.step):
-                return Source(origin, place, self.has_gradient(origin))
+                return Source(origin, place, self._is_learned(origin, place))
         raise Refusal(Reason.OVERWRITTEN if value.is_plain else Reason.TRANSFORMED)
+
+    def _is_learned(self, value: Value, at: At) -> bool:
+        """A dense parameter is a bias also under `no_grad`, so no plan searches it for a mask."""
+        is_dense = Source(value, at).spans is not None and self._is_dense(axes_in(*at))
+        return self.has_gradient(value) or (value.is_learned and is_dense)
 
     def _origins(self, value: Value, at: At, casts: int) -> Iterator[tuple[Value, At]]:
         yield value, at

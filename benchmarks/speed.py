@@ -1,0 +1,190 @@
+"""Time compile_attn beside its peers on a GPU, in bfloat16, on fixed workloads.
+
+    python benchmarks/speed.py variants --backend triton      a suite, with our own kernels only
+    python benchmarks/speed.py softcap llama --jobs 6         single workloads, compiled side by side first
+    python benchmarks/speed.py variants --without stock       a quicker round, while tuning
+    python benchmarks/speed.py decode --without ours          the baselines alone
+
+Our entry is always the plain program under `compile_attn.enable()` and `torch.compile`. The peers
+are `stock` (the same without us), `flex` (FlexAttention, its block mask built beforehand and not
+timed), `cudnn`, and `sdpa` (PyTorch's own choice of kernel). For whole models they are the values
+of `attn_implementation` that compute the model correctly. A result that disagrees with the first
+peer's is reported as wrong and not timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import math
+import statistics
+import subprocess
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from suites.problem import (
+    DEVICE,
+    WORKLOADS,
+    Call,
+    Entry,
+    Problem,
+)
+from torch import Tensor
+
+import compile_attn
+
+OURS = "ours"
+
+
+@dataclass(frozen=True)
+class Result:
+    times: dict[str, float]  # By pass: "forward" and, with gradients, "training".
+    gib: float
+    values: list[Tensor]
+
+
+def measure(entry: Entry, timer: Callable[[Call], float]) -> Result:
+    with torch.no_grad():
+        for _ in range(3):
+            out = entry.call()
+        times = {"forward": timer(entry.call)}
+    seed = torch.randn(
+        out.shape, device=DEVICE, dtype=out.dtype, generator=torch.Generator(DEVICE).manual_seed(1)
+    )
+
+    def train() -> Any:
+        return torch.autograd.grad(entry.call(), entry.leaves, seed, materialize_grads=True)
+
+    if entry.leaves:
+        train()
+        times["training"] = timer(train)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.set_grad_enabled(bool(entry.leaves)):
+        grads = train() if entry.leaves else entry.call()[:0]
+    gib = (torch.cuda.max_memory_allocated() - before) / 2**30
+    return Result(times, gib, [out, *list(grads)[:5]])
+
+
+def disagreement(got: Result, first: Result, problem: Problem) -> float:
+    pairs = [] if got is first else list(zip(got.values, first.values))
+    if problem.last_rows:
+        want = problem.last_rows()
+        pairs.append((got.values[0][..., -want.shape[-2] :, :], want))
+    errors = ((a.float() - b.float()).norm() / b.float().norm().clamp(min=1e-6) for a, b in pairs)
+    return max((error.nan_to_num(math.inf).item() for error in errors), default=0.0)
+
+
+def run(name: str, args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Print a line for each entry, and return the times of those that were right."""
+    torch.manual_seed(0)
+    problem = WORKLOADS[name][1]()
+    entries = {
+        label: build
+        for label, build in (problem.peers | {OURS: problem.ours}).items()
+        if label not in args.without
+    }
+    timer = (lambda call: 1.0) if args.compile_only else problem.timer
+    first, times = None, {}
+    for label, build in entries.items():
+        torch._dynamo.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+        if label == OURS:
+            compile_attn.enable(backend=args.backend)
+        try:
+            result = measure(build(), timer)
+        except Exception as error:  # One crash must not hide the other results.
+            print(
+                f"{name:22} {label:15} {type(error).__name__}: {' '.join(str(error).split())[:120]}",
+                flush=True,
+            )
+            continue
+        finally:
+            if label == OURS:
+                compile_attn.disable()
+        first = first or result
+        if (off := disagreement(result, first, problem)) > problem.tolerance:
+            print(f"{name:22} {label:15} WRONG: off by {off:.2g}", flush=True)
+            continue
+        times[label] = result.times
+        forward, training = result.times["forward"], result.times.get("training")
+        line = (
+            f"{name:22} {label:15} {forward:9.3f} ms"
+            + (f" {training:9.3f} ms" if training else "")
+            + f" {result.gib:6.2f} GiB"
+        )
+        if problem.flops:
+            line += f" {problem.flops / forward / 1e9:5.0f} / {2.5 * problem.flops / max(training - forward, 1e-9) / 1e9:.0f} TFLOP/s"
+        if problem.bytes_read:
+            line += f" {problem.bytes_read / forward / 1e9:5.2f} TB/s"
+        print(line, flush=True)
+    return times
+
+
+def summarise(rows: dict[str, dict[str, dict[str, float]]]) -> None:
+    speedups = defaultdict(list)
+    for name, times in rows.items():
+        for phase, ours in times.get(OURS, {}).items():
+            peers = {label: t[phase] for label, t in times.items() if label != OURS}
+            peers |= {"the fastest peer": min(peers.values())} if peers else {}
+            for label, theirs in peers.items():
+                speedups[WORKLOADS[name][0], phase, label].append((theirs / ours, name))
+    for (suite, phase, label), ratios in sorted(speedups.items()):
+        mean, (least, where) = statistics.geometric_mean(r for r, _ in ratios), min(ratios)
+        print(
+            f"{suite} {phase}: {mean:.2f} times {label} over {len(ratios)}; least {least:.2f} ({where})"
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "names",
+        nargs="+",
+        help="plain, variants, decode, packed, sparse, models, generate, or workloads",
+    )
+    parser.add_argument("--backend", default="auto", help="passed to compile_attn.enable")
+    parser.add_argument(
+        "--without", action="append", default=[], metavar="ENTRY", help="leave an entry out"
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=0, help="processes that fill the compile cache first"
+    )
+    parser.add_argument("--compile-only", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    if unknown := set(args.names) - set(WORKLOADS) - {suite for suite, _ in WORKLOADS.values()}:
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    names = [name for name, (suite, _) in WORKLOADS.items() if {name, suite} & set(args.names)]
+    if args.jobs:
+        command = [
+            sys.executable,
+            __file__,
+            "--compile-only",
+            "--backend",
+            args.backend,
+            *(f"--without={x}" for x in args.without),
+        ]
+        with ThreadPoolExecutor(args.jobs) as pool:
+            list(
+                pool.map(lambda name: subprocess.run([*command, name], capture_output=True), names)
+            )
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}; forward, forward and backward, extra memory"
+    )
+    rows = {name: run(name, args) for name in names}
+    summarise(rows)
+    return int(OURS not in args.without and not all(OURS in times for times in rows.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
