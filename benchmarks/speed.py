@@ -1,7 +1,7 @@
 """Time compile_attn beside its peers on a GPU, in bfloat16, on fixed workloads.
 
     python benchmarks/speed.py variants --backend triton      a suite, with our own kernels only
-    python benchmarks/speed.py softcap llama --jobs 6         single workloads, compiled side by side first
+    python benchmarks/speed.py softcap llama --jobs 6         single workloads, compiled together
     python benchmarks/speed.py variants --without stock       a quicker round, while tuning
     python benchmarks/speed.py decode --without ours          the baselines alone
 
@@ -73,12 +73,23 @@ def measure(entry: Entry, timer: Callable[[Call], float]) -> Result:
 
 
 def disagreement(got: Result, first: Result, problem: Problem) -> float:
-    pairs = [] if got is first else list(zip(got.values, first.values))
+    pairs = [] if got is first else list(zip(got.values, first.values, strict=True))
     if problem.last_rows:
         want = problem.last_rows()
         pairs.append((got.values[0][..., -want.shape[-2] :, :], want))
     errors = ((a.float() - b.float()).norm() / b.float().norm().clamp(min=1e-6) for a, b in pairs)
     return max((error.nan_to_num(math.inf).item() for error in errors), default=0.0)
+
+
+def describe(result: Result, problem: Problem) -> str:
+    forward, training = result.times["forward"], result.times.get("training")
+    cells = [*(f"{ms:9.3f} ms" for ms in result.times.values()), f"{result.gib:6.2f} GiB"]
+    if problem.flops and training:
+        rates = (problem.flops / forward, 2.5 * problem.flops / max(training - forward, 1e-9))
+        cells.append(" / ".join(f"{rate / 1e9:.0f}" for rate in rates) + " TFLOP/s")
+    if problem.bytes_read:
+        cells.append(f"{problem.bytes_read / forward / 1e9:5.2f} TB/s")
+    return " ".join(cells)
 
 
 def run(name: str, args: argparse.Namespace) -> dict[str, dict[str, float]]:
@@ -101,10 +112,8 @@ def run(name: str, args: argparse.Namespace) -> dict[str, dict[str, float]]:
         try:
             result = measure(build(), timer)
         except Exception as error:  # One crash must not hide the other results.
-            print(
-                f"{name:22} {label:15} {type(error).__name__}: {' '.join(str(error).split())[:120]}",
-                flush=True,
-            )
+            message = " ".join(str(error).split())[:120]
+            print(f"{name:22} {label:15} {type(error).__name__}: {message}", flush=True)
             continue
         finally:
             if label == OURS:
@@ -114,17 +123,7 @@ def run(name: str, args: argparse.Namespace) -> dict[str, dict[str, float]]:
             print(f"{name:22} {label:15} WRONG: off by {off:.2g}", flush=True)
             continue
         times[label] = result.times
-        forward, training = result.times["forward"], result.times.get("training")
-        line = (
-            f"{name:22} {label:15} {forward:9.3f} ms"
-            + (f" {training:9.3f} ms" if training else "")
-            + f" {result.gib:6.2f} GiB"
-        )
-        if problem.flops:
-            line += f" {problem.flops / forward / 1e9:5.0f} / {2.5 * problem.flops / max(training - forward, 1e-9) / 1e9:.0f} TFLOP/s"
-        if problem.bytes_read:
-            line += f" {problem.bytes_read / forward / 1e9:5.2f} TB/s"
-        print(line, flush=True)
+        print(f"{name:22} {label:15} {describe(result, problem)}", flush=True)
     return times
 
 
@@ -138,9 +137,7 @@ def summarise(rows: dict[str, dict[str, dict[str, float]]]) -> None:
                 speedups[WORKLOADS[name][0], phase, label].append((theirs / ours, name))
     for (suite, phase, label), ratios in sorted(speedups.items()):
         mean, (least, where) = statistics.geometric_mean(r for r, _ in ratios), min(ratios)
-        print(
-            f"{suite} {phase}: {mean:.2f} times {label} over {len(ratios)}; least {least:.2f} ({where})"
-        )
+        print(f"{suite} {phase}: {mean:.2f} times {label}; least {least:.2f} ({where})")
 
 
 def main() -> int:
@@ -178,9 +175,8 @@ def main() -> int:
             list(
                 pool.map(lambda name: subprocess.run([*command, name], capture_output=True), names)
             )
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}; forward, forward and backward, extra memory"
-    )
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print("forward, forward and backward, extra memory")
     rows = {name: run(name, args) for name in names}
     summarise(rows)
     return int(OURS not in args.without and not all(OURS in times for times in rows.values()))

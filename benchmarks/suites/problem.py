@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.testing import do_bench
 
 Call = Callable[[], Tensor]
 DEVICE, DTYPE = "cuda", torch.bfloat16
@@ -49,22 +50,7 @@ def workload(suite: str, name: str = "", **arguments: Any) -> Callable[[Any], An
     return register
 
 
-def kernel_problem(
-    program: Any, inputs: tuple[Tensor, ...], timer: Any = device_time, **peers: Any
-) -> Problem:
-    """`peers` take the same inputs as `program`. Those named stock and flex are compiled."""
-
-    def entry(fn: Any, compiled: bool) -> Entry:
-        fn = torch.compile(fn, dynamic=False, fullgraph=True) if compiled else fn
-        return Entry(lambda: fn(*inputs), [x for x in inputs if x.requires_grad])
-
-    entries = {name: partial(entry, fn, name in ("stock", "flex")) for name, fn in peers.items()}
-    return Problem(partial(entry, program, True), entries, timer, program=lambda: program(*inputs))
-
-
 def device_time(call: Call) -> float:
-    from triton.testing import do_bench
-
     return statistics.median(
         do_bench(call, warmup=20, rep=60, return_mode="median") for _ in range(3)
     )
@@ -87,3 +73,16 @@ def wall_time(call: Call) -> float:
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
     return statistics.median(times)
+
+
+def kernel_problem(
+    program: Any, inputs: tuple[Tensor, ...], timer: Any = device_time, **peers: Any
+) -> Problem:
+    """`peers` take the same inputs as `program`. Those named stock and flex are compiled."""
+
+    def entry(fn: Any, compiled: bool) -> Entry:
+        fn = torch.compile(fn, dynamic=False, fullgraph=True) if compiled else fn
+        return Entry(lambda: fn(*inputs), [x for x in inputs if x.requires_grad])
+
+    entries = {name: partial(entry, fn, name in ("stock", "flex")) for name, fn in peers.items()}
+    return Problem(partial(entry, program, True), entries, timer, program=lambda: program(*inputs))

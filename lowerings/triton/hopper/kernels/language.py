@@ -94,6 +94,12 @@ def matrix(buffer: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def aligned(starts: gl.tensor, d: gl.tensor) -> gl.tensor:
+    """Addresses of rows that start at multiples of 16 bytes, which Triton cannot always tell."""
+    return gl.max_contiguous(gl.multiple_of(starts + d, [16, 16]), [1, 8])
+
+
+@gluon.jit
 def pinned(x: gl.tensor) -> gl.tensor:
     """`x`, as a value of 32 bits that LLVM takes to be made at this very point."""
     return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, is_pure=False, pack=1)

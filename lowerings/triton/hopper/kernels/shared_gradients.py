@@ -10,7 +10,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
-from compile_attn.lowerings.triton.hopper.kernels.language import barrier, gather_async, pinned
+from compile_attn.lowerings.triton.hopper.kernels.language import (
+    aligned,
+    barrier,
+    gather_async,
+    pinned,
+)
 from compile_attn.lowerings.triton.hopper.kernels.shared_keys import ROWS, STEP, WIDTH, locate
 from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
@@ -128,7 +133,8 @@ def _gather(
     F: gl.constexpr,
 ) -> None:
     starts, is_there = _find(pools.k, pools, own, column, _COPYING, call, F)
-    gather_async(keys, starts + gl.arange(0, WIDTH, gl.SliceLayout(0, _COPYING))[None, :], is_there)
+    d = gl.arange(0, WIDTH, gl.SliceLayout(0, _COPYING))[None, :]
+    gather_async(keys, aligned(starts, d), is_there)
 
 
 @gluon.jit

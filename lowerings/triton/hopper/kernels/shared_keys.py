@@ -17,6 +17,7 @@ from compile_attn.lowerings.triton.hopper.kernels import rings
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     across,
+    aligned,
     constant,
     down,
     for_storing,
@@ -106,7 +107,7 @@ def _gather(
             for column in range(first, stop, STEP):
                 places = stacks.places_of(Place(b, h, i, column + lines), call, F)
                 starts, is_there = stacks.find(pools.k, pools.extents, h // call.group, places)
-                rings.gather(shared.keys, step, starts + d, is_there)
+                rings.gather(shared.keys, step, aligned(starts, d), is_there)
                 step += 1
                 for _ in range(is_due):  # Their slot comes free after that of the first keys.
                     rings.gather(shared.queries, turn, rows + d, None)
