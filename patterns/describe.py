@@ -147,6 +147,8 @@ class Describer:
             return self._by_rule(value, at)
         # To read one edited line of a mask, we would have to store all of it.
         is_dense = self._is_dense(axes_in(*at)) or value.memory.is_edited_in_part
+        # A decoding step is so short that one more kernel for its mask would show.
+        is_dense |= value.dtype == torch.bool and not self.outer[-1].atoms
         if is_dense or value.is_synthetic:
             try:
                 inlined = self._by_rule(value, at)

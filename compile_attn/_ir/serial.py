@@ -21,6 +21,7 @@ _Loaded = TypeVar("_Loaded")
 _DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if type(x) is torch.dtype}
 
 
+@lru_cache(maxsize=1024)
 def dumps(spec: Spec | PlanSpec) -> str:
     document = {"version": VERSION, **_document(spec)}
     return json.dumps(document, separators=(",", ":"), default=_encode)

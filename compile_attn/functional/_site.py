@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -18,8 +17,6 @@ from compile_attn._ir.spec import AXES, Slot, Spec
 
 BACKEND = "auto"
 DRAWS = 2**31  # A seed, and a random number of a Spec, is below this.
-
-_as_text = lru_cache(maxsize=1024)(dumps)
 
 
 class Site:
@@ -58,7 +55,7 @@ class Site:
         first_captured = len(tensors) - len(self._captured)
         cotangents = [*given, *[out] * lowerings.wants_npu(BACKEND, self.q.device)]
         d_q, d_k, d_v, *d_reads = torch.ops.compile_attn.attention_backward(
-            _as_text(spec),
+            dumps(spec),
             BACKEND,
             tensors,
             self._sizes,
@@ -94,7 +91,7 @@ def run(
 ) -> Outputs:
     """`operands` are the query, the key, the value, and the sink if the Spec has one."""
     tensors = [*operands, *_plan(spec, operands, captured, sizes), *further, *captured]
-    listed = torch.ops.compile_attn.attention.default(_as_text(spec), BACKEND, tensors, sizes)
+    listed = torch.ops.compile_attn.attention.default(dumps(spec), BACKEND, tensors, sizes)
     return Outputs.unlisted(spec, listed)
 
 
@@ -106,7 +103,7 @@ def _plan(
     q, k = operands[:2]
     batch, heads, queries, _ = q.shape
     plan = torch.ops.compile_attn.tile_plan.default(
-        _as_text(spec.plan),
+        dumps(spec.plan),
         BACKEND,
         [x.detach() if x.requires_grad else x for x in captured],
         sizes,

@@ -11,7 +11,6 @@ from torch import Tensor
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.expr import Expr, walk
-from compile_attn._ir.plan import BLOCK
 from compile_attn._ir.spec import PlanSpec
 from compile_attn.lowerings import Repeat
 from compile_attn.lowerings.triton import hopper, stacked
@@ -23,7 +22,7 @@ from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowAr
 from compile_attn.lowerings.triton.kernels.weights import write_weights
 from compile_attn.lowerings.triton.launcher import Launcher, broadcast, strided
 from compile_attn.lowerings.triton.tape import Tape
-from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles
+from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles, plan_patch
 
 _TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
 
@@ -34,11 +33,15 @@ def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
         shape.heads, 1, shape.queries, shape.keys, captured, (tuple(call.sizes),), plan
     )
     args, heads = (arguments, plan_formulas(call.spec)), shape.batch * shape.heads
-    rows, warps = (64, 4) if _reads_whole_tiles(call.spec) else (BLOCK, 1)
-    if shape.queries == 1:
-        rows, warps = 1, 1
     tape = Tape(plan.device, [*call.captured, plan])
-    tape.launch(planning.classify_tiles, heads * shape.rows * shape.columns, (*args, rows), warps)
+    if _reads_whole_tiles(call.spec):
+        tape.launch(planning.classify_tiles, heads * shape.rows * shape.columns, args)
+    else:
+        rows, columns, warps = plan_patch(shape.rows, shape.columns)
+        patches = _blocks(shape.rows, rows) * _blocks(shape.columns, columns)
+        tape.launch(planning.classify_patches, heads * patches, (*args, rows, columns), warps)
+        if patches == 1:
+            return tape.finish()
     tape.launch(planning.list_runs, heads * (shape.rows + shape.columns), args, warps=1)
     return tape.finish()
 

@@ -128,6 +128,13 @@ def count_splits(stacks: int, keys: int, has_plan: bool, target: Target) -> int:
     return max(1, min(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT, _MOST_SPLITS))
 
 
+def plan_patch(rows: int, columns: int) -> tuple[int, int, int]:
+    """The rows and columns of a plan that one program takes, and its warps. All saves a launch."""
+    if rows == 1:
+        return (1, 8, 2) if columns <= 8 else (1, 64, 16)
+    return (32, 32, 16) if 8 < max(rows, columns) <= 32 else (8, 8, 4)
+
+
 def _and_smaller(tiles: Tiles) -> list[Tiles]:
     found = [tiles]
     while (tiles := _smaller(tiles)) != found[-1]:

@@ -112,8 +112,7 @@ def test_other_calls_take_the_portable_kernels(dtype, queries, width, value_widt
         training_step(plain, Maker("cpu", dtype).qkv(queries, d=width, dv=value_width))
     started = {call.args[0].__name__ for call in launch.call_args_list}
     assert started == {
-        "classify_tiles",
-        "list_runs",
+        "classify_patches",
         "forward",
         "backward_queries",
         "backward_keys",

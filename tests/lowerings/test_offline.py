@@ -12,7 +12,7 @@ from compile_attn.lowerings.triton import tiles
 from tests.lowerings.offline import CARDS, compiling_for, training_step
 from tests.programs.case import Maker, causal, grid, logits
 
-KERNELS = {"classify_tiles", "list_runs", "forward", "backward_queries", "backward_keys"}
+KERNELS = {"classify_patches", "forward", "backward_queries", "backward_keys"}
 
 
 def cards(*usual):
@@ -63,7 +63,8 @@ def test_all_features_at_once(card):
     )
     with compiling_for(CARDS[card]) as started:
         training_step(everything, (*m.qkv(160, h=4, hk=2, d=128), *more))
-    assert_fits(started, CARDS[card], KERNELS | {"backward_dense", "find_faint_rows"})
+    others = {"classify_tiles", "list_runs", "backward_dense", "find_faint_rows"}
+    assert_fits(started, CARDS[card], KERNELS - {"classify_patches"} | others)
 
 
 @pytest.mark.parametrize("card", cards("sm_90"))
@@ -76,7 +77,7 @@ def test_returned_weights_and_a_learned_table(card):
     m = Maker("cpu", torch.bfloat16)
     with compiling_for(CARDS[card]) as started:
         training_step(program, (*m.qkv(160, h=4, d=64), m.randn(4, 320)))
-    plain_kernels = KERNELS - {"classify_tiles", "list_runs"}
+    plain_kernels = KERNELS - {"classify_patches"}
     assert_fits(started, CARDS[card], plain_kernels | {"backward_dense", "write_weights"})
 
 
@@ -94,7 +95,7 @@ def test_a_paged_cache(card, monkeypatch):
         )
         out.backward(torch.ones_like(out))
     stacked = {"stacked_forward", "merge_splits", "stacked_backward"}
-    assert_fits(started, CARDS[card], stacked | {"classify_tiles", "list_runs"})
+    assert_fits(started, CARDS[card], stacked | {"classify_patches"})
 
 
 def test_a_padding_mask_does_not_send_scores_through_shared_memory():

@@ -44,8 +44,8 @@ MASKS = {
 }
 
 
-def build(lowering, keep, captured, keys=KEYS):
-    shape = PlanShape(2 if "b" in keep.indices else 1, 1, QUERIES, keys)
+def build(lowering, keep, captured, queries=QUERIES, keys=KEYS):
+    shape = PlanShape(2 if "b" in keep.indices else 1, 1, queries, keys)
     call = PlanCall(
         PlanSpec(~keep, keep), shape, torch.empty(0, device=DEVICE).device, captured, [-77]
     )
@@ -73,11 +73,12 @@ def test_the_kernels_build_the_same_plan(name):
     assert torch.equal(build("triton", *MASKS[name])[0], build("tiled", *MASKS[name])[0])
 
 
-def test_lines_that_are_longer_than_one_scan():
-    plans = [
-        build(name, (j // 384 % 3 < 1) | (j <= i), [], 70 * BLOCK)[0]
-        for name in ("triton", "tiled")
-    ]
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(QUERIES, 8960), (4100, 300), (4096, 4096), (1, 8192), (3, 8193), (1, 1)]
+)
+def test_lines_that_fill_a_patch_or_a_scan_or_go_past_it(queries, keys):
+    keep = (j // 384 % 3 < 1) | (j <= i)
+    plans = [build(name, keep, [], queries, keys)[0] for name in ("triton", "tiled")]
     assert torch.equal(*plans)
 
 

@@ -45,21 +45,27 @@ def tile(
     return x
 
 
+@triton.constexpr_function
+def _tile_axis(rank: int) -> int | None:
+    """Three axes are rows of tiles, columns of tiles, and one side of a tile."""
+    return 2 if rank == 3 else None
+
+
 @triton.jit
 def tile_min(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.int1:
-        least = tl.min(x.to(tl.int32)) != 0
+        least = tl.min(x.to(tl.int32), _tile_axis(len(x.shape))) != 0
     else:
-        least = tl.min(x)
+        least = tl.min(x, _tile_axis(len(x.shape)))
     return least
 
 
 @triton.jit
 def tile_max(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.int1:
-        most = tl.max(x.to(tl.int32)) != 0
+        most = tl.max(x.to(tl.int32), _tile_axis(len(x.shape))) != 0
     else:
-        most = tl.max(x)
+        most = tl.max(x, _tile_axis(len(x.shape)))
     return most
 
 

@@ -49,17 +49,43 @@ def run_list(
 
 
 @triton.jit
-def classify_tiles(call: tl.tuple, F: tl.constexpr, ROWS: tl.constexpr) -> None:
-    """One program for each tile, which it takes ROWS at a time."""
+def classify_patches(
+    call: tl.tuple, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """For tests that take each side of a tile apart. A head's only patch also lists the runs."""
+    rows, columns = _grid(call)
+    across = tl.cdiv(columns, COLUMNS)
+    patches = tl.cdiv(rows, ROWS) * across
+    head, number = tl.program_id(0) // patches, tl.program_id(0) % patches
+    b, h = head // call.heads, head % call.heads
+    row = number // across * ROWS + tl.arange(0, ROWS)[:, None]
+    column = number % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    side = tl.arange(0, BLOCK)[None, None, :]
+    i = tl.minimum(row[:, :, None] * BLOCK + side, call.queries - 1)
+    j = tl.minimum(column[:, :, None] * BLOCK + side, call.keys - 1)
+    hidden, clear = F.classify(Place(b, h, i, j), call, True)
+    is_whole = (row < call.queries // BLOCK) & (column < call.keys // BLOCK)
+    kinds = tl.where(hidden, HIDDEN, tl.where(clear, tl.where(is_whole, FULL, PARTIAL), PARTIAL))
+    target = _section(call, b, h, F) + row * columns + column
+    tl.store(target, kinds, (row < rows) & (column < columns))
+    if patches == 1:
+        tl.debug_barrier()
+        _list_lines(call, b, h, tl.arange(0, ROWS), False, COLUMNS, F)
+        _list_lines(call, b, h, tl.arange(0, COLUMNS), True, max(2, ROWS), F)
+
+
+@triton.jit
+def classify_tiles(call: tl.tuple, F: tl.constexpr) -> None:
+    """For tests that take every pair. One program for each tile."""
     rows, columns = _grid(call)
     head, number = tl.program_id(0) // (rows * columns), tl.program_id(0) % (rows * columns)
     b, h = head // call.heads, head % call.heads
     first_i, first_j = number // columns * BLOCK, number % columns * BLOCK
     corner = Place(b, h, first_i, first_j)
     if (first_i + BLOCK <= call.queries) & (first_j + BLOCK <= call.keys):
-        kind = _classify(call, corner, ROWS, True, F)
+        kind = _classify(call, corner, 64, True, F)
     else:  # Clamped indices take many registers, so fewer at a time.
-        kind = _classify(call, corner, (ROWS + 7) // 8, False, F)
+        kind = _classify(call, corner, 8, False, F)
     tl.store(_section(call, b, h, F) + number, kind)
 
 
@@ -83,29 +109,40 @@ def list_runs(call: tl.tuple, F: tl.constexpr) -> None:
     rows, columns = _grid(call)
     head, line = tl.program_id(0) // (rows + columns), tl.program_id(0) % (rows + columns)
     b, h = head // call.heads, head % call.heads
-    kinds = _section(call, b, h, F)
     if line < rows:
-        _write_edges(run_list(call, b, h, line, 0, False, F), kinds + line * columns, 1, columns)
+        _list_lines(call, b, h, line + tl.arange(0, 1), False, SCAN, F)
     else:
-        line -= rows
-        _write_edges(run_list(call, b, h, line, 0, True, F), kinds + line, columns, rows)
+        _list_lines(call, b, h, line - rows + tl.arange(0, 1), True, SCAN, F)
 
 
 @triton.jit
-def _write_edges(lists: tl.tensor, kinds: tl.tensor, step: tl.tensor, tiles: tl.tensor) -> None:
+def _list_lines(
+    call: tl.tuple,
+    b: tl.tensor,
+    h: tl.tensor,
+    lines: tl.tensor,
+    DOWN: tl.constexpr,
+    PLACES: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
     """Edges fill each kind's list from the front, and other places write zeros from the back."""
-    kind = tl.arange(0, KINDS + 1)[:, None]
-    runs, count = lists + kind * (tiles + 2), kind * 0
-    for first in range(0, tiles + 1, SCAN):
-        place = first + tl.arange(0, SCAN)[None, :]
-        after = tl.load(kinds + place * step, place < tiles, -1) == kind
-        before = tl.load(kinds + (place - 1) * step, (place > 0) & (place <= tiles), -1) == kind
+    rows, columns = _grid(call)
+    tiles, step = rows if DOWN else columns, columns if DOWN else 1
+    line, kind = lines[:, None, None], tl.arange(0, KINDS + 1)[None, :, None]
+    is_line = line < (columns if DOWN else rows)
+    kinds = _section(call, b, h, F) + line * (1 if DOWN else columns)
+    runs, count = run_list(call, b, h, line, kind, DOWN, F), line * kind * 0
+    for first in range(0, tiles + 1, PLACES):
+        place = first + tl.arange(0, PLACES)[None, None, :]
+        is_place = is_line & (place <= tiles)
+        after = tl.load(kinds + place * step, is_line & (place < tiles), -1) == kind
+        before = tl.load(kinds + (place - 1) * step, is_place & (place > 0), -1) == kind
         is_edge = (before != after).to(tl.int32)
-        edges = count + tl.cumsum(is_edge, 1)
+        edges = count + tl.cumsum(is_edge, 2)
         slot = tl.where(is_edge == 1, edges, tiles + 1 - (place - edges))
-        tl.store(runs + slot, place * is_edge, (place <= tiles) & (kind < KINDS))
-        count += tl.sum(is_edge, 1)[:, None]
-    tl.store(runs, count, kind < KINDS)
+        tl.store(runs + slot, place * is_edge, is_place & (kind < KINDS))
+        count += tl.sum(is_edge, 2)[:, :, None]
+    tl.store(runs, count, is_line & (kind < KINDS))
 
 
 @triton.jit
