@@ -22,9 +22,10 @@ from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowAr
 from compile_attn.lowerings.triton.kernels.weights import write_weights
 from compile_attn.lowerings.triton.launcher import Launcher, broadcast, strided
 from compile_attn.lowerings.triton.tape import Tape
-from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles, plan_patch
+from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles
 
 _TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
+_PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer than that.
 
 
 def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
@@ -37,7 +38,7 @@ def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
     if _reads_whole_tiles(call.spec):
         tape.launch(planning.classify_tiles, heads * shape.rows * shape.columns, args)
     else:
-        rows, columns, warps = plan_patch(shape.rows, shape.columns)
+        rows, columns, warps = (_PATCH, _PATCH, 4) if shape.rows > 1 else (1, _PATCH, 2)
         patches = _blocks(shape.rows, rows) * _blocks(shape.columns, columns)
         tape.launch(planning.classify_patches, heads * patches, (*args, rows, columns), warps)
         if patches == 1:

@@ -66,7 +66,7 @@ _NARROW_STACK = {
 }
 _UNEVEN_NARROW_STACK = {
     64: Tiles(16, 128, 4, 2),
-    128: Tiles(16, 64, 4, 2),
+    128: Tiles(16, 128, 4, 2),
     256: Tiles(16, 32, 4, 2),
     576: Tiles(16, 32, 4, 2),
 }
@@ -126,13 +126,6 @@ def count_splits(stacks: int, keys: int, has_plan: bool, target: Target) -> int:
     """How many programs share the keys of a stack."""
     wanted = target.multiprocessors * (_UNEVEN_PROGRAMS if has_plan else 1)
     return max(1, min(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT, _MOST_SPLITS))
-
-
-def plan_patch(rows: int, columns: int) -> tuple[int, int, int]:
-    """The rows and columns of a plan that one program takes, and its warps. All saves a launch."""
-    if rows == 1:
-        return (1, 8, 2) if columns <= 8 else (1, 64, 16)
-    return (32, 32, 16) if 8 < max(rows, columns) <= 32 else (8, 8, 4)
 
 
 def _and_smaller(tiles: Tiles) -> list[Tiles]:

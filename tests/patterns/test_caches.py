@@ -193,4 +193,4 @@ def test_an_append_stays_in_place_in_inductors_code():
     torch.testing.assert_close((out, *ours), (step(*eagers), *eagers))
     shapes = re.findall(r"empty_strided_\w+\(\(([\d, ]*)\)", code)
     assert "compile_attn.attention" in code and "empty_strided_" in code
-    assert max(math.prod(map(int, re.findall(r"\d+", x))) for x in shapes) < COPY // 2
+    assert all(math.prod(map(int, re.findall(r"\d+", x))) < COPY // 2 for x in shapes)
