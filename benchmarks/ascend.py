@@ -103,7 +103,7 @@ def benchmark(device: str, length: int, repeats: int = 10) -> None:
 def compare() -> int:
     command = [sys.executable, "-m", "pytest", "-q", "tests/npu"]
     root = Path(__file__).parent.parent
-    return subprocess.run(command, cwd=root, env=os.environ | {"NPU_SWEEP": "1"}).returncode
+    return subprocess.run(command, cwd=root, env=os.environ | {"ALL_TESTS": "1"}).returncode
 
 
 def main() -> int:

@@ -1,14 +1,36 @@
+import gc
+import os
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch._inductor import config as inductor_config
 
 import compile_attn
-from compile_attn import _repeats
+from compile_attn import _repeats, lowerings
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# Inductor's vectorised C++ takes several times as long to build, and here all tensors are small.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+inductor_config.cpp.vec_isa_ok = os.environ["TORCHINDUCTOR_VEC_ISA_OK"] == "1"
+
+if lowerings.has_triton():  # The interpreter would work out overflows, and then ignore them.
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each collection would walk through all of PyTorch again.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Else Triton reports leaks.
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,13 @@ A result is right when its error against float64 is at most twice eager's, plus 
 """
 
 import importlib
+import os
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
+import pytest
 import torch
 import torch._functorch.config
 import torch._inductor.compile_fx as inductor
@@ -24,12 +26,25 @@ DEVICE = "cuda" if torch.cuda.is_available() else "npu" if HAS_NPU else "cpu"
 # Triton's interpreter has no bfloat16.
 KERNEL_DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE == "cuda")]
 ANY_LOWERING = object()
+RUNS_ALL = bool(os.environ.get("ALL_TESTS"))  # That takes hours on two cores.
+slow = pytest.mark.skipif(not RUNS_ALL, reason="set ALL_TESTS=1")
 ROUNDING_FLOOR = {
     torch.float64: 1e-10,
     torch.float32: 1e-4,
     torch.float16: 2e-3,
     torch.bfloat16: 1.6e-2,
 }
+
+
+def some(cases, *, interpreted=False):
+    """Every other one, unless all tests run. If they are `interpreted`, a GPU runs them all."""
+    return list(cases)[:: 1 if RUNS_ALL or (interpreted and DEVICE == "cuda") else 2]
+
+
+def on_both_lowerings(cases):
+    """Pairs of a case and a back end."""
+    interpreted = some(cases, interpreted=True)
+    return [*((x, "tiled") for x in cases), *((x, "triton") for x in interpreted)]
 
 
 @dataclass

@@ -1,22 +1,18 @@
 """Runs graphs as the pass leaves them, which takes a third of the time of the whole harness.
 
-`ALL_LOOKUPS=1` uses the harness, and runs the slow cases too.
+`ALL_TESTS=1` uses the harness.
 """
 
-import os
 from contextlib import contextmanager
 
-import pytest
 import torch
 
 from compile_attn._fuse import fuse_attention
 from tests import harness
-from tests.harness import DEVICE, ROUNDING_FLOOR, Observed, assert_agree, run
+from tests.harness import DEVICE, ROUNDING_FLOOR, RUNS_ALL, Observed, assert_agree, run
 from tests.programs.case import Maker
 
-RUNS_ALL = bool(os.environ.get("ALL_LOOKUPS"))
 BACKEND = "triton" if DEVICE == "cuda" else "tiled"
-slow = pytest.mark.skipif(not RUNS_ALL, reason="set ALL_LOOKUPS=1")
 
 
 @contextmanager

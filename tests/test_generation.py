@@ -1,11 +1,10 @@
 """`model.compile()` and then `generate()` gives eager's tokens, with every site fused.
 
-`ALL_GENERATION=1` runs every family with every cache and both kinds of attention, through
+`ALL_TESTS=1` runs every family with every cache and both kinds of attention, through
 Inductor's code generation.
 """
 
 import logging
-import os
 from itertools import product
 
 import pytest
@@ -13,7 +12,7 @@ import torch
 
 import compile_attn
 from tests import zoo
-from tests.harness import DEVICE, observe
+from tests.harness import DEVICE, RUNS_ALL, observe
 
 BACKEND = "triton" if DEVICE == "cuda" else "auto"
 FAMILIES = ["llama", "mistral", "gemma2", "gpt_oss", "gpt2", "t5", "whisper"]
@@ -24,7 +23,6 @@ SEARCHES = {
     "beams": {"do_sample": False, "num_beams": 3},
 }
 NEW_TOKENS = 6
-RUNS_ALL = bool(os.environ.get("ALL_GENERATION"))
 
 QUICK = [("gpt_oss", "eager", "static", "greedy")]
 ALL = [

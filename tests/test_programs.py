@@ -7,7 +7,8 @@ from tests.harness import DEVICE, KERNEL_DTYPES, ROUNDING_FLOOR, check
 from tests.programs import BY_NAME, CASES, LARGE_CASES
 
 BEYOND_THE_KERNELS = {"float64", "head_dim_576"}  # The latter in float32.
-BEYOND_THE_INTERPRETER = {"batch_over_65535", "autocast_bfloat16", "shared_kv_topk_gather"}
+BEYOND_THE_INTERPRETER = {"batch_over_65535", "autocast_bfloat16"}
+BEYOND_THE_INTERPRETER |= {x.name for x in CASES if x.name.startswith("shared_kv")}  # Minutes each.
 # One of each kind that a kernel treats differently.
 VARIANTS = [
     "gqa_expand_reshape",

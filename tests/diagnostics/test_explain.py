@@ -105,7 +105,7 @@ def test_a_call_that_keeps_pytorchs_kernel_counts_as_fused():
 def test_a_fallback_says_why():
     compile_attn.enable("triton")
     [site] = explain_case("head_dim_576").sites
-    assert (site.backend, "head sizes" in site.fallback) == ("tiled", True)
+    assert (site.backend, "in float32" in site.fallback) == ("tiled", True)
 
 
 def test_a_site_in_a_pytorch_layer_is_placed_at_its_caller():

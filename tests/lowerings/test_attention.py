@@ -8,7 +8,7 @@ import torch
 
 import compile_attn
 from compile_attn import lowerings
-from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, run
+from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, on_both_lowerings, run
 from tests.programs import BY_NAME
 from tests.programs.case import Maker, causal, grid, logits
 
@@ -54,12 +54,10 @@ def test_tiles_that_a_tensor_hides_are_never_read(kind, backend):
         )
 
 
-@both_lowerings
-@pytest.mark.parametrize(
-    "shape",
-    [(), (2, 1, 1), (2, 1, N, 1), (1, 2, 1, N), (N, N), (2, N, N), (2, 1, N, N), (2, 2, N, N)],
-    ids=str,
-)
+SHAPES = [(), (2, 1, 1), (2, 1, N, 1), (N, N), (1, 2, 1, N), (2, N, N), (2, 1, N, N), (2, 2, N, N)]
+
+
+@pytest.mark.parametrize(("shape", "backend"), on_both_lowerings(SHAPES), ids=str)
 def test_gradient_of_a_learned_scale_of_each_shape(shape, backend):
     def program(q, k, v, scale):
         return causal(logits(q, k) * scale).softmax(-1) @ v
@@ -141,7 +139,9 @@ def test_a_known_kernel_is_not_reused_for_other_strides_or_alignment():
             torch.testing.assert_close(compiled(x, x, x), case.fn(x, x, x), atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("float64", "float64"), ("head_dim_576", "up to 256")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("float64", "float64"), ("head_dim_576", "in float32")]
+)
 def test_triton_warns_when_it_falls_back(name, cause):
     compile_attn.enable("triton")
     case = BY_NAME[name]

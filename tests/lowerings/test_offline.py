@@ -1,6 +1,5 @@
 """The kernels compile for each GPU that we support, within its shared memory."""
 
-import os
 from unittest import mock
 
 import pytest
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 
 from compile_attn.functional import _site, flash_attn_with_kvcache
 from compile_attn.lowerings.triton import tiles
+from tests.harness import RUNS_ALL, slow
 from tests.lowerings.offline import CARDS, compiling_for, training_step
 from tests.programs.case import Maker, causal, grid, logits
 
@@ -17,7 +17,7 @@ KERNELS = {"classify_patches", "forward", "backward_queries", "backward_keys"}
 
 def cards(*usual):
     """Each case takes half a minute, so by default the cases share the cards out among them."""
-    return list(CARDS) if os.environ.get("ALL_CARDS") else list(usual)
+    return list(CARDS) if RUNS_ALL else list(usual)
 
 
 def plain(q, k, v):
@@ -40,8 +40,8 @@ def assert_fits(started, card, names):
 @pytest.mark.parametrize(
     ("card", "dtype", "width"),
     [
-        *((card, torch.float16, 64) for card in cards("sm_80")),
-        *((card, torch.bfloat16, 256) for card in cards("sm_90", "sm_120", "gfx942")),
+        *((card, torch.float16, 64) for card in cards("sm_100", "gfx942")),
+        *((card, torch.bfloat16, 256) for card in cards("sm_120")),
         *((card, torch.float32, 256) for card in cards("sm_89")),
     ],
     ids=str,
@@ -52,7 +52,8 @@ def test_causal(card, dtype, width):
     assert_fits(started, CARDS[card], KERNELS)
 
 
-@pytest.mark.parametrize("card", cards("sm_100"))
+@slow
+@pytest.mark.parametrize("card", CARDS)
 def test_all_features_at_once(card):
     m = Maker("cpu", torch.bfloat16)
     more = (
@@ -121,6 +122,7 @@ def test_a_run_time_size_of_one():
     assert_fits(started, CARDS["sm_90"], KERNELS | {"find_faint_rows"})
 
 
+@slow
 def test_twenty_shapes_share_a_few_kernels():
     """Triton tells apart only lengths that are multiples of 16 and those that are not."""
     with compiling_for(CARDS["sm_90"]) as started:

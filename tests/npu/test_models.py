@@ -107,8 +107,8 @@ def test_deepseek_v4_masks_its_compressed_keys(calls, monkeypatch):
     monkeypatch.setitem(zoo.FAMILIES, "deepseek_v4", replace(family, sites=2, config=config))
     found = forward_calls(calls, "deepseek_v4")
     assert [x.atten_mask.shape[-2:] for x in found] == [(LENGTH, LENGTH + n) for n in (10, 5)]
-    assert [x.sink.shape for x in found] == [(8,)] * 2
-    assert [x.pse is None for x in found] == [False, True]  # The indexer's choice is a bias.
+    assert [x.sink.shape for x in found] == [(4,)] * 2
+    assert [x.pse for x in found] == [None] * 2
 
 
 def test_a_decoding_step_takes_the_inference_operator(calls):

@@ -1,13 +1,11 @@
-"""Programs and models give eager's results on Ascend. `NPU_SWEEP=1` runs all of them."""
-
-import os
+"""Programs and models give eager's results on Ascend. `ALL_TESTS=1` runs all of them."""
 
 import pytest
 import torch
 
 import compile_attn
 from tests import zoo
-from tests.harness import ANY_LOWERING, DEVICE, assert_agree, evaluate, observe
+from tests.harness import ANY_LOWERING, DEVICE, assert_agree, evaluate, observe, slow
 from tests.programs import BY_NAME
 from tests.test_models import MODEL_FLOOR
 from tests.test_programs import REPEATABLE, check_case
@@ -27,7 +25,6 @@ EDGES = [
     "shared_kv_all_compressed",
     "value_width_differs",
 ]
-sweep = pytest.mark.skipif("NPU_SWEEP" not in os.environ, reason="set NPU_SWEEP=1")
 may_fall_back = pytest.mark.filterwarnings("ignore:compile_attn falls back")
 
 
@@ -47,7 +44,7 @@ def test_with_dynamic_shapes(calls):
     assert [x.sparse_mode for x in calls] == [3, 3]
 
 
-@sweep
+@slow
 @may_fall_back
 @pytest.mark.parametrize("name", [name for name in REPEATABLE if name != "float64"])
 @pytest.mark.parametrize(
@@ -59,7 +56,7 @@ def test_every_program(name, dtype, dynamic):
     check_case(BY_NAME[name], backend="npu", lowering=ANY_LOWERING, dtype=dtype, dynamic=dynamic)
 
 
-@sweep
+@slow
 @may_fall_back
 @pytest.mark.parametrize("name", zoo.FAMILIES)
 def test_every_model(name):

@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.harness import slow
 from tests.programs import BY_NAME
 from tests.programs.case import INF, causal, grid, logits
-from tests.quickly import check, slow
+from tests.quickly import check
 
 QUERIES, KEYS, CHOSEN = 21, 29, 5
 

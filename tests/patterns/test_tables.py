@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import DEVICE, KERNEL_DTYPES, check, run
+from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, on_both_lowerings, run, some
 from tests.programs.case import Maker, causal, grid, logits
 
 QUERIES, KEYS, HEADS = 133, 150, 3
@@ -55,8 +55,7 @@ def inputs(m):
     return *m.qkv(QUERIES, KEYS, h=HEADS, d=16), m.randn(300, HEADS)
 
 
-@pytest.mark.parametrize("backend", ["tiled", "triton"])
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize(("name", "backend"), on_both_lowerings(TABLES))
 def test_table(name, backend):
     observed = check(program_with(name), inputs, backend=backend)
     assert observed.sites == 1
@@ -107,13 +106,14 @@ def test_an_embedding_whose_padding_row_gets_no_gradient():
     assert check(program, inputs).sites == 1
 
 
-@pytest.mark.parametrize("name", ["buckets", "rows and columns"])
+@pytest.mark.parametrize("name", some(["buckets", "rows and columns"], interpreted=True))
 def test_gradients_repeat_on_request(name):
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         observed = check(program_with(name), inputs, backend="triton")
-        compiled = torch.compile(program_with(name))
-        first, second = (run(compiled, inputs(Maker(DEVICE, torch.float32))) for _ in range(2))
+        with observe():
+            compiled = torch.compile(program_with(name))
+            first, second = (run(compiled, inputs(Maker(DEVICE, torch.float32))) for _ in range(2))
     finally:
         torch.use_deterministic_algorithms(False)
     assert not observed.specs[0].learns_tables
