@@ -13,7 +13,8 @@ from typing import Any
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from compile_attn import _torch
+from compile_attn._torch.nodes import frames_of
+from compile_attn._torch.watching import original_of
 
 
 def exclude(*modules: nn.Module) -> AbstractContextManager[Any]:
@@ -25,11 +26,11 @@ def exclude(*modules: nn.Module) -> AbstractContextManager[Any]:
     for module in modules:
         if not isinstance(module, nn.Module):
             raise TypeError(f"compile_attn.exclude takes modules, not {type(module).__name__}")
-    return _excluding([_torch.original_of(x) for x in modules]) if modules else _Region()
+    return _excluding([original_of(x) for x in modules]) if modules else _Region()
 
 
 def is_excluded(node: fx.Node) -> bool:
-    return any(frame.filename == __file__ for frame in _torch.frames_of(node))
+    return any(frame.filename == __file__ for frame in frames_of(node))
 
 
 class _Region(TorchFunctionMode):

@@ -8,7 +8,6 @@ from functools import partial
 
 from torch import fx
 
-import compile_attn._operators  # noqa: F401  (The rewritten graph calls them.)
 from compile_attn import _shared_dropout, lowerings, patterns
 from compile_attn._exclusion import is_excluded
 from compile_attn.patterns.refusal import Reason

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn import _repeats, _torch, lowerings
+from compile_attn import _repeats, lowerings
 from compile_attn._ir.call import Call, Cotangents, Outputs, PlanCall, Result
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.serial import dumps, load_plan_spec, load_spec
+from compile_attn._torch.operators import Operator, bypass_autograd_when_idle, offer_direct_call
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
 _SCHEMAS = (
@@ -116,6 +117,8 @@ def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
     weights, out, row_max, row_sum, *tensors = ctx.saved_tensors
     call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
+    if not call.spec.wants_statistics:
+        raise RuntimeError("this attention was fused under torch.no_grad(), and has no gradient")
     given = Outputs.unlisted(call.spec, d_outputs)
     d_out = torch.zeros_like(out) if given.outs[0] is None else given.outs[0]
     delta = (d_out.to(row_sum.dtype) * out).sum(-1)
@@ -149,6 +152,7 @@ def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     return None, None, [gradients.get(n) for n in range(len(tensors))], None if ctx.sizes else []
 
 
+ALL: list[Operator] = []
 for _name, _real, _fake in (
     ("attention", _attention, _attention_fake),
     ("attention_backward", _attention_backward, _attention_backward_fake),
@@ -157,10 +161,11 @@ for _name, _real, _fake in (
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
-    _torch.bypass_dispatcher_in_inductor(getattr(torch.ops.compile_attn, _name).default, _real)
+    ALL.append(getattr(torch.ops.compile_attn, _name).default)
+    offer_direct_call(ALL[-1], _real)
 
 torch.library.register_autograd("compile_attn::snapshot", lambda ctx, g: g, lib=_library)
 torch.library.register_autograd(
     "compile_attn::attention", _differentiate, setup_context=_save_for_backward, lib=_library
 )
-_torch.bypass_autograd_when_idle(_library, "attention", _attention)
+bypass_autograd_when_idle(_library, "attention", _attention)

@@ -11,10 +11,14 @@ from typing import Any
 
 from torch import fx
 
-from compile_attn import _torch
+from compile_attn._torch.compiler import (
+    CustomGraphPass,
+    current_joint_pass,
+    inductor_attention_patterns,
+)
 
 
-class WithoutStockPatterns(_torch.CustomGraphPass):
+class WithoutStockPatterns(CustomGraphPass):
     """Runs the user's passes over the joint graph. While it is set, those patterns never match."""
 
     def __init__(self, passes: Sequence[Callable[[fx.Graph], None]]) -> None:
@@ -22,14 +26,14 @@ class WithoutStockPatterns(_torch.CustomGraphPass):
 
     def __call__(self, graph: fx.Graph) -> None:
         # Inductor registers its patterns lazily, just before this pass.
-        for pattern in _torch.inductor_attention_patterns():
+        for pattern in inductor_attention_patterns():
             pattern.extra_check = _UnlessTurnedOff(pattern.extra_check)
         for custom_pass in self._passes:
             custom_pass(graph)
 
     def uuid(self) -> Any:
         """Part of Inductor's cache key. None turns the cache off, as the user's pass would."""
-        theirs = [x.uuid() if isinstance(x, _torch.CustomGraphPass) else None for x in self._passes]
+        theirs = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self._passes]
         return (_source_digest(), *theirs) if all(theirs) else None
 
 
@@ -38,7 +42,7 @@ class _UnlessTurnedOff:
     check: Callable[[Any], bool]
 
     def __call__(self, match: Any) -> bool:
-        is_off = isinstance(_torch.current_joint_pass(), WithoutStockPatterns)
+        is_off = isinstance(current_joint_pass(), WithoutStockPatterns)
         return not is_off and self.check(match)
 
 
@@ -46,5 +50,5 @@ class _UnlessTurnedOff:
 def _source_digest() -> str:
     """Cached graphs hold what the fake kernels and the autograd formula said at the time."""
     package = Path(__file__).parent
-    files = sorted([*package.glob("*.py"), *package.glob("_ir/*.py")])
+    files = sorted([*package.glob("*.py"), *package.glob("_ir/*.py"), *package.glob("_torch/*.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

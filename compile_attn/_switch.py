@@ -8,15 +8,22 @@ from typing import Any
 
 from torch import fx
 
-from compile_attn import _strict, _torch, lowerings
+from compile_attn import _strict, lowerings
 from compile_attn._fuse import fuse_attention
 from compile_attn._stock_patterns import WithoutStockPatterns
+from compile_attn._torch.compiler import (
+    InductorBackend,
+    lookup_backend,
+    reset_compiled_code,
+    with_joint_pass,
+)
+from compile_attn._torch.releases import require_names
 
 _lock = threading.Lock()
 _backend: str | None = None  # None while disabled.
 _is_strict = False
 _is_hooked = False
-_run_inductor = _torch.InductorBackend.__call__
+_run_inductor = InductorBackend.__call__
 
 
 def enable(backend: str = "auto", strict: bool = False) -> None:
@@ -31,12 +38,10 @@ def enable(backend: str = "auto", strict: bool = False) -> None:
             is Ascend's fused operators, and warns likewise.
         strict: Raise `UnfusedAttentionError` from a graph with attention that stays unfused.
     """
-    if backend not in lowerings.BACKENDS:
-        choices = ", ".join(map(repr, lowerings.BACKENDS))
-        raise ValueError(f"compile_attn has no backend {backend!r}; the choices are {choices}")
     lowerings.require(backend)
     if not isinstance(strict, bool):
         raise TypeError(f"compile_attn's strict must be True or False, not {strict!r}")
+    require_names("compiler", "fakes", "nodes", "operators")
     _switch(backend, strict)
 
 
@@ -54,13 +59,13 @@ def _switch(backend: str | None, strict: bool = False) -> None:
     with _lock:
         if (backend, strict) == (_backend, _is_strict):
             return
-        inductor = _torch.InductorBackend
+        inductor = InductorBackend
         if not _is_hooked:
             _run_inductor, inductor.__call__, _is_hooked = inductor.__call__, _hook, True
         elif backend is None and inductor.__call__ is _hook:  # Else someone has wrapped it since.
             inductor.__call__, _is_hooked = _run_inductor, False
         _backend, _is_strict = backend, strict
-        _torch.reset_compiled_code()
+        reset_compiled_code()
 
 
 def _hook(inductor: Any, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
@@ -76,8 +81,8 @@ def _compile(
     outcomes = fuse_attention(graph, backend)
     if _is_strict and (refuse := _strict.objection(outcomes)):
         return refuse
-    inductor = _torch.with_joint_pass(inductor, WithoutStockPatterns)
-    run = _run_inductor if _is_hooked else _torch.InductorBackend.__call__
+    inductor = with_joint_pass(inductor, WithoutStockPatterns)
+    run = _run_inductor if _is_hooked else InductorBackend.__call__
     return run(inductor, graph, inputs, **options)
 
 
@@ -95,8 +100,5 @@ def dynamo_backend(
     if (name := options.pop("backend", "inductor")) != "inductor":
         fuse_attention(graph, "auto")
         given = {key: x for key, x in (("mode", mode), ("options", options)) if x}
-        return _torch.lookup_backend(name)(graph, list(inputs), **given)
-    return _compile("auto", _torch.InductorBackend(mode, options, None), graph, inputs)
-
-
-_torch.register_backend(dynamo_backend, name="compile_attn")
+        return lookup_backend(name)(graph, list(inputs), **given)
+    return _compile("auto", InductorBackend(mode, options, None), graph, inputs)

@@ -59,7 +59,10 @@ def wants_npu(backend: str, device: torch.device) -> bool:
 
 
 def require(backend: str) -> None:
-    """Raise if a package that the back end needs is missing."""
+    """Raise if there is no such back end, or if a package that it needs is missing."""
+    if backend not in BACKENDS:
+        choices = ", ".join(map(repr, BACKENDS))
+        raise ValueError(f"compile_attn has no backend {backend!r}; the choices are {choices}")
     if backend == "triton" and not has_triton():
         raise ImportError("compile_attn's backend 'triton' needs Triton: pip install triton")
     if backend == "npu" and not has_torch_npu():

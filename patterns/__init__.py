@@ -8,6 +8,7 @@ recognise   checks that fusing it is safe, and what else the call must return
 lookups     spares the copies of keys that are taken by their indices
 layout      sorts the axes into batch, head, query and key
 emit        writes the operator call into the Dynamo graph, through a `builder`
+meshes      stands in for the operator on DTensors
 
 What is not fused gets a `refusal`, which `near_misses` makes specific.
 """
@@ -21,7 +22,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from compile_attn import _torch
+from compile_attn._torch.nodes import hidden_bodies, location_of
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.candidates import Candidate, find_candidates
 from compile_attn.patterns.emit import emit
@@ -47,7 +48,7 @@ class Outcome:
 
     @property
     def location(self) -> str:
-        return _torch.location_of(self.node)
+        return location_of(self.node)
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _unrecognised(trace: Trace, candidates: list[Candidate], policy: Policy) -> 
     for softmax, refusal in loose_ends(trace, candidates):
         yield _refused(softmax.step.node, softmax, refusal, policy)
     for step in trace.steps:
-        for body in _torch.hidden_bodies(step.node):
+        for body in hidden_bodies(step.node):
             if calls_named(body, _PRODUCT_NAMES):
                 refusal = Refusal(Reason.OPAQUE_CODE, location=step.location)
                 nodes = calls_named(body, _SOFTMAX_NAMES)

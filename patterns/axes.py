@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compile_attn import _torch
 from compile_attn._ir.expr import Expr, apply, const, index, node
+from compile_attn._torch.fakes import guard_on, hint_of, symbol_of
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Size
 
@@ -61,7 +61,7 @@ At = tuple[Position, ...]
 
 
 def hint(size: Size) -> int:
-    found = _torch.hint_of(size)
+    found = hint_of(size)
     if found is None:
         raise Refusal(Reason.SIZE, "it depends on data")
     return found
@@ -74,12 +74,12 @@ def same(a: Size, b: Size) -> bool:
 
 def agree(a: Size, b: Size) -> bool:
     """For sizes that ought to be equal by construction: if sympy cannot show it, guard on it."""
-    return hint(a) == hint(b) and (same(a, b) or bool(a == b))
+    return hint(a) == hint(b) and guard_on(a == b)
 
 
 def at_most(a: Size, b: Size) -> bool:
     """Likewise. False promises nothing."""
-    return hint(a) <= hint(b) and bool(statically_known_true(a <= b) or a <= b)
+    return hint(a) <= hint(b) and guard_on(a <= b)
 
 
 def lies_within(position: Position, start: Size, size: Size) -> bool:
@@ -96,7 +96,7 @@ def memory_order(strides: Sequence[Size]) -> list[int]:
 
 
 def size_expr(size: Size) -> Expr:
-    symbol = _torch.symbol_of(size)
+    symbol = symbol_of(size)
     if isinstance(symbol, int) or symbol.is_number:
         return const(int(symbol), torch.int64)
     return node("size", torch.int64, value=symbol)
@@ -115,7 +115,7 @@ def axes_in(*positions: Position) -> set[Axis]:
 
 
 def identify(at: At) -> Hashable:
-    return tuple(x if isinstance(x, Expr) else (x.atoms, _torch.symbol_of(x.offset)) for x in at)
+    return tuple(x if isinstance(x, Expr) else (x.atoms, symbol_of(x.offset)) for x in at)
 
 
 def is_whole(at: At, shape: Sequence[Size]) -> bool:

@@ -14,9 +14,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from compile_attn import _torch
+from compile_attn._torch.fakes import fake_execution, is_distributed, is_plain_fake, symbol_of
+from compile_attn._torch.nodes import example_of
+from compile_attn._torch.operators import as_call, tree_leaves, tree_map, written_arguments
+from compile_attn.patterns import meshes
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Step, Trace, Value
 
@@ -47,12 +50,12 @@ class Builder:
         self._replacements: dict[fx.Node, fx.Node] = {}
         self._symbols: dict[Any, tuple[Step, int | None]] = {}
         for step in reversed(trace.steps):  # The earliest source of each symbol wins.
-            example = _torch.example_of(step.node)
+            example = example_of(step.node)
             if isinstance(example, torch.SymInt | torch.SymFloat):
-                self._symbols[_torch.symbol_of(example)] = (step, None)
-            elif step.node.op == "placeholder" and _torch.is_plain_fake(example):
+                self._symbols[symbol_of(example)] = (step, None)
+            elif step.node.op == "placeholder" and is_plain_fake(example):
                 for dim, size in enumerate(example.shape):
-                    self._symbols[_torch.symbol_of(size)] = (step, dim)
+                    self._symbols[symbol_of(size)] = (step, dim)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -72,13 +75,22 @@ class Builder:
             self._trace.module.recompile()
 
     def example(self, node: fx.Node) -> Any:
-        return self._examples[node] if node in self._examples else _torch.example_of(node)
+        return self._examples[node] if node in self._examples else example_of(node)
 
     def call_anew(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        args, kwargs = _torch.tree_map(self._argument, (args, kwargs))
+        args, kwargs = tree_map(self._argument, (args, kwargs))
+        like = self._distributed_among(args, kwargs)
+        if like and getattr(target, "__module__", None) != meshes.__name__:
+            target = meshes.STAND_INS.get(target, target)
+            args, kwargs = fx.node.map_arg((args, kwargs), lambda x: self._on_mesh(x, like))
         examples = fx.node.map_arg((args, kwargs), self.example)
-        with _torch.fake_execution(self._trace.fake_mode), torch.no_grad():
-            example = target(*examples[0], **examples[1])
+        try:
+            with fake_execution(self._trace.fake_mode), torch.no_grad():
+                example = target(*examples[0], **examples[1])
+        except RuntimeError as error:
+            if like is None:
+                raise
+            raise Refusal(Reason.TRANSFORMED, f"DTensor cannot do {target} here") from error
         with self._graph.inserting_before(self.step.node):
             node = self._graph.call_function(target, args, kwargs)
         kept = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -90,8 +102,8 @@ class Builder:
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """A pure call. Sites that make the same one, such as layers with one mask, share it."""
-        args, kwargs = _torch.tree_map(self._argument, (args, kwargs))
-        nodes = (x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, fx.Node))
+        args, kwargs = tree_map(self._argument, (args, kwargs))
+        nodes = (x for x in tree_leaves((args, kwargs)) if isinstance(x, fx.Node))
         key = (target, repr(args), repr(kwargs), tuple(map(self._contents.get, nodes)))
         return self.shared(key, lambda: self.call_anew(target, *args, **kwargs))
 
@@ -117,6 +129,25 @@ class Builder:
             ("clone", value), lambda: self.call_anew(aten.clone.default, self._holder(value))
         )
 
+    def is_distributed(self, node: fx.Node) -> bool:
+        return is_distributed(self.example(node))
+
+    def _distributed_among(self, *arguments: Any) -> fx.Node | None:
+        nodes = (x for x in tree_leaves(arguments) if isinstance(x, fx.Node))
+        return next(filter(self.is_distributed, nodes), None)
+
+    def _on_mesh(self, node: fx.Node, like: fx.Node) -> fx.Node:
+        is_local = isinstance(self.example(node), Tensor) and not self.is_distributed(node)
+        return self.call(meshes.replicated, node, like) if is_local else node
+
+    def _placed_like(self, value: Value, node: fx.Node) -> fx.Node:
+        """The program may go on with its own rank's share."""
+        if value.distributed is None:
+            return node
+        if (shards := meshes.shards_of(value.distributed)) is None:
+            raise Refusal(Reason.TRANSFORMED, f"a result of {value.distributed.placements}")
+        return self.call(meshes.placed, node, shards)
+
     def _holder(self, value: Value) -> fx.Node:
         if not value.is_reachable_at(self.step):
             raise Refusal(Reason.OVERWRITTEN)
@@ -124,7 +155,9 @@ class Builder:
             return self.shared(value, lambda: self._redo(value, self.tensor))
         node = value.holder.node
         self._contents[node] = value
-        with _torch.fake_execution(self._trace.fake_mode):  # `transpose_` changes Dynamo's example.
+        if value.distributed is not None:
+            return node
+        with fake_execution(self._trace.fake_mode):  # `transpose_` changes Dynamo's example.
             self._examples[node] = torch.empty_strided(
                 value.shape, value.strides, dtype=value.dtype, device=value.device
             )
@@ -133,7 +166,7 @@ class Builder:
     def replace(self, value: Value, node: fx.Node) -> None:
         """Put `node` in the place of `value`, and redo the rest of a composite node on top."""
         self.step = value.step
-        redone = {value: node}
+        redone = {value: self._placed_like(value, node)}
         later = [value]
         for each in later:
             later += [x for x in each.users if x.step is value.step and x not in later]
@@ -160,15 +193,13 @@ class Builder:
 
     def _argument(self, x: Any) -> Any:
         is_symbolic = isinstance(x, torch.SymInt | torch.SymFloat)
-        return self.number(_torch.symbol_of(x)) if is_symbolic else x
+        return self.number(symbol_of(x)) if is_symbolic else x
 
     def _redo(self, value: Value, tensor: Callable[[Value], fx.Node]) -> fx.Node:
         assert value.op is not None
-        arguments = _torch.tree_map(
-            lambda x: tensor(x) if isinstance(x, Value) else x, value.arguments
-        )
-        args, kwargs = _torch.as_call(value.op, arguments)
-        if _torch.written_arguments(value.op):
+        arguments = tree_map(lambda x: tensor(x) if isinstance(x, Value) else x, value.arguments)
+        args, kwargs = as_call(value.op, arguments)
+        if written_arguments(value.op):
             args[0] = self.call_anew(aten.clone.default, args[0])
         # Our own views may have other strides than those that the trace saw.
         op = (

@@ -18,6 +18,7 @@ from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.in_graph import InGraph
 from compile_attn.patterns.layout import choose_layout
 from compile_attn.patterns.operands import operands
+from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import Layout, Part, Places, Site
 from compile_attn.patterns.sources import Source
@@ -42,11 +43,13 @@ def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
     softmax, result, device = part.term.softmax, site.result.value, site.result.value.device
     binder = Binder(builder, layout, site.outer, device)
     q, *pools = operands(site, part, layout, builder, binder.pooled)
-    tensors = [q, *pools[:2]]
+    tensors, is_distributed = [q, *pools[:2]], result.distributed is not None
+    if is_distributed and not builder.is_distributed(q):
+        raise Refusal(Reason.TRANSFORMED, "plain queries beside DTensors")
     if softmax.sink is not None:
         tensors.append(_sink(softmax.sink, layout, builder, device))
     score, weight = binder.bind(softmax.score), binder.bind(part.term.factor)
-    if plan := Spec(score, weight).plan:
+    if (plan := Spec(score, weight).plan) and not is_distributed:
         tensors.append(_plan(plan, layout, builder, backend, device))
     arguments = Arguments()
     is_final = part.term.result is OUT and softmax.excerpt is None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from compile_attn import _torch
+from compile_attn._torch.nodes import calls_in_custom_function
 from compile_attn.patterns.describe import has_rule
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
 from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES
@@ -72,7 +72,7 @@ def find_candidates(trace: Trace) -> list[Candidate]:
 def is_softmax(value: Value) -> bool:
     """Or the result of a custom autograd function that has one."""
     if value.op is None:
-        return any("softmax" in name for name in _torch.calls_in_custom_function(value.step.node))
+        return any("softmax" in name for name in calls_in_custom_function(value.step.node))
     return value.name in SOFTMAXES
 
 

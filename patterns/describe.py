@@ -13,7 +13,6 @@ from typing import Any, TypeGuard
 
 import torch
 
-from compile_attn import _torch
 from compile_attn._ir.expr import (
     LOADS,
     TRUE,
@@ -27,6 +26,7 @@ from compile_attn._ir.expr import (
     walk,
 )
 from compile_attn._ir.masking import find_masks
+from compile_attn._torch.fakes import symbol_of
 from compile_attn.patterns.axes import (
     At,
     Axis,
@@ -225,7 +225,7 @@ class Describer:
         if isinstance(number, torch.SymInt):
             return size_expr(number)
         if isinstance(number, torch.SymFloat):
-            symbol = _torch.symbol_of(number)
+            symbol = symbol_of(number)
             if not symbol.is_number:
                 return node("scalar", torch.float64, value=symbol)
             number = float(symbol)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -79,8 +80,9 @@ class InGraph:
             case "clamp_min" | "clamp_max":
                 return builder.call(getattr(aten, x.op).Tensor, *map(self, x.args))
             case "div" | "pow" if x.args[1].op == "const":  # A number may take another path.
-                return builder.call(OPS[x.op].value, self(x.args[0]), x.args[1].value)
-        return builder.call(OPS[x.op].value, *map(self, x.args))
+                op = aten.div.Tensor if x.op == "div" else aten.pow.Tensor_Scalar
+                return builder.call(op, self(x.args[0]), x.args[1].value)
+        return builder.call(_on_tensors(OPS[x.op].value), *map(self, x.args))
 
     def _number(self, number: float, dtype: torch.dtype) -> fx.Node:
         return self._builder.call(aten.full.default, [], number, dtype=dtype, device=self._device)
@@ -98,3 +100,10 @@ class InGraph:
         if source.spans is not None and x.args == tuple(map(index_expr, source.at)):
             return arrange(builder, tensor, source, self._dimensions, expand=False)
         return builder.call(aten.index.Tensor, tensor, list(map(self, x.args)))
+
+
+def _on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The ATen operator behind a function, since an exported graph may hold nothing else."""
+    packet = getattr(aten, function.__name__, None)
+    overloads = (getattr(packet, x, None) for x in ("Tensor", "Tensor_Tensor", "self", "default"))
+    return next(filter(None, overloads), function)

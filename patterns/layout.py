@@ -33,7 +33,11 @@ def choose_layout(site: Site, part: Part) -> Layout:
     )
     return min(
         layouts,
-        key=lambda x: (sum(_copied(source, x) for source in sources), _parts_heads(score, x)),
+        key=lambda x: (
+            _scrambles(sources, x),
+            sum(_copied(source, x) for source in sources),
+            _parts_heads(score, x),
+        ),
     )
 
 
@@ -62,6 +66,17 @@ def lookup_layouts(
 
     j, choices = part.keys, [(axis,) for axis in reversed(keyed) if axis not in computed]
     return sorted(map(layout, [*choices, ()]), key=cost)
+
+
+def _scrambles(sources: list[Source], layout: Layout) -> bool:
+    """Whether an axis along which a DTensor is split would follow another in one dimension."""
+    inner = {axis for axes in (layout.b, layout.h) for axis in axes[1:]}
+    for source in sources:
+        if source.value.distributed is not None and source.spans:
+            dims = (x.dim for x in source.value.distributed.placements if x.is_shard())
+            if any(inner.intersection(source.spans[dim].atoms[:1]) for dim in dims):
+                return True
+    return False
 
 
 def _parts_heads(score: Expr, layout: Layout) -> bool:

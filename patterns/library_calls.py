@@ -12,8 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compile_attn import _torch
-from compile_attn.patterns.axes import memory_order
+from compile_attn._torch.fakes import is_distributed, is_plain_fake
+from compile_attn._torch.operators import (
+    in_schema_order,
+    native_attention,
+    native_encoder_layer,
+    safe_softmax,
+)
+from compile_attn.patterns.axes import agree, hint, memory_order
+from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.values import Value
 
@@ -27,21 +34,24 @@ def spelled_out(
     function: Callable[..., Any], value_of: Callable[[Tensor], Value]
 ) -> Callable[..., Any]:
     attention = partial(_attention, value_of)
-    if function is _library_attention:
-        return attention
     if function is F.multi_head_attention_forward:  # The same code, calling our spelling.
         scope = function.__globals__ | {"scaled_dot_product_attention": attention}
         return FunctionType(function.__code__, scope, None, function.__defaults__)
-    if function is _torch.native_attention:
-        return _native_attention
-    if function is _torch.native_encoder_layer:
-        return _native_encoder_layer
-    return _fill_diagonal if function is Tensor.fill_diagonal_ else function
+    spellings: dict[Any, Callable[..., Any]] = {
+        _library_attention: attention,
+        native_attention: _native_attention,
+        native_encoder_layer: _native_encoder_layer,
+        Tensor.fill_diagonal_: _fill_diagonal,
+    }
+    for original, spelling in spellings.items():  # An exported graph has them as operators.
+        if function is original or function is getattr(torch.ops.aten, original.__name__).default:
+            return spelling
+    return function
 
 
 def is_library_kernel(value: Value) -> bool:
     """A call that we left to PyTorch, whose own kernel fuses it."""
-    native = (_torch.native_attention.__name__, _torch.native_encoder_layer.__name__)
+    native = (native_attention.__name__, native_encoder_layer.__name__)
     is_kernel = value.name.startswith("_scaled_dot_product") or value.name in native
     return is_kernel and value.is_live and not value.output
 
@@ -52,6 +62,13 @@ def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
         return x.fill_diagonal_(fill_value, wrap)
     x.diagonal().fill_(fill_value)
     return x
+
+
+def _usual_scale(query: Tensor) -> float:
+    width = query.shape[-1]
+    if not agree(width, hint(width)):
+        raise Refusal(Reason.SIZE, "the head size varies, and the scale with it")
+    return hint(width) ** -0.5
 
 
 def _attention(
@@ -69,7 +86,7 @@ def _attention(
     like = _library_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    if not _torch.is_plain_fake(like) or (is_causal and attn_mask is not None):
+    if not is_plain_fake(like) or is_distributed(like) or (is_causal and attn_mask is not None):
         return like
     if attn_mask is None and not all(_is_repeated(value_of(x)) for x in (key, value)):
         return like  # It is on a vendor's kernel, or the trace has seen its parts.
@@ -78,7 +95,7 @@ def _attention(
     query, key, value = (x.to(like.dtype) for x in (query, key, value))
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.mT * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
+    scores = query @ key.mT * (_usual_scale(query) if scale is None else scale)
     scores = scores.to(torch.promote_types(like.dtype, torch.float32))  # Before the mask is added.
     if is_causal:
         attn_mask = query.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
@@ -90,7 +107,7 @@ def _attention(
         scores = scores + attn_mask.to(scores.dtype)
     if may_overflow:  # These kernels work in base 2, where a row of finfo.min has no key.
         scores = scores * _LOG2_E / _LOG2_E
-    out = F.dropout(_torch.safe_softmax(scores), dropout_p).to(like.dtype) @ value
+    out = F.dropout(safe_softmax(scores), dropout_p).to(like.dtype) @ value
     order = memory_order(like.stride())  # Later views rely on it.
     return out.permute(order).contiguous().permute([order.index(n) for n in range(out.dim())])
 
@@ -111,23 +128,23 @@ def _is_repeated(value: Value) -> bool:
 
 
 def _native_attention(*given: Any, **named: Any) -> tuple[Tensor, Tensor | None]:
-    args = _torch.in_schema_order(_torch.native_attention, given, named)
+    args = in_schema_order(native_attention, given, named)
     query, key, value, _, heads, *projections, mask, need_weights, averages, mask_type = args
     is_on_vendors_kernel = query.is_cuda and mask is None and not need_weights
-    if is_on_vendors_kernel or not _torch.is_plain_fake(query):
-        return _torch.native_attention(*args)
+    if is_on_vendors_kernel or not is_plain_fake(query):
+        return native_attention(*args)
     out, weights = _self_attention((query, key, value), heads, projections, mask, mask_type)
     return out, (weights.mean(1) if averages else weights) if need_weights else None
 
 
 def _native_encoder_layer(*given: Any, **named: Any) -> Tensor:
-    args = _torch.in_schema_order(_torch.native_encoder_layer, given, named)
+    args = in_schema_order(native_encoder_layer, given, named)
     x, width, heads, *projections, uses_gelu, norm_first, eps = args[:10]
     first_norm, second_norm, up, down, (mask, mask_type) = (
         args[n : n + 2] for n in range(10, 20, 2)
     )
-    if (x.is_cuda and mask is None) or not _torch.is_plain_fake(x):
-        return _torch.native_encoder_layer(*args)
+    if (x.is_cuda and mask is None) or not is_plain_fake(x):
+        return native_encoder_layer(*args)
 
     def attend(x: Tensor) -> Tensor:
         return _self_attention((x, x, x), heads, projections, mask, mask_type)[0]
@@ -154,7 +171,7 @@ def _self_attention(
         F.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2)
         for operands in zip(inputs, weight.chunk(3), bias.chunk(3), strict=True)
     )
-    scores = q @ k.mT * int(q.shape[-1]) ** -0.5
+    scores = q @ k.mT * _usual_scale(q)
     if mask is not None:
         hidden = mask[:, None, None] if mask_type == _KEY_PADDING else mask
         scores = scores.masked_fill(hidden != 0, -math.inf)

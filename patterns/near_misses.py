@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import fx, nn
 
-from compile_attn import _torch
+from compile_attn._torch.nodes import break_after, example_of, is_transparent, location_of
 from compile_attn.patterns.by_hand import is_multiplied_and_summed
 from compile_attn.patterns.candidates import Candidate, is_passable, is_softmax
 from compile_attn.patterns.refusal import Reason, Refusal
@@ -46,8 +46,8 @@ def loose_ends(trace: Trace, candidates: list[Candidate]) -> Iterator[tuple[Valu
         if any(x.name in CONTRACTIONS or _is_product(x) for x in ahead):
             yield softmax, _obstacle(ahead) or Refusal(Reason.NOT_A_PRODUCT)
         elif unseen := next(filter(None, map(_unseen_reader, ahead)), None):
-            yield softmax, Refusal(Reason.OPAQUE_CODE, location=_torch.location_of(unseen))
-        elif any(x.escapes for x in ahead) and _torch.break_after(trace.module):
+            yield softmax, Refusal(Reason.OPAQUE_CODE, location=location_of(unseen))
+        elif any(x.escapes for x in ahead) and break_after(trace.module):
             yield softmax, Refusal(Reason.GRAPH_BREAK)
 
 
@@ -103,7 +103,7 @@ def _obstacle(values: Iterable[Value]) -> Refusal | None:
 
 def _unseen_reader(value: Value) -> fx.Node | None:
     users = value.holder.node.users if value.holder and value.escapes else ()
-    return next((x for x in users if x.op != "output" and not _torch.is_transparent(x)), None)
+    return next((x for x in users if x.op != "output" and not is_transparent(x)), None)
 
 
 def _is_product(value: Value) -> bool:
@@ -126,4 +126,4 @@ def _is_parameter(value: Value) -> bool:
     while value.name in VIEWS or value.is_float_cast:
         value = value.source
     given = value.memory.placeholder
-    return given is not None and isinstance(_torch.example_of(given), nn.Parameter)
+    return given is not None and isinstance(example_of(given), nn.Parameter)

@@ -14,7 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from compile_attn import _torch
+from compile_attn._torch.fakes import is_distributed, is_plain_fake, known_number, storage_id
+from compile_attn._torch.operators import (
+    TorchDispatchMode,
+    arguments_of,
+    is_composite,
+    name_of,
+    tree_leaves,
+    written_arguments,
+)
 from compile_attn.patterns.values import Memory, Modes, Step, Value
 
 # These take only the shape, type and device of their first argument.
@@ -28,7 +36,7 @@ _VENDOR_CASTS = ("npu::_npu_dtype_cast", "npu::npu_dtype_cast")
 _IN_PLACE_DUNDERS = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
 
 
-class Recorder(_torch.TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
@@ -92,17 +100,17 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # A question about a tensor, such as its device.
             return op(*args, **kwargs)
-        name = _torch.name_of(op)
+        name = name_of(op)
         if name in _VENDOR_CASTS:
             with self:
                 return args[0].to(args[1], copy=True)
-        if _torch.is_composite(op):  # Autograd, which would have expanded it, is off.
+        if is_composite(op):  # Autograd, which would have expanded it, is off.
             with self:
                 return op.decompose(*args, **kwargs)
-        given = _torch.arguments_of(op, args, kwargs)
+        given = arguments_of(op, args, kwargs)
         arguments = {key: self._values_in(x) for key, x in given.items()}
         result = op(*args, **kwargs)
-        if written := _torch.written_arguments(op):
+        if written := written_arguments(op):
             self._record_writes(op, arguments, {key: given[key] for key in written})
         else:
             results = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
@@ -119,7 +127,7 @@ class Recorder(_torch.TorchDispatchMode):
         return self.value_of(argument) if isinstance(argument, Tensor) else argument
 
     def _record_writes(self, op: Any, arguments: dict[str, Any], written: dict[str, Any]) -> None:
-        name = _torch.name_of(op)
+        name = name_of(op)
         twin = _IN_PLACE_DUNDERS.get(name, name.removesuffix("_"))
         target = written.get("self")
         if twin != name and len(written) == 1 and isinstance(target, Tensor):
@@ -129,7 +137,7 @@ class Recorder(_torch.TorchDispatchMode):
             return
         for value in _flat(arguments):
             value.escapes = True
-        for tensor in _torch.tree_leaves(written):
+        for tensor in tree_leaves(written):
             if tensor is not None:
                 self._write(self.value_of(tensor).memory, None)
 
@@ -175,7 +183,7 @@ class Recorder(_torch.TorchDispatchMode):
             name=name,
             arguments=arguments,
             inputs=inputs,
-            literal=_torch.known_number(tensor) if is_literal else None,
+            literal=known_number(tensor) if is_literal else None,
             is_learned=_is_differentiable(tensor)
             and name != "detach"
             and not is_literal
@@ -188,10 +196,8 @@ class Recorder(_torch.TorchDispatchMode):
         return value
 
     def _new(self, tensor: Tensor, time: int, **facts: Any) -> Value:
-        is_plain = _torch.is_plain_fake(tensor)
-        memory = self._memories.setdefault(
-            _torch.storage_id(tensor) if is_plain else id(tensor), Memory()
-        )
+        is_plain = is_plain_fake(tensor)
+        memory = self._memories.setdefault(storage_id(tensor) if is_plain else id(tensor), Memory())
         shape, strides = (
             (tuple(tensor.shape), tensor.stride())
             if not tensor.is_nested and tensor.layout == torch.strided
@@ -200,6 +206,7 @@ class Recorder(_torch.TorchDispatchMode):
         facts |= {"step": self.steps[-1], "time": time, "number": len(self.values)}
         value = Value(shape, strides, tensor.dtype, tensor.device, memory=memory, **facts)
         value.is_plain, value.holder = is_plain, self._holders.get(id(tensor))
+        value.distributed = tensor if is_distributed(tensor) else None
         self._current[id(tensor)] = (tensor, value)
         self.values.append(value)
         return value

@@ -17,7 +17,7 @@ class Reason(Enum):
     WEIGHTS_USED = "the weights are used elsewhere, in a form that the fused call does not give"
     OVERWRITTEN = "an input is overwritten, or out of reach, where the fused call would stand"
     DERIVATIVE = "the graph takes derivatives itself, and the fused call has no second derivative"
-    TRANSFORMED = "it runs under vmap, or on a tensor subclass"
+    TRANSFORMED = "it runs under vmap, or on a tensor subclass in a way that we cannot follow"
     SIZE = "a size is zero, depends on data, or is past our limits"
     DTYPE = "the tensors are not all float16, bfloat16, float32 or float64"
     DEVICE = "we have no kernel for the device"
@@ -56,7 +56,8 @@ _REMEDIES = {
     Reason.WEIGHTS_USED: "Use or return the weights just as they meet the values, or not at all.",
     Reason.OVERWRITTEN: "Edit a copy, or edit after the second product.",
     Reason.DERIVATIVE: "Take the gradient outside the compiled function.",
-    Reason.TRANSFORMED: "Pass plain tensors, with a batch dimension in place of vmap.",
+    Reason.TRANSFORMED: "Use a batch dimension in place of vmap. Pass plain tensors, or DTensors"
+    " that are split evenly by batch or by head.",
     Reason.SIZE: "Use head sizes up to 1,024, and a mask in place of a selection whose length"
     " depends on data.",
     Reason.DTYPE: "Keep the scores, the weights and the values in floating point.",

@@ -9,7 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from compile_attn import _torch
+from compile_attn._torch.fakes import (
+    DataDependentOutputException,
+    FakeTensorMode,
+    fake_alias,
+    fake_execution,
+    fake_mode_of,
+    is_plain_fake,
+    restoring_modes,
+    storage_id,
+)
+from compile_attn._torch.nodes import (
+    checkpointed_body,
+    example_of,
+    frames_of,
+    is_transparent,
+    location_of,
+    makes_new_symbols,
+    takes_derivatives,
+)
+from compile_attn._torch.operators import tree_leaves, tree_map
 from compile_attn.patterns.by_hand import as_matrix_product
 from compile_attn.patterns.library_calls import spelled_out
 from compile_attn.patterns.recorder import Recorder
@@ -35,14 +54,14 @@ def trace(module: fx.GraphModule, products: Collection[fx.Node] = ()) -> list[Tr
 
     `products` are sums of multiplications, to be recorded as matrix products.
     """
-    if found := list(filter(_torch.takes_derivatives, _all_nodes(module))):
-        placed = (_torch.location_of(node) for node in found if _torch.frames_of(node))
+    if found := list(filter(takes_derivatives, _all_nodes(module))):
+        placed = (location_of(node) for node in found if frames_of(node))
         raise Refusal(Reason.DERIVATIVE, location=next(placed, None))
-    mode = _torch.fake_mode_of([_torch.example_of(node) for node in module.graph.nodes])
+    mode = fake_mode_of([example_of(node) for node in module.graph.nodes])
     if mode is None:
         return []
     traces: list[Trace] = []
-    with _torch.restoring_modes(), _torch.fake_execution(mode):
+    with restoring_modes(), fake_execution(mode):
         _Interpreter(module, mode, traces, products).run()
     return traces
 
@@ -56,7 +75,7 @@ class _Interpreter:
     def __init__(
         self,
         module: fx.GraphModule,
-        mode: _torch.FakeTensorMode,
+        mode: FakeTensorMode,
         traces: list[Trace],
         products: Collection[fx.Node],
     ) -> None:
@@ -76,7 +95,7 @@ class _Interpreter:
         self._traces.append(Trace(self._module, self._mode, recorder.steps, recorder.values))
 
     def _run_node(self, node: fx.Node) -> Any:
-        example = _torch.example_of(node)
+        example = example_of(node)
         if node.op == "output":
             for source in (*node.all_input_nodes, *self._module.graph.find_nodes(op="placeholder")):
                 for tensor in _tensors(self._results[source]):
@@ -84,10 +103,10 @@ class _Interpreter:
             return None
         if isinstance(example, _SCALARS):  # Running `.item()` again would invent a new symbol.
             return self._stand_in(node, may_write=False) if "item" in str(node.target) else example
-        if _torch.makes_new_symbols(node):
-            return self._stand_in(node, may_write=not _torch.is_transparent(node))
-        if not _torch.is_transparent(node):
-            if body := _torch.checkpointed_body(node):
+        if makes_new_symbols(node):
+            return self._stand_in(node, may_write=not is_transparent(node))
+        if not is_transparent(node):
+            if body := checkpointed_body(node):
                 _Interpreter(body, self._mode, self._traces, self._products).run()
             return self._stand_in(node, may_write=True)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._results.__getitem__)
@@ -101,38 +120,36 @@ class _Interpreter:
                 return (
                     as_matrix_product(result, self._recorder) if node in self._products else result
                 )
-        except _torch.DataDependentOutputException:  # Dynamo knew the value of a constant tensor.
+        except DataDependentOutputException:  # Dynamo knew the value of a constant tensor.
             return self._stand_in(node, may_write=True)
 
     def _stand_in(self, node: fx.Node, may_write: bool) -> Any:
         """Take the result from Dynamo's example, and assume the worst of the node."""
         memories = {}
         for source in node.all_input_nodes:
-            pairs = zip(
-                _tensors(_torch.example_of(source)), _tensors(self._results[source]), strict=False
-            )
+            pairs = zip(_tensors(example_of(source)), _tensors(self._results[source]), strict=False)
             for example, tensor in pairs:
                 self._recorder.steps[-1].reads.append(self._recorder.value_of(tensor))
                 memory = self._recorder.expose(tensor)
                 if may_write:
                     self._recorder.forget(tensor, example.requires_grad)
-                if _torch.is_plain_fake(example):
-                    memories[_torch.storage_id(example)] = memory
+                if is_plain_fake(example):
+                    memories[storage_id(example)] = memory
 
         def copy(example: Any) -> Any:
             if not isinstance(example, Tensor):
                 return example
-            tensor = _torch.fake_alias(self._mode, example)  # Dynamo's own must not be edited.
+            tensor = fake_alias(self._mode, example)  # Dynamo's own must not be edited.
             value = self._recorder.introduce(tensor, example.requires_grad)
             if node.op in ("placeholder", "get_attr"):
                 value.memory.placeholder = value.memory.placeholder or node
-            if value.is_plain and (shared := memories.get(_torch.storage_id(example))):
+            if value.is_plain and (shared := memories.get(storage_id(example))):
                 value.memory.aliases.append(shared)
                 shared.aliases.append(value.memory)
             return tensor
 
-        return _torch.tree_map(copy, _torch.example_of(node))
+        return tree_map(copy, example_of(node))
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in _torch.tree_leaves(tree) if isinstance(x, Tensor)]
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from compile_attn import _torch
+from compile_attn._torch.fakes import FakeTensorMode, autocast_devices, hint_of, is_under_transform
+from compile_attn._torch.nodes import location_of
+from compile_attn._torch.operators import Operator, tree_leaves
 
 Size = int | torch.SymInt
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -26,9 +28,9 @@ class Modes(NamedTuple):
     def current(cls) -> Modes:
         autocast = tuple(
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-            for device in _torch.autocast_devices()
+            for device in autocast_devices()
         )
-        return cls(torch.is_grad_enabled(), autocast, _torch.is_under_transform())
+        return cls(torch.is_grad_enabled(), autocast, is_under_transform())
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,7 @@ class Step:
 
     @property
     def location(self) -> str:
-        return _torch.location_of(self.node)
+        return location_of(self.node)
 
 
 @dataclass(eq=False)
@@ -68,7 +70,7 @@ class Value:
     time: int  # From when on the tensor holds it.
     memory: Memory
     number: int  # In the record. It is higher than those of the inputs.
-    op: _torch.Operator | None = None  # None: an input, or something that we cannot see into.
+    op: Operator | None = None  # None: an input, or something that we cannot see into.
     name: str = ""  # Of the operator. An in-place one goes by its pure twin.
     arguments: dict[str, Any] = field(default_factory=dict)  # With values in place of tensors.
     output: int | None = None  # Which, of several.
@@ -78,7 +80,8 @@ class Value:
     view: Value | None = None  # For "written_through": how the edited view was taken.
     literal: Any = None
     in_place: bool = False
-    is_plain: bool = True  # Not a tensor subclass.
+    is_plain: bool = True  # Of no tensor subclass but DTensor.
+    distributed: Any = None  # The fake tensor, if it is a DTensor.
     is_learned: bool = False  # It would have a gradient, were gradients on.
     is_synthetic: bool = False  # Made from numbers and sizes alone.
     escapes: bool = False  # Something that we did not record reads it.
@@ -100,7 +103,7 @@ class Value:
     @property
     def numel(self) -> int:
         """In the call that is being compiled. Zero if it depends on data."""
-        return math.prod(_torch.hint_of(size) or 0 for size in self.shape)
+        return math.prod(hint_of(size) or 0 for size in self.shape)
 
     @property
     def is_float_cast(self) -> bool:
@@ -138,7 +141,7 @@ class Value:
         return self.op is not None and self.view is None and unrepeatable.isdisjoint(self.op.tags)
 
     def tensor_arguments(self) -> Iterator[Value]:
-        return (x for x in _torch.tree_leaves(self.arguments) if isinstance(x, Value))
+        return (x for x in tree_leaves(self.arguments) if isinstance(x, Value))
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,6 @@ class Trace:
     """The record of one graph: the root, or the body of an activation checkpoint."""
 
     module: fx.GraphModule
-    fake_mode: _torch.FakeTensorMode
+    fake_mode: FakeTensorMode
     steps: list[Step]
     values: list[Value]

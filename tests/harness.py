@@ -18,7 +18,7 @@ import torch._inductor.compile_fx as inductor
 import compile_attn
 from compile_attn import _repeats
 from compile_attn._ir.serial import load_spec
-from compile_attn._torch import hint_of
+from compile_attn._torch.fakes import hint_of
 from tests.programs.case import Maker
 
 HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()

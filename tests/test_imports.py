@@ -27,7 +27,7 @@ def imported_by(folder):
         ("patterns", r"compile_attn\.(?!patterns|_ir|_torch)|triton|transformers"),
         ("lowerings", r"compile_attn\.(?!lowerings|_ir)|torch\.fx|transformers"),
         ("lowerings/tiled", r".*(triton|npu\b)"),
-        ("compile_attn/functional", r"compile_attn\.(?!functional|lowerings$|_ir|_operators)"),
+        ("compile_attn/functional", r"compile_attn\.(?!functional|lowerings$|_ir)"),
         ("compile_attn/_ir", r"compile_attn\.(?!_ir)|torch\.fx|triton"),
     ],
 )
@@ -40,12 +40,18 @@ def test_the_emulator_shares_no_code_with_the_product():
     assert not re.search(r"(import|from) (compile_attn|tests)", source)
 
 
-def test_private_torch_names_stay_in_one_module():
+def test_private_torch_names_stay_in_one_package():
     files = [*ROOT.glob("compile_attn/*.py")]
     files += [
         x
-        for folder in ("compile_attn/_ir", "compile_attn/functional", "patterns", "lowerings")
+        for folder in (
+            "compile_attn/_ir",
+            "compile_attn/_torch",
+            "compile_attn/functional",
+            "patterns",
+            "lowerings",
+        )
         for x in (ROOT / folder).rglob("*.py")
     ]
-    users = {x.name for x in files if re.search(r"\btorch(\.\w+)*\._(?!_)", x.read_text())}
-    assert users == {"_torch.py"}
+    users = {x.parent.name for x in files if re.search(r"\btorch(\.\w+)*\._(?!_)", x.read_text())}
+    assert users == {"_torch"}

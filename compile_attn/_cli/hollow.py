@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn import _torch
 from compile_attn._diagnostics.untouched import memory_of
+from compile_attn._torch.operators import Operator, tree_leaves, tree_map, written_arguments
+from compile_attn._torch.watching import Bystander
 
 _LARGE = 2**20  # Elements.
 
 
-class Hollow(_torch.Bystander):
+class Hollow(Bystander):
     """Hollow tensors share memory that nobody touches. What is made from one is hollow, or zero."""
 
     def __init__(self) -> None:
@@ -27,19 +28,19 @@ class Hollow(_torch.Bystander):
         self.is_building = True  # Later, a large new tensor may be a mask.
         self._memories: list[torch.UntypedStorage] = []
 
-    def run(self, op: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        tensors = [x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         is_factory = self.is_building and not tensors and "device" in kwargs
         if op.is_view or not (is_factory or any(map(self._is_hollow, tensors))):
             return op(*args, **kwargs)
-        if _torch.written_arguments(op):
+        if written_arguments(op):
             return args[0]
-        on_meta = _torch.tree_map(_as_meta, (args, kwargs))
+        on_meta = tree_map(_as_meta, (args, kwargs))
         shapes = op(*on_meta[0], **on_meta[1])
         if is_factory and not _is_large(shapes):
             return op(*args, **kwargs)
         device = kwargs.get("device") or tensors[0].device
-        return _torch.tree_map(lambda x: self._stand_in(x, device), shapes)
+        return tree_map(lambda x: self._stand_in(x, device), shapes)
 
     def _stand_in(self, like: Any, device: torch.device) -> Any:
         if not isinstance(like, Tensor):

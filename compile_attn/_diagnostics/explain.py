@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from compile_attn import _torch
 from compile_attn._diagnostics.observer import GENERATE_WARNING, Observer
 from compile_attn._diagnostics.report import Report
 from compile_attn._diagnostics.untouched import stand_ins, untouched
+from compile_attn._torch.releases import require_names
+from compile_attn._torch.watching import CompiledModule, is_compiled, original_of
 
 
 def explain(model: Callable[..., Any]) -> Callable[..., Report]:
@@ -24,10 +25,11 @@ def explain(model: Callable[..., Any]) -> Callable[..., Report]:
     """
     if not callable(model):
         raise TypeError(f"compile_attn.explain takes a module or a function, not {type(model)}")
+    require_names("fakes", "nodes", "operators", "watching")
 
     def run(*args: Any, **kwargs: Any) -> Report:
         observer = Observer()
-        owner = _torch.original_of(getattr(model, "__self__", model))
+        owner = original_of(getattr(model, "__self__", model))
         if isinstance(owner, nn.Module):
             observer.places.learn(owner)
         with untouched(model, args, kwargs), observer.watching():
@@ -41,11 +43,11 @@ def explain(model: Callable[..., Any]) -> Callable[..., Report]:
 def _as_compiled(model: Callable[..., Any], owner: Any, observer: Observer) -> Callable[..., Any]:
     can_generate = isinstance(owner, nn.Module) and hasattr(owner, "generate")
     is_generate = can_generate and model == owner.generate
-    looks_compiled = is_generate or isinstance(model, _torch.CompiledModule)
-    if can_generate and looks_compiled and not _torch.is_compiled(owner):
+    looks_compiled = is_generate or isinstance(model, CompiledModule)
+    if can_generate and looks_compiled and not is_compiled(owner):
         observer.warnings.append(GENERATE_WARNING)
         if is_generate:  # Show what the remedy would give. `untouched` takes it back.
             owner.compile(backend=observer.compile)
-    if is_generate or _torch.is_compiled(model):
+    if is_generate or is_compiled(model):
         return model
     return torch.compile(model, backend=observer.compile)

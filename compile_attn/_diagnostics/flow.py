@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from compile_attn import _torch
 from compile_attn._diagnostics.places import Place
 from compile_attn._diagnostics.untouched import memory_of
+from compile_attn._torch.operators import Operator, name_of, tree_leaves
+from compile_attn._torch.watching import Bystander
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
 
 _SIZE_RATIO = 8  # Between a product and its softmax. Past it, they are no parts of one site.
@@ -40,7 +41,7 @@ class StraySite:
     place: Place  # Of the second product.
 
 
-class Flow(_torch.Bystander):
+class Flow(Bystander):
     def __init__(self, locate: Callable[[], Place | None]) -> None:
         super().__init__()
         self.time = 0  # It moves on when a graph starts or ends, so it is odd within one.
@@ -53,17 +54,17 @@ class Flow(_torch.Bystander):
             return Origin(Kind.PARAMETER, 0)
         return None if (memory := memory_of(x)) is None else self._origins.get(memory)
 
-    def run(self, op: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        inputs = [x for x in _torch.tree_leaves(args) if isinstance(x, Tensor)]
+        inputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         origins = [self.origin_of(x) or Origin(Kind.OTHER, 0) for x in inputs]
-        for out in _torch.tree_leaves(result):
+        for out in tree_leaves(result):
             if (memory := memory_of(out)) is not None and (origin := self._of(op, origins, out)):
                 self._origins[memory] = origin
         return result
 
-    def _of(self, op: _torch.Operator, origins: list[Origin], out: Tensor) -> Origin | None:
-        name, new = _torch.name_of(op), Origin(Kind.OTHER, self.time)
+    def _of(self, op: Operator, origins: list[Origin], out: Tensor) -> Origin | None:
+        name, new = name_of(op), Origin(Kind.OTHER, self.time)
         first = max(origins, key=lambda x: (x.kind, x.numel), default=new)
         if name in CONTRACTIONS:
             if first.kind is Kind.WEIGHTS:

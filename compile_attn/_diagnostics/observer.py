@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch import Tensor, fx
 
-from compile_attn import _switch, _torch
+from compile_attn import _switch
 from compile_attn._diagnostics import sites
 from compile_attn._diagnostics.flow import Flow, StraySite
 from compile_attn._diagnostics.places import Place, Places
@@ -30,6 +30,15 @@ from compile_attn._diagnostics.report import (
 from compile_attn._fuse import fuse_attention
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
+from compile_attn._torch.nodes import break_after, location_in, users_frame
+from compile_attn._torch.watching import (
+    CompiledModule,
+    backward_uncompiled,
+    is_compiled,
+    leaving_no_compiled_code,
+    listening_for_breaks,
+    original_of,
+)
 from compile_attn.patterns.refusal import Reason, Refusal
 
 GENERATE_WARNING = (
@@ -74,10 +83,10 @@ class Observer:
         """All that torch.compile builds in here is built by this observer."""
         generate = property(torch.compiler.disable(self._look_up_generate))
         with (
-            _torch.leaving_no_compiled_code(),
-            _torch.backward_uncompiled(),
-            _torch.listening_for_breaks(self._note_break),
-            mock.patch.object(_torch.CompiledModule, "generate", generate, create=True),
+            leaving_no_compiled_code(),
+            backward_uncompiled(),
+            listening_for_breaks(self._note_break),
+            mock.patch.object(CompiledModule, "generate", generate, create=True),
             torch.compiler.set_stance(force_backend=self.compile),
             self._flow,
         ):
@@ -85,7 +94,7 @@ class Observer:
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         within = self.places.running_module()
-        backend, graph = _switch.current_backend(), _Graph(_torch.break_after(module), within)
+        backend, graph = _switch.current_backend(), _Graph(break_after(module), within)
         for n, outcome in enumerate(fuse_attention(module, backend)):
             graph.sites.append(sites.of_outcome(outcome, self.places.of_node(outcome.node, within)))
             if outcome.call is not None:
@@ -159,20 +168,20 @@ class Observer:
         return replace(place, module=graph.moved(place.module, self.places.running_module()))
 
     def _look_up_generate(self, compiled: Any) -> Any:
-        found = (module := _torch.original_of(compiled)).generate
-        if not _torch.is_compiled(module):
+        found = (module := original_of(compiled)).generate
+        if not is_compiled(module):
             self.warnings.append(GENERATE_WARNING)
         return found
 
     def _note_break(self, message: str, frames: list[FrameSummary]) -> None:
-        self._breaks.setdefault(_torch.location_in(frames), (message, frames))
+        self._breaks.setdefault(location_in(frames), (message, frames))
 
     def _breaks_within(self, stray: StraySite) -> list[str]:
         crossed = [x for time, x in self._crossed if stray.origin.time <= time < stray.end]
         if crossed := [x for x in crossed if x in self._breaks]:
             return crossed
         # A break in a loop leaves its whole function uncompiled, with no graph that ends at it.
-        own = {_function(_torch.users_frame(x.frames)) for x in stray.origin.places if x}
+        own = {_function(users_frame(x.frames)) for x in stray.origin.places if x}
         return [x for x, (_, frames) in self._breaks.items() if own & set(map(_function, frames))]
 
     def _described(self, location: str, cutting: set[str]) -> GraphBreak:

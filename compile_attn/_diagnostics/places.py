@@ -11,7 +11,8 @@ from types import FrameType
 
 from torch import fx, nn
 
-from compile_attn import _torch
+from compile_attn._torch.nodes import frames_of, location_in
+from compile_attn._torch.watching import is_entry_to_compiled_code, module_called_in, modules_of
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Place:
 
     @property
     def location(self) -> str:
-        return _torch.location_in(self.frames)
+        return location_in(self.frames)
 
 
 class Places:
@@ -38,7 +39,7 @@ class Places:
             self._paths = named | self._paths
 
     def running_module(self) -> str:
-        called = map(_torch.module_called_in, _stack())
+        called = map(module_called_in, _stack())
         modules = [x for x in called if x is not None and not isinstance(x, fx.GraphModule)]
         if not modules:
             return ""
@@ -47,15 +48,15 @@ class Places:
 
     def of_node(self, node: fx.Node, within: str) -> Place:
         """`within` is the module that the node's graph belongs to."""
-        modules = _torch.modules_of(node)
+        modules = modules_of(node)
         key, source = modules[-1] if modules else ("", "")
         known = self._paths.get(key, _as_path(source) if modules else within)
-        return Place(_torch.frames_of(node), known)
+        return Place(frames_of(node), known)
 
     def here(self) -> Place | None:
         """Of code that runs eagerly. None unless it was called through torch.compile."""
         frames = list(_stack())
-        entries = [n for n, frame in enumerate(frames) if _torch.is_entry_to_compiled_code(frame)]
+        entries = [n for n, frame in enumerate(frames) if is_entry_to_compiled_code(frame)]
         if not entries:
             return None
         summaries = [

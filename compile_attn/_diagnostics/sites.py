@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from compile_attn import _torch, lowerings
+from compile_attn import lowerings
 from compile_attn._diagnostics.features import features_of, of_library_call
 from compile_attn._diagnostics.formula import formula_of
 from compile_attn._diagnostics.picture import picture_of
@@ -18,6 +18,7 @@ from compile_attn._diagnostics.report import Location, Reason, Site
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
+from compile_attn._torch.fakes import hint_of
 from compile_attn.patterns import Outcome
 from compile_attn.patterns.refusal import Refusal
 from compile_attn.patterns.values import Value
@@ -74,7 +75,7 @@ def dense_masks(call: Call) -> list[Tensor]:
 
 
 def _shape(value: Value) -> tuple[int, ...]:
-    return tuple(_torch.hint_of(size) or 0 for size in value.shape)
+    return tuple(hint_of(size) or 0 for size in value.shape)
 
 
 def _name(dtype: torch.dtype) -> str:

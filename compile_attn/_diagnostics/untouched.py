@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from compile_attn import _torch
+from compile_attn._torch.fakes import restoring_modes
+from compile_attn._torch.operators import Operator, arguments_of, tree_leaves, written_arguments
+from compile_attn._torch.watching import Bystander, is_compiled, set_version, version_of
 
 _CONTAINERS = (list, tuple, set, deque)
 _UNDECLARED_WRITES = ("running_mean", "running_var")  # The schemas of batch norm hide them.
@@ -30,7 +32,7 @@ def untouched(*roots: object) -> Iterator[None]:
         undo.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
             undo.callback(numpy.random.set_state, numpy.random.get_state())
-        undo.enter_context(_torch.restoring_modes())
+        undo.enter_context(restoring_modes())
         for restore in filter(None, map(_restorer, _reachable(roots))):
             undo.callback(restore)
         journal = _Journal()
@@ -53,7 +55,7 @@ def memory_of(x: object) -> torch.UntypedStorage | None:
     return x.untyped_storage() if x.layout == torch.strided else None
 
 
-class _Journal(_torch.Bystander):
+class _Journal(Bystander):
     """Copies memory that is older than itself, just before the first write to it."""
 
     def __init__(self) -> None:
@@ -61,18 +63,18 @@ class _Journal(_torch.Bystander):
         self._needs_no_copy = WeakIdKeyDictionary()
         self._copies: list[tuple[Tensor, int | None, torch.UntypedStorage, Any]] = []
 
-    def run(self, op: _torch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        written = _torch.written_arguments(op)
+    def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        written = written_arguments(op)
         if written or "norm" in op.__name__:
-            given = _torch.arguments_of(op, args, kwargs)
-            for x in _torch.tree_leaves([given.get(n) for n in (*written, *_UNDECLARED_WRITES)]):
+            given = arguments_of(op, args, kwargs)
+            for x in tree_leaves([given.get(n) for n in (*written, *_UNDECLARED_WRITES)]):
                 if (memory := memory_of(x)) is not None and memory not in self._needs_no_copy:
                     self._needs_no_copy[memory] = True
-                    self._copies.append((x, _torch.version_of(x), memory, memory.clone()))
+                    self._copies.append((x, version_of(x), memory, memory.clone()))
         result = op(*args, **kwargs)
         if not (written or op.is_view):
-            read = {id(memory_of(x)) for x in _torch.tree_leaves((args, kwargs))}
-            for memory in map(memory_of, _torch.tree_leaves(result)):
+            read = {id(memory_of(x)) for x in tree_leaves((args, kwargs))}
+            for memory in map(memory_of, tree_leaves(result)):
                 if memory is not None and id(memory) not in read:
                     self._needs_no_copy[memory] = True
         return result
@@ -81,7 +83,7 @@ class _Journal(_torch.Bystander):
         for tensor, version, memory, copy in self._copies:
             memory[: len(copy)].copy_(copy)
             if version is not None:  # A backward pass that is still to come relies on it.
-                _torch.set_version(tensor, version)
+                set_version(tensor, version)
 
 
 def _reachable(roots: Sequence[object]) -> list[object]:
@@ -115,7 +117,7 @@ def _named_by(function: FunctionType) -> list[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is still empty.
             named.append(cell.cell_contents)
-    return [x for x in named if not isinstance(x, FunctionType) or _torch.is_compiled(x)]
+    return [x for x in named if not isinstance(x, FunctionType) or is_compiled(x)]
 
 
 def _restorer(x: object) -> Callable[[], object] | None:

@@ -6,11 +6,11 @@ import dataclasses
 import json
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import torch
 
-from compile_attn._ir.expr import LOADS, Expr, const, node, walk
+from compile_attn._ir.expr import LOADS, Expr, compute_dtype, const, node, walk
 from compile_attn._ir.ops import OPS
 from compile_attn._ir.spec import AXES, Lookup, PlanSpec, Slot, Spec
 
@@ -58,16 +58,21 @@ def _load(kind: Callable[..., _Loaded], text: str) -> _Loaded:
         if (version := document["version"]) not in _READABLE:
             raise ValueError(f"it has version {version}, and this release reads up to {VERSION}")
         return _restore(kind, document)
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"compile_attn cannot read this attention spec: {error}") from error
 
 
 def _restore(kind: Callable[..., _Loaded], document: dict[str, Any]) -> _Loaded:
     nodes: list[Expr] = []
     for op, dtype, value, *args in document["nodes"]:
-        nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[n] for n in args]))
+        nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[_count(n)] for n in args]))
+        _check(nodes[-1])
     formulas = {name: nodes[n] for name, n in document["formulas"].items()}
-    return kind(**formulas, **{name: _flag(x) for name, x in document["flags"].items()})
+    restored = kind(**formulas, **{name: _flag(x) for name, x in document["flags"].items()})
+    for name, expected in get_type_hints(kind).items():
+        if not isinstance(getattr(restored, name), expected):
+            raise TypeError(f"its {name} has the wrong type")
+    return restored
 
 
 def _flag(flag: Any) -> int | torch.dtype | Lookup | None:
@@ -81,9 +86,9 @@ def _parse(op: str, dtype: torch.dtype, value: Any, args: list[Expr]) -> Expr:
     if op == "const":
         return const(value, dtype)
     if op in LOADS:
-        return node(op, dtype, args, Slot(int(value[0]), bool(value[1])))
+        return node(op, dtype, args, Slot(_count(value[0]), bool(value[1])))
     if op == "size":
-        return node(op, dtype, value=int(value))
+        return node(op, dtype, value=_count(value))
     if op == "index" and value in AXES:
         return node(op, dtype, value=value)
     if op == "narrow":
@@ -91,3 +96,22 @@ def _parse(op: str, dtype: torch.dtype, value: Any, args: list[Expr]) -> Expr:
     if op in OPS or op in ("cast", "product"):
         return node(op, dtype, args)
     raise ValueError(f"unknown operator {op!r} with value {value!r}")
+
+
+def _count(number: Any) -> int:
+    if type(number) is not int or number < 0:
+        raise ValueError(f"{number!r} is no place in a list")
+    return number
+
+
+def _check(x: Expr) -> None:
+    if x.dtype != compute_dtype(x.dtype):
+        raise ValueError(f"nothing is computed in {x.dtype}")
+    if x.op in LOADS:
+        is_sound = all(arg.dtype == torch.int64 for arg in x.args)
+        is_sound &= x.op == "gather" or all(arg.op == "index" for arg in x.args)
+    else:
+        arity = OPS[x.op].form.count("{}") if x.op in OPS else x.op in ("cast", "narrow")
+        is_sound = len(x.args) == arity
+    if not is_sound:
+        raise ValueError(f"{x.op!r} has the wrong arguments")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import compile_attn._operators  # noqa: F401  (It defines the operators.)
 from compile_attn import lowerings
+from compile_attn._ir import invoke
 from compile_attn._ir.call import Cotangents, InputGradients, Outputs
 from compile_attn._ir.expr import Expr, cast, compute_dtype, const, index, node, where
 from compile_attn._ir.ops import random_bits
@@ -50,7 +50,8 @@ class Site:
 
     def backward(self, spec: Spec, given: Cotangents, out: Tensor) -> InputGradients:
         operands = [self.q, self.k, self.v]
-        listed = [*operands, *_plan(spec, operands, self._captured, self._sizes), *self._captured]
+        plan = invoke.plan(spec, BACKEND, operands, self._captured, self._sizes)
+        listed = [*operands, *plan, *self._captured]
         tensors, slots = [x.detach() for x in listed], sorted(spec.learned_reads)
         first_captured = len(tensors) - len(self._captured)
         cotangents = [*given, *[out] * lowerings.wants_npu(BACKEND, self.q.device)]
@@ -89,25 +90,4 @@ def run(
     sizes: list[int],
     further: Sequence[Tensor] = (),
 ) -> Outputs:
-    """`operands` are the query, the key, the value, and the sink if the Spec has one."""
-    tensors = [*operands, *_plan(spec, operands, captured, sizes), *further, *captured]
-    listed = torch.ops.compile_attn.attention.default(dumps(spec), BACKEND, tensors, sizes)
-    return Outputs.unlisted(spec, listed)
-
-
-def _plan(
-    spec: Spec, operands: list[Tensor], captured: list[Tensor], sizes: list[int]
-) -> list[Tensor]:
-    if spec.plan is None:
-        return []
-    q, k = operands[:2]
-    batch, heads, queries, _ = q.shape
-    plan = torch.ops.compile_attn.tile_plan.default(
-        dumps(spec.plan),
-        BACKEND,
-        [x.detach() if x.requires_grad else x for x in captured],
-        sizes,
-        list(spec.plan_shape(batch, heads, queries, spec.count_keys(k, sizes))),
-        q.device,
-    )
-    return [plan]
+    return Outputs.unlisted(spec, invoke.attend(spec, BACKEND, operands, captured, sizes, further))

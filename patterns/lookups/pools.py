@@ -9,8 +9,8 @@ from itertools import accumulate, combinations
 
 import torch
 
-from compile_attn import _torch
 from compile_attn._ir.expr import Expr, const, index, where
+from compile_attn._torch.fakes import symbol_of
 from compile_attn.patterns.axes import (
     Axes,
     Axis,
@@ -119,7 +119,7 @@ def _store(site: Site, part: Part, origins: Sequence[Origin]) -> Store:
     def spanned(position: Position, size: Size) -> Span:
         if isinstance(position, Span):
             return position
-        span = spans.setdefault((position, _torch.symbol_of(size)), Span.over(size))
+        span = spans.setdefault((position, symbol_of(size)), Span.over(size))
         formulas.update(dict.fromkeys(span.axes, position))
         return span
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from compile_attn import functional
+from compile_attn._ir import invoke
 from compile_attn._ir.plan import HIDDEN
-from compile_attn.functional import _site, flash_attn_func, flash_attn_varlen_func
+from compile_attn.functional import flash_attn_func, flash_attn_varlen_func
 from compile_attn.lowerings.tiled.planning import kinds_of
 from tests.functional import plain
 from tests.functional.plain import (
@@ -148,13 +149,13 @@ def test_packed_with_few_tokens(queries, keys):
 
 
 def test_packed_sequences_are_one_call_that_skips_the_tiles_between_them(monkeypatch):
-    calls, make_plan = [], _site._plan
+    calls, make_plan = [], invoke.plan
 
-    def spy(spec, operands, *rest):
-        calls.append((spec, operands + make_plan(spec, operands, *rest)))
+    def spy(spec, backend, operands, *rest):
+        calls.append((spec, operands + make_plan(spec, backend, operands, *rest)))
         return calls[-1][1][len(operands) :]
 
-    monkeypatch.setattr(_site, "_plan", spy)
+    monkeypatch.setattr(invoke, "plan", spy)
     lengths = [256, 100, 156]
     q, k, v = qkv = packed(lengths, lengths)
     got = flash_attn_varlen_func(*qkv, *packing(lengths, lengths), causal=True)

@@ -130,8 +130,22 @@ def test_version_1_still_loads():
         ({"nodes": [["const", "float32", "exit()"]]}, "cannot read"),
         ({"nodes": []}, "cannot read"),
         ({"flags": {"colour": True}}, "colour"),
+        ({"flags": {"has_sink": "float32"}}, "has_sink has the wrong type"),
+        ({"flags": []}, "cannot read"),
+        ({"nodes": [["const", "int64", float("inf")]]}, "cannot read"),
+        ({"nodes": [["size", "int64", "0]; import os; [0"]]}, "no place in a list"),
+        ({"nodes": [["read", "float32", [-1, False]]]}, "no place in a list"),
+        ({"nodes": [["product", "float16", None]]}, "nothing is computed in"),
+        ({"nodes": [["product", "float32", None], ["add", "float32", None, 0]]}, "arguments"),
+        ({"nodes": [["size", "int64", 0], ["read", "float32", [0, False], 0]]}, "arguments"),
     ],
 )
 def test_a_bad_spec_is_refused_with_its_cause(change, cause):
     with pytest.raises(ValueError, match=cause):
         load_spec(json.dumps(json.loads(dumps(SPEC)) | change))
+
+
+@pytest.mark.parametrize("text", ["", "[]", "7", dumps(SPEC)[:-9]])
+def test_other_text_is_no_spec(text):
+    with pytest.raises(ValueError, match="cannot read"):
+        load_spec(text)

@@ -9,7 +9,7 @@ from compile_attn import lowerings
 from compile_attn._fuse import fuse_attention
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
-from compile_attn._torch import example_of
+from compile_attn._torch.nodes import example_of
 from compile_attn.lowerings.npu import vendor
 from tests.programs.case import causal
 

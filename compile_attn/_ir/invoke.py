@@ -1,0 +1,43 @@
+"""Calls the operators for a Spec, on tensors that are at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.serial import dumps
+from compile_attn._ir.spec import Spec
+
+
+def attend(
+    spec: Spec,
+    backend: str,
+    operands: list[Tensor],
+    captured: list[Tensor],
+    sizes: list[int],
+    further: Sequence[Tensor] = (),
+) -> list[Tensor]:
+    """`operands` are the query, the key, the value, and the sink if the Spec has one."""
+    tensors = [*operands, *plan(spec, backend, operands, captured, sizes), *further, *captured]
+    return torch.ops.compile_attn.attention.default(dumps(spec), backend, tensors, sizes)
+
+
+def plan(
+    spec: Spec, backend: str, operands: list[Tensor], captured: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
+    """One, or none if the Spec has no use for it."""
+    if spec.plan is None:
+        return []
+    q, k = operands[:2]
+    batch, heads, queries, _ = q.shape
+    found = torch.ops.compile_attn.tile_plan.default(
+        dumps(spec.plan),
+        backend,
+        [x.detach() if x.requires_grad else x for x in captured],
+        sizes,
+        list(spec.plan_shape(batch, heads, queries, spec.count_keys(k, sizes))),
+        q.device,
+    )
+    return [found]

@@ -1,0 +1,115 @@
+"""Fake tensors and symbolic sizes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException as DataDependentOutputException,
+)
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+
+def is_plain_fake(x: object) -> bool:
+    """Not sparse, not wrapped by a function transform, and of no subclass but DTensor."""
+    x = local_part(x)
+    return type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested
+
+
+def is_distributed(x: object) -> bool:
+    """Whether `x` is a DTensor. If nobody has imported that class, it is none."""
+    return type(x) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def local_part(x: Any) -> Any:
+    return x._local_tensor if is_distributed(x) else x
+
+
+def fake_mode_of(examples: Sequence[object]) -> FakeTensorMode | None:
+    return next((x.fake_mode for x in map(local_part, examples) if isinstance(x, FakeTensor)), None)
+
+
+def fake_alias(mode: FakeTensorMode, example: Tensor) -> Tensor:
+    """Another tensor on the same memory. The example of a constant may be a real tensor."""
+    is_real = type(example) in (Tensor, torch.nn.Parameter) and not is_under_transform()
+    return (mode.from_tensor(example, static_shapes=True) if is_real else example).detach()
+
+
+def known_number(x: Tensor) -> Any:
+    """The value of a one-element tensor that is a literal of the program, else None."""
+    literal = x.constant if isinstance(x, FakeTensor) else x
+    if literal is None or literal.numel() != 1:
+        return None
+    with torch.utils._python_dispatch._disable_current_modes():
+        return literal.item()
+
+
+def storage_id(x: Tensor) -> int:
+    return int(local_part(x).untyped_storage()._cdata)
+
+
+@contextmanager
+def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators as Dynamo did, and undo what they change of the thread's state."""
+    with ExitStack() as stack:
+        stack.enter_context(mode)
+        stack.enter_context(enable_python_dispatcher())
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+def without_guards(mode: FakeTensorMode | None) -> AbstractContextManager[Any]:
+    """For a graph whose guards are final."""
+    return mode.shape_env.suppress_guards() if mode and mode.shape_env else nullcontext()
+
+
+def guard_on(condition: bool | torch.SymBool) -> bool:
+    """Whether the condition holds in all calls, if need be because a guard now sees to that."""
+    if isinstance(condition, bool) or statically_known_true(condition):
+        return bool(condition)
+    return not condition.node.shape_env._suppress_guards_tls() and bool(condition)
+
+
+def autocast_devices() -> tuple[str, ...]:
+    """The last is "npu" once torch_npu is imported."""
+    return "cpu", "cuda", torch._C._get_privateuse1_backend_name()
+
+
+@contextmanager
+def restoring_modes() -> Iterator[None]:
+    """A graph may end, or fail, inside `no_grad`, `autocast` or `vmap`."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        stack.enter_context(torch._C._PreserveDispatchKeyGuard())
+        stack.callback(torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth, depth)
+        for device in autocast_devices():
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        yield
+
+
+def is_under_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def symbol_of(x: Any) -> Any:
+    """The sympy expression of a symbolic number. A plain number is returned as it is."""
+    return x.node.expr if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else x
+
+
+def hint_of(size: Any) -> int | None:
+    """What a size was in the call that is being compiled. None if it depends on data."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return None if hint is None else int(hint)

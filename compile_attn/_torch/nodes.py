@@ -1,0 +1,114 @@
+"""What the nodes of a captured graph do, and where they come from."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverloadPacket
+
+from compile_attn._torch.operators import Operator
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+_AUTOGRAD_EDITS = ("register_hook", "retain_grad", "detach_", "requires_grad_")
+_PLAIN_LIBRARIES = ("torch", "_operator", "operator", "builtins", "math", "einops")
+
+
+def is_transparent(node: fx.Node) -> bool:
+    """Whether the ATen operators that a node runs tell all that it does, its gradient included."""
+    if node.op == "call_method":
+        return node.target not in _AUTOGRAD_EDITS and hasattr(torch.Tensor, str(node.target))
+    target = node.target
+    if getattr(target, "__name__", "").partition(".")[0] in _AUTOGRAD_EDITS:
+        return False
+    if node.op != "call_function" or isinstance(target, HigherOrderOperator):
+        return False
+    if isinstance(target, Operator | OpOverloadPacket):
+        return str(target).startswith(("aten.", "prims."))
+    module = getattr(target, "__module__", None) or "torch"
+    is_library = module.partition(".")[0] in _PLAIN_LIBRARIES
+    return is_library and not module.startswith(("torch._dynamo", "torch.distributed"))
+
+
+def makes_new_symbols(node: fx.Node) -> bool:
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def checkpointed_body(node: fx.Node) -> fx.GraphModule | None:
+    if getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
+        return None
+    body = node.args[0]
+    assert isinstance(body, fx.Node)
+    return getattr(node.graph.owning_module, str(body.target))
+
+
+def calls_in_custom_function(node: fx.Node) -> list[str]:
+    """The names of what a custom autograd function calls in forward. Empty for other nodes."""
+    if getattr(node.target, "__name__", "") != "autograd_function_apply":
+        return []
+    forward = node.args[0]
+    assert isinstance(forward, fx.Node)
+    nodes = getattr(node.graph.owning_module, str(forward.target)).graph.nodes
+    return [str(x.target) for x in nodes if x.op.startswith("call_")]
+
+
+def hidden_bodies(node: fx.Node) -> list[fx.GraphModule]:
+    """The graphs that a node such as `cond` runs. Of a custom function, only its forward."""
+    if not isinstance(node.target, HigherOrderOperator) or checkpointed_body(node):
+        return []
+    names = [str(x.target) for x in node.all_input_nodes if x.op == "get_attr"]
+    found = [getattr(node.graph.owning_module, name, None) for name in names]
+    bodies = [x for x in found if isinstance(x, fx.GraphModule)]
+    return bodies[:1] if node.target.__name__ == "autograd_function_apply" else bodies
+
+
+def takes_derivatives(node: fx.Node) -> bool:
+    """Whether the graph differentiates itself here. Our operator has no second derivative."""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    is_call = node.op.startswith("call_")
+    return is_call and name.lstrip("_") in {
+        "grad",
+        "backward",
+        "autograd_grad",
+        "grad_increment_nesting",
+        "jvp_increment_nesting",
+        "enter_dual_level",
+    }
+
+
+def frames_of(node: fx.Node) -> list[FrameSummary]:
+    """The Python stack that made a node, outermost first."""
+    found = re.findall(r'File "(.*?)", line (\d+), in (\S+)', node.meta.get("stack_trace") or "")
+    return [FrameSummary(file, int(line), name, lookup_line=False) for file, line, name in found]
+
+
+def users_frame(frames: Iterable[FrameSummary]) -> FrameSummary | None:
+    """The innermost that is not PyTorch's or ours, if there is such a one."""
+    pytorch, ours = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    frames = [x for x in frames if not x.filename.startswith(ours)]
+    outside = [x for x in frames if not x.filename.startswith(pytorch)]
+    return next(reversed(outside or frames), None)
+
+
+def location_in(frames: Iterable[FrameSummary]) -> str:
+    frame = users_frame(frames)
+    return f"{frame.filename}:{frame.lineno}" if frame else "<unknown>:0"
+
+
+def location_of(node: fx.Node) -> str:
+    return location_in(frames_of(node))
+
+
+def break_after(module: fx.GraphModule) -> str | None:
+    """The location of the graph break that ends a graph."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return location_in(reason.user_stack) if reason and reason.graph_break else None

@@ -1,0 +1,107 @@
+"""ATen's operators, their schemas, and the dispatcher. Importing this loads no compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+
+Operator: TypeAlias = torch._ops.OpOverload
+
+BACKEND_REGISTRY = "torch._dynamo.backends.registry"
+CUSTOM_CODE_GENERATION = "torch._inductor.codegen.custom_extern_kernel_codegen"
+
+# What nn.MultiheadAttention and nn.TransformerEncoderLayer call for inference.
+native_attention = torch._native_multi_head_attention
+native_encoder_layer = torch._transformer_encoder_layer_fwd
+
+
+def safe_softmax(x: Tensor) -> Tensor:
+    """A softmax over the last axis that gives zeros for a row of -inf."""
+    return torch.ops.aten._safe_softmax(x, -1)
+
+
+def arguments_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By name, in the order of the schema, with the defaults filled in."""
+    return {
+        a.name: args[n] if n < len(args) else kwargs.get(a.name, a.default_value)
+        for n, a in enumerate(op._schema.arguments)
+    }
+
+
+def in_schema_order(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """All arguments of a `torch` function that is one ATen operator."""
+    op = getattr(torch.ops.aten, function.__name__).default
+    return list(arguments_of(op, args, kwargs).values())
+
+
+def as_call(op: Operator, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `arguments_of`."""
+    by_keyword = {a.name: arguments[a.name] for a in op._schema.arguments if a.kwarg_only}
+    return [x for name, x in arguments.items() if name not in by_keyword], by_keyword
+
+
+def written_arguments(op: Operator) -> list[str]:
+    if not op._schema.is_mutable:
+        return []
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def name_of(op: Operator) -> str:
+    """As "add_" for aten.add_.Tensor. Operators of other libraries keep their namespace."""
+    return str(op._schema.name).removeprefix("aten::")
+
+
+def is_composite(op: Operator) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return op.namespace == "aten" and op.has_kernel_for_dispatch_key(key)
+
+
+def bypass_autograd_when_idle(library: Any, name: str, compute: Callable[..., Any]) -> None:
+    """Plain tensors with no gradient go straight to `compute`, which saves a second dispatch."""
+    op, keys = getattr(getattr(torch.ops, library.ns), name).default, torch._C.DispatchKey
+
+    def register(device: str) -> None:
+        general = torch.library.get_kernel(op, f"Autograd{device}")
+        backend = torch._C.DispatchKeySet(getattr(keys, device))
+        plain = backend.add(getattr(keys, f"Autograd{device}")).raw_repr()
+
+        def kernel(keyset: Any, *args: Any) -> Any:
+            has_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+            if has_gradient or keyset.raw_repr() != plain:
+                return general.call_boxed(keyset, *args)
+            return compute(*args)
+
+        library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
+
+    for device in ("CPU", "CUDA"):
+        register(device)
+
+
+def offer_direct_call(op: Operator, compute: Callable[..., Any]) -> None:
+    """Inductor's code has plain tensors, so it calls `compute` unless something is watching."""
+
+    def directly(*args: Any, **kwargs: Any) -> Any:
+        is_watched = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
+        return (op if is_watched or torch.is_grad_enabled() else compute)(*args, **kwargs)
+
+    vars(op)["directly"] = directly
+
+
+def have_inductor_call_directly(op: Operator, code_generation: Any) -> None:
+    def write_call(node: Any, writeline: Any) -> None:
+        from torch._inductor.virtualized import V
+
+        node.python_kernel_name += ".directly"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    # Without this table the call is only slower, and an error here would break PyTorch's import.
+    with suppress(AttributeError, TypeError):
+        entry = code_generation.CustomCodegen(write_call)
+        code_generation.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = entry

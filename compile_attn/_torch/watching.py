@@ -1,0 +1,143 @@
+"""Watching Dynamo and the compiled code at work, for the diagnostics."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from traceback import FrameSummary
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from compile_attn._torch.operators import Operator, is_composite
+
+CompiledModule = torch._dynamo.OptimizedModule
+
+
+def is_compiled(function: Any) -> bool:
+    is_wrapped = isinstance(function, CompiledModule) or "_torchdynamo_orig_callable" in getattr(
+        function, "__dict__", ()
+    )
+    return is_wrapped or getattr(function, "_compiled_call_impl", None) is not None
+
+
+def original_of(module: Any) -> Any:
+    return module._orig_mod if isinstance(module, CompiledModule) else module
+
+
+def is_entry_to_compiled_code(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+def module_called_in(frame: FrameType) -> torch.nn.Module | None:
+    is_call = frame.f_code.co_name in ("_call_impl", "_wrapped_call_impl")
+    called = original_of(frame.f_locals.get("self")) if is_call else None
+    return called if isinstance(called, torch.nn.Module) else None
+
+
+def modules_of(node: fx.Node) -> list[tuple[str, str]]:
+    """The id, as text, and the source expression of each module that was called to make a node."""
+    stack = node.meta.get("nn_module_stack") or {}
+    return [(key.partition("@")[0], source) for key, (source, _) in stack.items()]
+
+
+@contextmanager
+def listening_for_breaks(listen: Callable[[str, list[FrameSummary]], None]) -> Iterator[None]:
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+
+    log = Translator.log_graph_break
+
+    def log_and_tell(self: Any, code_options: Any, reason: str, exc: Any) -> None:
+        if not exc.logged:
+            listen(str(getattr(exc, "msg", exc)), list(getattr(exc, "real_stack", None) or []))
+        log(self, code_options, reason, exc)
+
+    logger = logging.getLogger("torch._dynamo")  # It would warn of some breaks at length.
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Translator, "log_graph_break", log_and_tell))
+        if logger.getEffectiveLevel() == logging.WARNING:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+def backward_uncompiled() -> Any:
+    """Else Dynamo would trace the Python in a backward pass that a compiled function starts."""
+    engine = torch.compiler.disable(torch.autograd._engine_run_backward)
+    return mock.patch.object(torch.autograd, "_engine_run_backward", engine)
+
+
+@contextmanager
+def leaving_no_compiled_code() -> Iterator[None]:
+    """What Dynamo compiles and learns here is forgotten, and what it had before stays."""
+    from torch._dynamo import config, convert_frame, pgo, utils
+    from torch._dynamo.guards import DeletedGuardManagerWrapper
+
+    frames = torch._C._dynamo.eval_frame
+
+    def entries() -> list[tuple[Any, list[Any]]]:
+        codes = filter(None, (reference() for reference in convert_frame.input_codes.seen))
+        return [(code, frames._debug_get_cache_entry_list(code)) for code in codes]
+
+    before = entries()
+    kept = {id(x.code): x.code for _, listed in before for x in listed}
+    room = config.recompile_limit + max((len(listed) for _, listed in before), default=0)
+    for code in (code for code, listed in before if not listed):
+        frames.reset_code(code)  # A frame that was skipped must tell us why again.
+    counters = copy.deepcopy(utils.counters)
+    try:
+        with mock.patch.object(pgo, "_CODE_STATE", None), config.patch(recompile_limit=room):
+            yield
+    finally:
+        utils.counters.clear()
+        utils.counters.update(counters)
+        for code, listed in entries():
+            added = [x for x in listed if id(x.code) not in kept]
+            if len(added) == len(listed):
+                frames.reset_code(code)
+                continue
+            for entry in added:  # It cannot be removed, but it need not count as a recompilation.
+                retired = DeletedGuardManagerWrapper("compile_attn.explain has ended")
+                retired.id_matched_objs = {"": weakref.ref(torch)}
+                if (state := entry.guard_manager.extra_state) is not None:
+                    state.invalidate(entry, retired)
+
+
+class Bystander(TorchDispatchMode):
+    """A dispatch mode that sees compiled code run, and does not stop Dynamo from compiling it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, Operator) or op.namespace == "prim":
+            return op(*args, **kwargs)
+        if is_composite(op):  # As under inference_mode.
+            with self:
+                return op.decompose(*args, **kwargs)
+        return self.run(op, args, kwargs)
+
+    def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def version_of(x: Tensor) -> int | None:
+    return None if x.is_inference() else int(x._version)
+
+
+def set_version(x: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((x,), (version,))

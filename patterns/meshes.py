@@ -1,0 +1,135 @@
+"""Sites on DTensors: each rank runs the operator on its share of the batch and the heads.
+
+The graph calls the public functions here, and AOTAutograd traces them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir import invoke
+from compile_attn._ir.expr import Expr, node, walk, with_args
+from compile_attn._ir.serial import load_spec
+from compile_attn._ir.spec import AXES, Spec
+from compile_attn._torch.fakes import guard_on, is_distributed
+from compile_attn.patterns.refusal import Reason, Refusal
+
+_BATCH, _HEADS = 0, 1
+
+
+def replicated(x: Tensor, like: Any) -> Any:
+    """`x` is the same on all ranks."""
+    from torch.distributed.tensor import DTensor
+
+    return x if is_distributed(x) else DTensor.from_local(x, like.device_mesh, run_check=False)
+
+
+def placed(x: Any, shards: Sequence[int | None]) -> Tensor:
+    """`shards` has, for each dimension of the mesh, that of `x` which it splits."""
+    return x.redistribute(placements=_placements(shards))
+
+
+def snapshot(x: Any) -> Tensor:
+    copy = torch.ops.compile_attn.snapshot.default(x.to_local())
+    return type(x).from_local(copy, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+
+
+def attend(text: str, backend: str, tensors: list[Any], sizes: list[int]) -> list[Tensor]:
+    """Like the operator, but it takes no plan. Each rank makes its own."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    spec, like = load_spec(text), next(filter(is_distributed, tensors))
+    leaves, mesh = walk(spec.score, spec.weight), like.device_mesh
+    if spec.lookup or any(x.op == "mix" for x in leaves):
+        raise Refusal(Reason.TRANSFORMED, "dropout or indexed keys, on DTensors")
+    tensors, count = [replicated(x, like) for x in tensors], 3 + spec.has_sink
+    shards = _choose_shards(*tensors[:3])
+
+    def local(x: Any, dims: Collection[int]) -> Tensor:
+        """It is split along `dims`. Else all ranks read it, and their gradients add up."""
+        own = [dim if dim in dims and x.shape[dim] != 1 else None for dim in shards]
+        kinds = zip(_placements(own), own, shards, strict=True)
+        summed = [kind if dim == split else Partial() for kind, dim, split in kinds]
+        return x.redistribute(placements=_placements(own)).to_local(grad_placements=summed)
+
+    read = [_dims_read(leaves, slot) for slot in range(len(tensors) - count)]
+    operands = [local(x, (_BATCH, _HEADS)) for x in tensors[:count]]
+    captured = [
+        x.to_local() if dims is None else local(x, dims)
+        for x, dims in zip(tensors[count:], read, strict=True)
+    ]
+    starts = {AXES[dim]: _rank(mesh, shards, dim) * operands[0].shape[dim] for dim in (0, 1)}
+    listed = invoke.attend(
+        _counted_from(spec, {axis: len(sizes) + n for n, axis in enumerate(starts)}),
+        backend,
+        operands,
+        captured,
+        [*sizes, *starts.values()],
+    )
+    return [DTensor.from_local(x, mesh, _placements(shards), run_check=False) for x in listed]
+
+
+STAND_INS: Mapping[Any, Callable[..., Any]] = {
+    torch.ops.compile_attn.attention.default: attend,
+    torch.ops.compile_attn.snapshot.default: snapshot,
+}
+
+
+def shards_of(x: Any) -> tuple[int | None, ...] | None:
+    """None unless each dimension of the mesh copies `x`, or splits it in order."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    if any(type(kind) not in (Replicate, Shard) for kind in x.placements):
+        return None
+    return tuple(getattr(kind, "dim", None) for kind in x.placements)
+
+
+def _placements(shards: Sequence[int | None]) -> list[Any]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    return [Replicate() if dim is None else Shard(dim) for dim in shards]
+
+
+def _choose_shards(q: Any, k: Any, v: Any) -> list[int | None]:
+    given = [[getattr(kind, "dim", None) for kind in x.placements] for x in (q, k, v)]
+    shards = [next((x for x in dims if x is not None), None) for dims in zip(*given, strict=True)]
+    if any(dim not in (None, _BATCH, _HEADS) for dims in given for dim in dims):
+        raise Refusal(Reason.TRANSFORMED, "DTensors that are split along the length or the width")
+    for dim in (_BATCH, _HEADS):
+        ranks = torch.Size(n for n, x in zip(q.device_mesh.shape, shards, strict=True) if x == dim)
+        sizes = (q.shape[dim], *[k.shape[dim]] * (k.shape[dim] != 1))
+        if not all(guard_on(size % ranks.numel() == 0) for size in sizes):
+            raise Refusal(Reason.TRANSFORMED, "DTensors that are split unevenly")
+    return shards
+
+
+def _dims_read(leaves: Sequence[Expr], slot: int) -> list[int] | None:
+    """Those along which a captured tensor may be split. None if it is only watched for changes."""
+    loads = [x for x in leaves if x.op in ("read", "gather") and x.value.number == slot]
+    if len({x.op for x in loads}) > 1:
+        raise Refusal(Reason.TRANSFORMED, "a DTensor that is read both in order and by indices")
+    return [_BATCH, _HEADS] * (loads[0].op == "read") if loads else None
+
+
+def _rank(mesh: Any, shards: Sequence[int | None], dim: int) -> int:
+    """Among those that share out a dimension of the queries."""
+    rank = 0
+    for size, own, split in zip(mesh.shape, mesh.get_coordinate(), shards, strict=True):
+        rank = rank * size + own if split == dim else rank
+    return rank
+
+
+def _counted_from(spec: Spec, starts: Mapping[str, int]) -> Spec:
+    """Indices count on from the sizes with these numbers. A `read` has only its own share."""
+    done: dict[Expr, Expr] = {}
+    for x in walk(spec.score, spec.weight):
+        if x.op == "index" and x.value in starts:
+            done[x] = x + node("size", torch.int64, value=starts[x.value])
+        else:
+            done[x] = x if x.op == "read" else with_args(x, *(done[arg] for arg in x.args))
+    return replace(spec, score=done[spec.score], weight=done[spec.weight])

@@ -1,0 +1,149 @@
+"""An exported program with its attention fused gives the same results, also in a new process."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim, export
+
+import compile_attn
+from tests import zoo
+from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, run, some
+from tests.programs import BY_NAME, CASES
+from tests.programs.case import Maker, causal, logits
+
+ATTENTION = torch.ops.compile_attn.attention.default
+NAMES = [x.name for x in CASES if x.sites and not (x.random or x.graph_break)]
+# Export puts these into graphs of their own, or cannot take them.
+NAMES = [x for x in NAMES if "autocast" not in x and "checkpoint" not in x]
+
+
+class Wrapped(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def targets(program):
+    return [node.target for node in program.graph.nodes]
+
+
+def masked(q, k, v, bias):
+    return causal(logits(q, k) + bias).softmax(-1) @ v
+
+
+def inputs(n=20, grad=True):
+    m = Maker(DEVICE, torch.float32)
+    return *m.qkv(n, grad=grad), m.randn(n, n, grad=grad)
+
+
+def assert_same(got, wanted):
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", some(some(NAMES)))
+def test_programs(name):
+    case = BY_NAME[name]
+    program = export(Wrapped(case.fn), tuple(case.make_inputs(DEVICE, torch.float32)))
+    fused = compile_attn.fuse_exported(program)
+    got, eager = (
+        run(f, case.make_inputs(DEVICE, torch.float32)) for f in (fused.module(), case.fn)
+    )
+    exact = run(case.fn, case.make_inputs(DEVICE, torch.float64))
+    assert_agree(got, eager, exact, ROUNDING_FLOOR[torch.float32], name != "nan_in_masked_values")
+    assert targets(fused).count(ATTENTION) >= case.sites
+
+
+def test_the_scores_are_gone_even_if_they_were_edited_in_place():
+    def program(q, k, v, bias):
+        s = logits(q, k).float()
+        s[..., 3:].add_(bias[:, 3:])
+        v.mul_(2)
+        return s.masked_fill_(bias > 1, -1e9).softmax(-1) @ v
+
+    original = export(Wrapped(program), inputs(grad=False))
+    before, fused = str(original), compile_attn.fuse_exported(original)
+    assert_same(*(run(f, inputs(grad=False)) for f in (fused.module(), program)))
+    assert torch.ops.aten.matmul.default not in targets(fused)
+    assert str(original) == before
+
+
+def test_inputs_may_get_gradients_that_they_did_not_have_at_export():
+    fused = compile_attn.fuse_exported(export(Wrapped(masked), inputs(grad=False)))
+    assert_same(run(fused.module(), inputs()), run(masked, inputs()))
+
+
+def test_a_copy_for_inference_says_that_it_has_no_gradient():
+    with torch.no_grad():
+        fused = compile_attn.fuse_exported(export(Wrapped(masked), inputs()))
+    assert_same(out := fused.module()(*inputs()), masked(*inputs()))
+    with pytest.raises(RuntimeError, match="no_grad"):
+        out.sum().backward()
+
+
+def test_it_assumes_nothing_of_a_dynamic_size_that_export_did_not():
+    def program(q, k, v, keep):
+        return nn.functional.scaled_dot_product_attention(q, k, v, keep)
+
+    def tensors(width):
+        m = Maker(DEVICE, torch.float32)
+        return *m.qkv(20, d=width, grad=False), m.keep(20, 20)
+
+    shapes = (({3: Dim.AUTO}, {3: Dim.AUTO}, {3: Dim.AUTO}, None),)
+    fused = compile_attn.fuse_exported(export(Wrapped(program), tensors(16), dynamic_shapes=shapes))
+    assert_same(fused.module()(*tensors(24)), program(*tensors(24)))
+
+
+def test_a_model_is_saved_and_runs_at_another_length_in_a_new_process(tmp_path):
+    case, length = zoo.build("llama", DEVICE), Dim("length", max=512)
+
+    def logits_of(tokens, mask):
+        return case.model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+
+    model, given = Wrapped(logits_of), (case.inputs["input_ids"], case.inputs["attention_mask"])
+    model.model, shorter = case.model, tuple(x[:, :31].contiguous() for x in given)
+    with torch.no_grad():
+        program = export(model, given, dynamic_shapes=(({1: length}, {1: length}),))
+        fused = compile_attn.fuse_exported(program, strict=True)
+        torch.save((shorter, model(*shorter)), tmp_path / "wanted.pt")
+    assert targets(fused).count(ATTENTION) == 2
+    torch.export.save(fused, tmp_path / "fused.pt2")
+    script = """
+import torch, compile_attn
+given, wanted = torch.load("wanted.pt")
+got = torch.export.load("fused.pt2").module()(*given)
+torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_loaded_program_is_fused_too(tmp_path):
+    n = Dim("n")
+    shapes = (({2: n}, {2: n}, {2: n}, {0: n, 1: n}),)
+    torch.export.save(export(Wrapped(masked), inputs(), dynamic_shapes=shapes), tmp_path / "x.pt2")
+    fused = compile_attn.fuse_exported(torch.export.load(tmp_path / "x.pt2"), strict=True)
+    assert ATTENTION in targets(fused)
+    assert_same(run(fused.module(), inputs(150)), run(masked, inputs(150)))
+
+
+def test_a_submodule_keeps_its_signature():
+    model = Wrapped(Wrapped(masked))
+    program = export(model, inputs(), preserve_module_call_signature=("function",))
+    fused = compile_attn.fuse_exported(program, strict=True)
+    assert ATTENTION in targets(fused)
+    assert_same(torch.export.unflatten(fused).function(*inputs()), masked(*inputs()))
+
+
+def test_bad_arguments_and_misses_are_named():
+    with pytest.raises(TypeError, match="ExportedProgram, not Wrapped"):
+        compile_attn.fuse_exported(Wrapped(masked))
+    program = export(Wrapped(lambda q, k, v, _: logits(q, k).cumsum(-1).softmax(-1) @ v), inputs())
+    with pytest.raises(ValueError, match="the choices are"):
+        compile_attn.fuse_exported(program, backend="cuda")
+    with pytest.raises(compile_attn.UnfusedAttentionError, match="cumsum"):
+        compile_attn.fuse_exported(program, strict=True)
