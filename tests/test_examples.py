@@ -4,7 +4,11 @@ import re
 import runpy
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+
+import huggingface_hub
+import pytest
 
 from tests import quickly
 from tests.harness import observe
@@ -63,3 +67,16 @@ def test_deepseek_v4(monkeypatch):
     with quickly.observe() as observed:
         runpy.run_path(str(EXAMPLES / "deepseek_v4.py"), run_name="__main__")
     assert [spec.lookup.is_by_query for spec in observed.specs] == [True]
+
+
+def test_trainer(monkeypatch):
+    """The example compares each loss with eager's."""
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    monkeypatch.setattr(sys, "argv", ["trainer.py", "--length=16"])
+    with observe() as observed:
+        runpy.run_path(str(EXAMPLES / "trainer.py"), run_name="__main__")
+    passes = Counter(name for _, name in observed.ran.elements())
+    assert passes == {"forward": 2 * 6 * 20, "backward": 6 * 20}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -74,10 +76,25 @@ def launch(
     options |= {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            compiled = kernel[(programs,)](*args, **options)
+            compiled = _with_a_cache_that_works(partial(kernel[(programs,)], *args, **options))
     except Exception as error:  # Triton, ptxas and the C compiler each raise their own kind.
         raise BuildError(f"{type(error).__name__}: {str(error)[-200:]}") from error
     return Launched(partial(_start, compiled[(programs, 1, 1)], device.index), compiled)
+
+
+def _with_a_cache_that_works(build_and_run: Callable[[], Any]) -> Any:
+    """Triton's own may be read-only, or hold an entry that was cut short."""
+    try:
+        return build_and_run()
+    except (OSError, json.JSONDecodeError):
+        with triton.knobs.cache.scope():
+            triton.knobs.cache.dir = _private_cache().name
+            return build_and_run()
+
+
+@cache
+def _private_cache() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="compile_attn-")
 
 
 def _start(runner: Callable[..., None], device_index: int | None, *args: Any) -> None:
