@@ -13,7 +13,6 @@ from unittest import mock
 import torch
 import transformers
 
-import compile_attn
 from compile_attn import _switch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -23,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--dynamic", action="store_true")
+    parser.add_argument("--pass-only", action="store_true", help="leave Inductor out")
     args = parser.parse_args()
     config = transformers.LlamaConfig(
         num_hidden_layers=args.layers,
@@ -44,9 +44,9 @@ def main() -> None:
         in_pass.append(time.perf_counter() - start)
         return result
 
-    compile_attn.enable()
     torch.compiler.config.force_disable_caches = True
-    compiled = torch.compile(model, dynamic=args.dynamic)
+    options = {"backend": "eager" if args.pass_only else "inductor"}
+    compiled = torch.compile(model, backend="compile_attn", dynamic=args.dynamic, options=options)
     with mock.patch.object(_switch, "fuse_attention", timed):
         start = time.perf_counter()
         states = compiled(tokens, attention_mask=torch.ones_like(tokens)).last_hidden_state

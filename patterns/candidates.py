@@ -13,8 +13,8 @@ from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES
 from compile_attn.patterns.values import Trace, Value
 
 # These bound the search around each site, which keeps the pass linear in the size of the graph.
-_MAX_STEPS_AFTER_SOFTMAX = 24
-_MAX_STEPS_FROM_PRODUCT = 56
+MAX_STEPS_AFTER_SOFTMAX = 24
+MAX_STEPS_FROM_PRODUCT = 56
 _MAX_PRODUCTS_TRIED = 3
 
 _PARTS_OF_WEIGHING = ("exp", "exp2", "sigmoid")
@@ -84,7 +84,7 @@ def _weighed(trace: Trace) -> set[Value]:
             distances[value] = 0
         elif is_passable(value):
             steps = [distances[x] + 1 for x in value.inputs if x in distances]
-            if steps and min(steps) <= _MAX_STEPS_AFTER_SOFTMAX:
+            if steps and min(steps) <= MAX_STEPS_AFTER_SOFTMAX:
                 distances[value] = min(steps)
     return set(distances)
 
@@ -97,7 +97,7 @@ def is_passable(value: Value) -> bool:
 
 def _upstream(*roots: Value) -> tuple[Value, ...]:
     seen, frontier = set(roots), list(roots)
-    for _ in range(_MAX_STEPS_FROM_PRODUCT):
+    for _ in range(MAX_STEPS_FROM_PRODUCT):
         passable = (x for x in frontier if is_passable(x))
         frontier = list(
             {source: None for x in passable for source in x.inputs if source not in seen}

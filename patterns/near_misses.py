@@ -8,7 +8,13 @@ from torch import fx, nn
 
 from compile_attn._torch.nodes import break_after, example_of, is_transparent, location_of
 from compile_attn.patterns.by_hand import is_multiplied_and_summed
-from compile_attn.patterns.candidates import Candidate, is_passable, is_softmax
+from compile_attn.patterns.candidates import (
+    MAX_STEPS_AFTER_SOFTMAX,
+    MAX_STEPS_FROM_PRODUCT,
+    Candidate,
+    is_passable,
+    is_softmax,
+)
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
@@ -26,7 +32,9 @@ def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
     if any(_is_product(x) and x.name in CONTRACTIONS for x in candidate.upstream if x in behind):
         return refusal
     if any(map(_is_product, behind)):
-        return _obstacle(behind) or Refusal(Reason.NOT_A_PRODUCT)
+        return _obstacle(behind) or _out_of_reach(behind, MAX_STEPS_FROM_PRODUCT, "before")
+    if len(behind) >= _MAX_FOLLOWED and not any(x.name in CONTRACTIONS for x in behind):
+        return _out_of_reach(behind, MAX_STEPS_FROM_PRODUCT, "before")
     size = min(softmax.numel for softmax in candidate.softmaxes)
     unseen = [x for x in behind if x.op is None and x.numel >= size and not _is_parameter(x)]
     if any(x.name in CONTRACTIONS for x in behind) or not unseen:
@@ -44,7 +52,12 @@ def loose_ends(trace: Trace, candidates: list[Candidate]) -> Iterator[tuple[Valu
             continue
         ahead = _ahead(softmax)
         if any(x.name in CONTRACTIONS or _is_product(x) for x in ahead):
-            yield softmax, _obstacle(ahead) or Refusal(Reason.NOT_A_PRODUCT)
+            yield (
+                softmax,
+                _obstacle(ahead) or _out_of_reach(ahead, MAX_STEPS_AFTER_SOFTMAX, "after"),
+            )
+        elif len(ahead) >= _MAX_FOLLOWED:
+            yield softmax, _out_of_reach(ahead, MAX_STEPS_AFTER_SOFTMAX, "after")
         elif unseen := next(filter(None, map(_unseen_reader, ahead)), None):
             yield softmax, Refusal(Reason.OPAQUE_CODE, location=location_of(unseen))
         elif any(x.escapes for x in ahead) and break_after(trace.module):
@@ -99,6 +112,12 @@ def _obstacle(values: Iterable[Value]) -> Refusal | None:
         if value.op is not None and not is_passable(value) and value.name not in ("mm", "bmm"):
             return Refusal(Reason.UNKNOWN_STEP, value.name, value.step.location)
     return None
+
+
+def _out_of_reach(steps: list[Value], limit: int, side: str) -> Refusal:
+    if len(steps) <= limit:
+        return Refusal(Reason.NOT_A_PRODUCT)
+    return Refusal(Reason.SIZE, f"more than {limit} steps in a row {side} the softmax")
 
 
 def _unseen_reader(value: Value) -> fx.Node | None:

@@ -19,6 +19,7 @@ from compile_attn.patterns.statistics import find_statistics
 from compile_attn.patterns.values import FLOATS, Value
 
 MAX_HEAD_SIZE = 1024
+MAX_STEPS = 500  # All of them end up in the inner loop of a kernel.
 
 
 class Recogniser:
@@ -61,7 +62,9 @@ def _read(candidate: Candidate) -> Reading:
     for products in candidate.product_choices():
         try:
             _check_tensors(candidate.contraction)
-            reading = Reading(candidate, candidate.derived_from(products))
+            if len(scored := candidate.derived_from(products)) > MAX_STEPS:
+                raise Refusal(Reason.SIZE, f"more than {MAX_STEPS} steps between the products")
+            reading = Reading(candidate, scored)
             for part in reading.site.parts:
                 if part.products:
                     _check_part(reading.site, part)

@@ -58,8 +58,8 @@ _REMEDIES = {
     Reason.DERIVATIVE: "Take the gradient outside the compiled function.",
     Reason.TRANSFORMED: "Use a batch dimension in place of vmap. Pass plain tensors, or DTensors"
     " that are split evenly by batch or by head.",
-    Reason.SIZE: "Use head sizes up to 1,024, and a mask in place of a selection whose length"
-    " depends on data.",
+    Reason.SIZE: "Use head sizes up to 1,024, fewer steps between the products, and a mask in"
+    " place of a selection whose length depends on data.",
     Reason.DTYPE: "Keep the scores, the weights and the values in floating point.",
     Reason.DEVICE: 'Move the model to a CPU or a GPU, or call enable(backend="tiled").',
     Reason.INTERNAL_ERROR: "Please report it, with the output under COMPILE_ATTN_LOG=debug.",

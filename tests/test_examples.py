@@ -1,3 +1,5 @@
+"""Every example runs. `stacks/test_package.py` runs the plain one, from a wheel."""
+
 import logging
 import os
 import re
@@ -19,12 +21,6 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def run_example(name, *args, **environment):
     command = [sys.executable, EXAMPLES / name, *args]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-
-
-def test_plain_attention():
-    done = run_example("plain_attention.py")
-    assert done.returncode == 0, done.stderr
-    assert "fused attention at" in done.stderr
 
 
 def test_the_readme_shows_what_explain_prints():

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverloadPacket
 
+import compile_attn
 from compile_attn._torch.operators import Operator
 
 
@@ -93,7 +94,7 @@ def frames_of(node: fx.Node) -> list[FrameSummary]:
 
 def users_frame(frames: Iterable[FrameSummary]) -> FrameSummary | None:
     """The innermost that is not PyTorch's or ours, if there is such a one."""
-    pytorch, ours = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    pytorch, ours = (x.__path__[0] + os.sep for x in (torch, compile_attn))
     frames = [x for x in frames if not x.filename.startswith(ours)]
     outside = [x for x in frames if not x.filename.startswith(pytorch)]
     return next(reversed(outside or frames), None)
