@@ -39,7 +39,9 @@ def snapshot(x: Any) -> Tensor:
     return type(x).from_local(copy, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
 
-def attend(text: str, backend: str, tensors: list[Any], sizes: list[int]) -> list[Tensor]:
+def attend(
+    text: str, backend: str, tensors: list[Any], sizes: list[int], operator: Any = None
+) -> list[Tensor]:
     """Like the operator, but it takes no plan. Each rank makes its own."""
     from torch.distributed.tensor import DTensor, Partial
 
@@ -70,6 +72,7 @@ def attend(text: str, backend: str, tensors: list[Any], sizes: list[int]) -> lis
         operands,
         captured,
         [*sizes, *starts.values()],
+        operator=operator,
     )
     return [DTensor.from_local(x, mesh, _placements(shards), run_check=False) for x in listed]
 

@@ -39,6 +39,7 @@ from compile_attn._torch.watching import (
     listening_for_breaks,
     original_of,
 )
+from compile_attn.patterns import meshes
 from compile_attn.patterns.refusal import Reason, Refusal
 
 GENERATE_WARNING = (
@@ -98,7 +99,7 @@ class Observer:
         for n, outcome in enumerate(fuse_attention(module, backend)):
             graph.sites.append(sites.of_outcome(outcome, self.places.of_node(outcome.node, within)))
             if outcome.call is not None:
-                outcome.call.target = self._spy(graph, n)
+                outcome.call.target = self._spy(graph, n, backend, outcome.call)
         # Plain PyTorch builds no kernel, and fills no cache.
         for body in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
             plan = torch.ops.compile_attn.tile_plan.default
@@ -147,8 +148,10 @@ class Observer:
                 self._crossed.append((self._flow.time, graph.ends_at))
             self._flow.time, self._running = self._flow.time + 1, None
 
-    def _spy(self, graph: _Graph, number: int) -> Callable[..., list[Tensor]]:
-        def attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> Any:
+    def _spy(
+        self, graph: _Graph, number: int, backend: str, node: fx.Node
+    ) -> Callable[..., list[Tensor]]:
+        def attention(spec: str, _: str, tensors: list[Tensor], sizes: list[int]) -> Any:
             if graph.sites[number].backend is None:
                 call = Call.unpack(load_spec(spec), tensors, sizes)
                 with torch.no_grad():
@@ -158,7 +161,10 @@ class Observer:
                         self._hiding.update(x for time, x in self._crossed if time >= origin.time)
             return torch.ops.compile_attn.attention(spec, "tiled", tensors, sizes)
 
-        return attention
+        def on_a_mesh(spec: str, _: str, tensors: list[Tensor], sizes: list[int]) -> Any:
+            return meshes.attend(spec, "tiled", tensors, sizes, attention)
+
+        return on_a_mesh if node.target is meshes.attend else attention
 
     def _locate(self) -> Place | None:
         if self._running is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,10 +18,12 @@ def attend(
     captured: list[Tensor],
     sizes: list[int],
     further: Sequence[Tensor] = (),
+    operator: Callable[..., list[Tensor]] | None = None,
 ) -> list[Tensor]:
     """`operands` are the query, the key, the value, and the sink if the Spec has one."""
     tensors = [*operands, *plan(spec, backend, operands, captured, sizes), *further, *captured]
-    return torch.ops.compile_attn.attention.default(dumps(spec), backend, tensors, sizes)
+    operator = operator or torch.ops.compile_attn.attention.default
+    return operator(dumps(spec), backend, tensors, sizes)
 
 
 def plan(

@@ -142,6 +142,13 @@ def dtensors_count_heads_across_ranks(mesh):
     assert_shards_alike(mesh, by_head_and_table, tensors, (1, 1, 1, None))
 
 
+def explain_shows_a_ranks_share(mesh):
+    qkv = [distribute_tensor(x, mesh, [Shard(0)]) for x in Maker("cpu", torch.float32).qkv(N, h=3)]
+    with implicit_replication():
+        [site] = compile_attn.explain(lambda q, k, v: causal(q @ k.mT).softmax(-1) @ v)(*qkv).sites
+    assert (site.fused, site.features, site.shapes["query"][:2]) == (True, "causal", (1, 3))
+
+
 def dtensors_by_query_are_left_alone(mesh):
     tensors = Maker("cpu", torch.float32).qkv(N, d=WIDTH)
     program = lambda q, k, v: F.softmax(q @ k.mT, -1) @ v  # noqa: E731
@@ -157,6 +164,7 @@ CHECKS = [
     dtensors_by_head_on_one_key,
     dtensors_count_heads_across_ranks,
     dtensors_by_query_are_left_alone,
+    explain_shows_a_ranks_share,
 ]
 
 

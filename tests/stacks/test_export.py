@@ -139,6 +139,12 @@ def test_a_submodule_keeps_its_signature():
     assert_same(torch.export.unflatten(fused).function(*inputs()), masked(*inputs()))
 
 
+def test_a_decomposed_program():
+    fused = compile_attn.fuse_exported(export(Wrapped(masked), inputs()).run_decompositions())
+    assert ATTENTION in targets(fused)
+    assert_same(run(fused.module(), inputs()), run(masked, inputs()))
+
+
 def test_bad_arguments_and_misses_are_named():
     with pytest.raises(TypeError, match="ExportedProgram, not Wrapped"):
         compile_attn.fuse_exported(Wrapped(masked))

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 import compile_attn
 from compile_attn.functional import flash_attn_func
-from tests.harness import DEVICE, check, observe
+from tests.harness import DEVICE, check, observe, run
 from tests.programs.case import Maker, causal, logits
 
 
@@ -76,3 +76,13 @@ def test_a_second_derivative_leaves_the_site_unfused():
         return torch.func.grad(lambda q: masked(q, k, v).square().sum())(q)
 
     assert check(program, lambda m: m.qkv(20)).sites == 0
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_another_card_run_there():
+    qkv = Maker("cuda:1", torch.float16).qkv(200, d=64)
+    compile_attn.enable("triton")
+    compiled, wanted = torch.compile(masked), run(masked, qkv)
+    for _ in range(3):  # Later calls are started in another way.
+        torch.testing.assert_close(run(compiled, qkv), wanted, atol=1e-2, rtol=1e-2)
+    assert torch.cuda.current_device() == 0
