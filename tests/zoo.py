@@ -25,6 +25,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import pytest
 import torch
 import transformers
 from torch import Tensor, nn
@@ -319,16 +320,23 @@ def build(
             weights = model.state_dict()
             model = _instantiate(family, dtype, attn)
             model.load_state_dict(weights)
-            for (
-                parameter
-            ) in model.parameters():  # DeBERTa and XLNet hard-code fp32 for some of theirs.
+            for parameter in model.parameters():  # DeBERTa and XLNet fix some at float32.
                 parameter.data = parameter.data.to(dtype)
     return Case(name, model.to(device).eval(), inputs, family.sites, attrgetter(family.output))
 
 
 def supports(name: str, attn: str) -> bool:
     """Whether transformers offers this `attn_implementation` for the family."""
-    return attn == "eager" or attrgetter(FAMILIES[name].model_class)(transformers)._supports_sdpa
+    return attn == "eager" or _class_of(FAMILIES[name])._supports_sdpa
+
+
+def _class_of(family: Family) -> Any:
+    try:
+        return attrgetter(family.model_class)(transformers)
+    except AttributeError:
+        if transformers.__version__.startswith("4."):
+            pytest.skip(f"transformers 4 has no {family.model_class}")
+        raise
 
 
 def _place(value: Any, device: str | torch.device, dtype: torch.dtype) -> Any:
@@ -338,14 +346,11 @@ def _place(value: Any, device: str | torch.device, dtype: torch.dtype) -> Any:
 
 
 def _instantiate(family: Family, dtype: torch.dtype, attn: str) -> nn.Module:
-    model_class = attrgetter(family.model_class)(transformers)
+    model_class = _class_of(family)
     config = model_class.config_class(**copy.deepcopy(family.config))
     # Experts are not under test; batched_mm traces in one graph for any dtype and device.
-    experts = (
-        {"experts_implementation": "batched_mm"}
-        if model_class._can_set_experts_implementation()
-        else {}
-    )
+    has_experts = getattr(model_class, "_can_set_experts_implementation", bool)()
+    experts = {"experts_implementation": "batched_mm"} if has_experts else {}
     return model_class._from_config(config, dtype=dtype, attn_implementation=attn, **experts)
 
 
