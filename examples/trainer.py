@@ -28,6 +28,7 @@ def train(texts: list[dict[str, list[int]]], steps: int, compiles: bool) -> list
             folder,
             torch_compile=compiles,
             gradient_checkpointing=True,
+            gradient_checkpointing_kwargs={"use_reentrant": False},
             max_steps=steps,
             per_device_train_batch_size=1,
             learning_rate=3e-3,

@@ -59,6 +59,7 @@ def test_paged_cache(capsys):
 
 
 def test_deepseek_v4(monkeypatch):
+    pytest.importorskip("transformers", minversion="5")
     monkeypatch.setattr(sys, "argv", ["deepseek_v4.py", "--layers=1", "--steps=2"])
     with quickly.observe() as observed:
         runpy.run_path(str(EXAMPLES / "deepseek_v4.py"), run_name="__main__")
