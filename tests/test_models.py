@@ -15,7 +15,7 @@ FAMILIES = [
         "llama_packed",
         "mistral",
         "gemma2",
-        "gpt_oss",
+        pytest.param("gpt_oss", marks=zoo.needs_release_5),
         "gpt2",
         "bloom",
         "bert",
@@ -66,7 +66,10 @@ def test_dynamic_shapes():
 
 
 def test_gradient_checkpointing():
-    check_model("llama", prepare=lambda model: model.train().gradient_checkpointing_enable())
+    def prepare(model):
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+
+    check_model("llama", prepare=prepare)
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])
@@ -129,6 +132,7 @@ def test_a_relative_bias_is_a_table_by_distance():
     assert not check_model("t5").stores(zoo.LENGTH, zoo.LENGTH)
 
 
+@zoo.needs_release_5
 def test_layers_share_one_plan_and_one_spec_and_store_no_mask():
     observed = check_model("llama")
     assert len(observed.calls("tile_plan")) == 1

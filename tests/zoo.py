@@ -42,6 +42,11 @@ PAD_TOKEN = 0
 IMAGE_TOKEN = 2  # Below the range that random tokens are drawn from.
 SEED = 0
 
+IS_RELEASE_4 = transformers.__version__.startswith("4.")
+needs_release_5 = pytest.mark.skipif(
+    IS_RELEASE_4, reason="transformers 4 stores its masks, and its experts break the graph"
+)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -266,7 +271,7 @@ FAMILIES: dict[str, Family] = {
     "deberta_v2": encoder("DebertaV2Model", 2, DISENTANGLED, position_buckets=16, share_att_key=True),  # the same in 3-D, k scaled
     "modernbert": encoder("ModernBertModel", 2, TEXT, local_attention=WINDOW, global_attn_every_n_layers=2, cls_token_id=1, sep_token_id=2),  # two-sided window
     "esm": encoder("EsmModel", 2, TEXT, position_embedding_type="rotary"),  # q scaled before the rotary
-    "xlnet": encoder("XLNetModel", 2, STACK | TOKENS, d_head=16, d_inner=128),  # einsum, relative shift, -1e30 * mask
+    "xlnet": encoder("XLNetModel", 2, STACK | TOKENS, d_model=64, n_head=4, d_head=16, d_inner=128),  # einsum, relative shift, -1e30 * mask
     "funnel": encoder("FunnelBaseModel", 2, TOKENS, block_sizes=[1, 1], d_model=64, n_head=4, d_head=16, d_inner=128),  # einsum, pooled queries
     "convbert": encoder("ConvBertModel", 2, TEXT, embedding_size=64),  # next to a softmax over convolution taps
     "longformer": Family("LongformerModel", 4, text_with_global_token, TEXT | dict(attention_window=8)),  # banded chunks, global rows
@@ -334,7 +339,7 @@ def _class_of(family: Family) -> Any:
     try:
         return attrgetter(family.model_class)(transformers)
     except AttributeError:
-        if transformers.__version__.startswith("4."):
+        if IS_RELEASE_4:
             pytest.skip(f"transformers 4 has no {family.model_class}")
         raise
 

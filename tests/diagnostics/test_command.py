@@ -11,6 +11,7 @@ import transformers
 from compile_attn import Report
 from compile_attn._cli import main
 from compile_attn.lowerings import tiled
+from tests import zoo
 from tests.harness import observe
 
 TINY = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
@@ -43,6 +44,7 @@ def folder_of(path, kind, **settings):
     return path
 
 
+@zoo.needs_release_5
 def test_a_huge_model_needs_only_its_config(command, tmp_path):
     """Each of its layers has 51 billion weights."""
     sizes = dict(hidden_size=8192, intermediate_size=8192, num_local_experts=256, head_dim=128)

@@ -84,6 +84,7 @@ def test_masks_are_named_by_what_they_do(keep, features):
     assert site.features == f"{features}, soft cap 30"
 
 
+@zoo.needs_release_5
 def test_layers_have_their_paths_and_a_router_is_no_miss():
     sites = explain_model("gpt_oss").sites
     shared = "key padding, sink, 2 query heads for each key"

@@ -100,7 +100,7 @@ def test_it_assumes_nothing_of_a_dynamic_size_that_export_did_not():
 
 
 def test_a_model_is_saved_and_runs_at_another_length_in_a_new_process(tmp_path):
-    case, length = zoo.build("llama", DEVICE), Dim("length", max=512)
+    case, length = zoo.build("llama", DEVICE), Dim.DYNAMIC
 
     def logits_of(tokens, mask):
         return case.model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
