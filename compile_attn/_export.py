@@ -8,18 +8,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.export import ExportedProgram
 
 from compile_attn import _strict, lowerings
+from compile_attn._dead_code import remove_dead_code
 from compile_attn._fuse import fuse_attention
-from compile_attn._torch.fakes import fake_mode_of, is_plain_fake, storage_id, without_guards
+from compile_attn._torch.fakes import fake_mode_of, is_plain_fake, without_guards
 from compile_attn._torch.operators import (
-    Operator,
-    arguments_of,
     tree_leaves,
     tree_map,
-    written_arguments,
 )
 from compile_attn._torch.releases import require_names
 from compile_attn.patterns import Outcome
@@ -41,7 +39,7 @@ def fuse_exported(
     module = _copy_of(program.graph_module)
     with _keeping_names(module.graph, program):
         outcomes = _fuse(module, backend)
-        _remove_dead_code(module.graph)
+        remove_dead_code(module.graph)
     if strict and (refuse := _strict.objection(outcomes)):
         refuse()
     return ExportedProgram(
@@ -97,39 +95,6 @@ def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
 
 def _as_learned(example: Any) -> Any:
     """No guard makes sure that what had no gradient at export has none later."""
-    if not isinstance(example, Tensor):
+    if not is_plain_fake(example):
         return example
     return example.detach().requires_grad_(example.is_floating_point() and torch.is_grad_enabled())
-
-
-def _remove_dead_code(graph: fx.Graph) -> None:
-    """Unlike FX's own, this also removes edits in place that nothing reads."""
-    needed = {x for node in graph.find_nodes(op="placeholder") for x in _memories(node)}
-    for node in reversed(graph.nodes):
-        if written := _written_by(node):
-            has_effect = not needed.isdisjoint(written)
-        else:
-            has_effect = node.is_impure(impure_random=False) and not _only_checks_metadata(node)
-        if node.users or has_effect:
-            needed.update(*map(_memories, node.all_input_nodes))
-        else:
-            graph.erase_node(node)
-
-
-def _only_checks_metadata(node: fx.Node) -> bool:
-    """Export adds one before each cast. That of an input stays."""
-    is_check = "assert_tensor_metadata" in str(node.target)
-    return is_check and node.all_input_nodes[0].op != "placeholder"
-
-
-def _written_by(node: fx.Node) -> set[int]:
-    if not isinstance(node.target, Operator):
-        return set()
-    given = arguments_of(node.target, node.args, node.kwargs)
-    targets = tree_leaves([given[name] for name in written_arguments(node.target)])
-    return {memory for x in targets if x is not None for memory in _memories(x)}
-
-
-def _memories(node: fx.Node) -> set[int]:
-    examples = (x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor))
-    return {storage_id(x) if is_plain_fake(x) else 0 for x in examples}

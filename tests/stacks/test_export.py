@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -59,14 +60,24 @@ def test_programs(name):
     assert targets(fused).count(ATTENTION) >= case.sites
 
 
-def test_the_scores_are_gone_even_if_they_were_edited_in_place():
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_edits_in_place_go_with_the_scores_and_all_others_stay(is_loaded, tmp_path):
     def program(q, k, v, bias):
         s = logits(q, k).float()
         s[..., 3:].add_(bias[:, 3:])
-        v.mul_(2)
+        v[:, :, :5].mul_(2)
+        v = v + 1
+        v[:, :, 7:].add_(3)
+        other = bias + 1
+        with nullcontext() if is_loaded else torch.no_grad():  # PyTorch cannot load this region.
+            other[0].zero_()
+        v = v * other[:, :1]
         return s.masked_fill_(bias > 1, -1e9).softmax(-1) @ v
 
     original = export(Wrapped(program), inputs(grad=False))
+    if is_loaded:
+        torch.export.save(original, tmp_path / "x.pt2")
+        original = torch.export.load(tmp_path / "x.pt2")
     before, fused = str(original), compile_attn.fuse_exported(original)
     assert_same(*(run(f, inputs(grad=False)) for f in (fused.module(), program)))
     assert torch.ops.aten.matmul.default not in targets(fused)
@@ -137,6 +148,17 @@ def test_a_submodule_keeps_its_signature():
     fused = compile_attn.fuse_exported(program, strict=True)
     assert ATTENTION in targets(fused)
     assert_same(torch.export.unflatten(fused).function(*inputs()), masked(*inputs()))
+
+
+def test_a_mask_that_vmap_builds():
+    def program(q, k, v, bias):
+        i = torch.arange(20, device=DEVICE)
+        keep = torch.vmap(torch.vmap(torch.ge, (None, 0)), (0, None))(i, i)
+        return logits(q, k).masked_fill(~keep, -torch.inf).softmax(-1) @ v
+
+    fused = compile_attn.fuse_exported(export(Wrapped(program), inputs()), strict=True)
+    assert ATTENTION in targets(fused)
+    assert_same(run(fused.module(), inputs()), run(program, inputs()))
 
 
 def test_a_decomposed_program():
