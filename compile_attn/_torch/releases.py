@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-TESTED = "2.11 to 2.13"
+TESTED = "2.11, 2.13 and 2.14"
 
 
 class UnknownRelease(ImportError):
