@@ -11,9 +11,10 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
 
 from tests import quickly
-from tests.harness import observe
+from tests.harness import observe, slow
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -32,6 +33,24 @@ def test_the_readme_shows_what_explain_prints():
     assert done.stdout[done.stdout.index("Not fused") :].split("  backend")[0] in shown
 
 
+@pytest.fixture
+def distilgpt2():
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def test_the_pretrained_model(distilgpt2, monkeypatch, capsys, caplog):
+    monkeypatch.setattr(sys, "argv", ["pretrained_model.py", "--length=32"])
+    monkeypatch.setattr(logging.getLogger("compile_attn"), "handlers", [])
+    # These put back what the example sets for its process.
+    with observe(), torch.enable_grad(), caplog.at_level(logging.INFO, "compile_attn"):
+        runpy.run_path(str(EXAMPLES / "pretrained_model.py"), run_name="__main__")
+    assert "sites fused: 6" in capsys.readouterr().out
+
+
+@slow
 def test_the_pretrained_model_falls_back_to_random_weights_offline(tmp_path):
     done = run_example(
         "pretrained_model.py", "--length=160", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)
@@ -66,12 +85,8 @@ def test_deepseek_v4(monkeypatch):
     assert [spec.lookup.is_by_query for spec in observed.specs] == [True]
 
 
-def test_trainer(monkeypatch):
+def test_trainer(distilgpt2, monkeypatch):
     """The example compares each loss with eager's."""
-    try:
-        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"the model cannot be downloaded: {error}")
     monkeypatch.setattr(sys, "argv", ["trainer.py", "--length=16"])
     with observe() as observed:
         runpy.run_path(str(EXAMPLES / "trainer.py"), run_name="__main__")

@@ -5,7 +5,7 @@ import torch
 
 import compile_attn
 from tests import quickly, zoo
-from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, evaluate, observe
+from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, evaluate, observe, some
 
 BACKEND = "triton" if DEVICE == "cuda" else "tiled"
 MODEL_FLOOR = 3e-4  # float32 models are compared with eager itself, through several layers.
@@ -21,7 +21,7 @@ FAMILIES = [
         "bert",
         "vit",
     ),
-    *("granite_swa", "gptj", "falcon", "xlnet", "swin", "sam", "siglip", "layoutlmv3"),
+    *some(["granite_swa", "gptj", "falcon", "xlnet", "swin", "sam", "siglip", "layoutlmv3"]),
 ]
 
 

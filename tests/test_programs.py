@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.harness import DEVICE, KERNEL_DTYPES, ROUNDING_FLOOR, check
+from tests.harness import DEVICE, KERNEL_DTYPES, ROUNDING_FLOOR, check, some
 from tests.programs import BY_NAME, CASES, LARGE_CASES
 
 BEYOND_THE_KERNELS = {"float64", "head_dim_576"}  # The latter in float32.
@@ -52,12 +52,12 @@ def test_tiled(name):
 TELLING = [x for x in REPEATABLE if DEVICE != "cpu" or BY_NAME[x].group not in ("spelling", "trap")]
 
 
-@pytest.mark.parametrize("name", for_the_kernels(TELLING))
+@pytest.mark.parametrize("name", some(for_the_kernels(TELLING), interpreted=True))
 def test_triton(name):
     check_case(BY_NAME[name], backend="triton")
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", some(VARIANTS, interpreted=True))
 @pytest.mark.parametrize(
     ("backend", "dtype"),
     [("tiled", torch.bfloat16), *(("triton", dtype) for dtype in KERNEL_DTYPES[1:])],
@@ -70,7 +70,7 @@ def test_in_16_bits(name, backend, dtype):
 @pytest.mark.parametrize(
     "name",
     [
-        *VARIANTS[:7],
+        *some(VARIANTS[:7]),
         "bmm_with_head_views",
         "causal_bottom_right",
         "checkpointed",

@@ -12,7 +12,7 @@ from compile_attn import Report
 from compile_attn._cli import main
 from compile_attn.lowerings import tiled
 from tests import zoo
-from tests.harness import observe
+from tests.harness import observe, slow
 
 TINY = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
 SCRIPT = """
@@ -112,6 +112,7 @@ def test_verify_passes_and_notices_a_wrong_gradient(command, tmp_path):
     assert status == 1 and "gradient of layers.0.self_attn.v_proj.weight" in wrong
 
 
+@slow
 def test_bench_shows_the_memory_that_is_saved(command, tmp_path):
     transformers.AutoModel.from_config(
         transformers.LlamaConfig(vocab_size=50, **TINY)

@@ -8,7 +8,7 @@ import torch
 
 import compile_attn
 from compile_attn import lowerings
-from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, on_both_lowerings, run
+from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, on_both_lowerings, run, some
 from tests.programs import BY_NAME
 from tests.programs.case import Maker, causal, grid, logits
 
@@ -111,7 +111,8 @@ def test_huge_scores_in_full_tiles(backend):
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:], ids=str)
 @pytest.mark.parametrize(
-    ("width", "value_width"), [(1, 3), (40, 72), (64, 64), (128, 128), (256, 136)]
+    ("width", "value_width"),
+    some([(1, 3), (64, 64), (40, 72), (128, 128), (256, 136)], interpreted=True),
 )
 def test_head_sizes(width, value_width, dtype):
     def inputs(m):

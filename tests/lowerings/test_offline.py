@@ -40,8 +40,8 @@ def assert_fits(started, card, names):
 @pytest.mark.parametrize(
     ("card", "dtype", "width"),
     [
-        *((card, torch.float16, 64) for card in cards("sm_100", "gfx942")),
-        *((card, torch.bfloat16, 256) for card in cards("sm_120")),
+        *((card, torch.float16, 64) for card in cards("sm_100", "sm_120", "gfx942")),
+        *((card, torch.bfloat16, 256) for card in cards()),
         *((card, torch.float32, 256) for card in cards("sm_89")),
     ],
     ids=str,
@@ -99,6 +99,7 @@ def test_a_paged_cache(card, monkeypatch):
     assert_fits(started, CARDS[card], stacked | {"classify_patches"})
 
 
+@slow
 def test_a_padding_mask_does_not_send_scores_through_shared_memory():
     def padded(q, k, v, keep):
         return logits(q, k).masked_fill(~keep, -torch.inf).softmax(-1) @ v
@@ -111,6 +112,7 @@ def test_a_padding_mask_does_not_send_scores_through_shared_memory():
     assert with_mask - without < 64 * 128
 
 
+@slow
 def test_a_run_time_size_of_one():
     def program(q, k, v, table):
         i, j = grid(s := logits(q, k))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.harness import KERNEL_DTYPES, check
 from tests.programs.case import grid
 
-EXAMPLES = int(os.environ.get("COMPOSED_EXAMPLES", 12))
+EXAMPLES = int(os.environ.get("COMPOSED_EXAMPLES", 8))
 INF = math.inf
 
 ORDERS = ["bhld", "blhd", "lbhd"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import check
+from tests.harness import check, on_both_lowerings
 from tests.programs.case import grid, logits
 
 QUERIES, KEYS = 21, 34
@@ -104,8 +104,7 @@ BIASES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["tiled", "triton"])
-@pytest.mark.parametrize("name", BIASES)
+@pytest.mark.parametrize(("name", "backend"), on_both_lowerings(BIASES))
 def test_bias(name, backend):
     def program(q, k, v, table):
         s = logits(q, k)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import compile_attn
 from compile_attn.patterns.refusal import Reason
-from tests.harness import DEVICE, KERNEL_DTYPES, check, cotangent, observe
+from tests.harness import DEVICE, KERNEL_DTYPES, check, cotangent, observe, on_both_lowerings
 from tests.programs.case import Maker, causal, grid, logits
 
 QUERIES, KEYS = 140, 270
@@ -63,19 +63,20 @@ def also_on_relative_values(q, k, v, bias, keep):
     return p @ v + torch.einsum("bhij,ijd->bhid", p, k[0, 0, (j - i).clamp(0, 9)])
 
 
-@pytest.mark.parametrize("backend", ["tiled", "triton"])
 @pytest.mark.parametrize(
-    "program",
-    [
-        returned,
-        with_a_row_that_averages_all_keys,
-        with_a_row_of_nan,
-        scaled_by_a_learned_factor,
-        beside_a_sink,
-        in_a_loss_before_the_product,
-        detached_and_in_two_types,
-        also_on_relative_values,
-    ],
+    ("program", "backend"),
+    on_both_lowerings(
+        [
+            returned,
+            with_a_row_that_averages_all_keys,
+            with_a_row_of_nan,
+            scaled_by_a_learned_factor,
+            beside_a_sink,
+            in_a_loss_before_the_product,
+            detached_and_in_two_types,
+            also_on_relative_values,
+        ]
+    ),
 )
 def test_the_call_writes_them(program, backend):
     observed = check(program, inputs, backend=backend)
