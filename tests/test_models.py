@@ -5,7 +5,7 @@ import torch
 
 import compile_attn
 from tests import quickly, zoo
-from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, evaluate, observe, some
+from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, evaluate, observe, slow, some
 
 BACKEND = "triton" if DEVICE == "cuda" else "tiled"
 MODEL_FLOOR = 3e-4  # float32 models are compared with eager itself, through several layers.
@@ -61,6 +61,7 @@ def test_left_padded_rows_in_float16_through_the_kernels():
     check_model("llama", dtype=torch.float16, backend="triton")
 
 
+@slow
 def test_dynamic_shapes():
     check_model("gpt2", dynamic=True)
 
@@ -128,6 +129,7 @@ def test_autocast():
     ] * 2
 
 
+@slow
 def test_a_relative_bias_is_a_table_by_distance():
     assert not check_model("t5").stores(zoo.LENGTH, zoo.LENGTH)
 
@@ -147,6 +149,7 @@ def test_grouped_keys_are_not_copied():
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@slow
 def test_greedy_generation_from_left_padded_prompts(cache):
     case = zoo.build("llama", DEVICE)
     options = {"max_new_tokens": 5, "do_sample": False, "disable_compile": True}

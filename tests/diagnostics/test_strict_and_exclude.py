@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import compile_attn
-from tests.harness import DEVICE, observe
+from tests.harness import DEVICE, observe, slow
 
 
 def attention(x):
@@ -23,6 +23,7 @@ def tokens():
     return torch.randn(2, 9, 8, device=DEVICE)
 
 
+@slow
 def test_strict_lists_every_miss_even_with_warm_caches_and_suppressed_errors():
     compile_attn.enable()
     compiled = torch.compile(two_misses)
@@ -106,6 +107,7 @@ def test_exclude_takes_only_modules():
         compile_attn.exclude("layers.3")
 
 
+@slow
 def test_logs_are_silent_until_one_switch_prints_the_kernel_source():
     script = """
 import torch, compile_attn

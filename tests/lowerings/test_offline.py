@@ -40,9 +40,9 @@ def assert_fits(started, card, names):
 @pytest.mark.parametrize(
     ("card", "dtype", "width"),
     [
-        *((card, torch.float16, 64) for card in cards("sm_100", "sm_120", "gfx942")),
+        *((card, torch.float16, 64) for card in cards("sm_89", "sm_100", "sm_120", "gfx942")),
         *((card, torch.bfloat16, 256) for card in cards()),
-        *((card, torch.float32, 256) for card in cards("sm_89")),
+        *((card, torch.float32, 256) for card in cards()),
     ],
     ids=str,
 )

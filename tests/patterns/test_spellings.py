@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
-from tests.harness import DEVICE, check, observe
+from tests.harness import DEVICE, check, observe, slow
 from tests.programs.case import INF, Maker, grid, logits
 
 QUERIES, KEYS, CUT = 21, 34, 13
@@ -200,6 +200,7 @@ def test_fused_exactly(program):
     [{"backend": "triton", "dtype": torch.float16}, {"dynamic": True}, {"train": False}],
     ids=["kernels", "dynamic", "inference"],
 )
+@slow
 def test_in_other_modes(program, options):
     check_fused(program, **options)
 
