@@ -45,9 +45,8 @@ class PackedReach(NamedTuple):
 
     owner: Tensor
     last_owner: int
-    query_stops: Tensor
-    key_firsts: Tensor
-    key_stops: Tensor
+    query_boundaries: Tensor
+    key_boundaries: Tensor
 
 
 class Paging(NamedTuple):

@@ -28,7 +28,7 @@ from compile_attn.functional._checks import (
     check_tensor,
     checked_slopes,
 )
-from compile_attn.functional._packed import Spans, attend_packed
+from compile_attn.functional._packed import attend_packed
 from compile_attn.functional._rotary import checked_rotary, rotated
 
 
@@ -97,7 +97,7 @@ def flash_attn_varlen_func(
     check_operands("thd", q, k, v, key_layout="thd" if block_table is None else "pshd")
     check_out("out", out, q, v)
     sequences = check_boundaries("cu_seqlens_q", cu_seqlens_q, q.device).shape[0] - 1
-    keys = Spans.between(check_boundaries("cu_seqlens_k", cu_seqlens_k, q.device, sequences))
+    check_boundaries("cu_seqlens_k", cu_seqlens_k, q.device, sequences)
     options = _checked_options(
         softmax_scale,
         causal,
@@ -114,9 +114,11 @@ def flash_attn_varlen_func(
         cache = checked_cache(q, k, v, sequences, "k", block_table=block_table)
         if isinstance(max_seqlen_k, int) and k.shape[1] > 0:  # A table can be far wider.
             cache = Cache(k, v, block_table[:, : (max_seqlen_k + k.shape[1] - 1) // k.shape[1]])
-        paging, keys = _packed_pages(cache, keys, Spans.between(cu_seqlens_q), options.left)
+        paging = _packed_paging(cache, cu_seqlens_q, cu_seqlens_k, options.left)
     longest = (max_seqlen_q, max_seqlen_k)
-    result, lse, probs = attend_packed(q, k, v, options, cu_seqlens_q, keys, longest, paging)
+    result, lse, probs = attend_packed(
+        q, k, v, options, cu_seqlens_q, cu_seqlens_k, longest, paging
+    )
     result = written(result, out)
     return (result, lse, probs) if return_attn_probs else result
 
@@ -236,13 +238,11 @@ def _checked_options(
     )
 
 
-def _packed_pages(cache: Cache, keys: Spans, queries: Spans, left: int) -> tuple[Paging, Spans]:
-    """The sequences of a paged cache end to end, and where the keys of each then lie."""
-    lengths = (keys.stop - keys.first).clamp(0, cache.capacity)
-    first = None
+def _packed_paging(
+    cache: Cache, query_boundaries: Tensor, key_boundaries: Tensor, left: int
+) -> Paging:
+    """The sequences of a paged cache end to end, each with room for as many keys as it can have."""
+    lengths, first = key_boundaries.diff().clamp(0, cache.capacity), None
     if left >= 0:
-        first = (lengths - (queries.stop - queries.first) - min(left, cache.capacity))[:, None]
-    starts = torch.arange(lengths.shape[0], device=lengths.device) * cache.capacity
-    return paging_of(cache, first, lengths[:, None], is_packed=True), Spans(
-        starts, starts + lengths
-    )
+        first = (lengths - query_boundaries.diff() - min(left, cache.capacity))[:, None]
+    return paging_of(cache, first, lengths[:, None], is_packed=True)

@@ -13,7 +13,7 @@ dimensions that broadcasts to the scores.
 For packed sequences, those first three follow from these:
 
     owner            for each query, how many boundaries lie at or before it
-    query_stops, key_firsts, key_stops      with one entry for each sequence, up to `last_owner`
+    query_boundaries, key_boundaries        of the sequences from 0 to `last_owner`
 
 Keys in a cache are looked up, by these. The tensors have one row for each sequence.
 
@@ -39,7 +39,7 @@ from compile_attn._ir.spec import Lookup, Slot, Spec
 from compile_attn.functional import _site
 
 i, j = index("i"), index("j")
-_BY_SEQUENCE = ("used", "table", "query_stops", "key_firsts", "key_stops")
+_BY_SEQUENCE = ("used", "table", "query_boundaries", "key_boundaries")
 
 
 class _Read(NamedTuple):
@@ -141,12 +141,16 @@ def _spec_of(form: _Form) -> Spec:
 def _packed_reach(given: Mapping[str, Expr]) -> dict[str, Expr]:
     """A query that is part of no sequence sees nothing."""
     owner = given["owner"] - 1
-    nearest = apply("minimum", apply("maximum", owner, 0), given["last_owner"])
-    query_stop, first, stop = (
-        node("gather", torch.int64, [nearest], given[name].value)
-        for name in ("query_stops", "key_firsts", "key_stops")
-    )
-    is_owned = apply("eq", owner, nearest)
+    nearest = _clamped(owner, given["last_owner"])
+
+    def boundary(side: str, place: Expr) -> Expr:
+        return node("gather", torch.int64, [place], given[f"{side}_boundaries"].value)
+
+    first, stop = boundary("key", nearest), boundary("key", nearest + 1)
+    if (capacity := given.get("capacity")) is not None:
+        first, length = nearest * capacity, _clamped(stop - first, capacity)
+        stop = first + length
+    query_stop, is_owned = boundary("query", nearest + 1), apply("eq", owner, nearest)
     return {"shift": stop - query_stop, "first": first, "stop": where(is_owned, stop, 0)}
 
 
@@ -163,10 +167,13 @@ def _lookup(given: Mapping[str, Expr], page_size: int | None) -> Lookup:
         column, slot = (
             (place // page_size, place % page_size) if page_size else (const(0, torch.int64), place)
         )
-        listed = entry("table", column)
-        page = apply("minimum", apply("maximum", listed, 0), given["last_page"])
+        page = _clamped(entry("table", column), given["last_page"])
     first, stop = (entry("used", const(n, torch.int64)) for n in range(2))
     return Lookup(given["keys"], page, where((place >= first) & (place < stop), slot, -1))
+
+
+def _clamped(x: Expr, most: Expr) -> Expr:
+    return apply("minimum", apply("maximum", x, 0), most)
 
 
 def _score(form: _Form, given: Mapping[str, Expr]) -> Expr:

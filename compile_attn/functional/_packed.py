@@ -3,24 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from compile_attn.functional._attend import Attended, Options, PackedReach, Paging, attend
-
-
-class Spans(NamedTuple):
-    """Where each sequence lies among the packed tokens."""
-
-    first: Tensor
-    stop: Tensor
-
-    @staticmethod
-    def between(boundaries: Tensor) -> Spans:
-        return Spans(boundaries[:-1], boundaries[1:])
 
 
 def owners(boundaries: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
@@ -41,7 +29,7 @@ def attend_packed(
     v: Tensor,
     options: Options,
     query_boundaries: Tensor,
-    keys: Spans,
+    key_boundaries: Tensor,
     longest: tuple[int | Tensor, int | Tensor],
     paging: Paging | None = None,
 ) -> Attended:
@@ -50,24 +38,29 @@ def attend_packed(
     `longest` gives the numbers of queries and keys to which the probabilities are padded.
     With `paging`, `k` and `v` are a cache.
     """
-    queries = Spans.between(query_boundaries)
     passed = _count_passed(query_boundaries, q.shape[0]).view(1, 1, q.shape[0], 1)
-    reach = PackedReach(passed, queries.stop.shape[0] - 1, queries.stop, keys.first, keys.stop)
+    reach = PackedReach(passed, query_boundaries.shape[0] - 2, query_boundaries, key_boundaries)
     if options.slopes is not None and options.slopes.shape[0] > 1:
         owner = owners(query_boundaries, q.shape[0])[0]
         options = replace(options, slopes=options.slopes[owner].permute(2, 1, 0, 3))
     if paging is None:
-        k, v = k[None], v[None]
-    out, lse, probs = attend(q[None], k, v, options, reach, paging)
+        k, v = k.unsqueeze(0), v.unsqueeze(0)
+    out, lse, probs = attend(q.unsqueeze(0), k, v, options, reach, paging)
     if probs is not None:
-        i = _padded_places(queries, int(longest[0]), q.shape[0])
-        j = _padded_places(keys, int(longest[1]), probs.shape[3])
+        i = _padded_places(query_boundaries, int(longest[0]), q.shape[0])
+        j = _padded_places(key_boundaries, int(longest[1]), probs.shape[3], paging)
         probs = F.pad(probs[0], (0, 1, 0, 1))[:, i[:, :, None], j[:, None, :]]
         probs = probs.transpose(0, 1).contiguous()
     return Attended(out.squeeze(0), None if lse is None else lse.squeeze(0), probs)
 
 
-def _padded_places(spans: Spans, length: int, tokens: int) -> Tensor:
+def _padded_places(
+    boundaries: Tensor, length: int, tokens: int, paging: Paging | None = None
+) -> Tensor:
     """The tokens of each sequence, as [sequences, length]. Padding points one past the last."""
-    places = spans.first[:, None] + torch.arange(length, device=spans.first.device)
-    return torch.where(places < spans.stop[:, None], places, tokens).clamp(0, tokens)
+    firsts, counts = boundaries[:-1], boundaries.diff()
+    if paging is not None:
+        firsts = torch.arange(firsts.shape[0], device=firsts.device) * paging.capacity
+        counts = counts.clamp(max=paging.capacity)
+    steps = torch.arange(length, device=firsts.device)
+    return torch.where(steps < counts[:, None], firsts[:, None] + steps, tokens).clamp(0, tokens)

@@ -21,7 +21,7 @@ from compile_attn.functional._checks import (
     check_tensor,
     checked_slopes,
 )
-from compile_attn.functional._packed import Spans, attend_packed
+from compile_attn.functional._packed import attend_packed
 from compile_attn.functional._rocm_metadata import bias_shapes
 
 
@@ -40,7 +40,7 @@ def attention_prefill(
         keys = check_boundaries("cu_seqlens_k", metadata.cu_seqlens_k, q.device, sequences)
         options = _prefill_options(metadata, q, sequences)
         longest = (metadata.max_seqlens_q, metadata.max_seqlens_k)
-        out, lse, probs = attend_packed(q, k, v, options, boundaries, Spans.between(keys), longest)
+        out, lse, probs = attend_packed(q, k, v, options, boundaries, keys, longest)
         assert lse is not None
         return written(out, o), lse.T.contiguous(), probs
     if metadata.cu_seqlens_q is not None or metadata.cu_seqlens_k is not None:

@@ -43,7 +43,8 @@ def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
         tape.launch(planning.classify_patches, heads * patches, (*args, rows, columns), warps)
         if patches == 1:
             return tape.finish()
-    tape.launch(planning.list_runs, heads * (shape.rows + shape.columns), args, warps=1)
+    scan, warps = (64, 1) if max(shape.rows, shape.columns) < 64 else (256, 4)
+    tape.launch(planning.list_runs, heads * (shape.rows + shape.columns), (*args, scan), warps)
     return tape.finish()
 
 

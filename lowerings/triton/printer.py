@@ -87,6 +87,8 @@ class Printer:
             case "lt" | "le" | "eq" if x.args[0].dtype.is_floating_point and not varies:
                 # Triton's interpreter would broadcast such a condition as a float.
                 return f"where({OPS[x.op].form.format(*args)}, 1, 0) != 0"
+            case "lt" | "le" | "eq" if is_dense(x):
+                args = self._in_32_bits(*x.args)
             case "floor_div" | "remainder" if _is_count(x):
                 # Triton knows which neighbours these make consecutive, and loads those at once.
                 return f"{args[0]} {'%' if x.op == 'remainder' else '//'} {args[1]}"
@@ -103,6 +105,17 @@ class Printer:
                 for a, n in zip(x.args, args, strict=True)
             ]
         return OPS[x.op].form.format(*args)
+
+    def _in_32_bits(self, a: Expr, b: Expr) -> list[str]:
+        """A limit for a whole row or column compares with a small integer as if it were clamped."""
+        return [
+            f"saturate({self._names[x]})"
+            if self.type_of(x) == "tl.int64"
+            and not is_dense(x)
+            and self._magnitudes[other] < _INT32_MAX
+            else self._names[x]
+            for x, other in ((a, b), (b, a))
+        ]
 
     def _is_own_product(self, x: Expr) -> bool:
         return x.op == "mul" and x not in self._given

@@ -129,6 +129,11 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def saturate(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(x, 2**31 - 1), 1 - 2**31).to(tl.int32)
+
+
+@triton.jit
 def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     rest = a % b  # Triton divides towards zero.
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)

@@ -10,7 +10,6 @@ BLOCK, KINDS = tl.constexpr(layout.BLOCK), tl.constexpr(layout.KINDS)
 FULL = tl.constexpr(layout.FULL)
 PARTIAL = tl.constexpr(layout.PARTIAL)
 HIDDEN = tl.constexpr(layout.HIDDEN)
-SCAN = tl.constexpr(64)
 
 
 @triton.jit
@@ -104,7 +103,7 @@ def _classify(
 
 
 @triton.jit
-def list_runs(call: tl.tuple, F: tl.constexpr) -> None:
+def list_runs(call: tl.tuple, F: tl.constexpr, SCAN: tl.constexpr) -> None:
     """One program for each row and each column of tiles."""
     rows, columns = _grid(call)
     head, line = tl.program_id(0) // (rows + columns), tl.program_id(0) % (rows + columns)
@@ -186,6 +185,16 @@ def run_extent(
         whole = tl.where(start < across // BLOCK * BLOCK, along // BLOCK, 0) * BLOCK
         first, stop = whole * (0 if kind == FULL else 1), whole if kind == FULL else along
     return tl.multiple_of(first, BLOCK), stop
+
+
+@triton.jit
+def span_of(
+    call: tl.tuple, own: tl.tuple, kind: tl.constexpr, DOWN: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
+    """How many tiles lie from the start of the first run to the end of the last."""
+    b, h, start = own
+    runs = run_list(call, b, h, start // BLOCK, kind, DOWN, F)
+    return tl.load(runs + tl.load(runs)) - tl.load(runs + 1)
 
 
 @triton.jit

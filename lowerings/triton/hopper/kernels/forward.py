@@ -1,6 +1,6 @@
 """The forward pass. Five groups of warps stay on each multiprocessor, and each has one job:
 
-    scheduler      takes blocks of queries, loads them, and stores their results
+    scheduler      takes blocks of queries, loads them with their notes, and stores their results
     two loaders    stream the keys with their notes, and the values with the dense tiles
     two consumers  each take 64 queries through the softmax; see `softmax.py`
 
@@ -24,6 +24,8 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
 )
 from compile_attn.lowerings.triton.hopper.kernels.softmax import consume
 from compile_attn.lowerings.triton.kernels.planning import BLOCK
+
+_LAST_ROUNDS = gl.constexpr(4)
 
 
 class Shared(NamedTuple):
@@ -56,7 +58,7 @@ def hopper_forward(
     dense, outs = staging.given(dense_0, dense_1), staging.given(out, out_copy)
     shared = Shared(
         work.new_tickets(C.blocks + 1),
-        rings.new_ring((rings.tiles_of(q, 2 * C.blocks),), C.blocks, 1, 2),
+        rings.new_ring((rings.tiles_of(q, 2 * C.blocks),), C.blocks, 2, 2),
         rings.vectors_of(gl.int32, C.blocks, BLOCK),
         rings.new_ring((rings.tiles_of(k, C.stages),), C.stages, 2, 2),
         rings.new_ring((rings.tiles_of(v, C.stages),), C.stages, 1, 2),
@@ -89,22 +91,27 @@ def _schedule(
     C: gl.constexpr,
 ) -> None:
     number, issued, retired = gl.program_id(0), constant(0, gl.int32), constant(0, gl.int32)
-    blocks = work.count_blocks(queue, call, False)
+    queue, blocks = work.widened(queue, call, False, F), work.count_blocks(queue, call, False)
     upcoming = _ticket(work.locate(queue, number, call, False), 0, call, F, C)
+    is_taken = constant(True, gl.int1)
     while (number < blocks) | (retired < issued):
-        if (number < blocks) & (issued - retired < C.blocks):
-            _issue(shared, issued, q, upcoming, C)
-            issued += 1
-            number = work.next_block(queue, number, F)
+        # Near the end, a block that is taken early would wait while other programs idle.
+        is_early = number + _LAST_ROUNDS * gl.num_programs(0) < blocks if F.has_plan else True
+        if (number < blocks) & ~is_taken & ((issued - retired < 2) | is_early):
+            number, is_taken = work.next_block(queue, number, F), ~is_taken
             own = work.locate(queue, gl.minimum(number, blocks - 1), call, False)
             upcoming = _ticket(own, 0, call, F, C)
+        elif (number < blocks) & is_taken & (issued - retired < C.blocks):
+            _issue(shared, issued, q, upcoming, call, F, C)
+            issued, is_taken = issued + 1, ~is_taken
         else:
             done = work.read_ticket(shared.tickets, retired)
             slot = rings.acquire(shared.halves, retired + C.blocks)
             retired += 1
             doubts = gl.max(shared.doubts.index(slot).load(lanes(1)), 0)
             if (doubts > 0) & (done.is_careful == 0):
-                _issue(shared, issued, q, _ticket((done.b, done.h, done.start), 1, call, F, C), C)
+                again = _ticket((done.b, done.h, done.start), 1, call, F, C)
+                _issue(shared, issued, q, again, call, F, C)
                 issued += 1
             else:
                 for n in gl.static_range(len(outs)):
@@ -124,7 +131,13 @@ def _ticket(
 
 @gluon.jit
 def _issue(
-    shared: gl.tuple, turn: gl.tensor, q: gl.tensor, ticket: gl.tuple, C: gl.constexpr
+    shared: gl.tuple,
+    turn: gl.tensor,
+    q: gl.tensor,
+    ticket: gl.tuple,
+    call: gl.tuple,
+    F: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     work.send_ticket(shared.tickets, turn, ticket)
     tma.store_wait(0)  # A result may still be leaving the slot.
@@ -135,6 +148,8 @@ def _issue(
     for w in gl.static_range(2):
         corner = (ticket.b, ticket.h, ticket.start + w * HALF, 0)
         load_async(q, corner, ready, shared.halves.buffers[0].index(2 * slot + w))
+    staging.note_queries(shared.notes, turn, ticket, call, F)
+    rings.publish(shared.halves, turn)
 
 
 @gluon.jit

@@ -114,7 +114,7 @@ def _step(
     d_rows = matrix(shared.d_outs.buffers[0].index(rings.receive(shared.d_outs, step)))
     d_weighted = _multiply(values.slice(W * HALF, HALF), d_rows.permute((1, 0)))
 
-    at, by_query, by_key = staging.read_note(shared.notes, step, ticket, W, True, C)
+    at, by_query, by_key = staging.read_note(shared.notes, step, None, ticket, W, True, C)
     dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, True, F, C)
     staged = (by_query, by_key, dense)
     product = mma_wait(1, deps=[product])
@@ -132,7 +132,7 @@ def _step(
     d_weighted = mma_wait(0, deps=[d_weighted])
     if not IS_FULL:  # Masks are cheaper to compute again than to keep in registers.
         barrier()
-        at, by_query, by_key = staging.read_note(shared.notes, step, ticket, W, True, C)
+        at, by_query, by_key = staging.read_note(shared.notes, step, None, ticket, W, True, C)
         staged = (by_query, by_key, dense)
     factor = F.weight(staged, at, call, IS_FULL)
     d_score = probability * (d_weighted * factor - _by_query(statistics.delta, slot))

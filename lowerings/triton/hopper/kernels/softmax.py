@@ -37,6 +37,7 @@ _LARGEST_SUM = gl.constexpr(2.0**100)
 
 class Block(NamedTuple):
     ticket: Any
+    turn: Any
     queries: Any
     first_full: Any  # The steps of the full tiles.
     after_full: Any
@@ -71,7 +72,7 @@ def consume(
         slot = rings.receive(shared.halves, turn)
         queries = matrix(shared.halves.buffers[0].index(2 * slot + W))
         first_full = step + ticket.partial_steps
-        block = Block(ticket, queries, first_full, first_full + ticket.full_steps)
+        block = Block(ticket, turn, queries, first_full, first_full + ticket.full_steps)
         exact_steps = gl.where(
             ticket.is_careful != 0, ticket.steps, gl.maximum(ticket.partial_steps, 1)
         )
@@ -193,7 +194,9 @@ def _add_values(
     weights = gl.exp2(pinned(rows.exponents))
     totals = rows.totals + _thread_sums(weights)
     if F.is_weighted:
-        at, by_query, by_key = staging.read_note(shared.notes, rows.step, block.ticket, W, False, C)
+        at, by_query, by_key = staging.read_note(
+            shared.notes, rows.step, block.turn, block.ticket, W, False, C
+        )
         weights *= F.weight((by_query, by_key, ()), at, call, False)
         for _ in range(staging.overhangs(shared.notes, rows.step)):
             weights = gl.where(staging.before(call.keys, shared.notes, rows.step, C), weights, 0.0)
@@ -243,7 +246,9 @@ def _scores(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    at, by_query, by_key = staging.read_note(shared.notes, step, block.ticket, W, False, C)
+    at, by_query, by_key = staging.read_note(
+        shared.notes, step, block.turn, block.ticket, W, False, C
+    )
     dense, dense_count = staging.read_dense(shared.dense, dense_count, IS_FULL, W, False, F, C)
     scores = F.score(product, (by_query, by_key, dense), at, call, IS_FULL)
     return gl.broadcast(scores, product)[0], dense_count

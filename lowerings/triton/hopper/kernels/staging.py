@@ -49,7 +49,7 @@ class Notes(NamedTuple):
 
 @gluon.jit
 def new_notes(DOWN: gl.constexpr, F: gl.constexpr, C: gl.constexpr) -> gl.tuple:
-    gl.static_assert(C.stages < NOTES)
+    gl.static_assert(C.stages < NOTES and C.blocks < NOTES)
     by_query, by_key = (), ()
     for n in gl.static_range(len(F.query_types)):
         by_query += (vectors_of(F.query_types[n], NOTES, C.step if DOWN else BLOCK),)
@@ -79,7 +79,9 @@ def compose_note(
     is_beyond = (row + i.shape[0] > call.queries) | (column + j.shape[0] > call.keys)
     by_query, by_key = (), ()
     if not (IS_FULL and F.is_plain):
-        by_query, by_key = F.by_query(at, call, IS_FULL), F.by_key(at, call, IS_FULL)
+        by_key = F.by_key(at, call, IS_FULL)
+        if DOWN:  # Else all steps of a block share them; see `note_queries`.
+            by_query = F.by_query(at, call, IS_FULL)
     return Notes(h, row if DOWN else column, is_beyond.to(gl.int32), by_query, by_key)
 
 
@@ -89,23 +91,41 @@ def write_note(notes: gl.tuple, step: gl.tensor, note: gl.tuple) -> None:
     write_number(notes.heads, slot, note.heads)
     write_number(notes.starts, slot, note.starts)
     write_number(notes.overhangs, slot, note.overhangs)
-    for n in gl.static_range(len(note.by_query)):
-        notes.by_query[n].index(slot).store(note.by_query[n].to(notes.by_query[n].dtype))
-    for n in gl.static_range(len(note.by_key)):
-        notes.by_key[n].index(slot).store(note.by_key[n].to(notes.by_key[n].dtype))
+    _write_vectors(notes.by_query, slot, note.by_query)
+    _write_vectors(notes.by_key, slot, note.by_key)
+
+
+@gluon.jit
+def note_queries(
+    notes: gl.tuple, turn: gl.tensor, ticket: gl.tuple, call: gl.tuple, F: gl.constexpr
+) -> None:
+    """Once for a block of the forward pass, so that no load of keys waits for them."""
+    i = ticket.start + gl.arange(0, BLOCK, lanes(1))
+    by_query = F.by_query(Place(ticket.b, ticket.h, i, None), call, False)
+    _write_vectors(notes.by_query, slot_of(turn, NOTES), by_query)
+
+
+@gluon.jit
+def _write_vectors(buffers: gl.tuple, slot: gl.tensor, vectors: gl.tuple) -> None:
+    for n in gl.static_range(len(vectors)):
+        buffers[n].index(slot).store(vectors[n].to(buffers[n].dtype))
 
 
 @gluon.jit
 def read_note(
     notes: gl.tuple,
     step: gl.tensor,
+    turn: gl.tensor,
     ticket: gl.tuple,
     W: gl.constexpr,
     DOWN: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """The indices of warpgroup W's half of a tile, and its vectors by query and by key."""
-    slot = slot_of(step, NOTES)
+    """The indices of warpgroup W's half of a tile, and its vectors by query and by key.
+
+    `turn` is the block's, and is not needed going down.
+    """
+    slot, fixed_slot = slot_of(step, NOTES), slot_of(step if DOWN else turn, NOTES)
     own = (ticket.start + W * HALF + gl.arange(0, HALF, down(C.step)))[:, None]
     first = gl.multiple_of(read_number(notes.starts, slot), C.step)
     along = (first + gl.arange(0, C.step, across(C.step)))[None, :]
@@ -115,7 +135,7 @@ def read_note(
     )
     columns, rows = (), ()
     for n in gl.static_range(len(fixed)):
-        columns += (fixed[n].index(slot).slice(W * HALF, HALF).load(down(C.step))[:, None],)
+        columns += (fixed[n].index(fixed_slot).slice(W * HALF, HALF).load(down(C.step))[:, None],)
     for n in gl.static_range(len(moving)):
         rows += (moving[n].index(slot).load(across(C.step))[None, :],)
     if DOWN:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from compile_attn.lowerings.triton.hopper.kernels.language import constant
+from compile_attn.lowerings.triton.hopper.kernels.language import constant, lanes
 from compile_attn.lowerings.triton.hopper.kernels.rings import (
     acquire,
     new_ring,
@@ -29,6 +29,7 @@ from compile_attn.lowerings.triton.kernels.planning import (
     PARTIAL,
     count_runs,
     run_extent,
+    span_of,
 )
 
 
@@ -54,6 +55,25 @@ _FIELDS = gl.constexpr(len(Ticket._fields))
 @gluon.jit
 def count_blocks(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr) -> gl.tensor:
     return queue.heads * gl.cdiv(call.keys if DOWN else call.queries, BLOCK)
+
+
+@gluon.jit
+def widened(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr) -> gl.tuple:
+    """Where each block streams only a part of its head, the cache has room for more heads.
+
+    That evens out the end of the queue. All programs look at the same 32 blocks, and so agree.
+    """
+    together = gl.to_tensor(queue.together)
+    if F.has_plan:
+        lane = gl.arange(0, 32, lanes(1))
+        head = lane * (queue.heads * (call.group if DOWN else 1)) // 32
+        line = (lane * 13 % 32 * 2 + 1) * gl.cdiv(call.keys if DOWN else call.queries, BLOCK) // 64
+        own = (head // call.heads, head % call.heads, line * BLOCK)
+        span = span_of(call, own, FULL, DOWN, F) + span_of(call, own, PARTIAL, DOWN, F)
+        streamed = gl.maximum(gl.max(span, 0), 1) * BLOCK
+        while (2 * streamed <= (call.queries if DOWN else call.keys)) & (together < queue.heads):
+            streamed, together = 2 * streamed, gl.minimum(2 * together, queue.heads)
+    return Queue(queue.taken, queue.heads, together)
 
 
 @gluon.jit
