@@ -14,6 +14,7 @@ from compile_attn._ir.ops import OPS
 from compile_attn._ir.spec import AXES
 
 MAX_SIZE = 2**26  # Of a length or a run-time integer. Sums of a few then fit in 32 bits.
+SATURATED = 2**29
 
 _INT32_MAX = 2**31 - 1
 
@@ -52,11 +53,15 @@ class Printer:
         return self._names[root]
 
     def type_of(self, root: Expr) -> str:
+        is_small = root.dtype == torch.int64 and self.magnitude_of(root) <= _INT32_MAX
+        return "tl.int32" if is_small else _type(root.dtype)
+
+    def magnitude_of(self, root: Expr) -> float:
+        """A bound on the absolute value of an integer."""
         for x in walk(root, leaves=self._magnitudes):
             if x not in self._magnitudes:
                 self._magnitudes[x] = self._magnitude(x)
-        is_small = root.dtype == torch.int64 and self._magnitudes[root] <= _INT32_MAX
-        return "tl.int32" if is_small else _type(root.dtype)
+        return self._magnitudes[root]
 
     def _source(self, x: Expr) -> str:
         dtype = self.type_of(x)
@@ -84,11 +89,15 @@ class Printer:
                 return f"{args[0]}.to({_type(x.value)}).to({dtype})"
             case "tile_min" | "tile_max":
                 return f"{x.op}({args[0]})"
+            case "saturate":
+                return f"tl.maximum(tl.minimum({args[0]}, {SATURATED}), {-SATURATED}).to({dtype})"
+            case "outside":
+                return f"{args[0]}.to(tl.uint32) >= {args[1]}.to(tl.uint32)"
+            case "where" if _is_masked_twice(x):
+                return f"select_once({', '.join(args)})"
             case "lt" | "le" | "eq" if x.args[0].dtype.is_floating_point and not varies:
                 # Triton's interpreter would broadcast such a condition as a float.
                 return f"where({OPS[x.op].form.format(*args)}, 1, 0) != 0"
-            case "lt" | "le" | "eq" if is_dense(x):
-                args = self._in_32_bits(*x.args)
             case "floor_div" | "remainder" if _is_count(x):
                 # Triton knows which neighbours these make consecutive, and loads those at once.
                 return f"{args[0]} {'%' if x.op == 'remainder' else '//'} {args[1]}"
@@ -106,17 +115,6 @@ class Printer:
             ]
         return OPS[x.op].form.format(*args)
 
-    def _in_32_bits(self, a: Expr, b: Expr) -> list[str]:
-        """A limit for a whole row or column compares with a small integer as if it were clamped."""
-        return [
-            f"saturate({self._names[x]})"
-            if self.type_of(x) == "tl.int64"
-            and not is_dense(x)
-            and self._magnitudes[other] < _INT32_MAX
-            else self._names[x]
-            for x, other in ((a, b), (b, a))
-        ]
-
     def _is_own_product(self, x: Expr) -> bool:
         return x.op == "mul" and x not in self._given
 
@@ -133,7 +131,6 @@ class Printer:
         return f"load_captured({address}, at, call, {'i' in x.indices}, {'j' in x.indices}, FULL)"
 
     def _magnitude(self, x: Expr) -> float:
-        """A bound on the absolute value of an integer."""
         args = [self._magnitudes[arg] for arg in x.args]
         if x.dtype != torch.int64:
             return 1 if x.dtype == torch.bool else math.inf
@@ -148,11 +145,18 @@ class Printer:
                 return sum(args)
             case "mul":
                 return math.prod(args) if all(args) else 0
+            case "saturate":
+                return SATURATED
             case "mix":
                 return _INT32_MAX
             case "read" | "gather":
                 return math.inf
         return max(args)  # The rest pick, divide or convert their arguments.
+
+
+def _is_masked_twice(x: Expr) -> bool:
+    condition = x.args[0]
+    return x.dtype == torch.float32 and condition.op in ("and", "or") and is_dense(condition)
 
 
 def _is_count(x: Expr) -> bool:

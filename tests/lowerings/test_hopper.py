@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import compile_attn
 from compile_attn import _repeats
-from compile_attn.functional import flash_attn_func
+from compile_attn.functional import flash_attn_func, flash_attn_varlen_func
 from compile_attn.lowerings.triton import hopper, targets
 from tests.harness import DEVICE, check, observe, run
 from tests.lowerings.test_lookup import compare
@@ -99,6 +99,17 @@ def documents(q, k, v, ids):
     return filled(q, k, v, ids[:, None, :, None] == ids[:, None, None, :])
 
 
+def between(q, k, v, first, last):
+    _, j = grid(s := scores(q, k))
+    return attend(s.masked_fill((j < first[:, None]) | (j > last[:, None]), -math.inf), v)
+
+
+def limits(m):
+    """Some are far beyond 32 bits."""
+    rows = m.ints(range(N))
+    return torch.where(rows % 3 == 0, 7 - 2**32, rows - 90), torch.where(rows % 5 == 0, 2**32, rows)
+
+
 def sinks(q, k, v, sink):
     s = causal(scores(q, k))
     weights = torch.cat([s, sink.expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
@@ -129,6 +140,7 @@ VARIANTS = {
     "gate": (gated, lambda m: (m.randn(2, 4, N),)),
     "temperature": (scaled_by_query, lambda m: (m.randn(2, 4, N, 1, mean=1, std=0.1),)),
     "documents": (documents, lambda m: (m.ints([range(N), range(100, N + 100)]) // 170,)),
+    "limits": (between, limits),
     "sinks": (sinks, lambda m: (m.randn(4, 1, 1),)),
     "table": (table, lambda m: (m.randn(4, 41),)),
     "factor": (weighted, lambda m: (m.randn(N),)),
@@ -253,6 +265,26 @@ def test_the_drop_in_function(deterministic):
         got = run(partial(flash_attn_func, causal=True, deterministic=deterministic), (q, k, v))
     torch.testing.assert_close(got, run(plain, (q, k, v)), atol=1e-2, rtol=1e-2)
     assert names == ({"hopper_forward"} if deterministic else BOTH)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_many_packed_sequences(width):
+    """So many that the heads go together in greater numbers than the host chose."""
+    lengths = [300, 0, 1, 700, 128, 129, 55, 1000] * 5
+    ends = torch.tensor([0, *lengths], device=DEVICE).cumsum(0).int()
+    inputs = [Maker(DEVICE, torch.float16).randn(3, sum(lengths), 12, width)]
+
+    def packed(operands):
+        return flash_attn_varlen_func(*operands, ends, ends, 1000, 1000, causal=True)
+
+    def one_by_one(operands):
+        sequences = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in operands))
+        return torch.cat([masked(*x) for x in sequences], 2)[0].transpose(0, 1)
+
+    with fast_kernels() as names:
+        got = run(packed, inputs)
+    torch.testing.assert_close(got, run(one_by_one, inputs), atol=1e-2, rtol=1e-2)
+    assert names == BOTH
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from compile_attn._ir.expr import LOADS, Expr, positive_factor, walk
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.triton import codegen
 from compile_attn.lowerings.triton.codegen import Formulas, by_kind, function
+from compile_attn.lowerings.triton.hopper.comparisons import cheapened
 from compile_attn.lowerings.triton.hopper.kernels import language
 from compile_attn.lowerings.triton.printer import Printer
 
@@ -42,8 +43,10 @@ def dense_reads(*formulas: Expr) -> list[Expr]:
 @lru_cache(maxsize=1024)
 def staged_formulas(spec: Spec) -> StagedFormulas:
     facts = codegen.facts_of(spec)
-    scores = (codegen.without_gain(spec.masking.bare)[0], spec.score)
-    gradients = [codegen.listed_gradients(x, spec) for x in (spec.bare_gradients, spec.gradients)]
+    scores = cheapened((codegen.without_gain(spec.masking.bare)[0], spec.score))
+    gradients = [
+        cheapened(codegen.listed_gradients(x, spec)) for x in (spec.bare_gradients, spec.gradients)
+    ]
     d_gain = positive_factor(gradients[0][0])
     if d_gain and d_gain == positive_factor(gradients[1][0]):
         gradients = [(product.args[0], *rest) for product, *rest in gradients]
@@ -81,7 +84,7 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         StagedFormulas,
         source,
         spec.plan,
-        {"constant": language.constant},
+        {"constant": language.constant, "select_once": language.select_once},
         **facts,
         query_types=tuple(map(_stored_type, by_query)),
         key_types=tuple(map(_stored_type, by_key)),

@@ -74,6 +74,9 @@ def where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where(condition, a, b)
 
 
+select_once = where  # The Hopper kernels have their own.
+
+
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp(x)
@@ -126,11 +129,6 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((a < b) | (a != a), a, b)
-
-
-@triton.jit
-def saturate(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.minimum(x, 2**31 - 1), 1 - 2**31).to(tl.int32)
 
 
 @triton.jit

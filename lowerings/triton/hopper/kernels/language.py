@@ -106,6 +106,14 @@ def pinned(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def select_once(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """`where`, in float32. LLVM would select again for each part of a compound condition."""
+    return gl.inline_asm_elementwise(
+        "selp.f32 $0, $1, $2, $3;", "=f,f,f,b", [a, b, condition], gl.float32, is_pure=True, pack=1
+    )
+
+
+@gluon.jit
 def keep_order() -> None:
     """Keeps ptxas from moving a wait for a product above the work that was meant to overlap it.
 
