@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from compile_attn._torch.nodes import calls_in_custom_function
 from compile_attn.patterns.describe import has_rule
+from compile_attn.patterns.limits import MAX_CHAIN, MAX_CHAIN_AFTER_SOFTMAX
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
 from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES
 from compile_attn.patterns.values import Trace, Value
 
-# These bound the search around each site, which keeps the pass linear in the size of the graph.
-MAX_STEPS_AFTER_SOFTMAX = 24
-MAX_STEPS_FROM_PRODUCT = 56
 _MAX_PRODUCTS_TRIED = 3
 
 _PARTS_OF_WEIGHING = ("exp", "exp2", "sigmoid")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     contraction: Value
     side: int  # Which of its two factors would be the weights.
     path: tuple[Value, ...]  # From the contraction to the value that a fused call would replace.
-    upstream: tuple[Value, ...]  # What the rules can see behind the weights, in the order it ran.
+    # What the rules can see behind the weights, in the order it ran, and how many steps behind.
+    upstream: Mapping[Value, int]
 
     @property
     def softmaxes(self) -> list[Value]:
@@ -84,7 +84,7 @@ def _weighed(trace: Trace) -> set[Value]:
             distances[value] = 0
         elif is_passable(value):
             steps = [distances[x] + 1 for x in value.inputs if x in distances]
-            if steps and min(steps) <= MAX_STEPS_AFTER_SOFTMAX:
+            if steps and min(steps) <= MAX_CHAIN_AFTER_SOFTMAX:
                 distances[value] = min(steps)
     return set(distances)
 
@@ -95,15 +95,17 @@ def is_passable(value: Value) -> bool:
     return value.name not in CONTRACTIONS and (has_rule(value) or is_pointwise)
 
 
-def _upstream(*roots: Value) -> tuple[Value, ...]:
-    seen, frontier = set(roots), list(roots)
-    for _ in range(MAX_STEPS_FROM_PRODUCT):
-        passable = (x for x in frontier if is_passable(x))
-        frontier = list(
-            {source: None for x in passable for source in x.inputs if source not in seen}
-        )
-        seen.update(frontier)
-    return tuple(sorted(seen, key=lambda value: value.number))
+def _upstream(*roots: Value) -> dict[Value, int]:
+    distances = dict.fromkeys(roots, 0)
+    queue = list(distances)
+    for value in queue:
+        if is_passable(value) and distances[value] < MAX_CHAIN:
+            new = dict.fromkeys(
+                (x for x in value.inputs if x not in distances), distances[value] + 1
+            )
+            distances |= new
+            queue += new
+    return {x: distances[x] for x in sorted(distances, key=lambda value: value.number)}
 
 
 def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...]:

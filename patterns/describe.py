@@ -40,13 +40,11 @@ from compile_attn.patterns.axes import (
     size_expr,
 )
 from compile_attn.patterns.diagonals import find_distance, is_fragile
+from compile_attn.patterns.limits import MAX_DEPTH, MAX_INLINED, chain_too_long
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import RULES, VIEWS
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import FLOATS, READABLE, Step, Value
-
-MAX_DEPTH = 64  # Operators from the weights to anything that is inlined.
-MAX_INLINED = 200  # Nodes in the formula of a mask or a bias.
 
 
 @dataclass
@@ -165,8 +163,10 @@ class Describer:
     def _by_rule(self, value: Value, at: At) -> Expr:
         if value.is_replaced:
             raise Refusal(Reason.WEIGHTS_USED)
-        if not has_rule(value) or self._depth > MAX_DEPTH:
+        if not has_rule(value):
             raise Refusal(Reason.UNKNOWN_STEP, value.name)
+        if self._depth > MAX_DEPTH:
+            raise chain_too_long()
         is_detached = self._is_detached(value)
         if is_detached and value.in_place:  # The gradient flows on as if nothing had happened.
             raise Refusal(Reason.UNKNOWN_STEP, "an in-place edit under no_grad")

@@ -8,33 +8,36 @@ from torch import fx, nn
 
 from compile_attn._torch.nodes import break_after, example_of, is_transparent, location_of
 from compile_attn.patterns.by_hand import is_multiplied_and_summed
-from compile_attn.patterns.candidates import (
-    MAX_STEPS_AFTER_SOFTMAX,
-    MAX_STEPS_FROM_PRODUCT,
-    Candidate,
-    is_passable,
-    is_softmax,
+from compile_attn.patterns.candidates import Candidate, is_passable, is_softmax
+from compile_attn.patterns.limits import (
+    MAX_CHAIN,
+    MAX_CHAIN_AFTER_SOFTMAX,
+    chain_after_softmax_too_long,
+    chain_too_long,
 )
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
 from compile_attn.patterns.values import Trace, Value
 
-_MAX_FOLLOWED = 150
+_MAX_FOLLOWED = 150  # Past a limit, a search goes on only until it has so many values.
 _SMALLEST_SHARE = 16  # A tensor this many times smaller than the weights holds no scores.
+
+_Distances = dict[Value, int]  # In steps, by the shortest way.
 
 
 def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
     """The recogniser sees only as far as the rules reach. This looks further."""
     if refusal.reason in (Reason.SIZE, Reason.ONE_KEY, Reason.TRANSFORMED, Reason.NOT_ATTENTION):
         return refusal
-    behind = [x for softmax in candidate.softmaxes for x in _behind(softmax)]
-    if any(_is_product(x) and x.name in CONTRACTIONS for x in candidate.upstream if x in behind):
-        return refusal
-    if any(map(_is_product, behind)):
-        return _obstacle(behind) or _out_of_reach(behind, MAX_STEPS_FROM_PRODUCT, "before")
-    if len(behind) >= _MAX_FOLLOWED and not any(x.name in CONTRACTIONS for x in behind):
-        return _out_of_reach(behind, MAX_STEPS_FROM_PRODUCT, "before")
+    behind = _behind_the_weights(candidate)
+    if products := [x for x in behind if _is_product(x)]:
+        if any(x.name in CONTRACTIONS and x in candidate.upstream for x in products):
+            return refusal
+        is_far = min(behind[x] for x in products) > MAX_CHAIN
+        return _obstacle(behind) or (chain_too_long() if is_far else Refusal(Reason.NOT_A_PRODUCT))
+    if _is_cut_short(behind, MAX_CHAIN) and not any(x.name in CONTRACTIONS for x in behind):
+        return chain_too_long()
     size = min(softmax.numel for softmax in candidate.softmaxes)
     unseen = [x for x in behind if x.op is None and x.numel >= size and not _is_parameter(x)]
     if any(x.name in CONTRACTIONS for x in behind) or not unseen:
@@ -48,20 +51,8 @@ def loose_ends(trace: Trace, candidates: list[Candidate]) -> Iterator[tuple[Valu
     for softmax in trace.values:
         if softmax in claimed or not (softmax.is_live and is_softmax(softmax)):
             continue
-        if not any(map(_is_product, _behind(softmax))):
-            continue
-        ahead = _ahead(softmax)
-        if any(x.name in CONTRACTIONS or _is_product(x) for x in ahead):
-            yield (
-                softmax,
-                _obstacle(ahead) or _out_of_reach(ahead, MAX_STEPS_AFTER_SOFTMAX, "after"),
-            )
-        elif len(ahead) >= _MAX_FOLLOWED:
-            yield softmax, _out_of_reach(ahead, MAX_STEPS_AFTER_SOFTMAX, "after")
-        elif unseen := next(filter(None, map(_unseen_reader, ahead)), None):
-            yield softmax, Refusal(Reason.OPAQUE_CODE, location=location_of(unseen))
-        elif any(x.escapes for x in ahead) and break_after(trace.module):
-            yield softmax, Refusal(Reason.GRAPH_BREAK)
+        if any(map(_is_product, _behind(softmax))) and (refusal := _cause_ahead(softmax, trace)):
+            yield softmax, refusal
 
 
 def products_by_hand(trace: Trace) -> Iterator[fx.Node]:
@@ -75,31 +66,67 @@ def products_by_hand(trace: Trace) -> Iterator[fx.Node]:
             yield from (x.step.node for x in first + second if is_multiplied_and_summed(x))
 
 
-def _ahead(softmax: Value) -> list[Value]:
-    return _followed(softmax, lambda x: (user for user in x.users if user.is_live))
+def _cause_ahead(softmax: Value, trace: Trace) -> Refusal | None:
+    """None if its weights meet no values at all."""
+    ahead = _ahead(softmax)
+    if products := [x for x in ahead if x.name in CONTRACTIONS or _is_product(x)]:
+        is_far = min(ahead[x] for x in products) - 1 > MAX_CHAIN_AFTER_SOFTMAX
+        otherwise = chain_after_softmax_too_long() if is_far else Refusal(Reason.NOT_A_PRODUCT)
+        return _obstacle(ahead) or otherwise
+    if _is_cut_short(ahead, MAX_CHAIN_AFTER_SOFTMAX):
+        return chain_after_softmax_too_long()
+    if unseen := next(filter(None, map(_unseen_reader, ahead)), None):
+        return Refusal(Reason.OPAQUE_CODE, location=location_of(unseen))
+    if any(x.escapes for x in ahead) and break_after(trace.module):
+        return Refusal(Reason.GRAPH_BREAK)
+    return None
 
 
-def _behind(softmax: Value) -> list[Value]:
+def _ahead(softmax: Value) -> _Distances:
+    def users(value: Value) -> Iterable[Value]:
+        return (user for user in value.users if user.is_live)
+
+    return _followed(softmax, users, MAX_CHAIN_AFTER_SOFTMAX)
+
+
+def _behind(softmax: Value) -> _Distances:
     """What its scores may come from."""
 
     def sources(value: Value) -> Iterable[Value]:
+        if value is softmax and value.op is None:  # A custom function. Its result has no inputs.
+            return value.step.reads
         return (x for x in value.inputs if x.numel * _SMALLEST_SHARE >= softmax.numel)
 
-    if softmax.op is None:  # A custom function, whose inputs nothing links to it.
-        return [softmax, *(x for read in softmax.step.reads for x in _followed(read, sources))]
-    return _followed(softmax, sources)
+    return _followed(softmax, sources, MAX_CHAIN)
 
 
-def _followed(start: Value, neighbours: Callable[[Value], Iterable[Value]]) -> list[Value]:
-    """As far as the next matrix products."""
-    found = {start: None}
-    queue = [start]
+def _behind_the_weights(candidate: Candidate) -> _Distances:
+    """The same for all its softmaxes, counted from the second product."""
+    found: _Distances = {}
+    for softmax in candidate.softmaxes:
+        for value, steps in _behind(softmax).items():
+            distance = candidate.upstream[softmax] + steps
+            found[value] = min(distance, found.get(value, distance))
+    return found
+
+
+def _followed(
+    start: Value, neighbours: Callable[[Value], Iterable[Value]], limit: int
+) -> _Distances:
+    """As far as the next matrix products. It misses none with up to `limit` steps before it."""
+    distances, queue = {start: 0}, [start]
     for value in queue:
         is_end = _is_product(value) or (value.name in CONTRACTIONS and not _mixes_heads(value))
-        if not is_end and len(queue) < _MAX_FOLLOWED:
-            queue += (new := [x for x in dict.fromkeys(neighbours(value)) if x not in found])
-            found |= dict.fromkeys(new)
-    return queue
+        if not is_end and (distances[value] <= limit or len(queue) < _MAX_FOLLOWED):
+            unseen = (x for x in neighbours(value) if x not in distances)
+            new = dict.fromkeys(unseen, distances[value] + 1)
+            distances |= new
+            queue += new
+    return distances
+
+
+def _is_cut_short(distances: _Distances, limit: int) -> bool:
+    return len(distances) >= _MAX_FOLLOWED and max(distances.values()) > limit
 
 
 def _obstacle(values: Iterable[Value]) -> Refusal | None:
@@ -112,12 +139,6 @@ def _obstacle(values: Iterable[Value]) -> Refusal | None:
         if value.op is not None and not is_passable(value) and value.name not in ("mm", "bmm"):
             return Refusal(Reason.UNKNOWN_STEP, value.name, value.step.location)
     return None
-
-
-def _out_of_reach(steps: list[Value], limit: int, side: str) -> Refusal:
-    if len(steps) <= limit:
-        return Refusal(Reason.NOT_A_PRODUCT)
-    return Refusal(Reason.SIZE, f"more than {limit} steps in a row {side} the softmax")
 
 
 def _unseen_reader(value: Value) -> fx.Node | None:

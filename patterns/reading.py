@@ -25,6 +25,7 @@ from compile_attn.patterns.axes import (
 )
 from compile_attn.patterns.candidates import Candidate
 from compile_attn.patterns.describe import Describer
+from compile_attn.patterns.limits import MAX_STRETCHES
 from compile_attn.patterns.products import as_one_product
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
@@ -34,8 +35,6 @@ from compile_attn.patterns.site import Part, Site
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Size, Value
 from compile_attn.patterns.weights import Term, WeightsReader, unshifted_term
-
-MAX_STRETCHES = 8
 
 _Found = TypeVar("_Found")
 

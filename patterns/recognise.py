@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.candidates import Candidate
+from compile_attn.patterns.limits import MAX_HEAD_SIZE, MAX_STEPS
 from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
 from compile_attn.patterns.lookups.indexed import with_indexed_keys
 from compile_attn.patterns.near_misses import cause_of
@@ -17,9 +18,6 @@ from compile_attn.patterns.sharing import find_shared_weights
 from compile_attn.patterns.site import Byproduct, Part, Site
 from compile_attn.patterns.statistics import find_statistics
 from compile_attn.patterns.values import FLOATS, Value
-
-MAX_HEAD_SIZE = 1024
-MAX_STEPS = 500  # All of them end up in the inner loop of a kernel.
 
 
 class Recogniser:

@@ -29,8 +29,8 @@ from compile_attn.patterns.axes import (
 from compile_attn.patterns.candidates import Candidate
 from compile_attn.patterns.describe import Describer, sources_in
 from compile_attn.patterns.layout import lookup_layouts
+from compile_attn.patterns.limits import MAX_POOLS
 from compile_attn.patterns.lookups.listings import Lister, is_filled_by_indices
-from compile_attn.patterns.lookups.origins import MAX_POOLS
 from compile_attn.patterns.lookups.pools import find_stores, page_and_slot, paged
 from compile_attn.patterns.lookups.runs import Run, clamp, moved, runs_of
 from compile_attn.patterns.lookups.tables import count_loads, masked_by_slot, short

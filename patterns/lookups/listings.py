@@ -19,7 +19,8 @@ from compile_attn.patterns.axes import (
     lies_within,
     size_expr,
 )
-from compile_attn.patterns.describe import MAX_INLINED, Describer
+from compile_attn.patterns.describe import Describer
+from compile_attn.patterns.limits import MAX_INLINED
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.indexing import Seam, first_stretch, pieces_of
 from compile_attn.patterns.rules.views import replaced

@@ -19,15 +19,14 @@ from compile_attn.patterns.axes import (
     lies_within,
     size_expr,
 )
-from compile_attn.patterns.describe import MAX_INLINED, Describer, has_rule
+from compile_attn.patterns.describe import Describer, has_rule
+from compile_attn.patterns.limits import MAX_INLINED, MAX_POOLS
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.indexing import INDEXINGS, pieces_of
 from compile_attn.patterns.rules.views import replaced, shifted
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
-
-MAX_POOLS = 4  # Each costs a few operations for every key.
 
 
 @dataclass(frozen=True)
