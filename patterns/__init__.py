@@ -16,7 +16,6 @@ What is not fused gets a `refusal`, which `near_misses` makes specific.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -29,7 +28,7 @@ from compile_attn.patterns.emit import emit
 from compile_attn.patterns.library_calls import is_library_kernel
 from compile_attn.patterns.near_misses import loose_ends, products_by_hand
 from compile_attn.patterns.recognise import Recogniser
-from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.site import Site
 from compile_attn.patterns.trace import calls_named, may_hold_attention, trace
 from compile_attn.patterns.values import Trace, Value
@@ -99,7 +98,7 @@ def _fuse(
 def _emit_first(sites: list[Site], builder: Builder, backend: str) -> list[fx.Node]:
     """The first that the graph has all it takes for."""
     for site in sites[:-1]:
-        with suppress(Refusal), builder.transaction():
+        with falling_back("write a call that looks keys up"), builder.transaction():
             return emit(site, builder, backend)
     with builder.transaction():
         return emit(sites[-1], builder, backend)

@@ -57,10 +57,11 @@ class Span:
 
 
 Position = Span | Expr  # Along one dimension. A formula is the last resort.
-At = tuple[Position, ...]
+At = tuple[Position, ...]  # A place in a tensor.
 
 
 def hint(size: Size) -> int:
+    """What it is in the call that is being compiled."""
     found = hint_of(size)
     if found is None:
         raise Refusal(Reason.SIZE, "it depends on data")
@@ -68,7 +69,7 @@ def hint(size: Size) -> int:
 
 
 def same(a: Size, b: Size) -> bool:
-    """For all inputs."""
+    """Whether they are equal for all inputs. It adds no guard."""
     return bool(statically_known_true(a == b))
 
 
@@ -78,7 +79,7 @@ def agree(a: Size, b: Size) -> bool:
 
 
 def at_most(a: Size, b: Size) -> bool:
-    """Likewise. False promises nothing."""
+    """If sympy cannot show it, guard on it. False promises nothing."""
     return hint(a) <= hint(b) and guard_on(a <= b)
 
 
@@ -93,6 +94,12 @@ def lies_within(position: Position, start: Size, size: Size) -> bool:
 def memory_order(strides: Sequence[Size]) -> list[int]:
     """The dimensions, outermost first."""
     return sorted(range(len(strides)), key=lambda n: -hint(strides[n]))
+
+
+def laid_out_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """With its dimensions in the same order in memory, on which later views may rely."""
+    order = memory_order(like.stride())
+    return x.permute(order).contiguous().permute([order.index(n) for n in range(x.dim())])
 
 
 def size_expr(size: Size) -> Expr:
@@ -115,6 +122,7 @@ def axes_in(*positions: Position) -> set[Axis]:
 
 
 def identify(at: At) -> Hashable:
+    """A key that equal places share."""
     return tuple(x if isinstance(x, Expr) else (x.atoms, symbol_of(x.offset)) for x in at)
 
 
@@ -123,10 +131,31 @@ def is_whole(at: At, shape: Sequence[Size]) -> bool:
     return all(isinstance(x, Span) and x.covers(size) for x, size in zip(at, shape, strict=True))
 
 
+def with_position(at: At, dim: int, position: Position) -> At:
+    dim %= len(at)
+    return (*at[:dim], position, *at[dim + 1 :])
+
+
+def shifted(position: Position, by: Size) -> Position:
+    if isinstance(position, Span):
+        return Span(position.axes, position.offset + by)
+    return position + size_expr(by)
+
+
+def clamp(x: Expr, size: Size) -> Expr:
+    return apply("minimum", apply("maximum", x, 0), size_expr(size - 1))
+
+
 def clamped(position: Position, size: Size) -> Position:
-    if lies_within(position, 0, size):
-        return position
-    return apply("minimum", apply("maximum", index_expr(position), 0), size_expr(size - 1))
+    return position if lies_within(position, 0, size) else clamp(index_expr(position), size)
+
+
+def flat_index(places: Iterable[tuple[Expr, Size]]) -> Expr:
+    """In row-major order, from an index and a size for each dimension."""
+    flat = const(0, torch.int64)
+    for x, size in places:
+        flat = _count_on(flat, size_expr(size), x)
+    return flat
 
 
 def broadcast(at: At, shape: Sequence[Size]) -> At:
@@ -181,7 +210,7 @@ def _regroup(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Positi
 def _unravel(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Position]:
     flat = const(0, torch.int64)
     for position, size in run:
-        flat = _count_on(flat, size_expr(size), index_expr(position))
+        flat = _rejoined(flat, size_expr(size), index_expr(position))
     places: list[Position] = []
     for size in reversed(sizes[1:]):
         places.insert(0, flat % size_expr(size))
@@ -189,9 +218,13 @@ def _unravel(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Positi
     return [_as_position(flat), *places]
 
 
-def _count_on(outer: Expr, size: Expr, inner: Expr) -> Expr:
+def _rejoined(outer: Expr, size: Expr, inner: Expr) -> Expr:
     if inner.op == "remainder" and inner.args[1] is size and outer is inner.args[0] // size:
         return inner.args[0]  # An earlier reshape took it apart.
+    return _count_on(outer, size, inner)
+
+
+def _count_on(outer: Expr, size: Expr, inner: Expr) -> Expr:
     return inner if outer.equals(0) else outer * size + inner
 
 

@@ -1,29 +1,35 @@
-"""Restates the formulas of a site over the leaves of a Spec, and collects what those refer to."""
+"""Restates the formulas of a site over the leaves of a Spec."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import fx
 
 from compile_attn._ir.expr import (
-    LOADS,
     Expr,
     cast,
     const,
     index,
     node,
     substitute,
-    walk,
     with_args,
 )
 from compile_attn._ir.ops import random_bits
 from compile_attn._ir.spec import Slot
 from compile_attn.patterns.arrange import arrange
-from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, extent, hint, size_expr
+from compile_attn.patterns.axes import (
+    Axes,
+    Axis,
+    atoms,
+    axes_in,
+    extent,
+    flat_index,
+    hint,
+    size_expr,
+)
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.diagonals import Distance, find_distance, wants_table
 from compile_attn.patterns.in_graph import InGraph
@@ -32,35 +38,6 @@ from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
 
 aten = torch.ops.aten
-
-
-class Arguments:
-    """Numbers the tensors and sizes that formulas use, in the order of their first use."""
-
-    def __init__(self) -> None:
-        self.tensors: list[fx.Node] = []
-        self.sizes: list[Any] = []  # As sympy expressions.
-        self._slots: list[fx.Node | Expr] = []
-
-    def number(self, formula: Expr) -> Expr:
-        done: dict[Expr, Expr] = {}
-        for x in walk(formula):
-            args = [done[arg] for arg in x.args]
-            if x.op in LOADS:
-                number = _place_in(self._slots, x if x.value.learned else x.value.number)
-                self.tensors[number : number + 1] = [x.value.number]
-                done[x] = node(x.op, x.dtype, args, Slot(number, x.value.learned))
-            elif x.op == "size":
-                done[x] = node("size", x.dtype, value=_place_in(self.sizes, x.value))
-            else:
-                done[x] = with_args(x, *args)
-        return done[formula]
-
-
-def _place_in(known: list[Any], item: Any) -> int:
-    if item not in known:
-        known.append(item)
-    return known.index(item)
 
 
 class Binder:
@@ -117,14 +94,14 @@ class Binder:
 
     def _bind(self, x: Expr) -> Expr:
         if wants_table(x) and (distance := find_distance(x, self._layout.j)):
-            return self._table(x, distance)
+            return self._by_distance(x, distance)
         match x.op:
             case "index":
                 return self._index(atoms(x.value))
             case "read":
                 return self._read(x)
             case "table":
-                return self._slots(x)
+                return self._table(x)
             case "cast" if x.args[0].op == "scalar":
                 return self._scalar(x.args[0].value, x.dtype)
             case "scalar":
@@ -155,7 +132,7 @@ class Binder:
         is_allowed = not grows_dense or torch.are_deterministic_algorithms_enabled()
         return source.spans is not None and is_allowed
 
-    def _table(self, x: Expr, distance: Distance) -> Expr:
+    def _by_distance(self, x: Expr, distance: Distance) -> Expr:
         keys, queries = (atoms(leaf.value) for leaf in distance)
         others = [(axis,) for axis in self._outer + self._layout.j if axis in axes_in(x)]
         others = [axes for axes in others if axes[0] not in keys + queries]
@@ -167,7 +144,7 @@ class Binder:
         slot = Slot(table, x.op == "read" and x.value.learned)
         return node("gather", x.dtype, map(self.bind, place), slot)
 
-    def _slots(self, x: Expr) -> Expr:
+    def _table(self, x: Expr) -> Expr:
         dimensions, varying = self._layout.dimensions, axes_in(x)
         tensor = InGraph(self._builder, list(dimensions.values()), self._device).table(x.value)
         used = [name for name, axes in dimensions.items() if not varying.isdisjoint(axes)]
@@ -177,10 +154,7 @@ class Binder:
         return node("gather", x.dtype, [*row, column], Slot(tensor))
 
     def _index(self, axes: Axes) -> Expr:
-        def count_on(outer: Expr, run: tuple[Axes, Expr]) -> Expr:
-            return run[1] if outer.equals(0) else outer * size_expr(extent(run[0])) + run[1]
-
-        return reduce(count_on, self._runs(axes), const(0, torch.int64))
+        return flat_index((x, extent(run)) for run, x in self._runs(axes))
 
     def _runs(self, axes: Axes) -> Iterator[tuple[Axes, Expr]]:
         """`axes` in runs that are neighbours in a dimension of the layout, with their index."""

@@ -25,6 +25,7 @@ from compile_attn.patterns.values import Step, Trace, Value
 
 aten = torch.ops.aten
 
+_INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _SIZE_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -47,7 +48,7 @@ class Builder:
         self._contents: dict[fx.Node, Value] = {}  # The program may edit a tensor between sites.
         self._added: list[fx.Node] = []
         self._shared: dict[Hashable, tuple[Step, fx.Node]] = {}
-        self._replacements: dict[fx.Node, fx.Node] = {}
+        self._replacements: list[tuple[fx.Node, fx.Node]] = []
         self._symbols: dict[Any, tuple[Step, int | None]] = {}
         for step in reversed(trace.steps):  # The earliest source of each symbol wins.
             example = example_of(step.node)
@@ -59,17 +60,19 @@ class Builder:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        count, replacements = len(self._added), dict(self._replacements)
+        """On an error, what was added within it is taken out again."""
+        added, replaced = len(self._added), len(self._replacements)
         try:
             yield
         except Exception:
-            while len(self._added) > count:
+            while len(self._added) > added:
                 self._graph.erase_node(self._added.pop())
-            self._replacements, self._shared = replacements, {}
+            del self._replacements[replaced:]
+            self._shared = {}
             raise
 
     def finish(self) -> None:
-        for old, new in self._replacements.items():
+        for old, new in dict(self._replacements).items():  # The last for each node wins.
             old.replace_all_uses_with(new)
         if self._replacements:
             self._trace.module.recompile()
@@ -93,10 +96,8 @@ class Builder:
             raise Refusal(Reason.TRANSFORMED, f"DTensor cannot do {target} here") from error
         with self._graph.inserting_before(self.step.node):
             node = self._graph.call_function(target, args, kwargs)
-        kept = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
-        node.meta = {k: v for k, v in self.step.node.meta.items() if k in kept} | {
-            "example_value": example
-        }
+        node.meta = {key: x for key, x in self.step.node.meta.items() if key in _INHERITED_META}
+        node.meta["example_value"] = example
         self._added.append(node)
         return node
 
@@ -108,6 +109,7 @@ class Builder:
         return self.shared(key, lambda: self.call_anew(target, *args, **kwargs))
 
     def shared(self, key: Hashable, make: Callable[[], fx.Node]) -> fx.Node:
+        """The node for `key`, which is made unless one stands earlier, under the same modes."""
         key = (key, self.step.modes)
         if key not in self._shared or self._shared[key][0].time > self.step.time:
             self._shared[key] = (self.step, make())
@@ -177,7 +179,7 @@ class Builder:
                 redone[each] = self._redo(each, lambda x: redone.get(x) or self.tensor(x))
             each.is_replaced = True
             if each.holder is not None and each in redone:
-                self._replacements[each.holder.node] = redone[each]
+                self._replacements.append((each.holder.node, redone[each]))
 
     def number(self, symbol: Any) -> fx.Node | int:
         """A node that computes a sympy expression of sizes, or that holds a Python float."""
@@ -202,12 +204,8 @@ class Builder:
         if written_arguments(value.op):
             args[0] = self.call_anew(aten.clone.default, args[0])
         # Our own views may have other strides than those that the trace saw.
-        op = (
-            aten.reshape.default
-            if value.name in ("view", "_unsafe_view") and "size" in arguments
-            else value.op
-        )
-        node = self.call_anew(op, *args, **kwargs)
-        return (
-            node if value.output is None else self.call_anew(operator.getitem, node, value.output)
-        )
+        is_reshape = value.name in ("view", "_unsafe_view") and "size" in arguments
+        node = self.call_anew(aten.reshape.default if is_reshape else value.op, *args, **kwargs)
+        if value.output is None:
+            return node
+        return self.call_anew(operator.getitem, node, value.output)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn.patterns.axes import memory_order, same
+from compile_attn.patterns.axes import laid_out_like, same
 from compile_attn.patterns.recorder import Recorder
 from compile_attn.patterns.rules.reductions import reduced_dim
 from compile_attn.patterns.values import FLOATS, Value
@@ -41,5 +41,4 @@ def as_matrix_product(result: Any, recorder: Recorder) -> Any:
     equation = ",".join(names[-x.dim() :] for x in factors) + "->" + names.replace(names[dim], "")
     out = torch.einsum(equation, *(x.to(result.dtype) for x in factors))
     out = out.unsqueeze(dim) if total["keepdim"] else out
-    order = memory_order(result.stride())  # Later views rely on it.
-    return out.permute(order).contiguous().permute([order.index(n) for n in range(out.dim())])
+    return laid_out_like(out, result)

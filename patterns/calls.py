@@ -11,8 +11,9 @@ from torch import fx
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import Lookup, PlanSpec, Spec
+from compile_attn.patterns.arguments import Arguments
 from compile_attn.patterns.axes import atoms, extent, memory_order, size_expr
-from compile_attn.patterns.binding import Arguments, Binder
+from compile_attn.patterns.binding import Binder
 from compile_attn.patterns.block_biases import with_biases_as_features
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.in_graph import InGraph
@@ -20,10 +21,9 @@ from compile_attn.patterns.layout import choose_layout
 from compile_attn.patterns.operands import operands
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
-from compile_attn.patterns.site import Layout, Part, Places, Site
+from compile_attn.patterns.site import OUT, Layout, Part, Places, Site
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
-from compile_attn.patterns.weights import OUT
 
 aten = torch.ops.aten
 
@@ -37,7 +37,7 @@ class Results(NamedTuple):
     weights: fx.Node | None
 
 
-def call(site: Site, part: Part, builder: Builder, backend: str) -> Results:
+def emit_part(site: Site, part: Part, builder: Builder, backend: str) -> Results:
     part = part if part.places else with_biases_as_features(part)
     layout = part.places.layout if part.places else choose_layout(site, part)
     softmax, result, device = part.term.softmax, site.result.value, site.result.value.device

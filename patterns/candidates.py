@@ -111,29 +111,28 @@ def _upstream(*roots: Value) -> dict[Value, int]:
 def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...]:
     """Take in a late division by the row sums, and a copy that the right layout saves."""
     path = [contraction]
-    steps = _steps_after(contraction, casts=True)
-    if (last := _only_user(steps[-1] if steps else contraction)) and last.name == "div":
+    steps = _views_after(contraction, casts=True)
+    if (last := _next_step(steps[-1] if steps else contraction)) and last.name == "div":
         divides_rows = last.source in (contraction, *steps) and last.numel == contraction.numel
         is_late = divides_rows and isinstance(last["other"], Value) and last["other"] in weighed
         if is_late and not last.arguments.get("rounding_mode"):
             path += [*steps, last]
-    steps = _steps_after(path[-1], casts=False)
-    if (last := _only_user(steps[-1] if steps else path[-1])) and last.name == "clone":
+    steps = _views_after(path[-1], casts=False)
+    if (last := _next_step(steps[-1] if steps else path[-1])) and last.name == "clone":
         path += [*steps, last]
     return tuple(path)
 
 
-def _steps_after(value: Value, casts: bool) -> list[Value]:
+def _views_after(value: Value, casts: bool) -> list[Value]:
     """The views, and perhaps casts, that are all that is done with a value at first."""
-    user = _only_user(value)
+    user = _next_step(value)
     if user is None or user.name == "clone":
         return []
     is_view = user.name in (*RESHAPES, *PERMUTATIONS) and user.dtype == value.dtype
-    return [user, *_steps_after(user, casts)] if is_view or (casts and user.is_float_cast) else []
+    return [user, *_views_after(user, casts)] if is_view or (casts and user.is_float_cast) else []
 
 
-def _only_user(value: Value) -> Value | None:
-    users = [user for user in value.users if user.is_live]
-    if value.escapes or len(users) != 1 or users[0].in_place:
-        return None
-    return users[0] if users[0].step.modes == value.step.modes else None
+def _next_step(value: Value) -> Value | None:
+    """Its sole user, if a fused call could take that in."""
+    user = value.sole_user
+    return user if user and not user.in_place and user.step.modes == value.step.modes else None

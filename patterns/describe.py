@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -43,19 +43,28 @@ from compile_attn.patterns.diagonals import find_distance, is_fragile
 from compile_attn.patterns.limits import MAX_DEPTH, MAX_INLINED, chain_too_long
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import RULES, VIEWS
-from compile_attn.patterns.sources import Source
+from compile_attn.patterns.rules.reductions import ROW_LEAVES
+from compile_attn.patterns.sources import Source, sources_in
 from compile_attn.patterns.values import FLOATS, READABLE, Step, Value
+
+
+class Element(NamedTuple):
+    value: Value
+    at: At
+    formula: Expr
 
 
 @dataclass
 class Describer:
+    """For one stretch of keys. The rules call back into it for the elements of their operands."""
+
     step: Step  # Before which the call will stand.
     device: torch.device
     dtype: torch.dtype  # Of the weights, as they meet the values.
     outer: tuple[Span, ...]  # The places along all but the keys. The program's rows come last.
     keys: Span
     scored: set[Value]  # The values that derive from the product.
-    described: dict[Hashable, tuple[Value, At, Expr]] = field(default_factory=dict)
+    described: dict[Hashable, Element] = field(default_factory=dict)
     _failed: dict[Hashable, Refusal] = field(default_factory=dict)
     _depth: int = 0
 
@@ -68,14 +77,14 @@ class Describer:
         if key not in self.described:
             self._depth += 1
             try:
-                self.described[key] = (value, at, self._describe(value, at))
+                self.described[key] = Element(value, at, self._describe(value, at))
             except Refusal as refusal:
                 refusal.location = refusal.location or (value.step.location if value.op else None)
                 self._failed[key] = refusal
                 raise
             finally:
                 self._depth -= 1
-        return self.described[key][2]
+        return self.described[key].formula
 
     def operand(self, given: Any, at: At, dtype: torch.dtype | None = None) -> Expr:
         """A tensor or a number, broadcast to `at` and converted as an operator of `dtype` would."""
@@ -100,7 +109,7 @@ class Describer:
             return x if value.dtype == torch.int32 and not _may_wrap(x) else narrow(x, value.dtype)
         if value.is_float_cast and value.dtype.itemsize < self.dtype.itemsize:
             return narrow(x, value.dtype)  # It loses more than the rest of the site does.
-        if any(op == "softmax" or op.startswith("row_") for op in x.ops):
+        if "softmax" in x.ops or x.ops & ROW_LEAVES:
             return x
         adds_tensor = value.dtype == torch.float16 and x.op == "add" and bool(x.ops & LOADS)
         return narrow(x, value.dtype) if adds_tensor or find_masks(x).clear is not TRUE else x
@@ -244,10 +253,6 @@ def has_rule(value: Value) -> bool:
     is_known = value.name in VIEWS or value.name in RULES
     # What lies behind the result of a fused site is gone.
     return is_known and value.dtype in READABLE and not value.is_replaced
-
-
-def sources_in(*formulas: Expr) -> list[Source]:
-    return [x.value for x in walk(*formulas) if x.op == "read"]
 
 
 def _may_wrap(x: Expr) -> bool:

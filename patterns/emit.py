@@ -12,11 +12,10 @@ from compile_attn._ir.expr import Expr, apply, node, substitute, where
 from compile_attn.patterns.arrange import regroup, restore
 from compile_attn.patterns.axes import Axes
 from compile_attn.patterns.builder import Builder
-from compile_attn.patterns.calls import Results, call
+from compile_attn.patterns.calls import Results, emit_part
 from compile_attn.patterns.in_graph import InGraph
-from compile_attn.patterns.site import Byproduct, Part, Site
+from compile_attn.patterns.site import OUT, ROW_MAX, ROW_SUM, Byproduct, Part, Site
 from compile_attn.patterns.sources import Source
-from compile_attn.patterns.weights import OUT, TOP, TOTAL
 
 aten = torch.ops.aten
 
@@ -25,7 +24,9 @@ def emit(site: Site, builder: Builder, backend: str) -> list[fx.Node]:
     """Returns the calls of the operator."""
     builder.step = site.step
     builder.has_backward = site.has_backward
-    results = {part: call(site, part, builder, backend) for part in site.parts if part.products}
+    results = {
+        part: emit_part(site, part, builder, backend) for part in site.parts if part.products
+    }
     first = results[site.parts[0]]
     replacements = [(x.value, _byproduct(x, first, builder)) for x in site.byproducts]
     if len(site.parts) == 1 and site.parts[0].term.result is OUT:
@@ -46,14 +47,14 @@ def _combined(
     for part in site.parts:
         if found := results.get(part):
             rows = found.layout.rows
-            for leaf, x in ((TOP, found.row_max), (TOTAL, found.row_sum)):
+            for leaf, x in ((ROW_MAX, found.row_max), (ROW_SUM, found.row_sum)):
                 given[_of(part, leaf)] = regroup(builder, x, rows, dimensions)
             if part.values:
                 given[_of(part, OUT)] = regroup(
                     builder, found.out, [*rows, site.features], dimensions
                 )
         else:
-            given[_of(part, TOP)], given[_of(part, TOTAL)] = _statistics(site, part, builder)
+            given[_of(part, ROW_MAX)], given[_of(part, ROW_SUM)] = _statistics(site, part, builder)
     total = reduce(Expr.__add__, (_result(part, site.parts) for part in site.parts if part.values))
     return InGraph(builder, dimensions, site.result.value.device, given)(total)
 
@@ -64,16 +65,16 @@ def _of(part: Part, leaf: Expr) -> Expr:
 
 def _result(part: Part, parts: tuple[Part, ...]) -> Expr:
     """What a part adds to the site's result. Stretches of one softmax first share out its sum."""
-    own = {leaf: _of(part, leaf) for leaf in (OUT, TOP, TOTAL)}
+    own = {leaf: _of(part, leaf) for leaf in (OUT, ROW_MAX, ROW_SUM)}
     if excerpt := part.term.softmax.excerpt:
         peers = [x for x in parts if (other := x.term.softmax.excerpt) and other.row == excerpt.row]
-        top = reduce(lambda a, b: apply("maximum", a, b), (_of(x, TOP) for x in peers))
+        top = reduce(lambda a, b: apply("maximum", a, b), (_of(x, ROW_MAX) for x in peers))
         shift = where(apply("eq", top, -math.inf), 0, top)
-        sums = {x: _of(x, TOTAL) * apply("exp", _of(x, TOP) - shift) for x in peers}
+        sums = {x: _of(x, ROW_SUM) * apply("exp", _of(x, ROW_MAX) - shift) for x in peers}
         divisor = total = reduce(Expr.__add__, sums.values())
         if part.term.softmax.empty_rows_are_zero:
             divisor = where(apply("eq", total, 0), 1, total)
-        own = {OUT: own[OUT] * (sums[part] / divisor), TOP: top, TOTAL: total}
+        own = {OUT: own[OUT] * (sums[part] / divisor), ROW_MAX: top, ROW_SUM: total}
     return substitute(part.term.result, own)
 
 
@@ -83,8 +84,8 @@ def _statistics(site: Site, part: Part, builder: Builder) -> tuple[fx.Node, fx.N
     device, score = site.result.value.device, part.term.softmax.score
     logits = InGraph(builder, dimensions, device).expanded(score)
     top = builder.call(aten.amax.default, builder.call(aten.detach.default, logits), [-1], True)
-    shift = where(apply("eq", TOP, -math.inf), 0, TOP)
-    in_graph = InGraph(builder, dimensions, device, {score: logits, TOP: top})
+    shift = where(apply("eq", ROW_MAX, -math.inf), 0, ROW_MAX)
+    in_graph = InGraph(builder, dimensions, device, {score: logits, ROW_MAX: top})
     return top, builder.call(
         aten.sum.dim_IntList, in_graph(apply("exp", score - shift)), [-1], True
     )

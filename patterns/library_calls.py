@@ -19,7 +19,7 @@ from compile_attn._torch.operators import (
     native_encoder_layer,
     safe_softmax,
 )
-from compile_attn.patterns.axes import agree, hint, memory_order
+from compile_attn.patterns.axes import agree, hint, laid_out_like
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.values import Value
@@ -108,8 +108,7 @@ def _attention(
     if may_overflow:  # These kernels work in base 2, where a row of finfo.min has no key.
         scores = scores * _LOG2_E / _LOG2_E
     out = F.dropout(safe_softmax(scores), dropout_p).to(like.dtype) @ value
-    order = memory_order(like.stride())  # Later views rely on it.
-    return out.permute(order).contiguous().permute([order.index(n) for n in range(out.dim())])
+    return laid_out_like(out, like)
 
 
 def _kernel_of(result: Value) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir import invoke
-from compile_attn._ir.expr import Expr, node, walk, with_args
+from compile_attn._ir.expr import LOADS, Expr, index, node, substitute, walk
 from compile_attn._ir.serial import load_spec
 from compile_attn._ir.spec import AXES, Spec
 from compile_attn._torch.fakes import guard_on, is_distributed
@@ -65,7 +65,9 @@ def attend(
         x.to_local() if dims is None else local(x, dims)
         for x, dims in zip(tensors[count:], read, strict=True)
     ]
-    starts = {AXES[dim]: _rank(mesh, shards, dim) * operands[0].shape[dim] for dim in (0, 1)}
+    starts = {
+        AXES[dim]: _rank(mesh, shards, dim) * operands[0].shape[dim] for dim in (_BATCH, _HEADS)
+    }
     listed = invoke.attend(
         _counted_from(spec, {axis: len(sizes) + n for n, axis in enumerate(starts)}),
         backend,
@@ -105,7 +107,7 @@ def _choose_shards(q: Any, k: Any, v: Any) -> list[int | None]:
         raise Refusal(Reason.TRANSFORMED, "DTensors that are split along the length or the width")
     for dim in (_BATCH, _HEADS):
         ranks = torch.Size(n for n, x in zip(q.device_mesh.shape, shards, strict=True) if x == dim)
-        sizes = (q.shape[dim], *[k.shape[dim]] * (k.shape[dim] != 1))
+        sizes = [q.shape[dim], k.shape[dim]] if k.shape[dim] != 1 else [q.shape[dim]]
         if not all(guard_on(size % ranks.numel() == 0) for size in sizes):
             raise Refusal(Reason.TRANSFORMED, "DTensors that are split unevenly")
     return shards
@@ -113,10 +115,12 @@ def _choose_shards(q: Any, k: Any, v: Any) -> list[int | None]:
 
 def _dims_read(leaves: Sequence[Expr], slot: int) -> list[int] | None:
     """Those along which a captured tensor may be split. None if it is only watched for changes."""
-    loads = [x for x in leaves if x.op in ("read", "gather") and x.value.number == slot]
+    loads = [x for x in leaves if x.op in LOADS and x.value.number == slot]
     if len({x.op for x in loads}) > 1:
         raise Refusal(Reason.TRANSFORMED, "a DTensor that is read both in order and by indices")
-    return [_BATCH, _HEADS] * (loads[0].op == "read") if loads else None
+    if not loads:
+        return None
+    return [_BATCH, _HEADS] if loads[0].op == "read" else []
 
 
 def _rank(mesh: Any, shards: Sequence[int | None], dim: int) -> int:
@@ -129,10 +133,8 @@ def _rank(mesh: Any, shards: Sequence[int | None], dim: int) -> int:
 
 def _counted_from(spec: Spec, starts: Mapping[str, int]) -> Spec:
     """Indices count on from the sizes with these numbers. A `read` has only its own share."""
-    done: dict[Expr, Expr] = {}
-    for x in walk(spec.score, spec.weight):
-        if x.op == "index" and x.value in starts:
-            done[x] = x + node("size", torch.int64, value=starts[x.value])
-        else:
-            done[x] = x if x.op == "read" else with_args(x, *(done[arg] for arg in x.args))
-    return replace(spec, score=done[spec.score], weight=done[spec.weight])
+    replacements = {x: x for x in walk(spec.score, spec.weight) if x.op == "read"}
+    for axis, number in starts.items():
+        replacements[index(axis)] = index(axis) + node("size", torch.int64, value=number)
+    score, weight = (substitute(x, replacements) for x in (spec.score, spec.weight))
+    return replace(spec, score=score, weight=weight)

@@ -83,10 +83,7 @@ def _cause_ahead(softmax: Value, trace: Trace) -> Refusal | None:
 
 
 def _ahead(softmax: Value) -> _Distances:
-    def users(value: Value) -> Iterable[Value]:
-        return (user for user in value.users if user.is_live)
-
-    return _followed(softmax, users, MAX_CHAIN_AFTER_SOFTMAX)
+    return _followed(softmax, lambda x: x.live_users, MAX_CHAIN_AFTER_SOFTMAX)
 
 
 def _behind(softmax: Value) -> _Distances:

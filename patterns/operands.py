@@ -13,27 +13,13 @@ from compile_attn.patterns.axes import Axes, Axis, extent
 from compile_attn.patterns.block_biases import key_axes_of
 from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.in_graph import InGraph
-from compile_attn.patterns.site import Layout, Part, Pool, Site
+from compile_attn.patterns.site import Layout, Part, Pool, Site, product_dtype
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
 
 aten = torch.ops.aten
 
 _IDLE_WIDTH = 8  # Of the values that stand in where only the row statistics are wanted.
-
-
-def product_dtype(site: Site, part: Part) -> torch.dtype:
-    # The product of two 16-bit numbers is exact in float32, so an upcast before it changes nothing.
-    products = part.products
-    if part.places:
-        products = tuple(x for pool in part.places.pools for x in pool.products)
-    given = {side.value.dtype for x in products for side in (x.query, x.key)}
-    given |= {bias.value.dtype for bias in part.biases}
-    dtype, gains = products[0].dtype, [x.gain for x in products if x.gain]
-    is_upcast = dtype == torch.float32 and given == {site.values_dtype}
-    if is_upcast and not gains and site.values_dtype.itemsize == 2:
-        return site.values_dtype
-    return torch.float32 if dtype == torch.float16 and not all(map(_keeps_range, gains)) else dtype
 
 
 def operands(
@@ -78,11 +64,6 @@ def operands(
             v = converted(builder, by_key(pool, pool.values, pool.features), site.values_dtype)
         found += [k, v]
     return found
-
-
-def _keeps_range(gain: Expr) -> bool:
-    """Whether a float16 query times `gain` can neither overflow nor lose many bits."""
-    return gain.op == "const" and 2**-6 <= abs(gain.value) <= 1
 
 
 def _one_hot(axes: Axes, keys: Sequence[Axes], builder: Builder, device: torch.device) -> fx.Node:

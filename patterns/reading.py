@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -31,12 +31,22 @@ from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.indexing import Seam
 from compile_attn.patterns.rules.reductions import Softmax, factors
-from compile_attn.patterns.site import Part, Site
+from compile_attn.patterns.site import Part, Site, Term
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Size, Value
-from compile_attn.patterns.weights import Term, WeightsReader, unshifted_term
+from compile_attn.patterns.weights import WeightsReader, unshifted_term
 
 _Found = TypeVar("_Found")
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """Where an element of the site's result lies in the second product."""
+
+    at: tuple[Span, ...]
+    outer: tuple[Span, ...]  # All but the features. The rows come last.
+    features: Span
+    divisors: tuple[tuple[Value, At], ...]  # Of late divisions, each with its quotient's place.
 
 
 class Reading:
@@ -46,20 +56,23 @@ class Reading:
         self,
         candidate: Candidate,
         scored: set[Value],
-        describer: Callable[..., Describer] = Describer,
+        new_describer: Callable[..., Describer] = Describer,
     ) -> None:
-        self._candidate, self.scored, self._new_describer = candidate, scored, describer
+        self._candidate, self.scored, self._new_describer = candidate, scored, new_describer
         result = candidate.path[-1]
         at = tuple(map(Span.over, result.shape))
-        self.describers: list[Describer] = []
+        # `_parts` sets these, anew in each attempt.
+        self.describers: list[Describer] = []  # One for each stretch.
+        self.weights: Expr  # Of the last stretch that has values.
+        self._frame: _Frame
         parts = _until_settled(at, partial(self._parts, at))
         self.site = Site(
             step=result.step,
             parts=tuple(parts),
             values_dtype=candidate.contraction.inputs[1 - candidate.side].dtype,
-            outer=atoms(axis for span in self._outer for axis in span.axes),
-            rows=self._outer[-1].atoms,
-            features=self._features.atoms,
+            outer=atoms(axis for span in self._frame.outer for axis in span.axes),
+            rows=self._frame.outer[-1].atoms,
+            features=self._frame.features.atoms,
             result=Source(result, at),
         )
 
@@ -69,23 +82,9 @@ class Reading:
 
     def _parts(self, at: At) -> list[Part]:
         self.describers.clear()
-        self._follow_path(at)
+        self._frame = _frame_of(self._candidate, at)
         parts = self._by_stretch(self._weighted, 0, self._candidate.contraction.source.shape[-1])
         return parts + self._rest_of_softmaxes(parts)
-
-    def _follow_path(self, at: At) -> None:
-        """From the result back to the second product."""
-        self._divisors: list[tuple[Value, At]] = []
-        for value in reversed(self._candidate.path[1:]):
-            if value.name == "div":
-                self._divisors.append((value["other"], at))
-            is_view = value.name in VIEWS
-            at = VIEWS[value.name](value, at) if is_view else broadcast(at, value.source.shape)
-        if not is_whole(at, self._candidate.contraction.shape):
-            raise Refusal(Reason.UNKNOWN_STEP, "the result is reshaped across its axes")
-        self._at = tuple(x for x in at if isinstance(x, Span))
-        rows, self._features = self._at[-2:] if self._candidate.side == 0 else self._at[:-3:-1]
-        self._outer = (*self._at[:-2], rows)
 
     def _by_stretch(
         self, read: Callable[[Describer, Span], list[Part]], start: Size, length: Size
@@ -94,8 +93,8 @@ class Reading:
         keys = Span.over(length)
 
         def attempt() -> tuple[Describer, list[Part]]:
-            device, dtype = contraction.device, contraction.dtype
-            describer = self._new_describer(step, device, dtype, self._outer, keys, self.scored)
+            device, dtype, outer = contraction.device, contraction.dtype, self._frame.outer
+            describer = self._new_describer(step, device, dtype, outer, keys, self.scored)
             return describer, read(describer, Span(keys.axes, start))
 
         if len(self.describers) >= MAX_STRETCHES:
@@ -110,13 +109,14 @@ class Reading:
 
     def _weighted(self, describer: Describer, keys: Span) -> list[Part]:
         side = self._candidate.side
-        sides = factors(self._candidate.contraction, self._at, keys)
+        sides = factors(self._candidate.contraction, self._frame.at, keys)
         weights = describer.element(*sides[side])
-        for divisor, place in self._divisors:
-            if not axes_in(*broadcast(place, divisor.shape)).isdisjoint(self._features.atoms):
+        for divisor, place in self._frame.divisors:
+            if not axes_in(*broadcast(place, divisor.shape)).isdisjoint(self._frame.features.atoms):
                 raise Refusal(Reason.NOT_A_SOFTMAX)
             weights = weights / describer.operand(divisor, place, weights.dtype)
-        values, self.weights = describer.matrix(*sides[1 - side]), weights
+        self.weights = weights
+        values = describer.matrix(*sides[1 - side])
         return [_part(term, keys, values) for term in self.terms_of(describer, weights)]
 
     def _rest_of_softmaxes(self, parts: list[Part]) -> list[Part]:
@@ -132,6 +132,20 @@ class Reading:
             for start, length in _gaps(terms):
                 found += self._by_stretch(partial(_unweighted, terms[0]), start, length)
         return found
+
+
+def _frame_of(candidate: Candidate, at: At) -> _Frame:
+    divisors = []
+    for value in reversed(candidate.path[1:]):
+        if value.name == "div":
+            divisors.append((value["other"], at))
+        is_view = value.name in VIEWS
+        at = VIEWS[value.name](value, at) if is_view else broadcast(at, value.source.shape)
+    if not is_whole(at, candidate.contraction.shape):
+        raise Refusal(Reason.UNKNOWN_STEP, "the result is reshaped across its axes")
+    spans = tuple(x for x in at if isinstance(x, Span))
+    rows, features = spans[-2:] if candidate.side == 0 else reversed(spans[-2:])
+    return _Frame(spans, (*spans[:-2], rows), features, tuple(divisors))
 
 
 def _until_settled(spans: Sequence[Span], attempt: Callable[[], _Found]) -> _Found:

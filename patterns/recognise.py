@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
@@ -13,7 +12,7 @@ from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
 from compile_attn.patterns.lookups.indexed import with_indexed_keys
 from compile_attn.patterns.near_misses import cause_of
 from compile_attn.patterns.reading import Reading
-from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.sharing import find_shared_weights
 from compile_attn.patterns.site import Byproduct, Part, Site
 from compile_attn.patterns.statistics import find_statistics
@@ -75,7 +74,7 @@ def _read(candidate: Candidate) -> Reading:
 
 def _by_chosen_keys(candidate: Candidate, reading: Reading, dense: Site) -> Site | None:
     if lister := lister_for(candidate, dense):
-        with suppress(Refusal):
+        with falling_back("visit only the keys that a mask leaves"):
             site = _with_byproducts(Reading(candidate, reading.scored, lister), [])
             if [x.value for x in site.byproducts] == [x.value for x in dense.byproducts]:
                 return with_chosen_keys(site)

@@ -43,7 +43,8 @@ class Recorder(TorchDispatchMode):
         self.values: list[Value] = []
         self._clock = count()
         # Keeping the tensors alive keeps their ids, and those of their storages, unique.
-        self._current: dict[int, tuple[Tensor, Value]] = {}
+        self._tensors: dict[Value, Tensor] = {}
+        self._current: dict[int, Value] = {}  # By the id of a tensor.
         self._holders: dict[int, Step] = {}
         self._memories: dict[int, Memory] = {}
         # By the id of a view: the tensor that it was taken from, and how.
@@ -65,7 +66,7 @@ class Recorder(TorchDispatchMode):
     def value_of(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._current:
             return self.introduce(tensor, _is_differentiable(tensor))
-        value = self._current[id(tensor)][1]
+        value = self._current[id(tensor)]
         if not value.is_overwritten:
             return value
         if link := self._parents[value.memory].get(id(tensor)):
@@ -79,8 +80,9 @@ class Recorder(TorchDispatchMode):
 
     def tensor_of(self, value: Value) -> Tensor | None:
         """The tensor that holds `value` now."""
-        held = (tensor for tensor, own in self._current.values() if own is value)
-        return None if value.is_overwritten else next(held, None)
+        tensor = self._tensors[value]
+        is_current = self._current[id(tensor)] is value and not value.is_overwritten
+        return tensor if is_current else None
 
     def expose(self, tensor: Tensor) -> Memory:
         """Code that we do not see reads `tensor`."""
@@ -173,7 +175,9 @@ class Recorder(TorchDispatchMode):
         time: int | None = None,
         **facts: Any,
     ) -> Value:
-        inputs = tuple(_flat(arguments))[name in _IGNORE_CONTENTS :]
+        inputs = tuple(_flat(arguments))
+        if name in _IGNORE_CONTENTS:
+            inputs = inputs[1:]
         is_literal = name in ("lift_fresh", "lift_fresh_copy")
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         value = self._new(
@@ -207,7 +211,7 @@ class Recorder(TorchDispatchMode):
         value = Value(shape, strides, tensor.dtype, tensor.device, memory=memory, **facts)
         value.is_plain, value.holder = is_plain, self._holders.get(id(tensor))
         value.distributed = tensor if is_distributed(tensor) else None
-        self._current[id(tensor)] = (tensor, value)
+        self._current[id(tensor)], self._tensors[value] = value, tensor
         self.values.append(value)
         return value
 

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
+
+_log = logging.getLogger("compile_attn")
 
 
 class Reason(Enum):
@@ -74,3 +79,12 @@ class Refusal(Exception):
         super().__init__(f"{reason.value} ({detail})" if detail else reason.value)
         self.reason = reason
         self.location = location  # Of the step that is in the way, if one is.
+
+
+@contextmanager
+def falling_back(faster_way: str) -> Iterator[None]:
+    """Around an attempt at a faster way to fuse a site. A refusal only ends the attempt."""
+    try:
+        yield
+    except Refusal as refusal:
+        _log.debug("cannot %s: %s", faster_way, refusal)

@@ -10,9 +10,8 @@ from compile_attn.patterns.candidates import Candidate, is_passable
 from compile_attn.patterns.reading import Reading
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
-from compile_attn.patterns.site import Byproduct
+from compile_attn.patterns.site import OUT, Byproduct
 from compile_attn.patterns.values import Value
-from compile_attn.patterns.weights import OUT
 
 _MAX_FOLLOWED = 100
 
@@ -36,10 +35,10 @@ def _used_outside(
     site = reading.site
     # No one call has all the weights of such a softmax, so the program goes on computing them.
     is_joined = any(part.term.softmax.excerpt for part in site.parts)
-    described = [entry for x in reading.describers for entry in x.described.values()]
-    inside = {value for value, _, _ in described} | set(candidate.path)
+    described = [element for x in reading.describers for element in x.described.values()]
+    inside = {element.value for element in described} | set(candidate.path)
     for value, at, x in described:
-        outside = [user for user in value.users if user.is_live and user not in inside]
+        outside = [user for user in value.live_users if user not in inside]
         if not _is_weights(x) or not (value.escapes or outside):
             continue
         is_recomputed = is_joined or (not value.escapes and _end_in_sites(outside, can_fuse))
@@ -79,5 +78,5 @@ def _end_in_sites(users: list[Value], can_fuse: Callable[[Value], bool]) -> bool
         elif value.escapes or not is_passable(value) or len(followed) > _MAX_FOLLOWED:
             return False
         else:
-            followed += [user for user in value.users if user.is_live and user not in followed]
+            followed += [user for user in value.live_users if user not in followed]
     return True

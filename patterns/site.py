@@ -6,17 +6,33 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from compile_attn._ir.expr import Expr
+from compile_attn._ir.expr import Expr, node
 from compile_attn.patterns.axes import At, Axes, Axis, atoms, axes_in
-from compile_attn.patterns.describe import sources_in
-from compile_attn.patterns.rules.reductions import Product
-from compile_attn.patterns.sources import Source
+from compile_attn.patterns.rules.reductions import Product, Softmax
+from compile_attn.patterns.sources import Source, sources_in
 from compile_attn.patterns.values import Step, Value
-from compile_attn.patterns.weights import Term
+
+# What a call of the operator returns for each row, as leaves of `Term.result`.
+OUT, ROW_MAX, ROW_SUM = (
+    node(f"call_{name}", torch.float32) for name in ("out", "row_max", "row_sum")
+)
+
+
+@dataclass(frozen=True)
+class Term:
+    """A softmax times a factor. The weights of a site are a sum of these."""
+
+    softmax: Softmax
+    factor: Expr  # It does not derive from the product.
+    shift: Expr | None  # What the program took from the scores. It must not vary with the key.
+    is_normalised: bool = True  # Else the weight is exp(score), and no row sum divides it.
+    result: Expr = OUT  # What is then done to whole rows, as a formula of OUT, ROW_MAX and ROW_SUM.
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Which axes make up each dimension of a call."""
+
     b: Axes
     key_heads: Axes
     group: Axes  # Along these, queries share their keys and values.
@@ -147,3 +163,23 @@ class Site:
         """After more views have split its axes."""
         parts = tuple(part.refined() for part in self.parts)
         return replace(self, parts=parts, outer=atoms(self.outer), rows=atoms(self.rows))
+
+
+def product_dtype(site: Site, part: Part) -> torch.dtype:
+    """In which the call multiplies queries and keys."""
+    products = part.products
+    if part.places:
+        products = tuple(x for pool in part.places.pools for x in pool.products)
+    given = {side.value.dtype for x in products for side in (x.query, x.key)}
+    given |= {bias.value.dtype for bias in part.biases}
+    dtype, gains = products[0].dtype, [x.gain for x in products if x.gain]
+    # The product of two 16-bit numbers is exact in float32, so an upcast before it changes nothing.
+    is_upcast = dtype == torch.float32 and given == {site.values_dtype}
+    if is_upcast and not gains and site.values_dtype.itemsize == 2:
+        return site.values_dtype
+    return torch.float32 if dtype == torch.float16 and not all(map(_keeps_range, gains)) else dtype
+
+
+def _keeps_range(gain: Expr) -> bool:
+    """Whether a float16 query times `gain` can neither overflow nor lose many bits."""
+    return gain.op == "const" and 2**-6 <= abs(gain.value) <= 1

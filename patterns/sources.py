@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+from compile_attn._ir.expr import Expr, walk
 from compile_attn.patterns.axes import At, Axes, Axis, Span, axes_in, hint
 from compile_attn.patterns.values import Value
 
@@ -16,7 +17,7 @@ class Source:
 
     value: Value
     at: At
-    learned: bool = False
+    learned: bool = False  # As for the `Slot` that it becomes.
 
     @property
     def axes(self) -> set[Axis]:
@@ -37,6 +38,10 @@ class Source:
                 stride *= hint(axis.size)
 
     def merges(self, axes: Axes) -> bool:
-        """Likewise: whether a view can make one dimension of these axes."""
+        """Whether, with those strides, a view can make one dimension of these axes."""
         strides = dict.fromkeys(axes, 0) | dict(self.strides())
         return all(strides[a] == strides[b] * hint(b.size) for a, b in pairwise(axes))
+
+
+def sources_in(*formulas: Expr) -> list[Source]:
+    return [x.value for x in walk(*formulas) if x.op == "read"]

@@ -8,9 +8,8 @@ from compile_attn._ir.expr import Expr, apply, node
 from compile_attn.patterns.axes import At, Span, axes_in, is_whole
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.rules.reductions import ROW_STATISTICS, reduced_dim
-from compile_attn.patterns.site import Byproduct
+from compile_attn.patterns.site import Byproduct, Term
 from compile_attn.patterns.values import FLOATS, Value
-from compile_attn.patterns.weights import Term
 
 
 def find_statistics(describer: Describer, term: Term) -> Iterator[Byproduct]:
@@ -18,7 +17,7 @@ def find_statistics(describer: Describer, term: Term) -> Iterator[Byproduct]:
     score = term.softmax.score
     if term.softmax.sink is not None or not term.is_normalised:
         return
-    inside = {value for value, _, _ in describer.described.values()}
+    inside = {element.value for element in describer.described.values()}
     top = node("row_max", score.dtype, value=score)
     tops = [apply("detach", top), *([] if describer.step.modes.grad else [top])]
     kinds: dict[Expr, set[str]] = {apply("exp", score - x): {"row_sum"} for x in tops}
@@ -48,14 +47,15 @@ def _reductions(value: Value, at: At, describer: Describer) -> Iterator[tuple[Va
         if user.is_float_cast:
             if user.dtype.itemsize >= 4:
                 yield from _reductions(user, at, describer)
-        elif user.name in ROW_STATISTICS and (dim := reduced_dim(user)) is not None:
-            position = at[dim]
-            if describer.is_along_keys(position):
-                yield user, (*at[:dim], *[Span()] * bool(user["keepdim"]), *at[dim + 1 :])
+        elif user.name in ROW_STATISTICS:
+            dim = reduced_dim(user)
+            if dim is not None and describer.is_along_keys(at[dim]):
+                kept = [Span()] if user["keepdim"] else []
+                yield user, (*at[:dim], *kept, *at[dim + 1 :])
 
 
 def _is_only_detached(value: Value) -> bool:
-    return not value.escapes and all(user.name == "detach" for user in value.users if user.is_live)
+    return not value.escapes and all(user.name == "detach" for user in value.live_users)
 
 
 def _is_used_outside(value: Value, inside: set[Value]) -> bool:

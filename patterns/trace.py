@@ -91,7 +91,7 @@ class _Interpreter:
             if isinstance(result, Tensor):
                 recorder.hold(result)
         for value in reversed(recorder.values):
-            value.is_live = value.escapes or any(user.is_live for user in value.users)
+            value.is_live = value.escapes or bool(value.live_users)
         self._traces.append(Trace(self._module, self._mode, recorder.steps, recorder.values))
 
     def _run_node(self, node: fx.Node) -> Any:

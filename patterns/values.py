@@ -52,7 +52,7 @@ class Memory:
     """What a tensor shares with its views."""
 
     placeholder: fx.Node | None = None  # If it belongs to the caller of the graph.
-    writes: list[Value | None] = field(default_factory=list)
+    writes: list[Value | None] = field(default_factory=list)  # None: by code that we do not see.
     write_times: list[int] = field(default_factory=list)
     aliases: list[Memory] = field(default_factory=list)  # Through nodes that we cannot see into.
     is_edited_in_part: bool = False
@@ -78,14 +78,14 @@ class Value:
     users: list[Value] = field(default_factory=list)
     holder: Step | None = None  # The first Dynamo node that returns the tensor.
     view: Value | None = None  # For "written_through": how the edited view was taken.
-    literal: Any = None
+    literal: Any = None  # The number in a one-element tensor that the program spells out.
     in_place: bool = False
     is_plain: bool = True  # Of no tensor subclass but DTensor.
     distributed: Any = None  # The fake tensor, if it is a DTensor.
     is_learned: bool = False  # It would have a gradient, were gradients on.
     is_synthetic: bool = False  # Made from numbers and sizes alone.
     escapes: bool = False  # Something that we did not record reads it.
-    is_live: bool = False
+    is_live: bool = False  # It escapes, or leads to a value that does.
     is_replaced: bool = False  # By a result of a fused call.
 
     def __repr__(self) -> str:
@@ -99,6 +99,16 @@ class Value:
         """The first argument."""
         first: Value = next(iter(self.arguments.values()))
         return first
+
+    @property
+    def live_users(self) -> list[Value]:
+        return [user for user in self.users if user.is_live]
+
+    @property
+    def sole_user(self) -> Value | None:
+        """If nothing else reads it."""
+        users = self.live_users
+        return users[0] if len(users) == 1 and not self.escapes else None
 
     @property
     def numel(self) -> int:

@@ -22,24 +22,12 @@ from compile_attn._ir.expr import (
 )
 from compile_attn.patterns.axes import Axes, axes_in
 from compile_attn.patterns.refusal import Reason, Refusal
-from compile_attn.patterns.rules.reductions import Softmax
+from compile_attn.patterns.rules.reductions import ROW_LEAVES, Softmax
+from compile_attn.patterns.site import OUT, ROW_MAX, ROW_SUM, Term
 
-# What a call of the operator returns for each row.
-OUT, TOP, TOTAL = (node(name, torch.float32) for name in ("out", "top", "total"))
-
-_STATISTICS = frozenset({"row_max", "row_sum", "row_lse"})
-_SCORED = _STATISTICS | {"product", "softmax"}
+_SCORED = ROW_LEAVES | {"product", "softmax"}
 _UNBOUNDED = frozenset({"read", "narrow", "log", "log2", "log1p", "pow", "rsqrt"})
 _NEGLIGIBLE = 1e-6  # Next to a sum of at least one, in float32.
-
-
-@dataclass(frozen=True)
-class Term:
-    softmax: Softmax
-    factor: Expr  # It does not derive from the product.
-    shift: Expr | None  # What the program took from the scores. It must not vary with the key.
-    is_normalised: bool = True  # Else the weight is exp(score), and no row sum divides it.
-    result: Expr = OUT  # What is then done to whole rows, as a formula of OUT, TOP and TOTAL.
 
 
 @dataclass(frozen=True)
@@ -50,15 +38,15 @@ class WeightsReader:
     def terms(self, weights: Expr) -> list[Term]:
         match weights.op, weights.args:
             case "softmax", _:
-                return [term_of(weights.value)]
+                return [_term_of(weights.value)]
             case "sigmoid", (x,):
-                term = term_of(Softmax(apply("log_sigmoid", x), empty_rows_are_zero=True))
-                result = OUT * (TOTAL * apply("exp", TOP))
+                term = _term_of(Softmax(apply("log_sigmoid", x), empty_rows_are_zero=True))
+                result = OUT * (ROW_SUM * apply("exp", ROW_MAX))
                 return [replace(term, is_normalised=False, result=result)]
             case "exp", (x,) if (
                 x.op == "sub" and x.args[1].op == "row_lse" and x.args[1].value is x.args[0]
             ):
-                return [term_of(Softmax(x.args[0]))]
+                return [_term_of(Softmax(x.args[0]))]
             case "cast", (x,):
                 return self.terms(x)
             case "neg", (x,):
@@ -95,7 +83,7 @@ class WeightsReader:
         is_plain = term.is_normalised and term.result is OUT and _is_finite(term.factor)
         if more or chosen is not weights or not is_plain or term.softmax.excerpt:
             raise Refusal(Reason.UNKNOWN_STEP, "nan_to_num of weights that are no plain softmax")
-        return _with_empty_rows_zero(term, where(apply("eq", TOTAL, TOTAL), OUT, 0))
+        return _with_empty_rows_zero(term, where(apply("eq", ROW_SUM, ROW_SUM), OUT, 0))
 
     def _zeroed(self, term: Term, dropped: Expr) -> Term:
         """Unlike a factor of zero, a fill also erases the NaN of a row that has no key."""
@@ -110,7 +98,7 @@ class WeightsReader:
         if not _may_be_empty(replace(softmax, score=_without_fills(softmax.score, dropped))):
             return _with_empty_rows_zero(term, term.result)
         keeps_a_key = node("any_key", torch.bool, [~dropped], self.keys)
-        kept = where(apply("eq", TOTAL, 0), math.nan, term.result)
+        kept = where(apply("eq", ROW_SUM, 0), math.nan, term.result)
         return _with_empty_rows_zero(term, where(keeps_a_key, kept, 0))
 
     def _divided_by_sum(self, numerator: Expr, denominator: Expr) -> Term:
@@ -121,7 +109,9 @@ class WeightsReader:
         if total.op != "row_sum" or total.value.op != "exp":
             raise Refusal(Reason.NOT_A_SOFTMAX)
         score = total.value.args[0]
-        term = term_of(Softmax(score)) if extra is None else self._joined(score, denominator, extra)
+        term = (
+            _term_of(Softmax(score)) if extra is None else self._joined(score, denominator, extra)
+        )
         while numerator is not total.value:  # Dropout may come before the division.
             if numerator.op != "mul" or _is_scored(numerator.args[1]):
                 raise Refusal(Reason.NOT_A_SOFTMAX)
@@ -131,23 +121,23 @@ class WeightsReader:
     def _joined(self, score: Expr, denominator: Expr, extra: Expr) -> Term:
         """The sum gets a sink, or an epsilon that guards the division."""
         if (denominator.op, extra.op) == ("add", "exp"):
-            return term_of(Softmax(score, extra.args[0]))
-        term = term_of(Softmax(score))
+            return _term_of(Softmax(score, extra.args[0]))
+        term = _term_of(Softmax(score))
         top = node("row_max", score.dtype, value=term.softmax.score)
         is_from_top = term.shift in (top, apply("detach", top))  # Then the sum is at least one.
         if extra.op == "const" and denominator.op == "add" and extra.value > 0:
             if term.shift is None:
-                return term_of(Softmax(score, const(math.log(extra.value), extra.dtype)))
+                return _term_of(Softmax(score, const(math.log(extra.value), extra.dtype)))
             # The kernel's maximum has no gradient. The program's has one as small as `extra`.
             is_negligible = extra.value <= _NEGLIGIBLE and extra.dtype == torch.float32
             if is_from_top and (is_negligible or term.shift is not top or not self.has_backward):
-                return replace(term, result=OUT * (TOTAL / (TOTAL + extra)))
+                return replace(term, result=OUT * (ROW_SUM / (ROW_SUM + extra)))
         elif extra.op == "const" and denominator.op != "add" and is_from_top and extra.value < 1:
             return term
         raise Refusal(Reason.NOT_A_SOFTMAX, "something other than a sink joins the sum")
 
 
-def term_of(softmax: Softmax) -> Term:
+def _term_of(softmax: Softmax) -> Term:
     term = unshifted_term(softmax)
     if "product" not in term.softmax.score.ops:
         raise Refusal(Reason.NOT_A_PRODUCT)

@@ -120,10 +120,11 @@ class Call:
         """The places in the operator's list that backward reaches, other than the sink's."""
         spec, first = self.spec, self.first_captured
         keys = [1, *range(first - len(self.further), first, 2)]
-        places = [0] * bool(spec.gradients.product) + [first + n for n in spec.learned_reads]
-        if spec.lookup and spec.lookup.values_are_keys:
-            return sorted(places + keys)
-        return sorted(places + keys * bool(spec.gradients.product) + [n + 1 for n in keys])
+        places = [first + slot for slot in spec.learned_reads]
+        if spec.gradients.product:
+            places += [0, *keys]
+        values_are_keys = spec.lookup and spec.lookup.values_are_keys
+        return sorted({*places, *(keys if values_are_keys else [n + 1 for n in keys])})
 
     @property
     def compute_dtype(self) -> torch.dtype:

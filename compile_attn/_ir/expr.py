@@ -178,7 +178,7 @@ def apply(op: str, *operands: Expr | Number) -> Expr:
     dtype = torch.bool if op in COMPARISONS else args[0].dtype
     if op in _FOLDED and all(arg.op == "const" for arg in args):
         return const(_FOLDED[op](*(arg.value for arg in args)), dtype)
-    return _identity(op, *args) or node(op, dtype, args)
+    return _simplified(op, *args) or node(op, dtype, args)
 
 
 def _alike(*operands: Expr | Number) -> list[Expr]:
@@ -202,11 +202,12 @@ _FOLDED: dict[str, Callable[..., Number]] = {
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floor_div": 1, "and": True, "or": False}
 
 
-def _identity(op: str, first: Expr, second: Expr | None = None) -> Expr | None:
+def _simplified(op: str, first: Expr, second: Expr | None = None) -> Expr | None:
+    """None if no identity applies. A constant moves to the right, where others look for it."""
     if second is None:
         return first.args[0] if op == first.op and op in ("not", "neg") else None
     if op in ("add", "mul", "and", "or") and first.op == "const":
-        return _identity(op, second, first) or node(op, second.dtype, [second, first])
+        return _simplified(op, second, first) or node(op, second.dtype, [second, first])
     if op in _NEUTRAL and second.equals(_NEUTRAL[op]):
         return first
     if op == "eq" and second.equals(0) and first.op == "cast" and first.args[0].dtype == torch.bool:
@@ -252,8 +253,9 @@ def with_args(x: Expr, *args: Expr) -> Expr:
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """It does not look into what it replaces, so a part that is mapped to itself is spared."""
     done = dict(replacements)
-    for x in walk(root):
+    for x in walk(root, leaves=replacements):
         if x not in done:
             done[x] = with_args(x, *(done[arg] for arg in x.args))
     return done[root]

@@ -25,7 +25,7 @@ MASKED = -1e3
 # A finite mask is a value: rows whose largest score is no higher than this visit hidden pairs too.
 FAINT_ROW = MASKED / 2
 # An added mask hides a pair only if no plausible score could lift it again.
-_OVERWHELMING = -1e30
+OVERWHELMING = -1e30
 _OVERWHELMING_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
 
 
@@ -47,7 +47,7 @@ class _Level:
     """How low a subexpression must be for the whole score to be hidden."""
 
     alone: float = MASKED
-    added: float = _OVERWHELMING
+    added: float = OVERWHELMING
 
 
 def find_masks(score: Expr) -> Masking:

@@ -83,6 +83,8 @@ class Gradients:
 
 @dataclass(frozen=True)
 class Spec:
+    """The names of its fields, and those of `Lookup` and `PlanSpec`, are in the saved format."""
+
     score: Expr
     weight: Expr  # A factor after the softmax, such as dropout. It does not use the product.
     has_sink: bool = False  # One more logit joins each row's softmax, and has no value.

@@ -14,6 +14,7 @@ from itertools import accumulate
 import torch
 
 from compile_attn._ir.expr import Expr, apply, index, where
+from compile_attn._ir.plan import BLOCK
 from compile_attn.patterns.axes import (
     Axes,
     Axis,
@@ -21,27 +22,27 @@ from compile_attn.patterns.axes import (
     at_most,
     atoms,
     axes_in,
+    clamp,
     extent,
     hint,
     identify,
     size_expr,
 )
 from compile_attn.patterns.candidates import Candidate
-from compile_attn.patterns.describe import Describer, sources_in
+from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.layout import lookup_layouts
 from compile_attn.patterns.limits import MAX_POOLS
 from compile_attn.patterns.lookups.listings import Lister, is_filled_by_indices
 from compile_attn.patterns.lookups.pools import find_stores, page_and_slot, paged
-from compile_attn.patterns.lookups.runs import Run, clamp, moved, runs_of
-from compile_attn.patterns.lookups.tables import count_loads, masked_by_slot, short
+from compile_attn.patterns.lookups.runs import Run, moved, runs_of
+from compile_attn.patterns.lookups.tables import count_loads, masked_by_slot, with_one_load
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.pieces import pieced
 from compile_attn.patterns.rules.reductions import Softmax
-from compile_attn.patterns.site import Layout, Part, Places, Pool, Site
-from compile_attn.patterns.weights import OUT
+from compile_attn.patterns.site import OUT, Layout, Part, Places, Pool, Site
+from compile_attn.patterns.sources import sources_in
 
 _WIDE = 256  # Wider heads have no kernel that is faster than that for lookups.
-_TILE = 128  # A band costs dense tiles about so many keys more than it has.
 _STACK = 64  # A key that is looked up costs as much for fewer heads as for so many.
 _NEGLIGIBLE = 2**28  # So many multiplications take less time than storing a mask does.
 
@@ -105,19 +106,16 @@ def _one_softmax(site: Site) -> tuple[list[Part], Softmax]:
     sinks = [part for part in site.parts if not part.products]
     terms = [part.term for part in site.parts]
     softmax = parts[0].term.softmax
-    is_whole = all(part.keys and part.values for part in parts) and len(sinks) <= 1
-    is_whole &= not any(part.keys or part.values for part in sinks)
+    is_one = all(part.keys and part.values for part in parts) and len(sinks) <= 1
+    is_one &= not any(part.keys or part.values for part in sinks)
     if len(terms) > 1:
-        is_whole &= len({x.softmax.excerpt and x.softmax.excerpt.row for x in terms}) == 1
-        is_whole &= softmax.excerpt is not None and all(x.result is OUT for x in terms)
-        is_whole &= len({x.term.softmax.empty_rows_are_zero for x in parts}) == 1
+        is_one &= len({x.softmax.excerpt and x.softmax.excerpt.row for x in terms}) == 1
+        is_one &= softmax.excerpt is not None and all(x.result is OUT for x in terms)
+        is_one &= len({x.term.softmax.empty_rows_are_zero for x in parts}) == 1
     sink = sinks[0].term.softmax.score if sinks else softmax.sink
     in_graph = (terms[0].result, *([sink] if sink else []))
-    if (
-        not is_whole
-        or len(set(map(_queries, parts))) > 1
-        or any("listed" in x.ops for x in in_graph)
-    ):
+    share_queries = len(set(map(_queries, parts))) == 1
+    if not (is_one and share_queries) or any("listed" in x.ops for x in in_graph):
         raise Refusal(Reason.NOT_A_SOFTMAX)
     return parts, replace(softmax, sink=sink, excerpt=None)
 
@@ -152,7 +150,8 @@ def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Lay
     def reach(part: Part, own: list[Run]) -> int:
         keys = hint(extent(part.keys))
         is_band = all(run.kind in ("band", "faint") for run in own)
-        return min(keys, hint(extent(own[0].columns)) + _TILE) if is_band else keys
+        # Dense tiles overhang a band by about one tile.
+        return min(keys, hint(extent(own[0].columns)) + BLOCK) if is_band else keys
 
     chosen, dense = sum(extent(run.columns) for run in visible), sum(map(reach, parts, runs))
     rows = hint(extent(layout.group)) if is_by_query else _STACK
@@ -165,16 +164,15 @@ def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Lay
 
 
 def _keys_of(run: Run, keys: Axes, page: Expr, slot: Expr) -> _Keys:
-    page, slot = (
-        moved(x, keys, clamp(run.key, keys) if count_loads(x) else run.key) for x in (page, slot)
-    )
+    in_range = clamp(run.key, extent(keys))
+    page, slot = (moved(x, keys, in_range if count_loads(x) else run.key) for x in (page, slot))
     return _Keys(run.columns, page, slot, run.keep, run.score, run.factor)
 
 
 def _with_short_formulas(keys: _Keys, layout: Layout) -> _Keys:
     score = where(keys.keep, keys.score, -math.inf)
     slot, score = masked_by_slot(keys.slot, score, replace(layout, j=keys.columns))
-    return replace(keys, page=short(keys.page, keys.columns), slot=slot, score=score)
+    return replace(keys, page=with_one_load(keys.page, keys.columns), slot=slot, score=score)
 
 
 def _joined(pieces: Sequence[_Keys]) -> _Keys:

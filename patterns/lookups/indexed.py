@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.layout import FEW_ROWS, lookup_layouts
 from compile_attn.patterns.lookups.pools import Store, find_stores, page_and_slot, paged
-from compile_attn.patterns.lookups.tables import masked_by_slot, short
-from compile_attn.patterns.operands import product_dtype
-from compile_attn.patterns.refusal import Refusal
+from compile_attn.patterns.lookups.tables import masked_by_slot, with_one_load
+from compile_attn.patterns.refusal import falling_back
 from compile_attn.patterns.rules import VIEWS
-from compile_attn.patterns.site import Part, Places, Site
+from compile_attn.patterns.site import Part, Places, Site, product_dtype
 from compile_attn.patterns.values import Value
 
 _MUCH = 2  # A copy is much larger than what it is this many times as large as.
@@ -29,7 +27,7 @@ def with_indexed_keys(site: Site) -> Site | None:
 
 
 def _looked_up(site: Site, part: Part) -> Part:
-    with suppress(Refusal):
+    with falling_back("read keys where they lie"):
         stores = find_stores(site, part) if part.products else []
         if any(store.is_indexed for store in stores):
             site, part = site.refined(), part.refined()
@@ -79,10 +77,10 @@ def _are_read_as_they_are(site: Site, part: Part, places: Places) -> bool:
 
 
 def _with_short_formulas(part: Part, places: Places) -> Part:
-    slot, score = short(places.slot, part.keys), part.term.softmax.score
+    slot, score = with_one_load(places.slot, part.keys), part.term.softmax.score
     if places.is_by_query:
         slot, score = masked_by_slot(places.slot, score, places.layout)
-    places = replace(places, page=short(places.page, part.keys), slot=slot)
+    places = replace(places, page=with_one_load(places.page, part.keys), slot=slot)
     return replace(part.with_score(score), places=places)
 
 
@@ -96,9 +94,7 @@ def _in_stored_precision(site: Site) -> Site | None:
 
 
 def _next_cast(value: Value) -> Value | None:
-    users = [user for user in value.users if user.is_live]
-    if value.escapes or len(users) != 1:
-        return None
-    if users[0].name in VIEWS:
-        return _next_cast(users[0])
-    return users[0] if users[0].is_float_cast else None
+    user = value.sole_user
+    if user is not None and user.name in VIEWS:
+        return _next_cast(user)
+    return user if user is not None and user.is_float_cast else None

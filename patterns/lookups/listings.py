@@ -18,12 +18,12 @@ from compile_attn.patterns.axes import (
     index_expr,
     lies_within,
     size_expr,
+    with_position,
 )
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.limits import MAX_INLINED
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.indexing import Seam, first_stretch, pieces_of
-from compile_attn.patterns.rules.views import replaced
 from compile_attn.patterns.values import Size, Value
 
 _INTEGERS = (torch.int32, torch.int64)
@@ -68,9 +68,8 @@ class Lister(Describer):
         position = at[dims[0]]
         if len(dims) > 1 or not self.is_along_keys(position) or self.has_gradient(value):
             raise Refusal(Reason.UNKNOWN_STEP, value.name)
-        place, columns = (self._scattered if value.name == "scatter" else self._put)(
-            value, at, dims[0]
-        )
+        listed_by = self._scattered if value.name == "scatter" else self._put
+        place, columns = listed_by(value, at, dims[0])
         listing = Listing(place - size_expr(position.offset), columns)
         is_listed = node("listed", torch.bool, map(index_expr, at), listing)
         return where(is_listed, self._fill(value), self.element(value.source, at))
@@ -83,7 +82,7 @@ class Lister(Describer):
         if not all(agree(indices.shape[n], value.shape[n]) for n in others):
             raise Refusal(Reason.UNKNOWN_STEP, "a scatter into some of the rows")
         columns = Span.over(indices.shape[dim])
-        return self.operand(indices, replaced(at, dim, columns), torch.int64), columns.axes
+        return self.operand(indices, with_position(at, dim, columns), torch.int64), columns.axes
 
     def _put(self, value: Value, at: At, dim: int) -> tuple[Expr, Axes]:
         """x[arange(rows)[:, None], indices] = number"""

@@ -17,14 +17,15 @@ from compile_attn.patterns.axes import (
     identify,
     index_expr,
     lies_within,
+    shifted,
     size_expr,
+    with_position,
 )
 from compile_attn.patterns.describe import Describer, has_rule
 from compile_attn.patterns.limits import MAX_INLINED, MAX_POOLS
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.indexing import INDEXINGS, pieces_of
-from compile_attn.patterns.rules.views import replaced, shifted
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
 
@@ -103,7 +104,7 @@ class Follower(Describer):
                 raise Refusal(Reason.DTYPE)
             stop = size_expr(start + piece.shape[dim])
             is_here = TRUE if n == len(pieces) else index_expr(position) < stop
-            own = self.origins(piece, replaced(at, dim, shifted(position, -start)), features)
+            own = self.origins(piece, with_position(at, dim, shifted(position, -start)), features)
             found += (replace(origin, is_here=is_here & origin.is_here) for origin in own)
         if len(found) > MAX_POOLS:
             raise Refusal(Reason.NOT_A_PRODUCT)

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import accumulate, combinations
 
-import torch
-
-from compile_attn._ir.expr import Expr, const, index, where
+from compile_attn._ir.expr import Expr, index, where
 from compile_attn._torch.fakes import symbol_of
 from compile_attn.patterns.axes import (
     Axes,
@@ -20,6 +17,7 @@ from compile_attn.patterns.axes import (
     atoms,
     axes_in,
     extent,
+    flat_index,
     size_expr,
 )
 from compile_attn.patterns.lookups.origins import Follower, Origin
@@ -27,8 +25,6 @@ from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.site import Part, Pool, Site
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Size
-
-_ZERO = const(0, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -48,20 +44,13 @@ class Store:
         return tuple(sorted((a for a in strides if a not in features), key=lambda a: -strides[a]))
 
     def place(self, axes: Axes) -> Expr:
-        def count_on(outer: Expr, axis: Axis) -> Expr:
-            own = self.formulas.get(axis) or index((axis,))
-            return own if outer is _ZERO else outer * size_expr(axis.size) + own
-
-        return reduce(count_on, axes, _ZERO)
+        return flat_index((self.formulas.get(x) or index((x,)), x.size) for x in axes)
 
 
 def find_stores(site: Site, part: Part) -> list[Store]:
     """Refuses keys and values that lie at different places."""
-    for origins in zip(*_follow(site, part), strict=False):
-        for sizes in zip(*map(_indexed_sizes, origins), strict=False):
-            for size in sizes:
-                agree(size, sizes[0])
     # Formulas match only once equal sizes have one symbol, and views have split their axes.
+    _unify_sizes(_follow(site, part))
     found = _follow(site, part)
     if len({len(origins) for origins in found}) > 1:
         raise Refusal(Reason.NOT_A_PRODUCT)
@@ -103,6 +92,14 @@ def _follow(site: Site, part: Part) -> list[list[Origin]]:
 
 def _as_pool(site: Site, part: Part) -> Pool:
     return Pool(part.products, part.values, site.features)
+
+
+def _unify_sizes(found: list[list[Origin]]) -> None:
+    """Guards that the keys and values are indexed along equal sizes, where they are so now."""
+    for origins in zip(*found, strict=False):
+        for sizes in zip(*map(_indexed_sizes, origins), strict=False):
+            for size in sizes:
+                agree(size, sizes[0])
 
 
 def _indexed_sizes(origin: Origin) -> list[Size]:

@@ -7,7 +7,6 @@ in a faint run, which the kernels visit only for such rows.
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Literal
 
 import torch
@@ -22,8 +21,19 @@ from compile_attn._ir.expr import (
     walk,
     with_args,
 )
-from compile_attn._ir.masking import conjuncts, find_masks
-from compile_attn.patterns.axes import Axes, Axis, Span, atoms, extent, hint, index_expr, size_expr
+from compile_attn._ir.masking import OVERWHELMING, conjuncts, find_masks
+from compile_attn.patterns.axes import (
+    Axes,
+    Axis,
+    Span,
+    atoms,
+    clamp,
+    extent,
+    flat_index,
+    hint,
+    index_expr,
+    size_expr,
+)
 from compile_attn.patterns.diagonals import is_fragile
 from compile_attn.patterns.lookups.bands import find_band
 from compile_attn.patterns.lookups.listings import Listing
@@ -37,8 +47,6 @@ from compile_attn.patterns.lookups.scores import (
 from compile_attn.patterns.lookups.tables import Table
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.site import Part
-
-_OUT_OF_REACH = -1e30  # Of any score that is not masked.
 
 Kind = Literal["list", "band", "whole", "faint"]
 
@@ -81,10 +89,6 @@ def runs_of(part: Part) -> list[Run]:
     return [Run("whole", part.keys, index(part.keys), keep, strict[0].score, factor)]
 
 
-def clamp(x: Expr, axes: Axes) -> Expr:
-    return apply("minimum", apply("maximum", x, 0), size_expr(extent(axes) - 1))
-
-
 def moved(root: Expr, axes: Axes, place: Expr) -> Expr:
     """`root`, where `place` stands for the index that counts through `axes`."""
     axes = atoms(axes)
@@ -99,8 +103,7 @@ def moved(root: Expr, axes: Axes, place: Expr) -> Expr:
     for x in walk(root):
         args = tuple(done[arg] for arg in x.args)
         if x.op == "index" and not set(counted := atoms(x.value)).isdisjoint(axes):
-            first, *rest = counted
-            found = reduce(lambda y, axis: y * size_expr(axis.size) + own(axis), rest, own(first))
+            found = flat_index((own(axis), axis.size) for axis in counted)
             done[x] = place if counted == axes else found
         elif x.op == "read" and args != x.args:
             done[x] = node("read", x.dtype, args, replace(x.value, at=args))
@@ -138,7 +141,7 @@ def _floor_of(scores: list[Expr], dtype: torch.dtype) -> Expr | None:
             return None
     if len(floors) != 1 or find_masks(floor := floors.pop()).hidden is not TRUE:
         return None
-    limit = max(_OUT_OF_REACH, 0.9 * torch.finfo(dtype).min)
+    limit = max(OVERWHELMING, 0.9 * torch.finfo(dtype).min)
     return floor if any(x.op == "const" and x.value <= limit for x in walk(floor)) else None
 
 
@@ -164,7 +167,7 @@ def _covering(part: Part, listed: list[Expr], cases: list[_Visible]) -> list[Run
 
 
 def _run(kind: Kind, columns: Axes, keys: Axes, key: Expr, *formulas: Expr) -> Run:
-    keep, score, factor = (moved(x, keys, clamp(key, keys)) for x in formulas)
+    keep, score, factor = (moved(x, keys, clamp(key, extent(keys))) for x in formulas)
     is_in_range = (key >= 0) & (key < size_expr(extent(keys)))
     return Run(kind, columns, key, is_in_range & keep, score, factor)
 

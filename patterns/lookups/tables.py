@@ -30,7 +30,7 @@ def count_loads(x: Expr) -> int:
     return sum(part.op in (*LOADS, "table") for part in walk(x))
 
 
-def short(x: Expr, keys: Axes) -> Expr:
+def with_one_load(x: Expr, keys: Axes) -> Expr:
     """The kernel works out a place for every key, so that should take one load at most."""
     return Table(x, keys).at(index(keys)) if count_loads(x) > 1 else x
 

@@ -5,7 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from compile_attn._ir.expr import FALSE, TRUE, Expr, apply
-from compile_attn.patterns.axes import At, index_expr, lies_within, reshape, same, size_expr
+from compile_attn.patterns.axes import (
+    At,
+    index_expr,
+    lies_within,
+    reshape,
+    same,
+    shifted,
+    size_expr,
+    with_position,
+)
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.pieces import along_all_keys, pieced
 from compile_attn.patterns.rules.registry import rule
@@ -14,8 +23,6 @@ from compile_attn.patterns.rules.views import (
     SELECTIONS,
     SLICES,
     VIEWS,
-    replaced,
-    shifted,
     start_of,
 )
 from compile_attn.patterns.values import Size, Value
@@ -70,14 +77,12 @@ def _place_in_slice(view: Value, at: At) -> tuple[Expr, At]:
     own = index_expr(position)
     is_inside = (own >= 0) & (own < size_expr(length * step))
     if step != 1:
-        is_inside, position = (
-            is_inside & apply("eq", own % size_expr(step), 0),
-            own // size_expr(step),
-        )
+        is_inside &= apply("eq", own % size_expr(step), 0)
+        position = own // size_expr(step)
     elif lies_within(position, 0, length):
         is_inside = TRUE
     elif lies_within(position, -whole, whole) or lies_within(position, length, whole):
         is_inside = FALSE
     if view.name in SELECTIONS:
         return is_inside, (*at[:dim], *at[dim + 1 :])
-    return is_inside, replaced(at, dim, position)
+    return is_inside, with_position(at, dim, position)

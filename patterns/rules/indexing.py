@@ -17,12 +17,13 @@ from compile_attn.patterns.axes import (
     index_expr,
     lies_within,
     same,
+    shifted,
     size_expr,
+    with_position,
 )
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.pieces import along_all_keys, pieced
 from compile_attn.patterns.rules.registry import entry_for, rule
-from compile_attn.patterns.rules.views import replaced, shifted
 from compile_attn.patterns.values import Size, Value
 
 if TYPE_CHECKING:
@@ -70,12 +71,14 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
     for piece, start in pieces:
         if lies_within(position, start, piece.shape[dim]):
             return describer.operand(
-                piece, replaced(at, dim, shifted(position, -start)), value.dtype
+                piece, with_position(at, dim, shifted(position, -start)), value.dtype
             )
     found = None
     for piece, start in reversed(pieces):
         try:
-            x = describer.operand(piece, replaced(at, dim, shifted(position, -start)), value.dtype)
+            x = describer.operand(
+                piece, with_position(at, dim, shifted(position, -start)), value.dtype
+            )
         except Refusal:
             if describer.is_scored(value) and describer.is_along_keys(position):
                 raise Seam(first_stretch(value, position)) from None
@@ -104,14 +107,13 @@ def _pad(describer: Describer, value: Value, at: At) -> Expr:
     conditions = []
     for n, before in enumerate(value["pad"][::2]):
         position, size = shifted(at[-1 - n], -before), value.source.shape[-1 - n]
-        if lies_within(position, -before, before) or lies_within(
-            position, size, value.shape[-1 - n]
-        ):
+        is_before = lies_within(position, -before, before)
+        if is_before or lies_within(position, size, value.shape[-1 - n]):
             return fill
         if not lies_within(position, 0, size):
             own = index_expr(position)
             conditions.append((own >= 0) & (own < size_expr(size)))
-        at = replaced(at, -1 - n, position)
+        at = with_position(at, -1 - n, position)
     x = describer.element(value.source, at)
     for is_inside in conditions:
         x = pieced(is_inside, x, fill)
@@ -149,7 +151,7 @@ def _gather(describer: Describer, value: Value, at: At) -> At:
     dim = value["dim"]
     index_at = at if value.name == "gather" else (at[dim],)
     position = _looked_up(describer, value["index"], index_at, value.source.shape[dim])
-    return replaced(at, dim, position)
+    return with_position(at, dim, position)
 
 
 @rule(*INDEXINGS)

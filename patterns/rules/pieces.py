@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 from compile_attn._ir.calculus import reads_learned
 from compile_attn._ir.expr import Expr, substitute, walk, where
-from compile_attn.patterns.axes import Position, Span, lies_within
-from compile_attn.patterns.rules.reductions import CONTRACTIONS
-from compile_attn.patterns.rules.views import replaced, shifted
+from compile_attn.patterns.axes import Position, Span, lies_within, shifted, with_position
+from compile_attn.patterns.rules.reductions import CONTRACTIONS, ROW_LEAVES
 
 if TYPE_CHECKING:
     from compile_attn.patterns.describe import Describer
@@ -30,7 +29,7 @@ def along_all_keys(describer: Describer, piece: Expr, position: Position) -> Exp
                 if isinstance(own := at[dim], Span) and not own.axes:
                     place = shifted(position, own.offset)
                     if lies_within(place, 0, value.shape[dim]):
-                        wider[x] = describer.element(value, replaced(at, dim, place))
+                        wider[x] = describer.element(value, with_position(at, dim, place))
     return substitute(piece, wider)
 
 
@@ -38,7 +37,7 @@ def _confined(piece: Expr, is_here: Expr, neighbour: Expr) -> Expr:
     """Elsewhere its formula may be infinite, which would turn a gradient of zero into NaN."""
     shared = set(walk(neighbour))
     own = [x for x in walk(piece) if x not in shared]
-    is_weights = any(op.startswith("row_") for op in piece.ops)
+    is_weights = bool(piece.ops & ROW_LEAVES)
     if is_weights or all(map(_has_finite_derivative, own)):
         return piece
     inputs = [x for x in walk(piece) if x in shared or x.op in ("product", "read")]

@@ -61,7 +61,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
         )
     },
 }
-_STEPS: dict[str, Callable[[Expr], Expr]] = {
+_STAIRCASES: dict[str, Callable[[Expr], Expr]] = {
     "floor": partial(apply, "floor"),
     "ceil": lambda x: -apply("floor", -x),
     "trunc": lambda x: where(x < 0, -apply("floor", -x), apply("floor", x)),
@@ -115,12 +115,12 @@ def _divide(describer: Describer, value: Value, at: At) -> Expr:
     return a % b if value.name == "remainder" else a // b
 
 
-@rule(*_STEPS)
-def _step(describer: Describer, value: Value, at: At) -> Expr:
+@rule(*_STAIRCASES)
+def _staircase(describer: Describer, value: Value, at: At) -> Expr:
     x = describer.element(value.source, at)
     if value.dtype == torch.bool or not (value.dtype.is_floating_point or value.name == "sign"):
         return x
-    return describer.decided(_STEPS[value.name](x))
+    return describer.decided(_STAIRCASES[value.name](x))
 
 
 @rule(*_SPECIAL_VALUES)
@@ -211,9 +211,8 @@ def _dropout(describer: Describer, value: Value, at: At) -> Expr:
         raise Refusal(Reason.UNKNOWN_STEP, "dropout that is not over the pairs")
     if value["train"] is False or rate == 0:
         return x
-    kept = node("random", torch.int64, value=(value, identify(at))) >= min(
-        round(rate * 2**31), 2**31
-    )
+    bits = node("random", torch.int64, value=(value, identify(at)))
+    kept = bits >= min(round(rate * 2**31), 2**31)
     return x * where(kept, const(1 / (1 - rate) if rate < 1 else 0, x.dtype), 0)
 
 

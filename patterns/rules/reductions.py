@@ -9,10 +9,18 @@ from typing import TYPE_CHECKING
 import torch
 
 from compile_attn._ir.expr import Expr, cast, compute_dtype, node
-from compile_attn.patterns.axes import At, Axes, Span, extent, identify, lies_within, same
+from compile_attn.patterns.axes import (
+    At,
+    Axes,
+    Span,
+    extent,
+    identify,
+    lies_within,
+    same,
+    with_position,
+)
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import rule
-from compile_attn.patterns.rules.views import replaced
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
 
@@ -21,11 +29,14 @@ if TYPE_CHECKING:
 
 CONTRACTIONS = ("mm", "bmm", "addmm", "baddbmm")
 ROW_STATISTICS = {"sum": "row_sum", "amax": "row_max", "max": "row_max", "logsumexp": "row_lse"}
+ROW_LEAVES = frozenset(ROW_STATISTICS.values())
 SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 
 
 @dataclass(frozen=True, eq=False)
 class Product:
+    """The value of a `product` leaf."""
+
     query: Source
     key: Source
     features: Axes
@@ -53,7 +64,7 @@ class Excerpt:
         return self.softmax, identify(self.moved(Span()).at)
 
     def moved(self, stretch: Span) -> Excerpt:
-        return Excerpt(self.softmax, replaced(self.at, self.softmax["dim"], stretch))
+        return Excerpt(self.softmax, with_position(self.at, self.softmax["dim"], stretch))
 
     def score(self, describer: Describer) -> Expr:
         return cast(describer.element(self.softmax.source, self.at), self.softmax.dtype)
@@ -61,6 +72,8 @@ class Excerpt:
 
 @dataclass(frozen=True)
 class Softmax:
+    """The value of a `softmax` leaf."""
+
     score: Expr
     sink: Expr | None = None  # The logit of one more column, which has no value.
     empty_rows_are_zero: bool = False
@@ -101,7 +114,7 @@ def _softmax(describer: Describer, value: Value, at: At) -> Expr:
     position, size = at[dim], value.shape[dim]
     if not describer.is_along_keys(position) or not lies_within(position, 0, size):
         raise Refusal(Reason.NOT_A_SOFTMAX)
-    if describer.varies_with_key(replaced(at, dim, Span())):
+    if describer.varies_with_key(with_position(at, dim, Span())):
         raise Refusal(Reason.NOT_A_SOFTMAX)
     excerpt = Excerpt(value, at)
     score = excerpt.score(describer)

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from compile_attn.patterns.axes import At, Position, Span, broadcast, index_expr, reshape, size_expr
+from compile_attn.patterns.axes import (
+    At,
+    Span,
+    broadcast,
+    index_expr,
+    reshape,
+    shifted,
+    size_expr,
+    with_position,
+)
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import entry_for
 from compile_attn.patterns.values import Size, Value
@@ -17,17 +26,6 @@ RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "a
 PERMUTATIONS = ("permute", "transpose", "t")
 SLICES = ("slice", "split", "unsafe_split", "split_with_sizes")
 SELECTIONS = ("select", "unbind")
-
-
-def replaced(at: At, dim: int, position: Position) -> At:
-    dim %= len(at)
-    return (*at[:dim], position, *at[dim + 1 :])
-
-
-def shifted(position: Position, by: Size) -> Position:
-    if isinstance(position, Span):
-        return Span(position.axes, position.offset + by)
-    return position + size_expr(by)
 
 
 def start_of(value: Value) -> Size:
@@ -68,7 +66,7 @@ def _permute(value: Value, at: At) -> At:
 @view("transpose")
 def _transpose(value: Value, at: At) -> At:
     first, second = value["dim0"], value["dim1"]
-    return replaced(replaced(at, first, at[second]), second, at[first]) if at else at
+    return with_position(with_position(at, first, at[second]), second, at[first]) if at else at
 
 
 @view("t")
@@ -80,7 +78,7 @@ def _reverse_dimensions(value: Value, at: At) -> At:
 def _slice(value: Value, at: At) -> At:
     dim, step = value["dim"], value.arguments.get("step", 1)
     position = at[dim] if step == 1 else index_expr(at[dim]) * size_expr(step)
-    return replaced(at, dim, shifted(position, start_of(value)))
+    return with_position(at, dim, shifted(position, start_of(value)))
 
 
 @view(*SELECTIONS)
@@ -105,7 +103,7 @@ def _windows(value: Value, at: At) -> At:
     if not value.source.shape:
         return ()
     dim = value["dimension"] % (len(at) - 1)
-    return replaced(
+    return with_position(
         at[:-1], dim, index_expr(at[dim]) * size_expr(value["step"]) + index_expr(at[-1])
     )
 
@@ -115,14 +113,16 @@ def _roll(value: Value, at: At) -> At:
     if not value["dims"]:
         raise Refusal(Reason.UNKNOWN_STEP, "a roll of all elements")
     for dim, shift in zip(value["dims"], value["shifts"], strict=True):
-        at = replaced(at, dim, index_expr(shifted(at[dim], -shift)) % size_expr(value.shape[dim]))
+        at = with_position(
+            at, dim, index_expr(shifted(at[dim], -shift)) % size_expr(value.shape[dim])
+        )
     return at
 
 
 @view("flip")
 def _flip(value: Value, at: At) -> At:
     for dim in value["dims"]:
-        at = replaced(at, dim, size_expr(value.shape[dim] - 1) - index_expr(at[dim]))
+        at = with_position(at, dim, size_expr(value.shape[dim] - 1) - index_expr(at[dim]))
     return at
 
 
