@@ -1,16 +1,17 @@
 """From a Dynamo graph to Specs. Nothing here knows of devices or kernels.
 
-trace       runs the graph on fake tensors, and records it as pure ATen operators
-describe    says what one element of a recorded tensor is, by the `rules`, over named `axes`
-weights     reads such a description as a softmax of scores
-reading     puts the parts of a site together
-recognise   checks that fusing it is safe, and what else the call must return
-lookups     spares the copies of keys that are taken by their indices
-layout      sorts the axes into batch, head, query and key
-emit        writes the operator call into the Dynamo graph, through a `builder`
-meshes      stands in for the operator on DTensors
+The stages are `tracing`, `recognition` and `emission`. They share these:
 
-What is not fused gets a `refusal`, which `near_misses` makes specific.
+values      the recorded program
+axes        named axes, and places along them
+describe    says what one element of a value is, by the `rules`
+sources     the tensors that such a formula reads
+diagonals   finds formulas of the distance from query to key
+site        what recognition hands to emission
+layout      sorts the axes into batch, head, query and key
+lookups     spares the copies of keys that are taken by their indices
+meshes      stands in for the operator on DTensors
+refusal     why a site is left alone, such as for one of the `limits`
 """
 
 from __future__ import annotations
@@ -22,18 +23,22 @@ import torch
 from torch import fx
 
 from compile_attn._torch.nodes import hidden_bodies, location_of
-from compile_attn.patterns.builder import Builder
-from compile_attn.patterns.candidates import Candidate, find_candidates
-from compile_attn.patterns.emit import emit
-from compile_attn.patterns.library_calls import is_library_kernel
-from compile_attn.patterns.near_misses import loose_ends, products_by_hand
-from compile_attn.patterns.recognise import Recogniser
+from compile_attn.patterns.emission.builder import Builder
+from compile_attn.patterns.emission.emit import emit
+from compile_attn.patterns.recognition.candidates import Candidate, find_candidates
+from compile_attn.patterns.recognition.near_misses import loose_ends, products_by_hand
+from compile_attn.patterns.recognition.recognise import Recogniser
 from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.site import Site
-from compile_attn.patterns.trace import calls_named, may_hold_attention, trace
+from compile_attn.patterns.tracing.library_calls import is_library_kernel
+from compile_attn.patterns.tracing.names import (
+    all_calls,
+    may_hold_attention,
+    product_calls,
+    softmax_calls,
+)
+from compile_attn.patterns.tracing.trace import trace
 from compile_attn.patterns.values import Trace, Value
-
-_SOFTMAX_NAMES, _PRODUCT_NAMES = "softmax|attention", "matmul|mm$|einsum|attention"
 
 
 @dataclass(frozen=True)
@@ -66,9 +71,9 @@ def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
         work = [(each, Builder(each), find_candidates(each)) for each in traces]
         unrecognised = [x for each, _, found in work for x in _unrecognised(each, found, policy)]
     except Exception as error:
-        nodes = calls_named(module, _SOFTMAX_NAMES)
+        nodes = softmax_calls(module)
         if not nodes and not isinstance(error, Refusal):
-            nodes = calls_named(module, "")[:1]
+            nodes = all_calls(module)[:1]  # An error of ours is reported all the same.
         yield from (_refused(node, None, error, policy) for node in nodes)
         return
     for _, builder, found in work:
@@ -110,10 +115,9 @@ def _unrecognised(trace: Trace, candidates: list[Candidate], policy: Policy) -> 
         yield _refused(softmax.step.node, softmax, refusal, policy)
     for step in trace.steps:
         for body in hidden_bodies(step.node):
-            if calls_named(body, _PRODUCT_NAMES):
+            if product_calls(body):
                 refusal = Refusal(Reason.OPAQUE_CODE, location=step.location)
-                nodes = calls_named(body, _SOFTMAX_NAMES)
-                yield from (_refused(node, None, refusal, policy) for node in nodes)
+                yield from (_refused(node, None, refusal, policy) for node in softmax_calls(body))
 
 
 def _refused(node: fx.Node, softmax: Value | None, error: Exception, policy: Policy) -> Outcome:

@@ -28,7 +28,6 @@ from compile_attn.patterns.axes import (
     identify,
     size_expr,
 )
-from compile_attn.patterns.candidates import Candidate
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.layout import lookup_layouts
 from compile_attn.patterns.limits import MAX_POOLS
@@ -36,6 +35,7 @@ from compile_attn.patterns.lookups.listings import Lister, is_filled_by_indices
 from compile_attn.patterns.lookups.pools import find_stores, page_and_slot, paged
 from compile_attn.patterns.lookups.runs import Run, moved, runs_of
 from compile_attn.patterns.lookups.tables import count_loads, masked_by_slot, with_one_load
+from compile_attn.patterns.recognition.candidates import Candidate
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.pieces import pieced
 from compile_attn.patterns.rules.reductions import Softmax

@@ -11,14 +11,14 @@ from torch import fx
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import Lookup, PlanSpec, Spec
-from compile_attn.patterns.arguments import Arguments
 from compile_attn.patterns.axes import atoms, extent, memory_order, size_expr
-from compile_attn.patterns.binding import Binder
-from compile_attn.patterns.block_biases import with_biases_as_features
-from compile_attn.patterns.builder import Builder
-from compile_attn.patterns.in_graph import InGraph
+from compile_attn.patterns.emission.arguments import Arguments
+from compile_attn.patterns.emission.binding import Binder
+from compile_attn.patterns.emission.block_biases import with_biases_as_features
+from compile_attn.patterns.emission.builder import Builder
+from compile_attn.patterns.emission.in_graph import InGraph
+from compile_attn.patterns.emission.operands import operands
 from compile_attn.patterns.layout import choose_layout
-from compile_attn.patterns.operands import operands
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import OUT, Layout, Part, Places, Site

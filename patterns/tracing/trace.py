@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -29,24 +28,14 @@ from compile_attn._torch.nodes import (
     takes_derivatives,
 )
 from compile_attn._torch.operators import tree_leaves, tree_map
-from compile_attn.patterns.by_hand import as_matrix_product
-from compile_attn.patterns.library_calls import spelled_out
-from compile_attn.patterns.recorder import Recorder
 from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn.patterns.tracing.by_hand import as_matrix_product
+from compile_attn.patterns.tracing.library_calls import spelled_out
+from compile_attn.patterns.tracing.names import all_calls
+from compile_attn.patterns.tracing.recorder import Recorder
 from compile_attn.patterns.values import Trace
 
-_TELLING_NAMES = r"(?i)softmax|sigmoid|attention|encoder_layer|\bexp2?_?\b"
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def may_hold_attention(module: fx.GraphModule) -> bool:
-    return bool(calls_named(module, _TELLING_NAMES))
-
-
-def calls_named(module: fx.GraphModule, name: str) -> list[fx.Node]:
-    """In the graph and those within it. `name` is a regular expression."""
-    calls = (node for node in _all_nodes(module) if node.op.startswith("call_"))
-    return [x for x in calls if re.search(name, getattr(x.target, "__name__", str(x.target)))]
 
 
 def trace(module: fx.GraphModule, products: Collection[fx.Node] = ()) -> list[Trace]:
@@ -54,7 +43,7 @@ def trace(module: fx.GraphModule, products: Collection[fx.Node] = ()) -> list[Tr
 
     `products` are sums of multiplications, to be recorded as matrix products.
     """
-    if found := list(filter(takes_derivatives, _all_nodes(module))):
+    if found := list(filter(takes_derivatives, all_calls(module))):
         placed = (location_of(node) for node in found if frames_of(node))
         raise Refusal(Reason.DERIVATIVE, location=next(placed, None))
     mode = fake_mode_of([example_of(node) for node in module.graph.nodes])
@@ -64,11 +53,6 @@ def trace(module: fx.GraphModule, products: Collection[fx.Node] = ()) -> list[Tr
     with restoring_modes(), fake_execution(mode):
         _Interpreter(module, mode, traces, products).run()
     return traces
-
-
-def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
-    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
-    return [node for graph in graphs for node in graph.nodes]
 
 
 class _Interpreter:

@@ -11,9 +11,9 @@ from torch import fx
 
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.ops import OPS
-from compile_attn.patterns.arrange import arrange, converted, regroup
 from compile_attn.patterns.axes import Axes, atoms, axes_in, extent, index_expr
-from compile_attn.patterns.builder import Builder
+from compile_attn.patterns.emission.arrange import arrange, converted, regroup
+from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.lookups.tables import Table
 
 aten = torch.ops.aten

@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr, apply, node, substitute, where
-from compile_attn.patterns.arrange import regroup, restore
 from compile_attn.patterns.axes import Axes
-from compile_attn.patterns.builder import Builder
-from compile_attn.patterns.calls import Results, emit_part
-from compile_attn.patterns.in_graph import InGraph
+from compile_attn.patterns.emission.arrange import regroup, restore
+from compile_attn.patterns.emission.builder import Builder
+from compile_attn.patterns.emission.calls import Results, emit_part
+from compile_attn.patterns.emission.in_graph import InGraph
 from compile_attn.patterns.site import OUT, ROW_MAX, ROW_SUM, Byproduct, Part, Site
 from compile_attn.patterns.sources import Source
 

@@ -23,10 +23,11 @@ from compile_attn.patterns.axes import (
     hint,
     is_whole,
 )
-from compile_attn.patterns.candidates import Candidate
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.limits import MAX_STRETCHES
-from compile_attn.patterns.products import as_one_product
+from compile_attn.patterns.recognition.candidates import Candidate
+from compile_attn.patterns.recognition.products import as_one_product
+from compile_attn.patterns.recognition.weights import WeightsReader, unshifted_term
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.indexing import Seam
@@ -34,7 +35,6 @@ from compile_attn.patterns.rules.reductions import Softmax, factors
 from compile_attn.patterns.site import Part, Site, Term
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Size, Value
-from compile_attn.patterns.weights import WeightsReader, unshifted_term
 
 _Found = TypeVar("_Found")
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from compile_attn.patterns.axes import laid_out_like, same
-from compile_attn.patterns.recorder import Recorder
 from compile_attn.patterns.rules.reductions import reduced_dim
+from compile_attn.patterns.tracing.recorder import Recorder
 from compile_attn.patterns.values import FLOATS, Value
 
 

@@ -19,7 +19,6 @@ from compile_attn._ir.expr import (
 )
 from compile_attn._ir.ops import random_bits
 from compile_attn._ir.spec import Slot
-from compile_attn.patterns.arrange import arrange
 from compile_attn.patterns.axes import (
     Axes,
     Axis,
@@ -30,9 +29,10 @@ from compile_attn.patterns.axes import (
     hint,
     size_expr,
 )
-from compile_attn.patterns.builder import Builder
 from compile_attn.patterns.diagonals import Distance, find_distance, wants_table
-from compile_attn.patterns.in_graph import InGraph
+from compile_attn.patterns.emission.arrange import arrange
+from compile_attn.patterns.emission.builder import Builder
+from compile_attn.patterns.emission.in_graph import InGraph
 from compile_attn.patterns.site import Layout
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from compile_attn.patterns.axes import Axes, atoms, extent, memory_order, same
-from compile_attn.patterns.builder import Builder
+from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Size
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
-from compile_attn.patterns.candidates import Candidate
 from compile_attn.patterns.limits import MAX_HEAD_SIZE, MAX_STEPS
 from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
 from compile_attn.patterns.lookups.indexed import with_indexed_keys
-from compile_attn.patterns.near_misses import cause_of
-from compile_attn.patterns.reading import Reading
+from compile_attn.patterns.recognition.candidates import Candidate
+from compile_attn.patterns.recognition.near_misses import cause_of
+from compile_attn.patterns.recognition.reading import Reading
+from compile_attn.patterns.recognition.sharing import find_shared_weights
+from compile_attn.patterns.recognition.statistics import find_statistics
 from compile_attn.patterns.refusal import Reason, Refusal, falling_back
-from compile_attn.patterns.sharing import find_shared_weights
 from compile_attn.patterns.site import Byproduct, Part, Site
-from compile_attn.patterns.statistics import find_statistics
 from compile_attn.patterns.values import FLOATS, Value
 
 

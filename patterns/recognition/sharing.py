@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from compile_attn._ir.expr import Expr
 from compile_attn.patterns.axes import axes_in, is_whole
-from compile_attn.patterns.candidates import Candidate, is_passable
-from compile_attn.patterns.reading import Reading
+from compile_attn.patterns.recognition.candidates import Candidate, is_passable
+from compile_attn.patterns.recognition.reading import Reading
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
 from compile_attn.patterns.site import OUT, Byproduct

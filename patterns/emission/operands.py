@@ -8,11 +8,11 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr, apply, index
-from compile_attn.patterns.arrange import arrange, converted
 from compile_attn.patterns.axes import Axes, Axis, extent
-from compile_attn.patterns.block_biases import key_axes_of
-from compile_attn.patterns.builder import Builder
-from compile_attn.patterns.in_graph import InGraph
+from compile_attn.patterns.emission.arrange import arrange, converted
+from compile_attn.patterns.emission.block_biases import key_axes_of
+from compile_attn.patterns.emission.builder import Builder
+from compile_attn.patterns.emission.in_graph import InGraph
 from compile_attn.patterns.site import Layout, Part, Pool, Site, product_dtype
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import fx, nn
 
 from compile_attn._torch.nodes import break_after, example_of, is_transparent, location_of
-from compile_attn.patterns.by_hand import is_multiplied_and_summed
-from compile_attn.patterns.candidates import Candidate, is_passable, is_softmax
 from compile_attn.patterns.limits import (
     MAX_CHAIN,
     MAX_CHAIN_AFTER_SOFTMAX,
     chain_after_softmax_too_long,
     chain_too_long,
 )
+from compile_attn.patterns.recognition.candidates import Candidate, is_passable, is_softmax
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
+from compile_attn.patterns.tracing.by_hand import is_multiplied_and_summed
 from compile_attn.patterns.values import Trace, Value
 
 _MAX_FOLLOWED = 150  # Past a limit, a search goes on only until it has so many values.

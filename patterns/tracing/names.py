@@ -1,0 +1,34 @@
+"""What the names of its calls tell of a graph that has not been traced, or cannot be."""
+
+from __future__ import annotations
+
+import re
+
+from torch import fx
+
+_TELLING = r"(?i)softmax|sigmoid|attention|encoder_layer|\bexp2?_?\b"
+_SOFTMAXES = "softmax|attention"
+_PRODUCTS = "matmul|mm$|einsum|attention"
+
+
+def may_hold_attention(module: fx.GraphModule) -> bool:
+    return bool(_calls_named(module, _TELLING))
+
+
+def softmax_calls(module: fx.GraphModule) -> list[fx.Node]:
+    return _calls_named(module, _SOFTMAXES)
+
+
+def product_calls(module: fx.GraphModule) -> list[fx.Node]:
+    return _calls_named(module, _PRODUCTS)
+
+
+def all_calls(module: fx.GraphModule) -> list[fx.Node]:
+    """In the graph and those within it."""
+    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
+
+
+def _calls_named(module: fx.GraphModule, pattern: str) -> list[fx.Node]:
+    calls = all_calls(module)
+    return [x for x in calls if re.search(pattern, getattr(x.target, "__name__", str(x.target)))]
