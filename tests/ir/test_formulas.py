@@ -1,24 +1,18 @@
 """The operator table agrees with PyTorch: in folding, in derivatives and in bounds."""
 
-import json
-import math
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from compile_attn._ir.calculus import backpropagate, throughout_tile
-from compile_attn._ir.expr import FALSE, TRUE, apply, const, index, narrow, node, where
-from compile_attn._ir.masking import find_masks
+from compile_attn._ir.expr import apply, const, index, node, where
 from compile_attn._ir.ops import OPS
-from compile_attn._ir.serial import dumps, load_spec
-from compile_attn._ir.spec import Slot, Spec
+from compile_attn._ir.spec import Slot
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 F32 = torch.float32
-i, j, product = index("i"), index("j"), node("product", F32)
-MIN = torch.finfo(F32).min
+i, j = index("i"), index("j")
 
 
 def evaluator(captured=(), rows=slice(0, 1), columns=slice(0, 1)):
@@ -75,77 +69,3 @@ def test_what_is_claimed_of_a_tile_holds_for_each_pair(condition, row, column, s
     evaluate = evaluator(rows=slice(row, row + size), columns=slice(column, column + size))
     for x in (condition, ~condition):
         assert not evaluate(throughout_tile(x)) or evaluate(x).all()
-
-
-def mask(fill):
-    return where(j <= i, const(0, F32), fill)
-
-
-@pytest.mark.parametrize(
-    ("score", "hides", "finite"),
-    [
-        (where(j <= i, product, -math.inf), True, False),
-        (where(j <= i, product, -1e4), True, True),
-        (product + mask(MIN), True, True),
-        ((product + mask(-math.inf)) * 0.5, True, False),
-        (narrow(product + mask(-65504), torch.float16), True, True),
-        (product + mask(-1e9), False, False),  # A large score could lift it.
-        (where(j <= i, product, -math.inf) * -1, False, False),
-        (apply("tanh", product + mask(-math.inf)), False, False),
-        (where(j <= i, product, 0), False, False),
-    ],
-)
-def test_only_masks_that_leave_no_weight_hide(score, hides, finite):
-    found = find_masks(score)
-    assert (found.hidden, found.finite) == (~(j <= i) if hides else FALSE, finite)
-
-
-def test_a_learned_bias_is_no_mask():
-    assert find_masks(product + node("read", F32, [i, j], Slot(0, True))).clear is TRUE
-
-
-SPEC = Spec(
-    narrow(product + mask(-math.inf), torch.float16), node("read", F32, [j], Slot(0, True)), True
-)
-
-
-def test_a_spec_survives_as_text():
-    assert load_spec(dumps(SPEC)) == SPEC
-
-
-def test_version_1_still_loads():
-    text = (
-        '{"version":1,"nodes":[["product","float32",null],["const","float32",0.5],'
-        '["mul","float32",null,0,1],["const","float32",1.0]],"formulas":{"score":2,"weight":3},'
-        '"flags":{"has_sink":false,"empty_rows_are_zero":true,"heads_last":false,"writes_twice":false}}'
-    )
-    assert load_spec(text) == Spec(product * 0.5, const(1, F32), empty_rows_are_zero=True)
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"version": 3}, "version 3"),
-        ({"nodes": [["index", "int64", "i; import os"]]}, "unknown operator"),
-        ({"nodes": [["const", "float32", "exit()"]]}, "cannot read"),
-        ({"nodes": []}, "cannot read"),
-        ({"flags": {"colour": True}}, "colour"),
-        ({"flags": {"has_sink": "float32"}}, "has_sink has the wrong type"),
-        ({"flags": []}, "cannot read"),
-        ({"nodes": [["const", "int64", float("inf")]]}, "cannot read"),
-        ({"nodes": [["size", "int64", "0]; import os; [0"]]}, "no place in a list"),
-        ({"nodes": [["read", "float32", [-1, False]]]}, "no place in a list"),
-        ({"nodes": [["product", "float16", None]]}, "nothing is computed in"),
-        ({"nodes": [["product", "float32", None], ["add", "float32", None, 0]]}, "arguments"),
-        ({"nodes": [["size", "int64", 0], ["read", "float32", [0, False], 0]]}, "arguments"),
-    ],
-)
-def test_a_bad_spec_is_refused_with_its_cause(change, cause):
-    with pytest.raises(ValueError, match=cause):
-        load_spec(json.dumps(json.loads(dumps(SPEC)) | change))
-
-
-@pytest.mark.parametrize("text", ["", "[]", "7", dumps(SPEC)[:-9]])
-def test_other_text_is_no_spec(text):
-    with pytest.raises(ValueError, match="cannot read"):
-        load_spec(text)

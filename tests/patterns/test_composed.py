@@ -1,6 +1,5 @@
 """Attention programs that are composed at random are fused, and give eager's results."""
 
-import math
 import os
 from dataclasses import dataclass
 
@@ -10,10 +9,9 @@ from hypothesis import Phase, assume, example, given, settings
 from hypothesis import strategies as st
 
 from tests.harness import KERNEL_DTYPES, check
-from tests.programs.case import grid
+from tests.programs.case import INF, grid
 
 EXAMPLES = int(os.environ.get("COMPOSED_EXAMPLES", 8))
-INF = math.inf
 
 ORDERS = ["bhld", "blhd", "lbhd"]
 GROUPINGS = {
@@ -133,7 +131,7 @@ SPLITS_AN_AXIS_LATE = Recipe(
 runs = st.sampled_from([("tiled", torch.float32), *(("triton", dtype) for dtype in KERNEL_DTYPES)])
 
 
-@settings(max_examples=EXAMPLES, phases=[Phase.generate])
+@settings(max_examples=EXAMPLES, phases=[Phase.explicit, Phase.generate])
 @example(SPLITS_AN_AXIS_LATE, ("tiled", torch.float32), False, True)
 @given(recipes, runs, st.sampled_from([False, False, False, True]), st.sampled_from([True, False]))
 def test_composed_programs(recipe, run, dynamic, train):

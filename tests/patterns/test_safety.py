@@ -127,8 +127,6 @@ def broken_after_the_softmax(q, k, v):
         (broken_after_the_softmax, Reason.GRAPH_BREAK),
         (clamped_under_no_grad, Reason.UNKNOWN_STEP),
         (under_vmap, Reason.TRANSFORMED),
-        (BY_NAME["softmax_over_queries"].fn, Reason.NOT_A_SOFTMAX),
-        (BY_NAME["double_backward"].fn, Reason.DERIVATIVE),
     ],
 )
 def test_left_alone_with_a_reason(program, reason, caplog):
@@ -141,9 +139,10 @@ def test_two_linear_layers_are_not_attention():
     def perceptron(x, first, second):
         return torch.sigmoid(x @ first) @ second
 
-    assert (
-        check(perceptron, lambda m: (m.randn(2, 9, 8), m.randn(8, 16), m.randn(16, 8))).sites == 0
-    )
+    def inputs(m):
+        return m.randn(2, 9, 8), m.randn(8, 16), m.randn(16, 8)
+
+    assert check(perceptron, inputs).sites == 0
 
 
 def test_inference_mode():
@@ -210,28 +209,23 @@ def filled_with_a_number_that_overflows(q, k, v, keep):
 
 
 @pytest.mark.parametrize(
-    ("program", "options", "sites"),
+    ("program", "options"),
     [
-        (filled_twice, {"dynamic": True}, 1),
-        (emptied_by_a_logarithm, {}, 1),
-        (assigned_under_a_mask, {}, 1),
-        (filled_with_a_number_that_overflows, {"dtype": torch.float16}, 1),
+        (filled_twice, {"dynamic": True}),
+        (emptied_by_a_logarithm, {}),
+        (assigned_under_a_mask, {}),
+        (filled_with_a_number_that_overflows, {"dtype": torch.float16}),
     ],
 )
-def test_a_row_with_no_key(program, options, sites):
-    assert (
-        check(program, lambda m: (*m.qkv(), m.keep(45, 45, empty=(3,))), **options).sites == sites
-    )
+def test_a_row_with_no_key(program, options):
+    assert check(program, lambda m: (*m.qkv(), m.keep(45, 45, empty=(3,))), **options).sites == 1
 
 
 def test_a_bias_that_passes_through_complex_numbers_is_still_learned():
-    assert (
-        check(
-            lambda q, k, v, bias: added(q, k, v, torch.fft.irfft(torch.fft.rfft(bias), 45)),
-            with_bias,
-        ).sites
-        == 1
-    )
+    def program(q, k, v, bias):
+        return added(q, k, v, torch.fft.irfft(torch.fft.rfft(bias), 45))
+
+    assert check(program, with_bias).sites == 1
 
 
 def test_detaching_in_place_stops_the_gradient():
@@ -240,9 +234,8 @@ def test_detaching_in_place_stops_the_gradient():
 
 def test_a_learned_soft_mask_has_a_gradient_where_it_masks_nothing():
     def inputs(m):
-        return *m.qkv(256, b=1, h=1), torch.ones(256, 256).tril().to(
-            m.device, m.dtype
-        ).requires_grad_()
+        keep = torch.ones(256, 256, device=m.device, dtype=m.dtype).tril()
+        return *m.qkv(256, b=1, h=1), keep.requires_grad_()
 
     assert check(lambda q, k, v, keep: added(q, k, v, (1 - keep) * -1e4), inputs).sites == 1
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,11 +24,8 @@ class Case:
     fn: Callable[..., Tensor | Tensors]
     make_inputs: Callable[[torch.device | str, torch.dtype], Tensors]
     sites: int | None  # Fewest sites to fuse. 0 (no attention) or None: any number will do.
-    note: str
     random: bool = False  # Uses dropout: not comparable with eager element by element.
-    nonfinite: bool = False  # Eager itself yields NaN in an output or a gradient.
     graph_break: bool = False  # Does not compile with fullgraph=True.
-    float16: bool = True  # False: the constants overflow or mean something else in float16.
 
 
 CASES: list[Case] = []
@@ -109,14 +105,13 @@ def case(
     sites: int | None = 1,
     **flags: bool,
 ) -> Callable[[Fn], Fn]:
-    """Register a function as a case. Its docstring becomes the note."""
+    """Register a function as a case."""
 
     def register(fn: Fn) -> Fn:
         def make_inputs(device: torch.device | str, dtype: torch.dtype) -> Tensors:
             return tuple(inputs(Maker(device, dtype)))
 
-        note = " ".join((inspect.getdoc(fn) or "").split())
-        entry = Case(fn.__name__, group, fn, make_inputs, sites, note, **flags)
+        entry = Case(fn.__name__, group, fn, make_inputs, sites, **flags)
         (LARGE_CASES if group == "large" else CASES).append(entry)
         return fn
 

@@ -11,7 +11,7 @@ from tests.programs.case import INF, Maker, Tensors, case, causal, grid, leaf, l
 from tests.programs.variant import identity_value_inputs
 
 
-@case("edge", lambda m: (*m.qkv(), m.additive(m.keep(2, 1, 45, 45, empty=(3, 44)))), nonfinite=True)
+@case("edge", lambda m: (*m.qkv(), m.additive(m.keep(2, 1, 45, 45, empty=(3, 44)))))
 def empty_rows_minus_inf(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """Rows that see no key are NaN in eager, and so are all key and value gradients."""
     return (q @ k.mT / 3.0 + mask).softmax(-1) @ v
@@ -26,7 +26,7 @@ def empty_rows_filled_min(q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> Tens
     return F.dropout(torch.where(keep, s, low).softmax(-1), 0.1, training=False) @ v, k, v
 
 
-@case("edge", lambda m: (*m.qkv(150), m.first([0, 135], 150)), float16=False)
+@case("edge", lambda m: (*m.qkv(150), m.first([0, 135], 150)))
 def left_padding_added_min(q: Tensor, k: Tensor, v: Tensor, pad: Tensor) -> Tensor:
     """Adding finfo.min rounds the scores of a padded row away: it averages all values, future
     ones included, yet still sends gradients to q and k. A single saved log-sum-exp cannot
@@ -60,7 +60,7 @@ def nan_in_masked_keys(q: Tensor, k: Tensor, v: Tensor, valid: Tensor) -> Tensor
     return logits(q, k).masked_fill(~valid[:, None, None], -INF).softmax(-1) @ v
 
 
-@case("edge", lambda m: _stale_cache_inputs(m, 2), nonfinite=True)
+@case("edge", lambda m: _stale_cache_inputs(m, 2))
 def nan_in_masked_values(q: Tensor, k: Tensor, v: Tensor, valid: Tensor) -> Tensor:
     """Eager gives 0 * NaN = NaN for the second sample; a kernel that skips tiles may not."""
     return logits(q, k).masked_fill(~valid[:, None, None], -INF).softmax(-1) @ v
@@ -72,7 +72,7 @@ def huge_logits(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return (q @ k.mT * 64.0).softmax(-1) @ v
 
 
-@case("edge", lambda m: (m.randn(2, 3, 70, 64, grad=False), m.randn(2, 3, 70, 64)), float16=False)
+@case("edge", lambda m: (m.randn(2, 3, 70, 64, grad=False), m.randn(2, 3, 70, 64)))
 def logits_near_1e10(x: Tensor, v: Tensor) -> Tensor:
     """Each token picks itself by a wide margin. At this size the rounding error of a fused
     multiply-add in s * scale - max is enough to overflow the exponential."""

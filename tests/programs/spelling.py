@@ -72,7 +72,7 @@ def key_permuted_once(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.matmul(s.softmax(-1), v.transpose(1, 2))
 
 
-@case("spelling", lambda m: (*m.qkv(), m.keep(2, 1, 45, 45)), float16=False)
+@case("spelling", lambda m: (*m.qkv(), m.keep(2, 1, 45, 45)))
 def where_minus_1e9(q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> Tensor:
     """torch.where with a dense boolean mask and a finite fill."""
     return torch.where(keep, logits(q, k), -1e9).softmax(-1) @ v

@@ -205,7 +205,6 @@ def differential(q: Tensor, k: Tensor, v: Tensor, weight: Tensor) -> Tensor:
 @case(
     "variant",
     lambda m: (*m.many(4, 2, 5, 3, 37, 16), m.randn(2, 1, 3, 37, 37), m.keep(2, 5, 1, 1, 37)),
-    float16=False,
 )
 def evoformer(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, pair: Tensor, keep: Tensor) -> Tensor:
     """[B, row, H, L, D] with a per-row mask, a pair bias shared by all rows, and a gate."""
