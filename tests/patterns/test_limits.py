@@ -64,7 +64,7 @@ def test_limit(program, width, cause):
     "program",
     [
         lambda q: summed((q @ q.mT).cumsum(-1), 64).softmax(-1) @ q,
-        lambda q: summed((q @ q.mT).softmax(-1), 16).cumsum(-1) @ q,
+        lambda q: summed((q @ q.mT).softmax(-1), 64).cumsum(-1) @ q,
     ],
     ids=["before the softmax", "after the softmax"],
 )
