@@ -167,6 +167,22 @@ def assert_agree(got, eager, exact, floor, keep_nan=True):
         assert error <= 2 * own + floor * size, f"{name}: off by {error:.1e}, eager by {own:.1e}"
 
 
+def compare(program, inputs, observing, *, dtype, train, floor=None, keep_nan=True, **options):
+    """Compiles with `options` within the context `observing`, and returns what that observed."""
+
+    def results(function, dtype):
+        if HAS_NPU and dtype == torch.float64:  # Ascend has no such type.
+            values = run(function, inputs(Maker("cpu", dtype)), train)
+            return {name: x.float().to(DEVICE) for name, x in values.items()}
+        return run(function, inputs(Maker(DEVICE, dtype)), train)
+
+    with observing as observed:
+        got = results(torch.compile(program, **{"fullgraph": True} | options), dtype)
+    eager, exact = results(program, dtype), results(program, torch.float64)
+    assert_agree(got, eager, exact, floor or ROUNDING_FLOOR[dtype], keep_nan)
+    return observed
+
+
 def check(
     program,
     inputs=Maker.qkv,
@@ -176,23 +192,11 @@ def check(
     dtype=torch.float32,
     train=True,
     codegen=False,
-    floor=None,
-    keep_nan=True,
     **options,
 ):
-    """Assert that compiling, with `options`, changes nothing. `inputs` takes a Maker."""
-
-    def results(function, dtype):
-        if HAS_NPU and dtype == torch.float64:  # Ascend has no such type.
-            values = run(function, inputs(Maker("cpu", dtype)), train)
-            return {name: x.float().to(DEVICE) for name, x in values.items()}
-        return run(function, inputs(Maker(DEVICE, dtype)), train)
-
+    """Assert that compiling changes nothing. `inputs` takes a Maker, and `compare` the options."""
     compile_attn.enable(backend)
-    with observe(codegen) as observed:
-        got = results(torch.compile(program, **{"fullgraph": True} | options), dtype)
-    eager, exact = results(program, dtype), results(program, torch.float64)
-    assert_agree(got, eager, exact, floor or ROUNDING_FLOOR[dtype], keep_nan)
+    observed = compare(program, inputs, observe(codegen), dtype=dtype, train=train, **options)
     if lowering is not ANY_LOWERING:
         assert observed.lowerings == ({lowering or backend} if observed.sites else set())
     return observed

@@ -9,7 +9,7 @@ import torch
 
 from compile_attn._fuse import fuse_attention
 from tests import harness
-from tests.harness import DEVICE, ROUNDING_FLOOR, RUNS_ALL, Observed, assert_agree, run
+from tests.harness import DEVICE, RUNS_ALL, Observed
 from tests.programs.case import Maker
 
 BACKEND = "triton" if DEVICE == "cuda" else "tiled"
@@ -40,12 +40,4 @@ def check(program, inputs=Maker.qkv, *, dtype=torch.float32, train=True, **optio
     if RUNS_ALL:
         options |= {"backend": BACKEND, "lowering": harness.ANY_LOWERING}
         return harness.check(program, inputs, dtype=dtype, train=train, **options)
-
-    def results(function, dtype):
-        return run(function, inputs(Maker(DEVICE, dtype)), train)
-
-    with observe() as observed:
-        got = results(torch.compile(program, fullgraph=True, **options), dtype)
-    eager, exact = results(program, dtype), results(program, torch.float64)
-    assert_agree(got, eager, exact, ROUNDING_FLOOR[dtype])
-    return observed
+    return harness.compare(program, inputs, observe(), dtype=dtype, train=train, **options)

@@ -41,17 +41,8 @@ def test_the_emulator_shares_no_code_with_the_product():
 
 
 def test_private_torch_names_stay_in_one_package():
-    files = [*ROOT.glob("compile_attn/*.py")]
-    files += [
-        x
-        for folder in (
-            "compile_attn/_ir",
-            "compile_attn/_torch",
-            "compile_attn/functional",
-            "patterns",
-            "lowerings",
-        )
-        for x in (ROOT / folder).rglob("*.py")
+    files = [
+        x for top in ("compile_attn", "patterns", "lowerings") for x in (ROOT / top).rglob("*.py")
     ]
     users = {x.parent.name for x in files if re.search(r"\btorch(\.\w+)*\._(?!_)", x.read_text())}
     assert users == {"_torch"}
