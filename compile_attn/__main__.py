@@ -1,3 +1,5 @@
+"""`python -m compile_attn`, which is the command `compile-attn`."""
+
 import sys
 
 from compile_attn._cli import main

@@ -8,14 +8,14 @@ from contextlib import suppress
 import torch
 from torch import Tensor, fx
 
-from compile_attn._torch.fakes import fake_execution, fake_mode_of, storage_id, without_guards
+from compile_attn._export_examples import lending_examples
+from compile_attn._torch.fakes import fake_execution, fake_mode_of, is_plain_fake, storage_id
+from compile_attn._torch.nodes import example_of
 from compile_attn._torch.operators import Operator, arguments_of, tree_leaves, written_arguments
 
 
 def remove_dead_code(graph: fx.Graph) -> None:
-    owners: dict[fx.Node, set[fx.Node]] = {}  # Of the memory that a result may lie in.
-    for node in graph.nodes:
-        owners[node] = set().union(*(owners[x] for x in _aliased_by(node))) or {node}
+    owners = _memory_owners(graph)
     needed = {node for node in graph.nodes if node.op in ("placeholder", "get_attr")}
     for node in reversed(graph.nodes):
         if written := _written_by(node):
@@ -30,13 +30,27 @@ def remove_dead_code(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def _memory_owners(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
+    """For each node, those that made the memory in which its result may lie."""
+    owners = {node: {node} for node in graph.nodes}
+    if any(map(_written_by, graph.nodes)):  # Only an edit can tell that memory is shared.
+        with lending_examples(graph):
+            for node in graph.nodes:
+                owners[node] = set().union(*(owners[x] for x in _aliased_by(node))) or {node}
+    return owners
+
+
 def _aliased_by(node: fx.Node) -> list[fx.Node]:
-    """It is run again, since the examples of a loaded program share no memory."""
-    examples = {x: x.meta.get("val") for x in node.all_input_nodes}
-    if isinstance(node.target, Operator) and (mode := fake_mode_of(list(examples.values()))):
-        with suppress(RuntimeError), without_guards(mode), fake_execution(mode), torch.no_grad():
-            tensors = {x: each.detach() for x, each in examples.items() if isinstance(each, Tensor)}
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), (examples | tensors).get)
+    """It is run again, since the examples of a loaded program share no memory.
+
+    If it cannot be run, any of its inputs may be aliased, which only keeps more edits.
+    """
+    examples = {x: example_of(x) for x in node.all_input_nodes}
+    tensors = {x: each for x, each in examples.items() if isinstance(each, Tensor)}
+    mode = fake_mode_of(list(tensors.values()))
+    if isinstance(node.target, Operator) and mode and all(map(is_plain_fake, tensors.values())):
+        with suppress(RuntimeError), fake_execution(mode), torch.no_grad():
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), examples.get)
             results = tree_leaves(node.target(*args, **kwargs))
             memories = {storage_id(x) for x in results if isinstance(x, Tensor)}
             return [x for x, each in tensors.items() if storage_id(each) in memories]

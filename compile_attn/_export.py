@@ -1,26 +1,20 @@
-"""`compile_attn.fuse_exported`"""
+"""The pass, applied to a copy of a program from `torch.export`."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from compile_attn import _strict, lowerings
 from compile_attn._dead_code import remove_dead_code
+from compile_attn._export_examples import lending_examples
 from compile_attn._fuse import fuse_attention
-from compile_attn._torch.fakes import fake_mode_of, is_plain_fake, without_guards
-from compile_attn._torch.operators import (
-    tree_leaves,
-    tree_map,
-)
+from compile_attn._torch.operators import tree_leaves
 from compile_attn._torch.releases import require_names
-from compile_attn.patterns import Outcome
 
 
 def fuse_exported(
@@ -38,10 +32,11 @@ def fuse_exported(
     require_names("fakes", "nodes", "operators")
     module = _copy_of(program.graph_module)
     with _keeping_names(module.graph, program):
-        outcomes = _fuse(module, backend)
+        with lending_examples(module.graph):
+            outcomes = fuse_attention(module, backend)
         remove_dead_code(module.graph)
-    if strict and (refuse := _strict.objection(outcomes)):
-        refuse()
+    if strict and (complaint := _strict.complaint_about(outcomes)):
+        raise _strict.UnfusedAttentionError(complaint)
     return ExportedProgram(
         root=module,
         graph=module.graph,
@@ -53,17 +48,6 @@ def fuse_exported(
         constants=dict(program.constants),
         verifiers=program.verifiers,
     )
-
-
-def _fuse(module: fx.GraphModule, backend: str) -> list[Outcome]:
-    nodes = module.graph.nodes
-    with without_guards(fake_mode_of([node.meta.get("val") for node in nodes])):
-        for node in nodes:
-            node.meta["example_value"] = tree_map(_as_learned, node.meta.get("val"))
-        outcomes = fuse_attention(module, backend)
-    for node in nodes:
-        node.meta.setdefault("val", node.meta.pop("example_value"))
-    return outcomes
 
 
 @contextmanager
@@ -91,10 +75,3 @@ def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     copied = fx.GraphModule(module, graph)
     copied.meta = dict(module.meta)
     return copied
-
-
-def _as_learned(example: Any) -> Any:
-    """No guard makes sure that what had no gradient at export has none later."""
-    if not is_plain_fake(example):
-        return example
-    return example.detach().requires_grad_(example.is_floating_point() and torch.is_grad_enabled())

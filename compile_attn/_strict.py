@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
 
 from compile_attn.patterns import Outcome
 
@@ -13,8 +12,8 @@ class UnfusedAttentionError(RuntimeError):
     """Under `enable(strict=True)`, a graph holds attention that could not be fused."""
 
 
-def objection(outcomes: Sequence[Outcome]) -> Callable[..., NoReturn] | None:
-    """What runs in place of a graph with misses. Dynamo would wrap, or hide, an earlier error."""
+def complaint_about(outcomes: Sequence[Outcome]) -> str | None:
+    """The message of the error, if a site was missed."""
     misses = Counter(
         f"{x.refusal.location or x.location}: {x.refusal} [{x.refusal.reason.code}]\n"
         f"    {x.refusal.reason.remedy}"
@@ -28,8 +27,4 @@ def objection(outcomes: Sequence[Outcome]) -> Callable[..., NoReturn] | None:
         *(f"  {f'{count} at ' if count > 1 else ''}{text}" for text, count in misses.items()),
         "compile_attn.explain(model)(*inputs) also shows other graphs, and the graph breaks.",
     ]
-
-    def refuse(*inputs: Any) -> NoReturn:
-        raise UnfusedAttentionError("\n".join(lines))
-
-    return refuse
+    return "\n".join(lines)

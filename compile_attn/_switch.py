@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from torch import fx
 
@@ -79,11 +79,20 @@ def _compile(
 ) -> Any:
     # Inductor's caches see the rewritten graph, so no setting of ours can find a stale entry.
     outcomes = fuse_attention(graph, backend)
-    if _is_strict and (refuse := _strict.objection(outcomes)):
-        return refuse
+    if _is_strict and (complaint := _strict.complaint_about(outcomes)):
+        return _raising(complaint)
     inductor = with_joint_pass(inductor, WithoutStockPatterns)
     run = _run_inductor if _is_hooked else InductorBackend.__call__
     return run(inductor, graph, inputs, **options)
+
+
+def _raising(complaint: str) -> Callable[..., NoReturn]:
+    """What runs in place of the graph. Dynamo would wrap, or hide, an earlier error."""
+
+    def run(*inputs: Any) -> NoReturn:
+        raise _strict.UnfusedAttentionError(complaint)
+
+    return run
 
 
 def dynamo_backend(
