@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,6 +85,16 @@ def test_edits_in_place_go_with_the_scores_and_all_others_stay(is_loaded, tmp_pa
     assert str(original) == before
 
 
+def test_an_edit_of_a_shape_stays_and_leaves_the_examples_alone():
+    def program(q, k, v, bias):
+        return masked(q, k, v, bias).transpose_(1, 2)
+
+    fused = compile_attn.fuse_exported(export(Wrapped(program), inputs(grad=False)), strict=True)
+    assert_same(*(f(*inputs(grad=False)) for f in (fused.module(), program)))
+    [edit] = fused.graph.find_nodes(op="call_function", target=torch.ops.aten.transpose_.default)
+    assert edit.args[0].meta["val"].shape == (2, 3, 20, 32)
+
+
 def test_inputs_may_get_gradients_that_they_did_not_have_at_export():
     fused = compile_attn.fuse_exported(export(Wrapped(masked), inputs(grad=False)))
     assert_same(run(fused.module(), inputs()), run(masked, inputs()))
@@ -131,6 +142,22 @@ got = torch.export.load("fused.pt2").module()(*given)
 torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_program_that_release_0_1_saved_gives_its_results_and_gradients():
+    """Never write this file again: it stands for those of users. torch 2.11 wrote it, for a CPU."""
+
+    def formula(q, k, v, keep):
+        return causal(torch.tanh(q @ k.mT / 4)).masked_fill(~keep, -torch.inf).softmax(-1) @ v
+
+    def tensors():
+        m = Maker("cpu", torch.float32)
+        return *m.qkv(300, b=1, h=2, d=16), m.keep(300).index_fill(0, m.ints([0]), True)
+
+    saved = torch.export.load(Path(__file__).with_name("exported_v2.pt2"))
+    ops = torch.ops.compile_attn
+    assert {ATTENTION, ops.tile_plan.default, ops.snapshot.default} <= set(targets(saved))
+    assert_same(run(saved.module(), tensors()), run(formula, tensors()))
 
 
 def test_a_loaded_program_is_fused_too(tmp_path):
