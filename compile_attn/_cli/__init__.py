@@ -1,4 +1,4 @@
-"""The command `compile-attn`."""
+"""The command `compile-attn`: its arguments and its exit status. Each command has a module."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 from compile_attn import __version__
-from compile_attn._cli import commands
+from compile_attn._cli import bench, explain, verify
+from compile_attn._cli.models import is_script
 from compile_attn._cli.output import CommandError, first_line
 
 _STATUS = """exit status:
@@ -20,6 +21,11 @@ _STATUS = """exit status:
   1  that is not so
   2  the command could not be carried out
 """
+_COMMANDS = {
+    "explain": (explain.run, "say which attention is fused, which is not, and why"),
+    "verify": (verify.run, "compare outputs and gradients with eager"),
+    "bench": (bench.run, "compare time and memory with stock torch.compile"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextmanager
 def _quiet(model: str) -> Iterator[None]:
     """Hides what libraries say about their own code. A script keeps its warnings and its logs."""
-    if commands.is_script(model) or os.environ.get("COMPILE_ATTN_LOG"):
+    if is_script(model) or os.environ.get("COMPILE_ATTN_LOG"):
         yield
         return
     with warnings.catch_warnings():
@@ -58,7 +64,7 @@ def _quiet(model: str) -> Iterator[None]:
 
 
 def _split_after_script(words: list[str]) -> tuple[list[str], list[str]]:
-    ends = (n + 1 for n, word in enumerate(words) if commands.is_script(word))
+    ends = (n + 1 for n, word in enumerate(words) if is_script(word))
     end = next(ends, len(words))
     return words[:end], words[end:]
 
@@ -68,18 +74,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("compile-attn", epilog=_STATUS, formatter_class=layout)
     parser.add_argument("--version", action="version", version=__version__)
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
-    purposes = {
-        commands.explain: "say which attention is fused, which is not, and why",
-        commands.verify: "compare outputs and gradients with eager",
-        commands.bench: "compare time and memory with stock torch.compile",
-    }
-    for run, purpose in purposes.items():
+    for name, (run, purpose) in _COMMANDS.items():
         command = choices.add_parser(
-            run.__name__, help=purpose, description=purpose, epilog=_STATUS, formatter_class=layout
+            name, help=purpose, description=purpose, epilog=_STATUS, formatter_class=layout
         )
         command.set_defaults(run=run)
         model = "a HuggingFace name or folder"
-        if run is commands.explain:
+        if run is explain.run:
             model += ", or a script; all that follows a script is passed to it"
             command.add_argument("--html", metavar="FILE", help="also save the report as a page")
         command.add_argument("model", metavar="MODEL", help=model)

@@ -17,6 +17,10 @@ from compile_attn._cli.output import CommandError, first_line
 _DEFAULT_LENGTH = 512
 
 
+def is_script(name: str) -> bool:
+    return name.endswith(".py")
+
+
 def import_transformers() -> Any:
     try:
         import transformers
@@ -57,7 +61,7 @@ def read_config(args: argparse.Namespace) -> Any:
 
 def from_config(config: Any, args: argparse.Namespace, dtype: torch.dtype) -> nn.Module:
     torch.manual_seed(0)
-    options = {"dtype": dtype, "attn_implementation": args.attn, "trust_remote_code": False}
+    options = _options(args, dtype)
     try:
         with device_of(args):
             return import_transformers().AutoModel.from_config(config, **options).eval()
@@ -73,11 +77,9 @@ def with_weights(
     suffixes = {x.suffix for x in path.iterdir()} if path.is_dir() else set()
     if path.exists() and suffixes.isdisjoint({".safetensors", ".bin"}):
         return from_config(config, args, dtype), False
-    options = {"dtype": dtype, "attn_implementation": args.attn, "trust_remote_code": False}
+    options = _options(args, dtype) | {"config": config}
     try:
-        model = import_transformers().AutoModel.from_pretrained(
-            args.model, config=config, **options
-        )
+        model = import_transformers().AutoModel.from_pretrained(args.model, **options)
     except Exception as error:
         raise CommandError(f"cannot load {args.model}: {first_line(error)}") from error
     return model.to(device_of(args)).eval(), True
@@ -97,6 +99,10 @@ def inputs_for(model: Any, args: argparse.Namespace) -> dict[str, Any]:
     raise CommandError(
         f"{args.model} does not run on made-up inputs ({cause}); call it from a script instead"
     )
+
+
+def _options(args: argparse.Namespace, dtype: torch.dtype) -> dict[str, Any]:
+    return {"dtype": dtype, "attn_implementation": args.attn, "trust_remote_code": False}
 
 
 def _parts_of(config: Any) -> list[Any]:
@@ -130,7 +136,7 @@ def _attempts(model: Any, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         length = args.length or (_DEFAULT_LENGTH if limit < 8 else min(_DEFAULT_LENGTH, limit - 2))
         ids = torch.randint(3, min(text.vocab_size, 1000), (batch, length), generator=generator)
         mask = torch.ones_like(ids)
-        mask[1:][-1:, (3 * length + 3) // 4 :] = 0
+        mask[1:][-1:, (3 * length + 3) // 4 :] = 0  # The last of several is padded.
         return {f"{prefix}input_ids": ids.to(device), f"{prefix}attention_mask": mask.to(device)}
 
     kinds: list[dict[str, Any]] = []

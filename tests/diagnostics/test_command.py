@@ -83,14 +83,10 @@ def test_inputs_are_made_up_for_each_kind_of_model(command, tmp_path, kind, sett
 )
 def test_a_script_with_its_arguments(command, tmp_path, arguments, status, fused, warnings):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    done = command("explain", "--json", script, *arguments)
-    report = Report.from_json(done[1])
-    assert (done[0], [x.fused for x in report.sites], len(report.warnings)) == (
-        status,
-        fused,
-        warnings,
-    )
-    assert "torch.Size([2, 9, 8])" in done[2]
+    got, out, err = command("explain", "--json", script, *arguments)
+    report = Report.from_json(out)
+    assert (got, [x.fused for x in report.sites], len(report.warnings)) == (status, fused, warnings)
+    assert "torch.Size([2, 9, 8])" in err
 
 
 def test_verify_passes_and_notices_a_wrong_gradient(command, tmp_path):
@@ -102,11 +98,11 @@ def test_verify_passes_and_notices_a_wrong_gradient(command, tmp_path):
     assert (status, result["agrees"], result["sites_fused"]) == (0, True, 1)
     assert "Compiling" in progress
 
-    def wrong(call, cotangents, gradients, right=tiled.backward):
+    def wrong_backward(call, cotangents, gradients, right=tiled.backward):
         right(call, cotangents, gradients)
         gradients.v.mul_(1.01)
 
-    with mock.patch.object(tiled, "backward", wrong), observe():
+    with mock.patch.object(tiled, "backward", wrong_backward), observe():
         status, out, _ = command(*words)
     wrong = [x["name"] for x in json.loads(out)["tensors"] if x["ours"] > x["allowed"]]
     assert status == 1 and "gradient of layers.0.self_attn.v_proj.weight" in wrong
