@@ -1,4 +1,4 @@
-"""`compile_attn.explain`"""
+"""`compile_attn.explain`: one run of a model under an observer, which leaves nothing behind."""
 
 from __future__ import annotations
 

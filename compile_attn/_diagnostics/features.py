@@ -19,13 +19,15 @@ _FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the
 
 def features_of(call: Call) -> str:
     spec = call.spec
-    found = [*_masks(call), *_changes(call), *_after_softmax(spec.weight)]
+    found = [*_masks(call), *_before_softmax(call), *_after_softmax(spec.weight)]
     found += ["sink"] * spec.has_sink + ["returned weights"] * bool(spec.returned_weights)
     found += ["indexed keys"] * bool(spec.lookup)
     return _joined([*found, *_sharing(call.q.shape[1], call.k.shape[1])])
 
 
-def of_library_call(arguments: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> str:
+def features_of_library_call(
+    arguments: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
+) -> str:
     found = ["causal"] * bool(arguments.get("is_causal"))
     found += ["mask tensor"] * any(arguments.get(x) for x in ("attn_mask", "attn_bias", "mask"))
     if rate := arguments.get("dropout_p"):
@@ -51,11 +53,11 @@ def _masks(call: Call) -> Iterator[str]:
     for condition in (x for x in conditions if x not in by_position):
         loads = [x for x in walk(condition) if x.op in LOADS]
         compared = (x.args[0] for x in walk(condition) if x.op == "le")
-        if any(x.dtype.is_floating_point and not _holds_mask(x, call) for x in compared):
-            yield from ["bias for each pair"] * any(map(is_dense, loads))
-            continue
+        is_bias = any(x.dtype.is_floating_point and not _holds_mask(x, call) for x in compared)
         if any(map(is_dense, loads)):
-            yield "mask tensor"
+            yield "bias for each pair" if is_bias else "mask tensor"
+        elif is_bias:
+            continue
         elif not is_dense(condition):
             yield "query padding" if "i" in condition.indices else "key padding"
         elif condition.op == "eq" and all(x.ops & LOADS for x in condition.args):
@@ -98,7 +100,7 @@ def _pattern(keep: Expr, call: Call) -> list[str]:
         is_run = len(seen) and seen[-1] - seen[0] + 1 == len(seen)
         return (int(seen[0]), int(seen[-1])) if is_run else None
 
-    row = _FAR - 3
+    row = _FAR - 3  # This row and the next lie within one chunk, for the usual sizes.
     first, second = (visible(row), visible(row + 1)) if is_dense(keep) else (None, None)
     if not first or not second:
         return ["mask from positions"]
@@ -111,7 +113,7 @@ def _pattern(keep: Expr, call: Call) -> list[str]:
     return found if found and first[0] == 0 else ["mask from positions"]
 
 
-def _changes(call: Call) -> Iterator[str]:
+def _before_softmax(call: Call) -> Iterator[str]:
     score = call.spec.masking.bare
     for x in walk(score):
         if "product" not in x.ops:
@@ -137,9 +139,8 @@ def _bias(term: Expr) -> str:
     elif any(map(is_dense, loads)):
         name = "bias for each pair"
     elif loads:
-        name = {"i": "bias by query", "j": "bias by key"}.get(
-            "".join(x for x in "ij" if x in term.indices), "bias by query and key"
-        )
+        sides = (side for axis, side in (("i", "query"), ("j", "key")) if axis in term.indices)
+        name = f"bias by {' and '.join(sides)}"
     else:
         name = "bias by distance" if is_dense(term) else "bias by position"
     return f"learned {name}" if reads_learned(term) else name

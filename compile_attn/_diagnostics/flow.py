@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -31,20 +32,28 @@ class Origin:
     time: int  # For scores and weights, that of their product.
     numel: int = 0
     places: tuple[Place | None, ...] = ()  # Of the product and the softmax.
-    weights: tuple[tuple[int, ...], str] = ((), "")  # Their shape and type.
+    shape: tuple[int, ...] = ()  # Of the weights.
+    dtype: torch.dtype | None = None  # Likewise.
 
 
 @dataclass(frozen=True)
 class StraySite:
+    """Attention that no single graph holds."""
+
     origin: Origin
-    end: int
-    place: Place  # Of the second product.
+    end: int  # The time of the second product.
+    place: Place  # Of that product.
+
+
+def is_within_a_graph(time: int) -> bool:
+    """Time moves on when a graph starts or ends."""
+    return time % 2 == 1
 
 
 class Flow(Bystander):
     def __init__(self, locate: Callable[[], Place | None]) -> None:
         super().__init__()
-        self.time = 0  # It moves on when a graph starts or ends, so it is odd within one.
+        self.time = 0
         self.strays: list[StraySite] = []
         self._locate = locate
         self._origins = WeakIdKeyDictionary()  # By memory, which views and edits then share.
@@ -59,31 +68,34 @@ class Flow(Bystander):
         inputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         origins = [self.origin_of(x) or Origin(Kind.OTHER, 0) for x in inputs]
         for out in tree_leaves(result):
-            if (memory := memory_of(out)) is not None and (origin := self._of(op, origins, out)):
+            if (memory := memory_of(out)) is not None and (
+                origin := self._follow(op, origins, out)
+            ):
                 self._origins[memory] = origin
         return result
 
-    def _of(self, op: Operator, origins: list[Origin], out: Tensor) -> Origin | None:
+    def _follow(self, op: Operator, origins: list[Origin], out: Tensor) -> Origin | None:
         name, new = name_of(op), Origin(Kind.OTHER, self.time)
         first = max(origins, key=lambda x: (x.kind, x.numel), default=new)
         if name in CONTRACTIONS:
             if first.kind is Kind.WEIGHTS:
-                self._ends(first)
+                self._note_second_product(first)
                 return new
             if "bmm" not in name and any(x.kind is Kind.PARAMETER for x in origins[-2:]):
-                return new
+                return new  # A linear layer.
             return Origin(Kind.SCORES, self.time, out.numel(), (self._locate(),))
         if first.kind is Kind.SCORES and name.removesuffix("_") in (*SOFTMAXES, "exp"):
             if not first.numel / _SIZE_RATIO <= out.numel() <= first.numel * _SIZE_RATIO:
                 return new
-            weights = (tuple(out.shape), str(out.dtype))
             places = (*first.places, self._locate())
-            return replace(first, kind=Kind.WEIGHTS, places=places, weights=weights)
+            return replace(
+                first, kind=Kind.WEIGHTS, places=places, shape=tuple(out.shape), dtype=out.dtype
+            )
         if first.kind is Kind.OTHER:
             return None if op.is_view else new
         return first
 
-    def _ends(self, weights: Origin) -> None:
-        is_in_one_graph = weights.time == self.time and self.time % 2 == 1
+    def _note_second_product(self, weights: Origin) -> None:
+        is_in_one_graph = weights.time == self.time and is_within_a_graph(self.time)
         if not is_in_one_graph and all(weights.places) and (place := self._locate()):
             self.strays.append(StraySite(weights, self.time, place))

@@ -8,6 +8,7 @@ from html import escape
 
 from compile_attn._diagnostics.report import FULL, PARTIAL, SKIPPED, Picture, Report
 from compile_attn._diagnostics.summary import Entry, entries, headline
+from compile_attn._ir.plan import BLOCK
 
 _COLOURS = {SKIPPED: "#e6e8ec", PARTIAL: "#f0a63c", FULL: "#2a62b8"}
 _KINDS = {SKIPPED: "skipped", PARTIAL: "partial", FULL: "full"}
@@ -66,7 +67,7 @@ def _figures(mask: Picture | None) -> str:
         for sign, name in _KINDS.items()
     )
     pairs = _figure(mask.pairs, "The mask", "Pairs that attend. Keys run across, queries down.")
-    return pairs + _figure(mask.tiles, "The tiles", f"Tiles of 128: {legend}", outlined=True)
+    return pairs + _figure(mask.tiles, "The tiles", f"Tiles of {BLOCK}: {legend}", outlined=True)
 
 
 def _figure(rows: Sequence[str], name: str, caption: str, outlined: bool = False) -> str:

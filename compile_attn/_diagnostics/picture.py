@@ -11,16 +11,17 @@ from compile_attn._ir.call import Call
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.planning import kinds_of
 
-_SIDE = 48
+_SIDE = 48  # The most rows or columns that a picture has.
 _SIGNS = {plan.HIDDEN: SKIPPED, plan.PARTIAL: PARTIAL, plan.FULL: FULL}
 
 
 def picture_of(call: Call) -> Picture:
     kinds = _kinds(call)
     rows, columns = (_sample(length) for length in kinds.shape[2:])
-    tiles = ["".join(map(_SIGNS.__getitem__, x)) for x in kinds[-1, 0, rows][:, columns].tolist()]
+    tiles = ("".join(_SIGNS[x] for x in row) for row in kinds[-1, 0, rows][:, columns].tolist())
+    pairs = (_row(call, i) for i in _sample(call.q.shape[2]))
     counts = (int((kinds == kind).sum()) for kind in _SIGNS)
-    return Picture(tuple(tiles), tuple(_row(call, i) for i in _sample(call.q.shape[2])), *counts)
+    return Picture(tuple(tiles), tuple(pairs), *counts)
 
 
 def _kinds(call: Call) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from types import FrameType
 
 from torch import fx, nn
 
+from compile_attn._diagnostics.report import Location
 from compile_attn._torch.nodes import frames_of, location_in
 from compile_attn._torch.watching import is_entry_to_compiled_code, module_called_in, modules_of
 
@@ -64,6 +66,18 @@ class Places:
             for x in reversed(frames[: entries[-1]])
         ]
         return Place(summaries, self.running_module())
+
+
+def line_at(location: str) -> tuple[Location, str]:
+    where = Location(location)
+    return where, linecache.getline(where.file, where.line).strip()
+
+
+def moved(path: str, old: str, new: str) -> str:
+    """What a path within the module `old` is within `new`. Any other path stays as it is."""
+    if old and not f"{path}.".startswith(f"{old}."):
+        return path
+    return ".".join(filter(None, (new, path.removeprefix(old).lstrip("."))))
 
 
 def _stack() -> Iterator[FrameType]:

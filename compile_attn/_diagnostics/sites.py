@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import math
 from dataclasses import replace
 
@@ -10,37 +9,26 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._diagnostics.features import features_of, of_library_call
+from compile_attn._diagnostics.features import features_of, features_of_library_call
+from compile_attn._diagnostics.flow import StraySite
 from compile_attn._diagnostics.formula import formula_of
 from compile_attn._diagnostics.picture import picture_of
-from compile_attn._diagnostics.places import Place
-from compile_attn._diagnostics.report import Location, Reason, Site
+from compile_attn._diagnostics.places import Place, line_at
+from compile_attn._diagnostics.report import Reason, Site
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
 from compile_attn._torch.fakes import hint_of
-from compile_attn.patterns import Outcome
-from compile_attn.patterns.refusal import Refusal
+from compile_attn.patterns import Outcome, refusal
 from compile_attn.patterns.values import Value
 
 _OPERANDS = ("query", "key", "value")
 
 
-def line_at(location: str) -> tuple[Location, str]:
-    where = Location(location)
-    return where, linecache.getline(where.file, where.line).strip()
-
-
-def refused(place: Place, refusal: Refusal) -> Site:
-    cause, culprit = refusal.reason, line_at(refusal.location or place.location)
-    reason = Reason(cause.code, str(refusal), cause.remedy, *culprit)
-    return Site(False, *line_at(place.location), place.module, reason=reason)
-
-
 def of_outcome(outcome: Outcome, place: Place) -> Site:
     value = outcome.value
     if outcome.refusal is not None:
-        site = refused(place, outcome.refusal)
+        site = _refused(place, outcome.refusal)
         if value is None:
             return site
         return replace(site, shapes={"weights": _shape(value)}, dtype=_name(value.dtype))
@@ -49,7 +37,17 @@ def of_outcome(outcome: Outcome, place: Place) -> Site:
         return site
     shapes = {name: _shape(value[name]) for name in _OPERANDS if name in value.arguments}
     site = replace(site, backend="pytorch", shapes=shapes, dtype=_name(value.dtype))
-    return replace(site, features=of_library_call(value.arguments, shapes))
+    return replace(site, features=features_of_library_call(value.arguments, shapes))
+
+
+def of_stray(stray: StraySite, breaks: list[str]) -> Site:
+    """`breaks` are the locations of those within it."""
+    if breaks:
+        why = refusal.Refusal(refusal.Reason.GRAPH_BREAK, location=breaks[0])
+    else:
+        why = refusal.Refusal(refusal.Reason.NOT_COMPILED)
+    site, weights = _refused(stray.place, why), stray.origin
+    return replace(site, shapes={"weights": weights.shape}, dtype=_name(weights.dtype))
 
 
 def as_called(site: Site, call: Call, backend: str) -> Site:
@@ -74,9 +72,15 @@ def dense_masks(call: Call) -> list[Tensor]:
     return [call.captured[x.value.number] for x in reads]
 
 
+def _refused(place: Place, why: refusal.Refusal) -> Site:
+    culprit = line_at(why.location or place.location)
+    reason = Reason(why.reason.code, str(why), why.reason.remedy, *culprit)
+    return Site(False, *line_at(place.location), place.module, reason=reason)
+
+
 def _shape(value: Value) -> tuple[int, ...]:
     return tuple(hint_of(size) or 0 for size in value.shape)
 
 
-def _name(dtype: torch.dtype) -> str:
+def _name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")

@@ -51,9 +51,8 @@ def entries(report: Report) -> Iterator[Entry]:
     alike: dict[object, list[Site]] = defaultdict(list)
     for site in sorted(report.sites, key=lambda x: (not x.missed, not x.fused)):
         shapes = tuple(site.shapes.items())
-        alike[site.location, shapes, site.dtype, site.formula, site.features, site.reason].append(
-            site
-        )
+        looks = (site.location, shapes, site.dtype, site.formula, site.features, site.reason)
+        alike[looks].append(site)
     yield from map(_of_sites, alike.values())
     yield from (_of_break(x) for x in report.graph_breaks if x.effect == OTHER)
 
@@ -83,15 +82,14 @@ def _of_sites(sites: list[Site]) -> Entry:
         facts |= {"code": reason.source, "fix": reason.remedy}
         return Entry(f"Not fused: {count}", "bad", facts)
     facts |= {"has": site.features, "score": site.formula or ""}
-    facts["backend"] = (
-        f"{site.backend}, since {site.fallback}" if site.fallback else site.backend or ""
-    )
+    facts["backend"] = site.backend or ""
+    if site.fallback:
+        facts["backend"] += f", since {site.fallback}"
     if mask := site.mask:
         facts["tiles"] = f"{mask.skipped} skipped, {mask.partial} partial, {mask.full} full"
     if site.memory_saved:
-        facts["saves"] = f"{_bytes(site.memory_saved)} of weights" + " at each site" * (
-            len(modules) > 1
-        )
+        where = " at each site" if len(modules) > 1 else ""
+        facts["saves"] = f"{_bytes(site.memory_saved)} of weights{where}"
     return Entry(f"Fused: {count}", "good", facts, site.mask)
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import compile_attn
+from compile_attn._diagnostics.places import moved
 from tests import zoo
 from tests.harness import DEVICE
 from tests.programs import BY_NAME
@@ -22,8 +23,8 @@ def explain_case(name):
     return compile_attn.explain(BY_NAME[name].fn)(*BY_NAME[name].make_inputs(DEVICE, torch.float32))
 
 
-def explain_model(name, attn="eager"):
-    case = zoo.build(name, DEVICE, torch.float32, attn)
+def explain_model(name):
+    case = zoo.build(name, DEVICE, torch.float32, "eager")
     return compile_attn.explain(case.model)(**case.inputs)
 
 
@@ -208,6 +209,19 @@ def test_deberta_is_cut_in_each_layer():
         f"encoder.layer.{n}.attention.self" for n in range(2)
     ]
     assert "att_span" in report.graph_breaks[0].source and report.graph_breaks[0].cuts_site
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "wanted"),
+    [
+        ("layers.1", "layers.1", "layers.2"),
+        ("layers.1.attn", "layers.1", "layers.2.attn"),
+        ("attn", "", "layers.2.attn"),
+        ("layers.10.attn", "layers.1", "layers.10.attn"),
+    ],
+)
+def test_only_paths_within_a_layer_move_when_another_runs_its_graph(path, old, wanted):
+    assert moved(path, old, "layers.2") == wanted
 
 
 def test_generate_is_explained_as_if_the_model_were_compiled_in_place():
