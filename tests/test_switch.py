@@ -1,3 +1,5 @@
+"""`enable`, `disable` and the Dynamo back end, and what an error in the pass leaves."""
+
 import subprocess
 import sys
 import warnings
