@@ -6,8 +6,10 @@ import re
 import runpy
 import subprocess
 import sys
+import textwrap
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -16,21 +18,33 @@ import torch
 from tests import quickly
 from tests.harness import observe, slow
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
 
 
-def run_example(name, *args, **environment):
-    command = [sys.executable, EXAMPLES / name, *args]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+def run_example(name, *args):
+    """In this process, where `observe` spares it the building of Inductor's C++."""
+    with mock.patch.object(sys, "argv", [name, *args]):
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-def test_the_readme_shows_what_explain_prints():
-    done = run_example("explain.py", COLUMNS="80")
-    assert done.returncode == 0, done.stderr
-    shown = (EXAMPLES.parent / "README.md").read_text()
+@pytest.mark.parametrize("name", sorted(x.name for x in (EXAMPLES / "variants").glob("*.py")))
+def test_a_variant_is_fused_and_prints_what_its_docstring_shows(name, capsys):
+    """The example compares its result with eager's."""
+    with quickly.observe() as observed:
+        shown = run_example(f"variants/{name}")["__doc__"].rpartition("\n\n")[2]
+    assert observed.sites == 1
+    assert capsys.readouterr().out == textwrap.dedent(shown)
+
+
+def test_the_readme_shows_what_explain_prints(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.chdir(ROOT)
+    run_example("explain.py")
+    printed, shown = capsys.readouterr().out, (ROOT / "README.md").read_text()
     # Dynamo words the reason for a break, and does so anew in each release.
-    assert done.stdout.splitlines()[0] in shown
-    assert done.stdout[done.stdout.index("Not fused") :].split("  backend")[0] in shown
+    assert printed.splitlines()[0] in shown
+    assert printed[printed.index("Not fused") :].split("  backend")[0] in shown
 
 
 @pytest.fixture
@@ -42,53 +56,48 @@ def distilgpt2():
 
 
 def test_the_pretrained_model(distilgpt2, monkeypatch, capsys, caplog):
-    monkeypatch.setattr(sys, "argv", ["pretrained_model.py", "--length=32"])
     monkeypatch.setattr(logging.getLogger("compile_attn"), "handlers", [])
     # These put back what the example sets for its process.
     with observe(), torch.enable_grad(), caplog.at_level(logging.INFO, "compile_attn"):
-        runpy.run_path(str(EXAMPLES / "pretrained_model.py"), run_name="__main__")
+        run_example("pretrained_model.py", "--length=32")
     assert "sites fused: 6" in capsys.readouterr().out
 
 
 @slow
 def test_the_pretrained_model_falls_back_to_random_weights_offline(tmp_path):
-    done = run_example(
-        "pretrained_model.py", "--length=160", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)
-    )
+    command = [sys.executable, EXAMPLES / "pretrained_model.py", "--length=160"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    done = subprocess.run(command, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "its weights are random" in done.stdout
     assert "sites fused: 6" in done.stdout
     assert float(re.search(r"difference from eager: (\S+),", done.stdout)[1]) < 1e-5
 
 
-def test_generation(monkeypatch, capsys, caplog):
-    """In this process, which spares it the building of Inductor's C++."""
-    monkeypatch.setattr(sys, "argv", ["generation.py", "--layers=1"])
+def test_generation(capsys, caplog):
     with observe() as observed, caplog.at_level(logging.INFO, "compile_attn"):
-        runpy.run_path(str(EXAMPLES / "generation.py"), run_name="__main__")
+        run_example("generation.py", "--layers=1")
     assert observed.sites == 2  # For the prompt, and for each step.
     assert "the tokens that eager generates" in capsys.readouterr().out
 
 
 def test_paged_cache(capsys):
     with observe() as observed:
-        runpy.run_path(str(EXAMPLES / "paged_cache.py"), run_name="__main__")
+        run_example("paged_cache.py")
     assert observed.sites == 1
     assert "indexed keys" in capsys.readouterr().out
 
 
-def test_deepseek_v4(monkeypatch):
+def test_deepseek_v4():
     pytest.importorskip("transformers", minversion="5")
-    monkeypatch.setattr(sys, "argv", ["deepseek_v4.py", "--layers=1", "--steps=2"])
     with quickly.observe() as observed:
-        runpy.run_path(str(EXAMPLES / "deepseek_v4.py"), run_name="__main__")
+        run_example("deepseek_v4.py", "--layers=1", "--steps=2")
     assert [spec.lookup.is_by_query for spec in observed.specs] == [True]
 
 
-def test_trainer(distilgpt2, monkeypatch):
+def test_trainer(distilgpt2):
     """The example compares each loss with eager's."""
-    monkeypatch.setattr(sys, "argv", ["trainer.py", "--length=16"])
     with observe() as observed:
-        runpy.run_path(str(EXAMPLES / "trainer.py"), run_name="__main__")
+        run_example("trainer.py", "--length=16")
     passes = Counter(name for _, name in observed.ran.elements())
     assert passes == {"forward": 2 * 6 * 20, "backward": 6 * 20}
