@@ -10,9 +10,12 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.plan import PARTIAL
-from compile_attn.lowerings.npu import copies, faint_rows, fusion, routes, vendor
-from compile_attn.lowerings.npu.menu import OffMenu
-from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu import routes, vendor
+from compile_attn.lowerings.npu.corrections import faint_rows
+from compile_attn.lowerings.npu.formulas.menu import OffMenu
+from compile_attn.lowerings.npu.lookups import copies
+from compile_attn.lowerings.npu.operators import fusion
+from compile_attn.lowerings.npu.request import Request
 
 __all__ = ["backward", "forward", "objection", "plan"]
 
@@ -24,7 +27,7 @@ def objection(call: Call | PlanCall) -> str | None:
     if isinstance(call, PlanCall):
         return None
     try:
-        return fusion.objection(Order.of(call))
+        return fusion.objection(Request.of(call))
     except OffMenu as cause:
         return str(cause)
 
@@ -36,12 +39,12 @@ def plan(call: PlanCall, plan: Tensor) -> None:
 
 def forward(call: Call, outputs: Outputs) -> None:
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-        order = Order.of(call)
-        if call.spec.lookup and not order.may_wait:  # Every other route reads the places first.
-            order = copies.in_order(order)
-        faint_rows.forward(order, outputs, routes.forward)
+        request = Request.of(call)
+        if call.spec.lookup and not request.may_wait:  # Every other route reads the places first.
+            request = copies.in_order(request)
+        faint_rows.forward(request, outputs, routes.forward)
 
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-        faint_rows.backward(Order.of(call), cotangents, gradients, routes.backward)
+        faint_rows.backward(Request.of(call), cotangents, gradients, routes.backward)

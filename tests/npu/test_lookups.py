@@ -8,7 +8,9 @@ import torch
 from compile_attn._ir.expr import cast, const, index, where
 from compile_attn._ir.spec import Lookup
 from compile_attn.functional import _site
-from compile_attn.lowerings.npu import faint_rows, runs, vendor
+from compile_attn.lowerings.npu import vendor
+from compile_attn.lowerings.npu.corrections import faint_rows
+from compile_attn.lowerings.npu.lookups import runs
 from tests.harness import DEVICE, cotangent
 from tests.lowerings import test_lookup as anywhere
 from tests.npu.by_hand import attend, compare

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
-from compile_attn.lowerings.npu import faint_rows
+from compile_attn.lowerings.npu.corrections import faint_rows
 from tests.harness import DEVICE, check, cotangent, observe, run
 from tests.npu.emulator import UNLIMITED
 from tests.programs import BY_NAME

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu.request import Request
 
 _LARGEST, _MOST_FEATURES = 512, 65_535
 _STEP_FOR_ONE_QUERY, _STEP_FOR_SEVERAL = 16, 128
@@ -28,35 +28,35 @@ class Pages(NamedTuple):
     needs_mask: bool  # Whether a key is hidden that the lengths take in.
 
 
-def pages_of(order: Order) -> Pages | None:
+def pages_of(request: Request) -> Pages | None:
     """This waits for the device, since the vendor wants the lengths on the host."""
-    call, queries = order.call, order.extents[2]
+    call, queries = request.call, request.extents[2]
     is_one_type = call.q.dtype == call.k.dtype == call.v.dtype
-    if order.lookup.pools > 1 or queries > _MOST_QUERIES or not is_one_type:
+    if request.lookup.pools > 1 or queries > _MOST_QUERIES or not is_one_type:
         return None
     step = _STEP_FOR_ONE_QUERY if queries == 1 else _STEP_FOR_SEVERAL
     for size in dict.fromkeys((call.k.shape[2], *_PARTS)):
-        if 0 < size <= _LARGEST and size % step == 0 and (pages := _of_size(order, size)):
+        if 0 < size <= _LARGEST and size % step == 0 and (pages := _of_size(request, size)):
             return pages
     return None
 
 
-def _of_size(order: Order, size: int) -> Pages | None:
-    call, (batch, _, _, keys) = order.call, order.extents
+def _of_size(request: Request, size: int) -> Pages | None:
+    call, (batch, _, _, keys) = request.call, request.extents
     k, v = _viewed(call.k, size), _viewed(call.v, size)
     if k is None or v is None or k.shape != v.shape:
         return None
     pages, _, slots, _ = call.k.shape
-    page, slot = (order.stored(x)[:, 0, 0] for x in (order.lookup.page, order.lookup.slot))
+    page, slot = (request.stored(x)[:, 0, 0] for x in (request.lookup.page, request.lookup.slot))
     is_inside = (page >= 0) & (page < pages) & (slot >= 0) & (slot < slots)
-    is_seen = ~order.hidden.all(2)[:, 0].expand(batch, keys)
+    is_seen = ~request.hidden.all(2)[:, 0].expand(batch, keys)
     place, j = page * slots + slot, torch.arange(keys, device=k.device)
 
     claimed = F.pad(torch.where(is_seen, place // size, 0), (0, -keys % size))
     table = claimed.view(batch, -1, size).amax(2)
     is_right = is_inside & (place == table[:, j // size] * size + j % size)
     stops = torch.where(is_seen, j + 1, 0).amax(1)
-    flags = (is_right | ~is_seen).all(), (order.hidden & (j < stops.view(-1, 1, 1, 1))).any()
+    flags = (is_right | ~is_seen).all(), (request.hidden & (j < stops.view(-1, 1, 1, 1))).any()
     # A sequence with no key is given one. Its result is replaced anyway.
     is_whole, needs_mask, *lengths = torch.cat([torch.stack(flags), stops.clamp(min=1)]).tolist()
     # The vendor refuses a cache with fewer pages than the sequences would need if none were shared.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from compile_attn._ir.expr import Expr, apply, const, index, node, walk, with_args
 from compile_attn._ir.spec import AXES
-from compile_attn.lowerings.npu.order import Order, capture
+from compile_attn.lowerings.npu.request import Request, capture
 from compile_attn.lowerings.npu.rows import Given, Gradients, Rows
 
 _COPIED_AT_ONCE = 2**28  # Elements of keys.
@@ -33,20 +33,22 @@ class _Runs(NamedTuple):
         whole.transpose(1, 2)[self.b, self.i] = part.transpose(1, 2).to(whole.dtype)
 
 
-def forward(order: Order, run: Callable[[Order], Rows]) -> Rows:
-    v, shape = order.call.v, order.extents[:3]
+def forward(request: Request, run: Callable[[Request], Rows]) -> Rows:
+    v, shape = request.call.v, request.extents[:3]
     statistics = (v.new_empty(*shape, 1, dtype=torch.float32) for _ in range(2))
     rows = Rows(v.new_empty(*shape, v.shape[3]), *statistics)
-    for runs, own in _calls(order):
+    for runs, own in _calls(request):
         for part, whole in zip(run(own), rows, strict=True):
             runs.put(part, whole)
     return rows
 
 
-def backward(order: Order, given: Given, run: Callable[[Order, Given], Gradients]) -> Gradients:
-    d_q = torch.empty_like(order.call.q)
+def backward(
+    request: Request, given: Given, run: Callable[[Request, Given], Gradients]
+) -> Gradients:
+    d_q = torch.empty_like(request.call.q)
     totals: list[Tensor | None] = []
-    for runs, own in _calls(order):
+    for runs, own in _calls(request):
         d_log_sum = None if given.d_log_sum is None else runs.take(given.d_log_sum)
         rows = Rows(*map(runs.take, given.rows))
         own_d_q, *parts = run(own, Given(rows, runs.take(given.d_out), d_log_sum))
@@ -59,9 +61,9 @@ def backward(order: Order, given: Given, run: Callable[[Order, Given], Gradients
     return [d_q, *totals]
 
 
-def _calls(order: Order) -> Iterator[tuple[_Runs, Order]]:
-    call, lookup, menu = order.call, order.lookup, order.menu
-    for number, runs in enumerate(_find(order)):
+def _calls(request: Request) -> Iterator[tuple[_Runs, Request]]:
+    call, lookup, menu = request.call, request.lookup, request.menu
+    for number, runs in enumerate(_find(request)):
         captured = list(call.captured)
         b, first = (capture(x[:, :1, None, None], "b", captured) for x in runs)
         at_first, at_each = {"b": b, "i": first}, {"b": b, "i": first + index("i")}
@@ -70,7 +72,7 @@ def _calls(order: Order) -> Iterator[tuple[_Runs, Order]]:
         page, slot = (_moved(x, at_first) for x in (lookup.page, lookup.slot))
         scale, hidden = (_moved(x, at_each) for x in (menu.scale, menu.hidden))
         bias = menu.bias and _moved(menu.bias, at_each)
-        own = order.restated(
+        own = request.restated(
             replace(lookup, page=page, slot=slot),
             replace(menu, scale=scale, bias=bias, hidden=hidden),
             q=runs.take(call.q),
@@ -79,12 +81,12 @@ def _calls(order: Order) -> Iterator[tuple[_Runs, Order]]:
         yield runs, own
 
 
-def _find(order: Order) -> Iterator[_Runs]:
+def _find(request: Request) -> Iterator[_Runs]:
     """This waits for the device."""
-    k, lookup, (batch, _, queries, keys) = order.call.k, order.lookup, order.extents
+    k, lookup, (batch, _, queries, keys) = request.call.k, request.lookup, request.extents
     above = {"i": apply("maximum", index("i") - 1, 0)}
     same_page, same_slot = (apply("eq", x, _moved(x, above)) for x in (lookup.page, lookup.slot))
-    goes_on = order.by_row(same_page & same_slot, lambda x: x.all(-1))
+    goes_on = request.by_row(same_page & same_slot, lambda x: x.all(-1))
     opens = ~goes_on.expand(batch, 1, queries).cpu()
     opens[..., 0] = True
     [starts] = opens.flatten().nonzero(as_tuple=True)

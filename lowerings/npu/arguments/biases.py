@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.expr import LOADS, Expr, apply, const, positive_factor
-from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu.request import Request
 
 
 class Kind(IntEnum):
@@ -28,60 +28,60 @@ class BiasArguments(NamedTuple):
     kv_start_idx: list[int] | None = None
 
 
-def working_dtype(order: Order) -> torch.dtype:
+def working_dtype(request: Request) -> torch.dtype:
     """Operands and bias must have one type, and none of them may lose bits for it."""
-    dtype = torch.promote_types(order.call.q.dtype, order.call.v.dtype)
-    if dtype == torch.float16 and order.row_scale is not None:  # The queries might overflow.
+    dtype = torch.promote_types(request.call.q.dtype, request.call.v.dtype)
+    if dtype == torch.float16 and request.row_scale is not None:  # The queries might overflow.
         return torch.float32
-    if order.dense_bias is None or _fits(_placed(order, order.dense_bias)[0], dtype, order):
+    if request.dense_bias is None or _fits(_placed(request, request.dense_bias)[0], dtype, request):
         return dtype
     return torch.float32
 
 
-def bias_arguments(order: Order, dtype: torch.dtype) -> BiasArguments:
-    if alibi := order.alibi:
-        batch, heads, _, _ = order.extents
-        slopes = order.stored(alibi.slope, torch.float32)[:, :, 0, 0]
+def bias_arguments(request: Request, dtype: torch.dtype) -> BiasArguments:
+    if alibi := request.alibi:
+        batch, heads, _, _ = request.extents
+        slopes = request.stored(alibi.slope, torch.float32)[:, :, 0, 0]
         slopes = slopes.expand(batch, heads) if len(slopes) > 1 else slopes[0].expand(heads)
         kind = Kind.SLOPES_OF_ROOTS if alibi.takes_root else Kind.SLOPES
         starts = [max(-alibi.shift, 0)], [max(alibi.shift, 0)]
         return BiasArguments(slopes.contiguous(), kind, *starts)
-    if order.dense_bias is None:
+    if request.dense_bias is None:
         return BiasArguments()
-    bias, kind = _placed(order, order.dense_bias)
+    bias, kind = _placed(request, request.dense_bias)
     # The vendor does not say what a tile of -inf does to its running maximum.
-    values = order.stored(apply("clamp_min", bias, torch.finfo(dtype).min), dtype)
-    return BiasArguments(values.expand(stored_shape(order, bias)).contiguous(), kind)
+    values = request.stored(apply("clamp_min", bias, torch.finfo(dtype).min), dtype)
+    return BiasArguments(values.expand(stored_shape(request, bias)).contiguous(), kind)
 
 
-def needs_fusion_attention(order: Order) -> bool:
+def needs_fusion_attention(request: Request) -> bool:
     """The inference operator takes only a stored bias, which it adds after the scale."""
-    bias = order.dense_bias
-    return bool(order.alibi or (bias and _placed(order, bias)[1] == Kind.BEFORE_SCALE))
+    bias = request.dense_bias
+    return bool(request.alibi or (bias and _placed(request, bias)[1] == Kind.BEFORE_SCALE))
 
 
-def stored_shape(order: Order, bias: Expr) -> tuple[int, int, int, int]:
-    batch, heads, queries, keys = order.extents
+def stored_shape(request: Request, bias: Expr) -> tuple[int, int, int, int]:
+    batch, heads, queries, keys = request.extents
     if "i" not in bias.indices:
         return batch, heads, 1, keys
-    return order.shape_of(bias)[0], heads, queries, keys
+    return request.shape_of(bias)[0], heads, queries, keys
 
 
-def _placed(order: Order, bias: Expr) -> tuple[Expr, Kind]:
+def _placed(request: Request, bias: Expr) -> tuple[Expr, Kind]:
     """A bias that the program scales with the product is left for the vendor to scale."""
     factor = positive_factor(bias)
-    if factor == order.scale and order.row_scale is None:
+    if factor == request.scale and request.row_scale is None:
         return bias.args[0], Kind.BEFORE_SCALE
     return bias, Kind.AFTER_SCALE
 
 
-def _fits(x: Expr, dtype: torch.dtype, order: Order) -> bool:
+def _fits(x: Expr, dtype: torch.dtype, request: Request) -> bool:
     """Whether `dtype` holds every value of `x` exactly."""
     if x.dtype == torch.bool or (x.op == "narrow" and x.value == dtype):
         return True
     if x.op == "const":
         return const(x.value, dtype).value == x.value
     if x.op in LOADS:
-        return order.call.captured[x.value.number].dtype == dtype
+        return request.call.captured[x.value.number].dtype == dtype
     passes_values_on = x.op in ("where", "neg", "cast", "detach")
-    return passes_values_on and all(_fits(arg, dtype, order) for arg in x.args)
+    return passes_values_on and all(_fits(arg, dtype, request) for arg in x.args)

@@ -7,20 +7,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from compile_attn.lowerings.npu import biases, layouts, vendor
-from compile_attn.lowerings.npu.order import Order
-from compile_attn.lowerings.npu.pages import Pages
+from compile_attn.lowerings.npu import vendor
+from compile_attn.lowerings.npu.arguments import biases, layouts
+from compile_attn.lowerings.npu.lookups.pages import Pages
+from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Rows
 
 _MOST_BATCH, _MOST_KEYS, _MOST_WIDTH, _MOST_IN_GROUP = 65_536, 262_144, 512, 64
 _WIDTH_STEP = 16
 
 
-def suits(order: Order) -> bool:
-    call = order.call
-    batch, heads, _, keys = order.extents
+def suits(request: Request) -> bool:
+    call = request.call
+    batch, heads, _, keys = request.extents
     width = call.q.shape[3]
-    if call.spec.wants_statistics or order.menu.dropout:
+    if call.spec.wants_statistics or request.menu.dropout:
         return False
     return (
         batch <= _MOST_BATCH
@@ -28,15 +29,15 @@ def suits(order: Order) -> bool:
         and heads <= _MOST_IN_GROUP * call.k.shape[1]
         and width == call.v.shape[3] <= _MOST_WIDTH
         and width % _WIDTH_STEP == 0
-        and "h" not in order.menu.hidden.indices
-        and biases.working_dtype(order) != torch.float32
-        and not biases.needs_fusion_attention(order)
+        and "h" not in request.menu.hidden.indices
+        and biases.working_dtype(request) != torch.float32
+        and not biases.needs_fusion_attention(request)
     )
 
 
-def forward(order: Order, pages: Pages | None = None) -> Rows:
-    heads = order.extents[1]
-    operands = order.operands(biases.working_dtype(order))
+def forward(request: Request, pages: Pages | None = None) -> Rows:
+    heads = request.extents[1]
+    operands = request.operands(biases.working_dtype(request))
     if pages:
         layout = layouts.BNSD  # The one that goes with both layouts of pages.
         packed = [layout.pack(operands[0]), pages.k, pages.v]
@@ -46,28 +47,28 @@ def forward(order: Order, pages: Pages | None = None) -> Rows:
     out, log_sum = vendor.operators().npu_fused_infer_attention_score(
         *packed,
         num_heads=heads,
-        num_key_value_heads=order.call.k.shape[1],
-        scale=order.scale,
+        num_key_value_heads=request.call.k.shape[1],
+        scale=request.scale,
         input_layout=layout.name,
         softmax_lse_flag=True,
-        **_score_arguments(order, pages),
+        **_score_arguments(request, pages),
         **_page_arguments(pages),
     )
     # Only the test for faint rows reads the statistics, and it has room for log(keys).
     rows = Rows(layout.unpack(out, heads), log_sum, torch.ones_like(log_sum))
-    return rows.with_sink(order.call.sink)
+    return rows.with_sink(request.call.sink)
 
 
-def _score_arguments(order: Order, pages: Pages | None) -> dict[str, Any]:
+def _score_arguments(request: Request, pages: Pages | None) -> dict[str, Any]:
     """With one query the operator ignores its window, so a window is stored in the mask."""
-    batch, _, queries, keys = order.extents
+    batch, _, queries, keys = request.extents
     to_whole_pages = (0, -keys % pages.size if pages else 0)
     arguments: dict[str, Any] = {}
-    if pages.needs_mask if pages else not order.band.hides_nothing:
-        mask = F.pad(order.hidden.expand(batch, 1, queries, keys), to_whole_pages, value=True)
+    if pages.needs_mask if pages else not request.band.hides_nothing:
+        mask = F.pad(request.hidden.expand(batch, 1, queries, keys), to_whole_pages, value=True)
         arguments["atten_mask"] = mask.contiguous()
         arguments["inner_precise"] = vendor.WITH_EMPTY_ROWS if queries > 1 else 0
-    if (bias := biases.bias_arguments(order, biases.working_dtype(order)).pse) is not None:
+    if (bias := biases.bias_arguments(request, biases.working_dtype(request)).pse) is not None:
         arguments["pse_shift"] = F.pad(
             bias.expand(-1, -1, queries, -1), to_whole_pages
         ).contiguous()

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compile_attn.lowerings.npu import biases, vendor
-from compile_attn.lowerings.npu.layouts import BSND
-from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu import vendor
+from compile_attn.lowerings.npu.arguments import biases
+from compile_attn.lowerings.npu.arguments.layouts import BSND
+from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Given, Gradients, Rows
 
 _WIDTH, _MOST_HEADS, _WINDOW, _MOST_LISTED = 512, 128, 128, 8192
@@ -28,15 +29,19 @@ class Entries(NamedTuple):
     listed: Tensor | None  # [batch, queries, 1, most], filled up with -1. None for all.
 
 
-def entries_of(order: Order) -> Entries | None:
+def entries_of(request: Request) -> Entries | None:
     """None unless the operator is installed, and computes this call. It waits for the device."""
-    if not _suits(order):
+    if not _suits(request):
         return None
-    call, (batch, _, queries, keys) = order.call, order.extents
+    call, (batch, _, queries, keys) = request.call, request.extents
     near, far = (pool.k.shape[2] for pool in call.pools)
-    is_hidden, device = order.hidden.expand(batch, 1, queries, keys), call.q.device
-    slot = torch.where(is_hidden, math.inf, order.stored(order.lookup.slot).float()).sort().values
-    is_own = order.stored(order.lookup.page) == torch.arange(batch, device=device).view(-1, 1, 1, 1)
+    is_hidden, device = request.hidden.expand(batch, 1, queries, keys), call.q.device
+    slot = (
+        torch.where(is_hidden, math.inf, request.stored(request.lookup.slot).float()).sort().values
+    )
+    is_own = request.stored(request.lookup.page) == torch.arange(batch, device=device).view(
+        -1, 1, 1, 1
+    )
     is_repeated = (slot[..., 1:] == slot[..., :-1]) & slot[..., 1:].isfinite()
 
     stop = torch.arange(near - queries + 1, near + 1, device=device)[:, None]
@@ -58,47 +63,55 @@ def entries_of(order: Order) -> Entries | None:
     return None
 
 
-def forward(order: Order, entries: Entries) -> Rows:
+def forward(request: Request, entries: Entries) -> Rows:
     package = vendor.sparse_operators()
-    q, arguments = _arguments(order, entries, package.sparse_flash_mla_metadata)
+    q, arguments = _arguments(request, entries, package.sparse_flash_mla_metadata)
     out, log_sum = package.sparse_flash_mla(q, **arguments, return_softmax_lse=True)
     log_sum = log_sum.transpose(1, 3)
     return Rows(BSND.unpack(out, q.shape[2]), log_sum, torch.ones_like(log_sum))
 
 
-def backward(order: Order, entries: Entries, given: Given) -> Gradients:
+def backward(request: Request, entries: Entries, given: Given) -> Gradients:
     package, (out, row_max, row_sum) = vendor.sparse_operators(), given.rows
-    q, arguments = _arguments(order, entries, package.sparse_flash_mla_grad_metadata)
+    q, arguments = _arguments(request, entries, package.sparse_flash_mla_grad_metadata)
     log_sum = (row_max + row_sum.log()).transpose(1, 3).contiguous()
     d_out, out = (BSND.pack(x.to(q.dtype)) for x in (given.d_out, out))
     found = package.sparse_flash_mla_grad(q, d_out, out, log_sum, **arguments)
     d_q, d_near, d_far = (x.transpose(1, 2) for x in found[:3])
-    unused = order.call.pools[1].k.shape[2] - d_far.shape[2]
+    unused = request.call.pools[1].k.shape[2] - d_far.shape[2]
     d_far = torch.nn.functional.pad(d_far, (0, 0, 0, unused))
-    return [d_q if order.row_scale is None else d_q * order.row_scale, d_near, None, d_far, None]
+    return [
+        d_q if request.row_scale is None else d_q * request.row_scale,
+        d_near,
+        None,
+        d_far,
+        None,
+    ]
 
 
-def _suits(order: Order) -> bool:
-    call, (batch, heads, queries, _) = order.call, order.extents
+def _suits(request: Request) -> bool:
+    call, (batch, heads, queries, _) = request.call, request.extents
     pools = [pool.k for pool in call.pools]
     return (
-        order.lookup.values_are_keys
+        request.lookup.values_are_keys
         and [(*x.shape[:2], x.shape[3]) for x in pools] == [(batch, 1, _WIDTH)] * 2
         and queries <= pools[0].shape[2] < _MOST_SLOTS - pools[1].shape[2]
         and heads <= _MOST_HEADS
         and call.spec.has_sink
         and not (call.spec.wants_statistics and call.spec.wants_true_maxima)
-        and not order.menu.dropout
+        and not request.menu.dropout
         and vendor.sparse_operators() is not None
-        and order.has_only_one_mask
-        and biases.working_dtype(order) != torch.float32
+        and request.has_only_one_mask
+        and biases.working_dtype(request) != torch.float32
     )
 
 
-def _arguments(order: Order, entries: Entries, divide_work: Any) -> tuple[Tensor, dict[str, Any]]:
+def _arguments(
+    request: Request, entries: Entries, divide_work: Any
+) -> tuple[Tensor, dict[str, Any]]:
     """The queries, and by the vendor's names all else that both passes take."""
-    (batch, heads, queries, _), (ratio, listed) = order.extents, entries
-    q, near, _ = order.operands(biases.working_dtype(order))
+    (batch, heads, queries, _), (ratio, listed) = request.extents, entries
+    q, near, _ = request.operands(biases.working_dtype(request))
     length = near.shape[2]
     shared = {
         "cmp_ratio": ratio,
@@ -121,10 +134,10 @@ def _arguments(order: Order, entries: Entries, divide_work: Any) -> tuple[Tensor
     )
     return BSND.pack(q), shared | {
         "ori_kv": BSND.pack(near),
-        "cmp_kv": BSND.pack(order.call.pools[1].k[:, :, : length // ratio]),
+        "cmp_kv": BSND.pack(request.call.pools[1].k[:, :, : length // ratio]),
         "cmp_sparse_indices": listed,
-        "sinks": order.sinks,
-        "softmax_scale": order.scale,
+        "sinks": request.sinks,
+        "softmax_scale": request.scale,
         "metadata": metadata,
     }
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compile_attn.lowerings.npu.documents import Documents
-from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu.arguments.documents import Documents
+from compile_attn.lowerings.npu.request import Request
 
 _UNLIMITED = 2**31 - 1
 _SIDE = 2048  # Of the triangle that stands for a causal mask or a band of any size.
@@ -37,29 +37,29 @@ class MaskArguments(NamedTuple):
     actual_seq_kvlen: list[int] | None = None
 
 
-def compressed_mode(order: Order) -> Mode | None:
+def compressed_mode(request: Request) -> Mode | None:
     """None where the mask has to be stored, or hides nothing."""
-    band = order.band
+    band = request.band
     shift = band.keys - band.queries
     if band.hides_nothing or not band.is_whole_mask:
         return None
     if band.prefix:
-        return Mode.PREFIX if order.extents[0] <= _MOST_PREFIXES else None
+        return Mode.PREFIX if request.extents[0] <= _MOST_PREFIXES else None
     if band.is_open_below and band.high in (0, shift):
         return Mode.CAUSAL_BOTTOM_RIGHT if band.high else Mode.CAUSAL_TOP_LEFT
     return Mode.BAND if band.low <= shift <= band.high else None
 
 
-def mask_arguments(order: Order) -> MaskArguments:
-    band, device = order.band, order.call.q.device
+def mask_arguments(request: Request) -> MaskArguments:
+    band, device = request.band, request.call.q.device
     shift = band.keys - band.queries
-    if documents := order.documents:
+    if documents := request.documents:
         return _within(documents, device)._replace(
             actual_seq_qlen=documents.queries.ends, actual_seq_kvlen=documents.keys.ends
         )
-    match compressed_mode(order):
+    match compressed_mode(request):
         case Mode.PREFIX as mode:
-            prefixes = [band.prefix] * order.extents[0]
+            prefixes = [band.prefix] * request.extents[0]
             return MaskArguments(_triangle_and_prefix(device), mode, prefix=prefixes)
         case Mode.BAND as mode:
             return MaskArguments(_triangle(device), mode, shift - band.low, band.high - shift)
@@ -67,7 +67,7 @@ def mask_arguments(order: Order) -> MaskArguments:
             return MaskArguments(_triangle(device), mode)
     if band.hides_nothing:
         return MaskArguments()
-    mask = order.hidden.expand(stored_shape(order)).contiguous()
+    mask = request.hidden.expand(stored_shape(request)).contiguous()
     if band.prefix:
         return MaskArguments(mask)
     # Beside a stored mask, the band only says which tiles to skip.
@@ -76,9 +76,9 @@ def mask_arguments(order: Order) -> MaskArguments:
     return MaskArguments(mask, Mode.GIVEN, pre_tokens, next_tokens)
 
 
-def stored_shape(order: Order) -> tuple[int, int, int, int]:
-    batch, heads, _, _ = order.shape_of(order.menu.hidden)
-    return order.extents if heads > 1 else (batch, 1, *order.extents[2:])
+def stored_shape(request: Request) -> tuple[int, int, int, int]:
+    batch, heads, _, _ = request.shape_of(request.menu.hidden)
+    return request.extents if heads > 1 else (batch, 1, *request.extents[2:])
 
 
 def _within(documents: Documents, device: torch.device) -> MaskArguments:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from compile_attn._ir.expr import FALSE, TRUE, Expr, cast, const, substitute, walk, with_args
 from compile_attn._ir.masking import MASKED
 from compile_attn._ir.spec import Spec
-from compile_attn.lowerings.npu.conditions import assuming, implies, without_round_trips
+from compile_attn.lowerings.npu.formulas.conditions import assuming, implies, without_round_trips
 
 _DRAWS = 2**31  # A random number of a Spec is below this.
 

@@ -6,7 +6,7 @@ from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from compile_attn._ir.expr import Expr, cast, const
-from compile_attn.lowerings.npu.band import Band, Line, line_of
+from compile_attn.lowerings.npu.formulas.band import Band, Line, line_of
 
 
 class Alibi(NamedTuple):

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Cotangents
-from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Gradients
 
 
-def forward(order: Order) -> tuple[Tensor, Tensor, Tensor]:
+def forward(request: Request) -> tuple[Tensor, Tensor, Tensor]:
     """The result, maximum and sum of such a row. They broadcast over the queries."""
-    call, floor = order.call, order.menu.floor
+    call, floor = request.call, request.menu.floor
     assert floor is not None
-    _, heads, _, keys = order.extents
+    _, heads, _, keys = request.extents
     level = call.q.new_full((1, 1, 1, 1), floor.value, dtype=torch.float32)
     top = level if call.sink is None else torch.maximum(level, call.sink)
     shift = top.masked_fill(top == -math.inf, 0)
@@ -29,9 +29,9 @@ def forward(order: Order) -> tuple[Tensor, Tensor, Tensor]:
     return out, top, total
 
 
-def backward(order: Order, given: Cotangents, is_level: Tensor) -> Gradients:
+def backward(request: Request, given: Cotangents, is_level: Tensor) -> Gradients:
     """What these rows add to the gradients of the queries, keys and values."""
-    call, floor = order.call, order.menu.floor
+    call, floor = request.call, request.menu.floor
     assert floor is not None
     if floor.value == -math.inf:
         return ()
@@ -46,7 +46,7 @@ def backward(order: Order, given: Cotangents, is_level: Tensor) -> Gradients:
         return None, None, d_v
     # d_score[i, j] = d_out[i] . v[j] - delta[i], so the sums over i and over j come first.
     delta = by_key_head(torch.where(is_level, (weight * given.delta)[..., None], 0))
-    scale = order.scale if order.row_scale is None else order.row_scale
+    scale = request.scale if request.row_scale is None else request.row_scale
     q, k, v = by_key_head(call.q.float() * scale), call.k.float(), call.v.float()
     d_q = d_out @ (v.mT @ k) - delta * k.sum(2, keepdim=True)
     d_k = v @ (d_out.mT @ q) - delta.mT @ q

@@ -10,24 +10,24 @@ from dataclasses import replace
 import torch
 
 from compile_attn._ir.expr import const
-from compile_attn.lowerings.npu.order import Order, capture
+from compile_attn.lowerings.npu.request import Request, capture
 
 _MOST_COUNTS = 2**29  # Of four bytes each.
 _MOST_KEYS = 1_000_000
 
 
-def as_mask(order: Order) -> Order | None:
+def as_mask(request: Request) -> Request | None:
     """None where that is not exact, or takes more room than a copy for each query."""
-    call, lookup, (batch, _, queries, keys) = order.call, order.lookup, order.extents
+    call, lookup, (batch, _, queries, keys) = request.call, request.lookup, request.extents
     slots = sum(pool.k.shape[2] for pool in call.pools)
-    if lookup.page.indices & {"i", "j"} or not order.has_only_one_mask:
+    if lookup.page.indices & {"i", "j"} or not request.has_only_one_mask:
         return None
     if slots > queries * keys or batch * queries * slots > _MOST_COUNTS:
         return None
-    slot = order.stored(lookup.slot).expand(batch, 1, queries, keys)
+    slot = request.stored(lookup.slot).expand(batch, 1, queries, keys)
     slot = slot.where((slot >= 0) & (slot < slots), slots)  # One more slot stands for the zeros.
     counts = slot.new_zeros(batch, 1, queries, slots + 1, dtype=torch.int32)
-    counts.scatter_add_(3, slot, (~order.hidden).int().expand_as(slot))
+    counts.scatter_add_(3, slot, (~request.hidden).int().expand_as(slot))
 
     repeats = counts.amax((0, 1, 2)).long()
     listed = torch.repeat_interleave(repeats)
@@ -37,8 +37,8 @@ def as_mask(order: Order) -> Order | None:
     captured = list(call.captured)
     hidden = capture(counts[..., listed] <= earlier, "bij", captured)
     own_slot = capture(listed.view(1, 1, 1, -1), "j", captured)
-    return order.restated(
+    return request.restated(
         replace(lookup, keys=const(len(listed), torch.int64), slot=own_slot),
-        replace(order.menu, hidden=hidden, bias=None),
+        replace(request.menu, hidden=hidden, bias=None),
         captured=captured,
     )

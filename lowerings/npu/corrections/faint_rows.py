@@ -17,37 +17,37 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, Result
 from compile_attn._ir.masking import FAINT_ROW
-from compile_attn.lowerings.npu import learned, level_rows
-from compile_attn.lowerings.npu.order import Order
+from compile_attn.lowerings.npu.corrections import learned, level_rows
+from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Given, Gradients, Rows
 from compile_attn.lowerings.tiled import attention as tiled
 
 _SWALLOWS_SCORES = -1e30  # Next to it, float32 keeps nothing of a score.
 _OUT_OF_REACH_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
 
-Backward = Callable[[Order, Given], Gradients]
+Backward = Callable[[Request, Given], Gradients]
 
 
-def forward(order: Order, outputs: Outputs, run: Callable[[Order], Rows]) -> None:
-    rows, empty, is_foreseen = run(order), order.empty_rows, _is_foreseen(order)
+def forward(request: Request, outputs: Outputs, run: Callable[[Request], Rows]) -> None:
+    rows, empty, is_foreseen = run(request), request.empty_rows, _is_foreseen(request)
     if is_foreseen and empty is not None:
-        pairs = zip(level_rows.forward(order), rows, strict=True)
+        pairs = zip(level_rows.forward(request), rows, strict=True)
         rows = Rows(*(torch.where(empty, level.to(x.dtype), x) for level, x in pairs))
     for out in outputs.outs:
         out.copy_(rows.out)
     outputs.row_max.copy_(rows.row_max[..., 0])
     outputs.row_sum.copy_(rows.row_sum[..., 0])
-    if not is_foreseen and (count := _rows_to_redo(order, rows.row_max)):
-        tiled.forward(_first_rows(order.call, count), outputs)
+    if not is_foreseen and (count := _rows_to_redo(request, rows.row_max)):
+        tiled.forward(_first_rows(request.call, count), outputs)
 
 
-def backward(order: Order, given: Cotangents, gradients: InputGradients, run: Backward) -> None:
-    call, left_out = order.call, order.empty_rows
+def backward(request: Request, given: Cotangents, gradients: InputGradients, run: Backward) -> None:
+    call, left_out = request.call, request.empty_rows
     targets = (*gradients[:3], *gradients.further, *gradients.reads.values())
     restored: Gradients = ()  # What the rows that are left out add.
-    if _is_foreseen(order):
-        restored = () if left_out is None else level_rows.backward(order, given, left_out)
-    elif count := _rows_to_redo(order, given.row_max[..., None]):
+    if _is_foreseen(request):
+        restored = () if left_out is None else level_rows.backward(request, given, left_out)
+    elif count := _rows_to_redo(request, given.row_max[..., None]):
         d_q = None if gradients.q is None else gradients.q.zero_()[:, :, :count]
         tiled.backward(_first_rows(call, count), given, gradients._replace(q=d_q))
         left_out, restored = _is_among_first(call, count), targets
@@ -57,7 +57,7 @@ def backward(order: Order, given: Cotangents, gradients: InputGradients, run: Ba
     assert call.result is not None
     rest = _without(left_out, given, call.result)
     given = given._replace(d_out=rest.d_out, row_max=rest.rows.row_max[..., 0])
-    found = [*run(order, rest), *learned.gradients(call, given, gradients.reads)]
+    found = [*run(request, rest), *learned.gradients(call, given, gradients.reads)]
     for target, part, more in zip_longest(targets, found, restored):
         if target is not None and part is not None:
             target.copy_(part if more is None else part + more)
@@ -75,27 +75,31 @@ def _without(left_out: Tensor | None, given: Cotangents, result: Result) -> Give
     return Given(rows, filled(given.d_out), d_log_sum)
 
 
-def _is_foreseen(order: Order) -> bool:
+def _is_foreseen(request: Request) -> bool:
     """Whether only rows with no key need care, and all their keys have the same score."""
-    spec, floor = order.call.spec, order.menu.floor
-    if floor is None or (order.menu.bias and not order.alibi):  # A stored bias may mask as well.
+    spec, floor = request.call.spec, request.menu.floor
+    if floor is None or (
+        request.menu.bias and not request.alibi
+    ):  # A stored bias may mask as well.
         return False
     if spec.learned_reads:
         return False
-    if order.empty_rows is None:
-        in_float16 = order.call.q.dtype == torch.float16
+    if request.empty_rows is None:
+        in_float16 = request.call.q.dtype == torch.float16
         return floor.value <= (_OUT_OF_REACH_IN_FLOAT16 if in_float16 else _SWALLOWS_SCORES)
-    averages_v = floor.value <= _SWALLOWS_SCORES and not order.menu.dropout and not spec.lookup
+    averages_v = floor.value <= _SWALLOWS_SCORES and not request.menu.dropout and not spec.lookup
     return floor.value == -math.inf or averages_v
 
 
-def _rows_to_redo(order: Order, row_max: Tensor) -> int:
+def _rows_to_redo(request: Request, row_max: Tensor) -> int:
     """Up to the last faint row. Left padding puts them first. This waits for the device."""
     is_faint = row_max <= FAINT_ROW
-    if order.call.spec.learned_reads:  # `tiled` must find the vendor's scores again, to the digit.
+    if (
+        request.call.spec.learned_reads
+    ):  # `tiled` must find the vendor's scores again, to the digit.
         is_faint |= row_max >= -FAINT_ROW
-    if order.empty_rows is not None:
-        is_faint |= order.empty_rows
+    if request.empty_rows is not None:
+        is_faint |= request.empty_rows
     counts = torch.arange(1, row_max.shape[2] + 1, device=row_max.device)[:, None]
     return int((is_faint * counts).max())
 

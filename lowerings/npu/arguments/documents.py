@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compile_attn.lowerings.npu.layouts import Tokens
+from compile_attn.lowerings.npu.arguments.layouts import Tokens
 
 _MOST_DOCUMENTS, _MOST_TOKENS = 1024, 1_000_000
 

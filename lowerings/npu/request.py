@@ -14,28 +14,28 @@ from compile_attn._ir.call import Call
 from compile_attn._ir.expr import LOADS, Expr, apply, compute_dtype, index, node
 from compile_attn._ir.spec import AXES, Lookup, Slot
 from compile_attn.lowerings.npu import vendor
-from compile_attn.lowerings.npu.alibi import Alibi, alibi_of
-from compile_attn.lowerings.npu.band import Band, band_of
-from compile_attn.lowerings.npu.documents import Documents, documents_of, reach_of
-from compile_attn.lowerings.npu.menu import Menu, menu_of
+from compile_attn.lowerings.npu.arguments.documents import Documents, documents_of, reach_of
+from compile_attn.lowerings.npu.formulas.alibi import Alibi, alibi_of
+from compile_attn.lowerings.npu.formulas.band import Band, band_of
+from compile_attn.lowerings.npu.formulas.menu import Menu, menu_of
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _PAIRS_AT_ONCE = 2**26  # Bounds what a formula's intermediate values take.
 
 
 @dataclass(frozen=True)
-class Order:
+class Request:
     call: Call
     menu: Menu
 
     @classmethod
-    def of(cls, call: Call) -> Order:
+    def of(cls, call: Call) -> Request:
         return cls(call, menu_of(call.spec))
 
-    def restated(self, lookup: Lookup | None, menu: Menu, **tensors: Any) -> Order:
+    def restated(self, lookup: Lookup | None, menu: Menu, **tensors: Any) -> Request:
         """The same attention, put another way. Only the menu then says what its scores are."""
         spec = replace(self.call.spec, lookup=lookup)
-        return Order(replace(self.call, spec=spec, plan=None, **tensors), menu)
+        return Request(replace(self.call, spec=spec, plan=None, **tensors), menu)
 
     @property
     def extents(self) -> tuple[int, int, int, int]:
