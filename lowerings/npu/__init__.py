@@ -1,6 +1,8 @@
 """Ascend's fused attention operators, for the calls that they compute as the program means them.
 
-They are called from inside our operator, where our own fake kernel and autograd apply.
+They are called from inside our operator, where our own fake kernel and autograd apply. A call
+becomes a `Request`, `limits` says whether the vendor takes it, `routes` chooses the operator, and
+`corrections` stand around that.
 """
 
 from __future__ import annotations
@@ -10,11 +12,10 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.plan import PARTIAL
-from compile_attn.lowerings.npu import routes, vendor
+from compile_attn.lowerings.npu import limits, routes, vendor
 from compile_attn.lowerings.npu.corrections import faint_rows
 from compile_attn.lowerings.npu.formulas.menu import OffMenu
 from compile_attn.lowerings.npu.lookups import copies
-from compile_attn.lowerings.npu.operators import fusion
 from compile_attn.lowerings.npu.request import Request
 
 __all__ = ["backward", "forward", "objection", "plan"]
@@ -27,7 +28,7 @@ def objection(call: Call | PlanCall) -> str | None:
     if isinstance(call, PlanCall):
         return None
     try:
-        return fusion.objection(Request.of(call))
+        return limits.objection(Request.of(call))
     except OffMenu as cause:
         return str(cause)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,13 @@ from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 _PAIRS_AT_ONCE = 2**26  # Bounds what a formula's intermediate values take.
 
 
+class Extents(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+
+
 @dataclass(frozen=True)
 class Request:
     call: Call
@@ -38,10 +46,16 @@ class Request:
         return Request(replace(self.call, spec=spec, plan=None, **tensors), menu)
 
     @property
-    def extents(self) -> tuple[int, int, int, int]:
-        """Batch, heads, queries and keys."""
+    def extents(self) -> Extents:
         batch, heads, queries, _ = self.call.q.shape
-        return batch, heads, queries, self.call.keys
+        return Extents(batch, heads, queries, self.call.keys)
+
+    @property
+    def pairs(self) -> int:
+        """Of a query and a key, in all heads, as the vendor counts them."""
+        if documents := self.documents:
+            return documents.pairs * self.extents.heads
+        return math.prod(self.extents)
 
     @property
     def window(self) -> Window:
@@ -55,25 +69,28 @@ class Request:
     @property
     def is_by_query(self) -> bool:
         lookup = self.call.spec.lookup
-        return lookup is not None and lookup.is_by_query and self.extents[2] > 1
+        return lookup is not None and lookup.is_by_query and self.extents.queries > 1
 
     @property
     def may_wait(self) -> bool:
         return not vendor.is_capturing(self.call.q.device)
 
     @property
-    def has_only_one_mask(self) -> bool:
+    def has_only_a_shared_mask(self) -> bool:
         """Whether all heads share their mask, and there is no bias."""
         return "h" not in self.menu.hidden.indices and not self.alibi and not self.dense_bias
 
     @property
     def sinks(self) -> Tensor | None:
         sink = self.call.sink
-        return None if sink is None else sink.flatten().float().expand(self.extents[1]).contiguous()
+        return (
+            None if sink is None else sink.flatten().float().expand(self.extents.heads).contiguous()
+        )
 
     @cached_property
     def band(self) -> Band:
-        return band_of(self.menu.hidden, tuple(self.call.sizes), *self.extents[2:])
+        _, _, queries, keys = self.extents
+        return band_of(self.menu.hidden, tuple(self.call.sizes), queries, keys)
 
     @cached_property
     def alibi(self) -> Alibi | None:
@@ -111,8 +128,8 @@ class Request:
     @cached_property
     def _reach(self) -> Tensor | None:
         """On the host, where the mask may hold documents. Mere padding is not worth the wait."""
-        may_hold_documents = self.band.pairs_up and self.extents[2] > 1 and not self.is_by_query
-        if may_hold_documents and self.may_wait and self.has_only_one_mask:
+        may_pack = self.band.rest_is_pairwise and self.extents.queries > 1 and not self.is_by_query
+        if may_pack and self.may_wait and self.has_only_a_shared_mask:
             return self.by_row(self.menu.hidden, reach_of).cpu()
         return None
 
@@ -132,11 +149,11 @@ class Request:
 
     def operands(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.call.q, self.call.k, self.call.v
-        return (
-            (q if self.row_scale is None else q * self.row_scale).to(dtype),
-            k.to(dtype),
-            v.to(dtype),
-        )
+        return self.row_scaled(q).to(dtype), k.to(dtype), v.to(dtype)
+
+    def row_scaled(self, x: Tensor) -> Tensor:
+        """For the queries on their way to the vendor, and for their gradient on its way back."""
+        return x if self.row_scale is None else x * self.row_scale
 
     def shape_of(self, x: Expr) -> list[int]:
         return [n if axis in x.indices else 1 for axis, n in zip(AXES, self.extents, strict=True)]

@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 
 class Given(NamedTuple):
-    """For backward."""
+    """What backward starts from: forward's results, and their cotangents."""
 
     rows: Rows
     d_out: Tensor

@@ -19,7 +19,7 @@ def operators() -> Any:
 
 
 @cache
-def sparse_operators() -> Any:
+def sparse_package() -> Any:
     """The package that has shared-KV sparse attention, or None. Newer CANN releases bring it."""
     try:
         package = importlib.import_module("cann_ops_transformer")

@@ -47,6 +47,6 @@ def sparse_package(monkeypatch):
     """The vendor's sparse attention is installed. On a card, that is up to its owner."""
     if IS_EMULATED:
         monkeypatch.setitem(sys.modules, "cann_ops_transformer", sparse_emulator)
-    vendor.sparse_operators.cache_clear()
+    vendor.sparse_package.cache_clear()
     yield
-    vendor.sparse_operators.cache_clear()
+    vendor.sparse_package.cache_clear()

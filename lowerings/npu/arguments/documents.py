@@ -45,12 +45,13 @@ def documents_of(reach: Tensor, keys: int, device: torch.device) -> Documents | 
         return None
     first, stop = (x + rows // queries * keys for x in (first, stop))  # As if in one sequence.
 
-    opens = first >= stop.roll(1)
+    opens = first >= stop.roll(1)  # A row that shares no key with the one above opens a document.
     opens[0] = True
     owner = opens.cumsum(0) - 1
     query_lengths = owner.bincount()
     last_rows = query_lengths.cumsum(0) - 1
     begin, end = first[opens], stop[last_rows]
+    # The key on each row's diagonal, which runs through its document's bottom right corner.
     own_key = (end - 1 - last_rows)[owner] + torch.arange(len(rows), device=rows.device)
     before, after = int((own_key - first).max()), int((stop - 1 - own_key).max())
     is_band = torch.equal(first, (own_key - before).maximum(begin[owner]))
@@ -59,8 +60,9 @@ def documents_of(reach: Tensor, keys: int, device: torch.device) -> Documents | 
 
     key_lengths = end - begin
     tokens = int(key_lengths.sum())
-    is_open = torch.equal(first, begin[owner]), torch.equal(stop, end[owner])
-    if not all(is_open) and (query_lengths > key_lengths).any():
+    sees_all_before = torch.equal(first, begin[owner])
+    sees_all_after = torch.equal(stop, end[owner])
+    if not (sees_all_before and sees_all_after) and (query_lengths > key_lengths).any():
         return None
     if len(begin) > _MOST_DOCUMENTS or max(len(rows), tokens) > _MOST_TOKENS:
         return None
@@ -69,6 +71,6 @@ def documents_of(reach: Tensor, keys: int, device: torch.device) -> Documents | 
     return Documents(
         Tokens.among(batch, queries, rows, query_lengths, device),
         Tokens.among(batch, keys, columns, key_lengths, device),
-        None if is_open[0] else before,
-        None if is_open[1] else after,
+        None if sees_all_before else before,
+        None if sees_all_after else after,
     )

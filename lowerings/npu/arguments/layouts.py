@@ -6,7 +6,8 @@ They pack [batch, heads, length, width], and statistics that have a width of one
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch import Tensor
 _LANES = 8  # The vendor repeats each row statistic this often.
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     name: str
     order: tuple[int, int, int, int]  # Of [batch, heads, length, width].
     merges_heads: bool = False
@@ -46,14 +48,15 @@ def cheapest(tensors: Sequence[Tensor], choices: Sequence[Layout] = (BNSD, BSND,
     return min(choices, key=copied)
 
 
-class Tokens(NamedTuple):
+@dataclass(frozen=True)
+class Tokens:
     """Sequences end to end, with no gaps. What is in none of them unpacks as zeros."""
 
     batch: int
     length: int
     used: Tensor | None  # Their places among the batch's tokens. None for all.
     lengths: Tensor  # On the host.
-    name: str = "TND"
+    name: ClassVar[str] = "TND"
 
     @classmethod
     def among(
@@ -77,13 +80,13 @@ class Tokens(NamedTuple):
     def pack_statistic(self, x: Tensor) -> Tensor:
         by_token = self.pack(x)
         by_sequence = torch.empty_like(by_token)
-        by_sequence.view(-1, 1)[self._spots(by_token)] = by_token
+        by_sequence.view(-1, 1)[self._statistic_places(by_token)] = by_token
         return _in_lanes(by_sequence)
 
     def unpack_statistic(self, x: Tensor) -> Tensor:
-        return self.unpack(x.view(-1, _LANES)[self._spots(x), :1], x.shape[1])
+        return self.unpack(x.view(-1, _LANES)[self._statistic_places(x), :1], x.shape[1])
 
-    def _spots(self, like: Tensor) -> Tensor:
+    def _statistic_places(self, like: Tensor) -> Tensor:
         """Statistics are shaped [tokens, heads], but hold one [heads, length] for each sequence."""
         tokens, heads, _ = like.shape
         spans = torch.stack([self.lengths.cumsum(0) - self.lengths, self.lengths], 1)

@@ -18,7 +18,7 @@ _MOST_PREFIXES = 32
 
 
 class Mode(IntEnum):
-    GIVEN = 0
+    STORED = 0
     CAUSAL_TOP_LEFT = 2
     CAUSAL_BOTTOM_RIGHT = 3
     BAND = 4
@@ -29,7 +29,7 @@ class MaskArguments(NamedTuple):
     """By the vendor's names."""
 
     atten_mask: Tensor | None = None
-    sparse_mode: int = Mode.GIVEN
+    sparse_mode: int = Mode.STORED
     pre_tokens: int = _UNLIMITED
     next_tokens: int = _UNLIMITED
     prefix: list[int] | None = None
@@ -44,7 +44,7 @@ def compressed_mode(request: Request) -> Mode | None:
     if band.hides_nothing or not band.is_whole_mask:
         return None
     if band.prefix:
-        return Mode.PREFIX if request.extents[0] <= _MOST_PREFIXES else None
+        return Mode.PREFIX if request.extents.batch <= _MOST_PREFIXES else None
     if band.is_open_below and band.high in (0, shift):
         return Mode.CAUSAL_BOTTOM_RIGHT if band.high else Mode.CAUSAL_TOP_LEFT
     return Mode.BAND if band.low <= shift <= band.high else None
@@ -59,7 +59,7 @@ def mask_arguments(request: Request) -> MaskArguments:
         )
     match compressed_mode(request):
         case Mode.PREFIX as mode:
-            prefixes = [band.prefix] * request.extents[0]
+            prefixes = [band.prefix] * request.extents.batch
             return MaskArguments(_triangle_and_prefix(device), mode, prefix=prefixes)
         case Mode.BAND as mode:
             return MaskArguments(_triangle(device), mode, shift - band.low, band.high - shift)
@@ -73,12 +73,12 @@ def mask_arguments(request: Request) -> MaskArguments:
     # Beside a stored mask, the band only says which tiles to skip.
     pre_tokens = _UNLIMITED if band.is_open_below else max(-band.low, 0)
     next_tokens = _UNLIMITED if band.is_open_above else max(band.high, 0)
-    return MaskArguments(mask, Mode.GIVEN, pre_tokens, next_tokens)
+    return MaskArguments(mask, Mode.STORED, pre_tokens, next_tokens)
 
 
 def stored_shape(request: Request) -> tuple[int, int, int, int]:
     batch, heads, _, _ = request.shape_of(request.menu.hidden)
-    return request.extents if heads > 1 else (batch, 1, *request.extents[2:])
+    return request.extents if heads > 1 else request.extents._replace(batch=batch, heads=1)
 
 
 def _within(documents: Documents, device: torch.device) -> MaskArguments:

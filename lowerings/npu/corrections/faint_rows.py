@@ -25,64 +25,65 @@ from compile_attn.lowerings.tiled import attention as tiled
 _SWALLOWS_SCORES = -1e30  # Next to it, float32 keeps nothing of a score.
 _OUT_OF_REACH_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
 
-Backward = Callable[[Request, Given], Gradients]
-
 
 def forward(request: Request, outputs: Outputs, run: Callable[[Request], Rows]) -> None:
-    rows, empty, is_foreseen = run(request), request.empty_rows, _is_foreseen(request)
-    if is_foreseen and empty is not None:
+    rows = run(request)
+    empty, has_closed_form = request.empty_rows, _has_closed_form(request)
+    if has_closed_form and empty is not None:
         pairs = zip(level_rows.forward(request), rows, strict=True)
         rows = Rows(*(torch.where(empty, level.to(x.dtype), x) for level, x in pairs))
     for out in outputs.outs:
         out.copy_(rows.out)
     outputs.row_max.copy_(rows.row_max[..., 0])
     outputs.row_sum.copy_(rows.row_sum[..., 0])
-    if not is_foreseen and (count := _rows_to_redo(request, rows.row_max)):
+    if not has_closed_form and (count := _rows_to_redo(request, rows.row_max)):
         tiled.forward(_first_rows(request.call, count), outputs)
 
 
-def backward(request: Request, given: Cotangents, gradients: InputGradients, run: Backward) -> None:
+def backward(
+    request: Request,
+    cotangents: Cotangents,
+    gradients: InputGradients,
+    run: Callable[[Request, Given], Gradients],
+) -> None:
     call, left_out = request.call, request.empty_rows
-    targets = (*gradients[:3], *gradients.further, *gradients.reads.values())
+    targets = (gradients.q, gradients.k, gradients.v, *gradients.further, *gradients.reads.values())
     restored: Gradients = ()  # What the rows that are left out add.
-    if _is_foreseen(request):
-        restored = () if left_out is None else level_rows.backward(request, given, left_out)
-    elif count := _rows_to_redo(request, given.row_max[..., None]):
+    if _has_closed_form(request):
+        restored = () if left_out is None else level_rows.backward(request, cotangents, left_out)
+    elif count := _rows_to_redo(request, cotangents.row_max[..., None]):
         d_q = None if gradients.q is None else gradients.q.zero_()[:, :, :count]
-        tiled.backward(_first_rows(call, count), given, gradients._replace(q=d_q))
+        tiled.backward(_first_rows(call, count), cotangents, gradients._replace(q=d_q))
         left_out, restored = _is_among_first(call, count), targets
     else:
         left_out = None
 
     assert call.result is not None
-    rest = _without(left_out, given, call.result)
-    given = given._replace(d_out=rest.d_out, row_max=rest.rows.row_max[..., 0])
-    found = [*run(request, rest), *learned.gradients(call, given, gradients.reads)]
+    given = _without(left_out, cotangents, call.result)
+    cotangents = cotangents._replace(d_out=given.d_out, row_max=given.rows.row_max[..., 0])
+    found = [*run(request, given), *learned.gradients(call, cotangents, gradients.reads)]
     for target, part, more in zip_longest(targets, found, restored):
         if target is not None and part is not None:
             target.copy_(part if more is None else part + more)
 
 
-def _without(left_out: Tensor | None, given: Cotangents, result: Result) -> Given:
+def _without(left_out: Tensor | None, cotangents: Cotangents, result: Result) -> Given:
     """Rows that are left out get a maximum under which all their weights are zero."""
 
     def filled(x: Tensor, value: float = 0) -> Tensor:
         return x if left_out is None else x.masked_fill(left_out, value)
 
-    row_max = filled(given.row_max[..., None], -_SWALLOWS_SCORES)
-    rows = Rows(filled(result.out), row_max, given.log2_sum.exp2()[..., None])
+    row_max = filled(cotangents.row_max[..., None], -_SWALLOWS_SCORES)
+    rows = Rows(filled(result.out), row_max, cotangents.log2_sum.exp2()[..., None])
     d_log_sum = None if result.d_log_sum is None else filled(result.d_log_sum[..., None])
-    return Given(rows, filled(given.d_out), d_log_sum)
+    return Given(rows, filled(cotangents.d_out), d_log_sum)
 
 
-def _is_foreseen(request: Request) -> bool:
+def _has_closed_form(request: Request) -> bool:
     """Whether only rows with no key need care, and all their keys have the same score."""
     spec, floor = request.call.spec, request.menu.floor
-    if floor is None or (
-        request.menu.bias and not request.alibi
-    ):  # A stored bias may mask as well.
-        return False
-    if spec.learned_reads:
+    bias_may_hide = request.menu.bias is not None and not request.alibi
+    if floor is None or bias_may_hide or spec.learned_reads:
         return False
     if request.empty_rows is None:
         in_float16 = request.call.q.dtype == torch.float16
@@ -94,9 +95,7 @@ def _is_foreseen(request: Request) -> bool:
 def _rows_to_redo(request: Request, row_max: Tensor) -> int:
     """Up to the last faint row. Left padding puts them first. This waits for the device."""
     is_faint = row_max <= FAINT_ROW
-    if (
-        request.call.spec.learned_reads
-    ):  # `tiled` must find the vendor's scores again, to the digit.
+    if request.call.spec.learned_reads:  # `tiled` must find the vendor's scores, to the digit.
         is_faint |= row_max >= -FAINT_ROW
     if request.empty_rows is not None:
         is_faint |= request.empty_rows

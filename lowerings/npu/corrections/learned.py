@@ -17,11 +17,11 @@ from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.tiled import attention as tiled
 
 
-def gradients(call: Call, given: Cotangents, like: dict[int, Tensor]) -> list[Tensor]:
+def gradients(call: Call, cotangents: Cotangents, like: dict[int, Tensor]) -> list[Tensor]:
     found = InputGradients(None, None, None, {n: torch.empty_like(x) for n, x in like.items()})
     if like:
         found = found._replace(further=[None] * len(call.further))
-        tiled.backward(replace(call, spec=_unrounded(call.spec), plan=None), given, found)
+        tiled.backward(replace(call, spec=_unrounded(call.spec), plan=None), cotangents, found)
     return found.listed()
 
 

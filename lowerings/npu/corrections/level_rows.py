@@ -29,7 +29,7 @@ def forward(request: Request) -> tuple[Tensor, Tensor, Tensor]:
     return out, top, total
 
 
-def backward(request: Request, given: Cotangents, is_level: Tensor) -> Gradients:
+def backward(request: Request, cotangents: Cotangents, is_level: Tensor) -> Gradients:
     """What these rows add to the gradients of the queries, keys and values."""
     call, floor = request.call, request.menu.floor
     assert floor is not None
@@ -39,13 +39,13 @@ def backward(request: Request, given: Cotangents, is_level: Tensor) -> Gradients
     def by_key_head(x: Tensor) -> Tensor:
         return x.reshape(*call.k.shape[:2], -1, x.shape[3])
 
-    weight = (floor.value - given.row_max).exp() / given.log2_sum.exp2()
-    d_out = by_key_head(torch.where(is_level, weight[..., None] * given.d_out, 0))
+    weight = (floor.value - cotangents.row_max).exp() / cotangents.log2_sum.exp2()
+    d_out = by_key_head(torch.where(is_level, weight[..., None] * cotangents.d_out, 0))
     d_v = d_out.sum(2, keepdim=True)
     if not floor.is_added:
         return None, None, d_v
     # d_score[i, j] = d_out[i] . v[j] - delta[i], so the sums over i and over j come first.
-    delta = by_key_head(torch.where(is_level, (weight * given.delta)[..., None], 0))
+    delta = by_key_head(torch.where(is_level, (weight * cotangents.delta)[..., None], 0))
     scale = request.scale if request.row_scale is None else request.row_scale
     q, k, v = by_key_head(call.q.float() * scale), call.k.float(), call.v.float()
     d_q = d_out @ (v.mT @ k) - delta * k.sum(2, keepdim=True)

@@ -36,7 +36,7 @@ class Band:
     high: int
     prefix: int = 0
     is_whole_mask: bool = True
-    pairs_up: bool = False  # Whether the rest of the mask relates queries to keys.
+    rest_is_pairwise: bool = False  # Whether the rest of the mask relates queries to keys.
 
     @property
     def is_open_below(self) -> bool:
@@ -67,7 +67,7 @@ def band_of(hidden: Expr, sizes: tuple[int, ...], queries: int, keys: int) -> Ba
         line = _at_most_zero(condition, sizes)
         band = _narrowed(band, line)
         if line is None and condition.indices >= {"i", "j"}:
-            band = replace(band, pairs_up=True)
+            band = replace(band, rest_is_pairwise=True)
     return band
 
 
@@ -84,10 +84,7 @@ def line_of(x: Expr, sizes: tuple[int, ...]) -> Line | None:
             return a.plus(b, 1 if x.op == "add" else -1)
         case "neg", [Line() as a]:
             return _ZERO.plus(a, -1)
-        case ("mul", [Line() as a, Line(0, 0, factor)]) | (
-            "mul",
-            [Line(0, 0, factor), Line() as a],
-        ):
+        case "mul", [Line() as a, Line(0, 0, factor)] | [Line(0, 0, factor), Line() as a]:
             return _ZERO.plus(a, factor)
     return None
 

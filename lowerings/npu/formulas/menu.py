@@ -34,6 +34,9 @@ class Floor(NamedTuple):
     is_added: bool
 
 
+_NO_WEIGHT = Floor(-math.inf, is_added=False)
+
+
 @dataclass(frozen=True)
 class Menu:
     scale: Expr  # The same for all keys of a row.
@@ -53,6 +56,7 @@ def menu_of(spec: Spec) -> Menu:
 
 @lru_cache(maxsize=1024)
 def _read_once(spec: Spec) -> Menu | str:
+    """A refusal is returned, since the cache would not keep one that is raised."""
     try:
         return _read(spec)
     except OffMenu as cause:
@@ -80,9 +84,6 @@ def _read(spec: Spec) -> Menu:
     if _unclamped(visible) is not visible:
         floor = None
     return Menu(scale, None if bias.equals(0) else bias, hidden, floor, may_be_mask, dropout)
-
-
-_NO_WEIGHT = Floor(-math.inf, is_added=False)
 
 
 def _less_what_the_bias_hides(hidden: Expr, score: Expr) -> Expr:

@@ -5,7 +5,7 @@ The places are read by their values, so a table of pages and a list of slots are
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,8 @@ _PARTS = (128, 64, 32, 16)  # Of pages that are too large, or that a flat cache 
 _MOST_QUERIES = 128  # With more, a copy costs little, and fusion attention skips hidden tiles.
 
 
-class Pages(NamedTuple):
+@dataclass(frozen=True)
+class Pages:
     k: Tensor
     v: Tensor
     size: int
@@ -30,7 +31,7 @@ class Pages(NamedTuple):
 
 def pages_of(request: Request) -> Pages | None:
     """This waits for the device, since the vendor wants the lengths on the host."""
-    call, queries = request.call, request.extents[2]
+    call, queries = request.call, request.extents.queries
     is_one_type = call.q.dtype == call.k.dtype == call.v.dtype
     if request.lookup.pools > 1 or queries > _MOST_QUERIES or not is_one_type:
         return None
@@ -52,6 +53,7 @@ def _of_size(request: Request, size: int) -> Pages | None:
     is_seen = ~request.hidden.all(2)[:, 0].expand(batch, keys)
     place, j = page * slots + slot, torch.arange(keys, device=k.device)
 
+    # Each stretch of `size` keys claims a page. All that is seen of it must lie there, in order.
     claimed = F.pad(torch.where(is_seen, place // size, 0), (0, -keys % size))
     table = claimed.view(batch, -1, size).amax(2)
     is_right = is_inside & (place == table[:, j // size] * size + j % size)

@@ -37,7 +37,7 @@ def forward(request: Request, run: Callable[[Request], Rows]) -> Rows:
     v, shape = request.call.v, request.extents[:3]
     statistics = (v.new_empty(*shape, 1, dtype=torch.float32) for _ in range(2))
     rows = Rows(v.new_empty(*shape, v.shape[3]), *statistics)
-    for runs, own in _calls(request):
+    for runs, own in _split(request):
         for part, whole in zip(run(own), rows, strict=True):
             runs.put(part, whole)
     return rows
@@ -48,7 +48,7 @@ def backward(
 ) -> Gradients:
     d_q = torch.empty_like(request.call.q)
     totals: list[Tensor | None] = []
-    for runs, own in _calls(request):
+    for runs, own in _split(request):
         d_log_sum = None if given.d_log_sum is None else runs.take(given.d_log_sum)
         rows = Rows(*map(runs.take, given.rows))
         own_d_q, *parts = run(own, Given(rows, runs.take(given.d_out), d_log_sum))
@@ -61,7 +61,7 @@ def backward(
     return [d_q, *totals]
 
 
-def _calls(request: Request) -> Iterator[tuple[_Runs, Request]]:
+def _split(request: Request) -> Iterator[tuple[_Runs, Request]]:
     call, lookup, menu = request.call, request.lookup, request.menu
     for number, runs in enumerate(_find(request)):
         captured = list(call.captured)

@@ -36,7 +36,7 @@ def suits(request: Request) -> bool:
 
 
 def forward(request: Request, pages: Pages | None = None) -> Rows:
-    heads = request.extents[1]
+    heads = request.extents.heads
     operands = request.operands(biases.working_dtype(request))
     if pages:
         layout = layouts.BNSD  # The one that goes with both layouts of pages.
@@ -64,14 +64,14 @@ def _score_arguments(request: Request, pages: Pages | None) -> dict[str, Any]:
     batch, _, queries, keys = request.extents
     to_whole_pages = (0, -keys % pages.size if pages else 0)
     arguments: dict[str, Any] = {}
-    if pages.needs_mask if pages else not request.band.hides_nothing:
+    needs_mask = pages.needs_mask if pages else not request.band.hides_nothing
+    if needs_mask:
         mask = F.pad(request.hidden.expand(batch, 1, queries, keys), to_whole_pages, value=True)
         arguments["atten_mask"] = mask.contiguous()
         arguments["inner_precise"] = vendor.WITH_EMPTY_ROWS if queries > 1 else 0
     if (bias := biases.bias_arguments(request, biases.working_dtype(request)).pse) is not None:
-        arguments["pse_shift"] = F.pad(
-            bias.expand(-1, -1, queries, -1), to_whole_pages
-        ).contiguous()
+        bias = F.pad(bias.expand(-1, -1, queries, -1), to_whole_pages)
+        arguments["pse_shift"] = bias.contiguous()
     return arguments
 
 

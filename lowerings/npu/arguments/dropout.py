@@ -1,0 +1,31 @@
+"""Makes both passes of fusion attention drop the same pairs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_attn._ir.expr import const
+from compile_attn.lowerings.npu import vendor
+from compile_attn.lowerings.npu.request import Request
+
+
+def backward_arguments(request: Request) -> dict[str, Any]:
+    """The seed is the graph's, so that a checkpoint replays it. Reading it waits for the device."""
+    if (dropout := request.menu.dropout) is None:
+        return {}
+    seed = int(request.call.captured[dropout.seed_slot]) or 1  # Zero would ask for the default.
+    return {"keep_prob": dropout.keep_prob, "seed": seed, "gen_mask_parallel": False}
+
+
+def forward_arguments(request: Request, q: Tensor) -> dict[str, Any]:
+    """Before the Ascend 950, forward ignores the seed. It gets the bits that backward will draw."""
+    arguments = backward_arguments(request)
+    if arguments and not vendor.is_950_or_later(q.device):
+        rate = (1 - const(arguments["keep_prob"], torch.float32)).value  # As backward rounds it.
+        arguments["dropout_mask"] = vendor.operators()._npu_dropout_gen_mask(
+            q, [request.pairs], rate, arguments["seed"], 0, parallel=False
+        )
+    return arguments

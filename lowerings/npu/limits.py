@@ -1,0 +1,55 @@
+"""Says why a request that is on the menu cannot go to the vendor all the same.
+
+The limits are those of fusion attention, which is the last resort of every route.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from compile_attn.lowerings.npu.arguments import biases, masks
+from compile_attn.lowerings.npu.request import Request
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_LARGEST_SIZES = {
+    "batch entries": 2_000_000,
+    "heads": 256,
+    "queries": 1_000_000,
+    "keys": 1_000_000,
+    "features in a key": 768,
+    "features in a value": 768,
+}
+_MOST_STORED = 2**31  # Elements of a mask or bias. Past it, linear memory is worth more than speed.
+
+
+def objection(request: Request) -> str | None:
+    call = request.call
+    for dtype in (call.q.dtype, call.v.dtype, call.compute_dtype):
+        if dtype not in _DTYPES:
+            return f"Ascend does not compute attention in {dtype}"
+    sizes = (*request.extents, call.q.shape[3], call.v.shape[3])
+    for (name, most), size in zip(_LARGEST_SIZES.items(), sizes, strict=True):
+        if not 1 <= size <= most:
+            return f"Ascend takes 1 to {most:,} {name}, and the call has {size:,}"
+    if call.sink is not None and call.sink.numel() != call.sink.shape[1]:
+        return "Ascend takes one sink for each head, and this one differs from row to row"
+    if request.is_by_query and not request.may_wait:
+        return "Ascend needs each query's keys known on the host, which a device graph cannot do"
+    may_vary = call.spec.wants_statistics and not torch.are_deterministic_algorithms_enabled()
+    if call.spec.is_deterministic and may_vary:
+        return "Ascend repeats its gradients only under torch.use_deterministic_algorithms"
+    if _most_stored(request) > _MOST_STORED and not request.documents:
+        return f"Ascend would need the mask or bias stored, in more than {_MOST_STORED:,} elements"
+    return None
+
+
+def _most_stored(request: Request) -> int:
+    """The elements of the mask or of the bias, whichever stores more."""
+    shapes = []
+    if not (request.band.hides_nothing or masks.compressed_mode(request)):
+        shapes.append(masks.stored_shape(request))
+    if request.menu.bias and not request.alibi:
+        shapes.append(biases.stored_shape(request, request.menu.bias))
+    return max(map(math.prod, shapes), default=0)
