@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from compile_attn.functional import npu_fusion_attention, npu_fusion_attention_grad
+from tests.functional.plain import maker
 from tests.harness import DEVICE, cotangent, observe
-from tests.programs.case import Maker
 
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool, device=DEVICE).triu(1)
 RIGHT_HALF = (torch.arange(2048, device=DEVICE) >= 1024).expand(1024, 2048)
@@ -17,11 +17,7 @@ HEADS, SCALE = 4, 0.3
 ENDS = {"actual_seq_qlen": [3, 3, 8, 12, 0], "actual_seq_kvlen": [5, 6, 13, 19, 0]}
 
 
-def maker():
-    return Maker(DEVICE, torch.float32)
-
-
-def grid(queries, keys):
+def positions(queries, keys):
     return torch.arange(queries, device=DEVICE)[:, None], torch.arange(keys, device=DEVICE)
 
 
@@ -63,7 +59,7 @@ def test_layouts(layout):
 
 
 def mask_cases():
-    i, j = grid(7, 9)
+    i, j = positions(7, 9)
     random = ~maker().keep(2, 1, 7, 9, empty=(2,))
     prefixed = (j > i + 2) & (j >= torch.tensor([4, 6], device=DEVICE).view(2, 1, 1, 1))
     band = {"pre_tokens": 3, "next_tokens": 1}
@@ -95,7 +91,7 @@ def test_sparse_modes(mode, mask, options, hidden):
 )
 def test_pse_types(pse_type, shape, learned):
     qkv, pse = maker().qkv(9, h=HEADS, d=16), maker().randn(*shape, grad=learned)
-    i, j = grid(9, 9)
+    i, j = positions(9, 9)
     distance = (j + 1 - i - 3).abs() ** (1 if pse_type == 2 else 0.5)
     bias = -pse[..., None, None] * distance if pse_type > 1 else pse * SCALE**pse_type
     options = {"pse": pse, "pse_type": pse_type, "q_start_idx": [3], "kv_start_idx": [1]}
@@ -103,7 +99,7 @@ def test_pse_types(pse_type, shape, learned):
 
 
 def test_a_compressed_bias():
-    qkv, (i, j) = maker().qkv(1030, b=1, h=HEADS, d=8), grid(1030, 1030)
+    qkv, (i, j) = maker().qkv(1030, b=1, h=HEADS, d=8), positions(1030, 1030)
     bias = maker().randn(1, HEADS, 1, 1, grad=False) * (i - j).abs().log1p()
     options = {"pse": bias[:, :, -1024:], "pse_type": 0, "atten_mask": TRIANGLE, "sparse_mode": 3}
     assert_agrees(plain(*qkv, j > i, bias), qkv, qkv, "BNSD", **options)
@@ -116,7 +112,7 @@ def test_packed_sequences(mode):
     spans = (list(pairwise([0, *ends[:-1]])) for ends in ENDS.values())
     for n, (queries, keys) in enumerate(zip(*spans)):
         parts = [x[slice(*at)].transpose(0, 1)[None] for x, at in zip(qkv, (queries, keys, keys))]
-        i, j = grid(parts[0].shape[2], parts[1].shape[2])
+        i, j = positions(parts[0].shape[2], parts[1].shape[2])
         ahead = j - i - (len(j) - len(i))
         band = (ahead < -9) | (ahead > -1)
         hidden = {
@@ -143,7 +139,7 @@ def test_packed_sequences_with_their_own_slopes():
     qkv, slopes = maker().many(3, 9, HEADS, 16), maker().randn(2, HEADS)
     outs = []
     for slope, span in zip(slopes, (slice(0, 4), slice(4, 9))):
-        i, j = grid(*[span.stop - span.start] * 2)
+        i, j = positions(*[span.stop - span.start] * 2)
         parts = (x[span].transpose(0, 1)[None] for x in qkv)
         outs.append(plain(*parts, bias=-slope[:, None, None] * (i - j).abs())[0].transpose(0, 1))
     options = {"pse": slopes, "pse_type": 2} | dict.fromkeys(ENDS, (4, 9))
@@ -197,13 +193,13 @@ def test_compiled_without_a_graph_break(dynamic):
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_bad_arguments_are_named(options, cause):
+    qkv = maker().qkv(7, h=HEADS)
     with pytest.raises(ValueError, match=cause):
-        qkv = maker().qkv(7, h=HEADS)
         npu_fusion_attention(*qkv, **{"head_num": HEADS, "input_layout": "BNSD"} | options)
 
 
 @pytest.mark.parametrize("ends", [[5, 3], [5, 12], [0, 0], [9]])
 def test_bad_lengths_are_named(ends):
+    qkv = maker().many(3, 9, HEADS, 16)
     with pytest.raises(ValueError, match="actual_seq_qlen"):
-        qkv = maker().many(3, 9, HEADS, 16)
         npu_fusion_attention(*qkv, HEADS, "TND", actual_seq_qlen=ends, actual_seq_kvlen=[4, 9])

@@ -1,5 +1,7 @@
 """npu_sparse_attn_shared_kv against a plain formula."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -94,15 +96,7 @@ def test_compiled(ratio):
     ],
 )
 def test_an_error_names_its_argument(name, value):
-    names = (
-        "query",
-        "ori_kv",
-        "cmp_kv",
-        "cmp_sparse_indices",
-        "sinks",
-        "softmax_scale",
-        "cmp_ratio",
-    )
+    names = inspect.signature(npu_sparse_attn_shared_kv).parameters
     arguments = dict(zip(names, (*operands(), 0.3, 4))) | {name: value}
     with pytest.raises((ValueError, TypeError), match=f"^{name} must"):
         npu_sparse_attn_shared_kv(**arguments)

@@ -1,3 +1,5 @@
+"""On a CPU, inference takes PyTorch's own kernel where that is exact, and `tiled` elsewhere."""
+
 import math
 
 import pytest

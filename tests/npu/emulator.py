@@ -12,6 +12,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils.checkpoint import DefaultDeviceType
 
+FORWARD, BACKWARD = "npu_fusion_attention_v2", "npu_fusion_attention_grad_v2"
+INFERENCE = "npu_fused_infer_attention_score"
 LOWEST = torch.finfo(torch.float32).min
 UNLIMITED = 2147483647
 HALVES = (torch.float16, torch.bfloat16)
@@ -66,6 +68,10 @@ def with_named_arguments(operator, kernel):
 def record(call):
     for calls in _recorders:
         calls.append(call)
+
+
+def operators(calls):
+    return [x.operator for x in calls]
 
 
 def changed(call, **arguments):

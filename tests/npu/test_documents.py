@@ -10,10 +10,9 @@ from compile_attn.functional import _site, flash_attn_varlen_func
 from compile_attn.lowerings.npu import limits, request
 from tests.harness import DEVICE, cotangent
 from tests.npu.by_hand import attend, compare
-from tests.npu.emulator import UNLIMITED
+from tests.npu.emulator import LOWEST, UNLIMITED
 from tests.programs.case import Maker
 
-LOWEST = torch.finfo(torch.float32).min
 i, j = index("i"), index("j")
 PACKED = [[0] * 5 + [1] + [2] * 6, [7] * 9 + [3] * 3]
 ENDS = [5, 6, 12, 21, 24]

@@ -7,6 +7,7 @@ import sys
 import torch
 
 from tests.harness import check
+from tests.npu.emulator import FORWARD, operators
 from tests.npu.environment import PRETENDING_DRIVER
 
 ENABLED_FIRST = """
@@ -34,7 +35,7 @@ def test_auto_takes_tensors_on_a_card_to_the_vendor(emulated):
 
 def test_with_inductors_own_code(calls):
     check(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, backend="npu", codegen=True, train=False)
-    assert [x.operator for x in calls] == ["npu_fusion_attention_v2"]
+    assert operators(calls) == [FORWARD]
 
 
 def test_another_back_end_gets_the_fused_graph():

@@ -9,10 +9,9 @@ from compile_attn._ir.expr import apply, cast, const, index, narrow, where
 from compile_attn.functional import _site
 from tests.harness import DEVICE
 from tests.npu.by_hand import attend, compare
+from tests.npu.emulator import BACKWARD, FORWARD, LOWEST, operators
 from tests.programs.case import Maker
 
-LOWEST = torch.finfo(torch.float32).min
-FORWARD, BACKWARD = "npu_fusion_attention_v2", "npu_fusion_attention_grad_v2"
 i, j = index("i"), index("j")
 SCORES = {
     "dense": ((1, 3, 20, 20), lambda site, x: site.product * 0.3 + site.read(x)),
@@ -42,7 +41,7 @@ def compare_learned(kind, fill, dtype=torch.float32, std=1.0):
 @pytest.mark.parametrize("kind", SCORES)
 def test_beside_rows_with_no_key(calls, kind, fill):
     compare_learned(kind, fill)
-    assert [x.operator for x in calls] == [FORWARD, BACKWARD]
+    assert operators(calls) == [FORWARD, BACKWARD]
 
 
 def test_scores_that_the_program_rounds(calls):
@@ -52,7 +51,7 @@ def test_scores_that_the_program_rounds(calls):
 
 def test_huge_scores(calls):
     compare_learned("scale", -math.inf, std=1e5)
-    assert [x.operator for x in calls] == [FORWARD, BACKWARD]
+    assert operators(calls) == [FORWARD, BACKWARD]
 
 
 def test_under_dropout_it_is_tiled(monkeypatch):

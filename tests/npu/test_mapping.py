@@ -10,12 +10,10 @@ import torch.nn.functional as F
 import compile_attn
 from compile_attn.lowerings.npu.corrections import faint_rows
 from tests.harness import DEVICE, check, cotangent, observe, run
-from tests.npu.emulator import UNLIMITED
+from tests.npu.emulator import INFERENCE, LOWEST, UNLIMITED
 from tests.programs import BY_NAME
 from tests.programs.case import Maker, grid
 from tests.test_programs import check_case
-
-LOWEST = torch.finfo(torch.float32).min
 
 
 def masked(visible, fill=-math.inf):
@@ -143,7 +141,7 @@ def test_one_query_with_a_bias_and_a_sequence_with_no_key(calls, fill):
 
     check(program, inputs, backend="npu", dtype=torch.bfloat16, train=False)
     [call] = calls
-    assert call.operator == "npu_fused_infer_attention_score"
+    assert call.operator == INFERENCE
     assert (call.pse_shift.shape, call.atten_mask.shape) == ((2, 3, 1, 50), (2, 1, 1, 50))
 
 

@@ -2,24 +2,38 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 import compile_attn
 from tests import zoo
-from tests.harness import observe
-from tests.npu.emulator import TRIANGLE, UNLIMITED
-from tests.npu.test_programs import check_model
+from tests.harness import DEVICE, assert_agree, evaluate, observe, slow
+from tests.npu.emulator import BACKWARD, FORWARD, INFERENCE, TRIANGLE, UNLIMITED, operators
+from tests.test_models import MODEL_FLOOR
 from tests.zoo import BATCH, LENGTH, WINDOW
 
-FORWARD, BACKWARD = "npu_fusion_attention_v2", "npu_fusion_attention_grad_v2"
 AHEAD = torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
+
+
+def check_model(name, train=True, adjust=lambda inputs: inputs):
+    case = zoo.build(name, DEVICE)
+    inputs, weights = adjust(case.inputs), dict(case.model.named_parameters())
+
+    def results(model):
+        return evaluate(lambda: case.output(model(**inputs)), weights, train)
+
+    eager = results(case.model)
+    compile_attn.enable("npu")
+    with observe() as observed:
+        assert_agree(results(torch.compile(case.model)), eager, eager, MODEL_FLOOR)
+    return observed
 
 
 def forward_calls(calls, name, train=True, **options):
     """Each site is one forward call, and in training one backward call that matches it."""
     assert check_model(name, train, **options).lowerings == {"npu"}
     sites = zoo.FAMILIES[name].sites
-    assert [x.operator for x in calls] == [FORWARD] * sites + [BACKWARD] * sites * train
+    assert operators(calls) == [FORWARD] * sites + [BACKWARD] * sites * train
     for forward, backward in zip(calls[:sites], reversed(calls[sites:])):
         assert (band(backward), backward.scale_value) == (band(forward), forward.scale)
     return calls[:sites]
@@ -31,6 +45,13 @@ def band(call):
 
 def padding(name):
     return zoo.build(name).inputs["attention_mask"][:, None, None] == 0
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:compile_attn falls back")
+@pytest.mark.parametrize("name", zoo.FAMILIES)
+def test_every_model(name):
+    assert check_model(name).sites
 
 
 def test_causal_llama_takes_the_compressed_mask(calls):
@@ -122,7 +143,7 @@ def test_a_decoding_step_takes_the_inference_operator(calls):
         case.model.compile()
         got = case.model.generate(**options, cache_implementation="static")
     torch.testing.assert_close(got.logits, eager.logits, atol=0.1, rtol=0.02)
-    assert [x.operator for x in calls] == [FORWARD] * 2 + ["npu_fused_infer_attention_score"] * 2
+    assert operators(calls) == [FORWARD] * 2 + [INFERENCE] * 2
     for call in calls[2:]:
         assert (call.num_heads, call.num_key_value_heads, call.scale) == (4, 2, 0.25)
         assert call.input_layout == "BNSD"

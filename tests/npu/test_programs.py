@@ -1,13 +1,10 @@
-"""Programs and models give eager's results on Ascend. `ALL_TESTS=1` runs all of them."""
+"""Programs give eager's results on Ascend. `ALL_TESTS=1` runs all of them."""
 
 import pytest
 import torch
 
-import compile_attn
-from tests import zoo
-from tests.harness import ANY_LOWERING, DEVICE, assert_agree, evaluate, observe, slow
+from tests.harness import ANY_LOWERING, slow
 from tests.programs import BY_NAME
-from tests.test_models import MODEL_FLOOR
 from tests.test_programs import REPEATABLE, check_case
 
 EDGES = [
@@ -25,7 +22,6 @@ EDGES = [
     "shared_kv_all_compressed",
     "value_width_differs",
 ]
-may_fall_back = pytest.mark.filterwarnings("ignore:compile_attn falls back")
 
 
 @pytest.mark.parametrize("name", EDGES)
@@ -45,7 +41,7 @@ def test_with_dynamic_shapes(calls):
 
 
 @slow
-@may_fall_back
+@pytest.mark.filterwarnings("ignore:compile_attn falls back")
 @pytest.mark.parametrize("name", [name for name in REPEATABLE if name != "float64"])
 @pytest.mark.parametrize(
     ("dtype", "dynamic"),
@@ -54,24 +50,3 @@ def test_with_dynamic_shapes(calls):
 )
 def test_every_program(name, dtype, dynamic):
     check_case(BY_NAME[name], backend="npu", lowering=ANY_LOWERING, dtype=dtype, dynamic=dynamic)
-
-
-@slow
-@may_fall_back
-@pytest.mark.parametrize("name", zoo.FAMILIES)
-def test_every_model(name):
-    assert check_model(name).sites
-
-
-def check_model(name, train=True, adjust=lambda inputs: inputs):
-    case = zoo.build(name, DEVICE)
-    inputs, weights = adjust(case.inputs), dict(case.model.named_parameters())
-
-    def results(model):
-        return evaluate(lambda: case.output(model(**inputs)), weights, train)
-
-    eager = results(case.model)
-    compile_attn.enable("npu")
-    with observe() as observed:
-        assert_agree(results(torch.compile(case.model)), eager, eager, MODEL_FLOOR)
-    return observed
