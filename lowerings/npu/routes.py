@@ -35,7 +35,7 @@ def backward(request: Request, given: Given) -> Gradients:
 
 
 def _entries(request: Request) -> Entries | None:
-    return entries_of(request) if sparse.suits(request) else None
+    return entries_of(request) if request.may_wait and sparse.suits(request) else None
 
 
 def _in_order(request: Request) -> Rows:
