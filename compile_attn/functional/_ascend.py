@@ -1,4 +1,4 @@
-"""MindSpeed's fusion attention and its gradient. docs/ascend.md says what the arguments mean."""
+"""MindSpeed's fusion attention and its gradient. docs/ascend.md says where these differ."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def npu_fusion_attention(
     is dropped: `offset` and `numels` are 0. A row with no key gives zeros for any `inner_precise`.
     `gen_mask_parallel` and `sync` only schedule the vendor's work, and change no result.
     """
-    _check(padding_mask, keep_prob, inner_precise)
+    _check_common(padding_mask, keep_prob, inner_precise)
     seed = torch.randint(DRAWS, (), device=query.device) if keep_prob < 1 else None
     out, softmax_max, softmax_sum = _forward(
         (query, key, value),
@@ -114,7 +114,7 @@ def npu_fusion_attention_grad(
 
     The statistics and `attention_in` are used as given, so they may cover more keys than this call.
     """
-    _check(padding_mask, keep_prob, inner_precise)
+    _check_common(padding_mask, keep_prob, inner_precise)
     if softmax_max is None or softmax_sum is None or attention_in is None:
         raise ValueError("softmax_max, softmax_sum and attention_in are needed, from forward")
     if softmax_in is not None and softmax_in.numel():
@@ -141,7 +141,7 @@ def npu_fusion_attention_grad(
     return d_query, d_key, d_value, d_pse[0] if d_pse else None
 
 
-def _check(padding_mask: Tensor | None, keep_prob: float, inner_precise: int) -> None:
+def _check_common(padding_mask: Tensor | None, keep_prob: float, inner_precise: int) -> None:
     if padding_mask is not None:
         raise ValueError("padding_mask is reserved by the vendor: hide the keys in atten_mask")
     if not 0 < keep_prob <= 1:
@@ -151,9 +151,10 @@ def _check(padding_mask: Tensor | None, keep_prob: float, inner_precise: int) ->
 
 
 @torch.compiler.allow_in_graph  # Dynamo cannot follow the building of a Spec.
-def _forward(operands: Sequence[Tensor], layout: Sequence[Any], **options: Any) -> list[Tensor]:
+def _forward(operands: Sequence[Tensor], layout: Sequence[Any], **named: Any) -> list[Tensor]:
+    """Dynamo passes only plain values: `layout` is for `packing_of`, and `named` for `Options`."""
     packing, query = packing_of(operands, *layout), operands[0]
-    found = [site.forward(spec) for _, site, spec in _sites(operands, packing, Options(**options))]
+    found = [site.forward(spec) for _, site, spec in _sites(operands, packing, Options(**named))]
     maxima = [x.row_max.masked_fill(x.row_sum == 0, _EMPTY_MAX) for x in found]
     sums = [x.row_sum.masked_fill(x.row_sum == 0, _EMPTY_SUM) for x in found]
     return [
@@ -168,11 +169,11 @@ def _backward(
 ) -> list[Tensor]:
     packing, options = packing_of(operands, *layout), Options(**named)
     _check_given(operands, packing, given)
-    found = []
+    results, statistics, found = given[:2], given[2:], []
     for piece, site, spec in _sites(operands, packing, options):
         dtype = compute_dtype(site.q.dtype)
-        d_out, out = (packing.of_queries(x, piece).to(site.q.dtype) for x in given[:2])
-        row_max, row_sum = (packing.of_statistics(x, piece).to(dtype) for x in given[2:])
+        d_out, out = (packing.of_queries(x, piece).to(site.q.dtype) for x in results)
+        row_max, row_sum = (packing.of_statistics(x, piece).to(dtype) for x in statistics)
         is_empty = row_max <= _EMPTY_MAX
         row_max, row_sum = row_max.masked_fill(is_empty, 0), row_sum.masked_fill(is_empty, 1)
         delta = (d_out.to(dtype) * out).sum(-1)

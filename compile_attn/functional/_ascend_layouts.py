@@ -74,10 +74,31 @@ def packing_of(
     query_ends: Sequence[int] | None,
     key_ends: Sequence[int] | None,
 ) -> Packing:
-    (query, key, value), layout = operands, input_layout.upper()
-    shapes = ", ".join(str(list(x.shape)) for x in operands)
+    query, key, _ = operands
+    layout = input_layout.upper()
     if layout not in (*_ORDERS, "TND"):
         raise ValueError(f"input_layout must be BSH, SBH, BSND, BNSD or TND, not {input_layout!r}")
+    key_heads = _checked_key_heads(operands, head_num, layout)
+    if layout != "TND":
+        if query_ends or key_ends:
+            raise ValueError("actual_seq_qlen and actual_seq_kvlen go only with input_layout TND")
+        whole = Piece(0, slice(None), slice(None))
+        return Packing(layout, head_num, key_heads, [whole], query.shape[layout.index("B")])
+    if not query_ends or not key_ends or len(query_ends) != len(key_ends):
+        raise ValueError("TND needs actual_seq_qlen and actual_seq_kvlen, of one length")
+    queries = _spans("actual_seq_qlen", query_ends, query.shape[0])
+    keys = _spans("actual_seq_kvlen", key_ends, key.shape[0])
+    every = (Piece(n, *spans) for n, spans in enumerate(zip(queries, keys, strict=True)))
+    pieces = [x for x in every if x.queries.start < x.queries.stop]
+    if not pieces or any(x.keys.start == x.keys.stop for x in pieces):
+        raise ValueError("actual_seq_qlen needs a query, and actual_seq_kvlen a key for each")
+    return Packing(layout, head_num, key_heads, pieces, len(query_ends))
+
+
+def _checked_key_heads(operands: Sequence[Tensor], head_num: int, layout: str) -> int:
+    """Their number. Raises unless the operands fit the layout and each other."""
+    query, key, value = operands
+    shapes = ", ".join(str(list(x.shape)) for x in operands)
     if any(x.dim() != len(layout) or x.numel() == 0 for x in operands):
         raise ValueError(f"{layout} needs non-empty {len(layout)}-d operands, not {shapes}")
     if not query.is_floating_point() or not query.dtype == key.dtype == value.dtype:
@@ -93,20 +114,7 @@ def packing_of(
     fits = fits and (layout == "TND" or query.shape[batch] == key.shape[batch])
     if not fits or head_num % key_heads or key.shape[:-1] != value.shape[:-1]:
         raise ValueError(f"operands of {shapes} are not {layout} with head_num={head_num}")
-    if layout != "TND":
-        if query_ends or key_ends:
-            raise ValueError("actual_seq_qlen and actual_seq_kvlen go only with input_layout TND")
-        whole = Piece(0, slice(None), slice(None))
-        return Packing(layout, head_num, key_heads, [whole], query.shape[batch])
-    if not query_ends or not key_ends or len(query_ends) != len(key_ends):
-        raise ValueError("TND needs actual_seq_qlen and actual_seq_kvlen, of one length")
-    queries = _spans("actual_seq_qlen", query_ends, query.shape[0])
-    keys = _spans("actual_seq_kvlen", key_ends, key.shape[0])
-    every = (Piece(n, *spans) for n, spans in enumerate(zip(queries, keys, strict=True)))
-    pieces = [x for x in every if x.queries.start < x.queries.stop]
-    if not pieces or any(x.keys.start == x.keys.stop for x in pieces):
-        raise ValueError("actual_seq_qlen needs a query, and actual_seq_kvlen a key for each")
-    return Packing(layout, head_num, key_heads, pieces, len(query_ends))
+    return key_heads
 
 
 def _spans(name: str, ends: Sequence[int], tokens: int) -> list[slice]:

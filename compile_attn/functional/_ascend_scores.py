@@ -18,6 +18,14 @@ UNLIMITED = 2147483647
 _TRIANGLE, _TRIANGLE_AND_PREFIX = (2048, 2048), (3072, 2048)
 _COMPRESSED_ROWS = 1024
 
+# Values of `sparse_mode`. All but the stored ones come with a fixed triangle, which is not read.
+_STORED_WITHIN_BAND, _STORED = 0, 1
+_TOP_LEFT, _BOTTOM_RIGHT, _BAND = 2, 3, 4
+_STORED_PREFIX, _PREFIX = 5, 6
+_BAND_IN_LAST, _BAND_IN_FIRST = 7, 8  # Of the packed sequences. The others are causal.
+# Values of `pse_type`.
+_AFTER_SCALE, _BEFORE_SCALE, _SLOPES, _SLOPES_OF_ROOTS = 0, 1, 2, 3
+
 i, j = index("i"), index("j")
 
 
@@ -44,11 +52,12 @@ class Options:
             raise ValueError(f"{packing.layout} takes sparse_mode {modes}, not {self.sparse_mode}")
         if self.pse_type not in (0, 1, 2, 3):
             raise ValueError(f"pse_type must be 0, 1, 2 or 3, not {self.pse_type}")
-        if self.pse is not None and self.sparse_mode in (7, 8):
+        if self.pse is not None and self.sparse_mode in (_BAND_IN_LAST, _BAND_IN_FIRST):
             raise ValueError("sparse_mode 7 and 8 take no pse")
-        if self.sparse_mode in (5, 6) and len(self.prefix or ()) != packing.sequences:
+        has_prefix = self.sparse_mode in (_STORED_PREFIX, _PREFIX)
+        if has_prefix and len(self.prefix or ()) != packing.sequences:
             raise ValueError(f"prefix needs {packing.sequences} entries, one for each sequence")
-        if self.prefix and self.sparse_mode not in (5, 6):
+        if self.prefix and not has_prefix:
             raise ValueError("prefix goes only with sparse_mode 5 and 6")
         if any(x is not None and len(x) != 1 for x in (self.q_start_idx, self.kv_start_idx)):
             raise ValueError("q_start_idx and kv_start_idx must be lists of one integer")
@@ -73,7 +82,7 @@ def part_of_pse(
     pse: Tensor, options: Options, packing: Packing, piece: Piece, queries: int
 ) -> Tensor:
     """The view that a piece reads. The last row of a compressed bias holds every distance."""
-    if options.pse_type >= 2:
+    if options.pse_type >= _SLOPES:
         pse = (pse[None] if pse.dim() == 1 else pse)[..., None, None]
     elif _is_compressed(pse, packing, queries):
         pse = pse[:, :, -1]
@@ -85,15 +94,17 @@ def _biased(site: Site, options: Options, packing: Packing, piece: Piece) -> Exp
     pse, scaled = options.pse, site.product * options.scale
     if pse is None:
         return scaled
-    if options.pse_type < 2:
+    if options.pse_type < _SLOPES:
         bias = _stored_bias(site, pse, options, packing, piece)
-        return (site.product + bias) * options.scale if options.pse_type else scaled + bias
+        if options.pse_type == _AFTER_SCALE:
+            return scaled + bias
+        return (site.product + bias) * options.scale
     check_shape("pse", pse, [(packing.heads,), (packing.sequences, packing.heads)])
     slopes = part_of_pse(pse, options, packing, piece, site.q.shape[2])
     [first_query], [first_key] = options.q_start_idx or [0], options.kv_start_idx or [0]
     shift = first_key - first_query
     distance = cast(apply("abs", j - i + site.size(shift)), scaled.dtype)
-    distance = apply("sqrt", distance) if options.pse_type == 3 else distance
+    distance = apply("sqrt", distance) if options.pse_type == _SLOPES_OF_ROOTS else distance
     return scaled - site.read(slopes) * distance
 
 
@@ -105,7 +116,8 @@ def _stored_bias(site: Site, pse: Tensor, options: Options, packing: Packing, pi
         return site.read(pse)
     width = max(keys, pse.shape[-1])
     check_shape("pse", pse, [(*lead, _COMPRESSED_ROWS, width) for lead in leads])
-    is_causal = options.sparse_mode in (2, 3) or options.sparse_mode == options.next_tokens == 0
+    ends_at_diagonal = options.sparse_mode == _STORED_WITHIN_BAND and options.next_tokens == 0
+    is_causal = options.sparse_mode in (_TOP_LEFT, _BOTTOM_RIGHT) or ends_at_diagonal
     if queries != keys or options.atten_mask is None or not is_causal:
         raise ValueError("a pse of 1024 rows needs a causal mask, and as many queries as keys")
     last_rows = part_of_pse(pse, options, packing, piece, queries)
@@ -119,22 +131,26 @@ def _hidden(site: Site, options: Options, packing: Packing, piece: Piece) -> Exp
     mask, mode = options.atten_mask, options.sparse_mode
     if mask is None:
         return FALSE
-    if mode == 1:
-        return _given_mask(site, mask, packing)
-    if mode == 0:
-        return _given_mask(site, mask, packing) | _outside_band(site, options, 0)
-    if mode != 5:
-        check_shape("atten_mask", mask, [_TRIANGLE_AND_PREFIX if mode == 6 else _TRIANGLE])
+    if mode == _STORED:
+        return _stored_mask(site, mask, packing)
+    if mode == _STORED_WITHIN_BAND:
+        return _stored_mask(site, mask, packing) | _outside_band(site, options, 0)
+    if mode != _STORED_PREFIX:
+        check_shape("atten_mask", mask, [_TRIANGLE_AND_PREFIX if mode == _PREFIX else _TRIANGLE])
     shift = site.k.shape[2] - site.q.shape[2]
-    if mode == 4 or (mode in (7, 8) and piece is packing.pieces[-1 if mode == 7 else 0]):
+    if (
+        mode == _BAND
+        or (mode == _BAND_IN_LAST and piece is packing.pieces[-1])
+        or (mode == _BAND_IN_FIRST and piece is packing.pieces[0])
+    ):
         return _outside_band(site, options, shift)
-    if mode in (2, 8):
+    if mode in (_TOP_LEFT, _BAND_IN_FIRST):
         return j > i
     is_ahead = j > i + site.size(shift)
-    if mode in (3, 7):
+    if mode in (_BOTTOM_RIGHT, _BAND_IN_LAST):
         return is_ahead
     hidden = is_ahead & (j >= _prefix(site, options.prefix or (), packing, piece))
-    return hidden | _given_mask(site, mask, packing) if mode == 5 else hidden
+    return hidden | _stored_mask(site, mask, packing) if mode == _STORED_PREFIX else hidden
 
 
 def _outside_band(site: Site, options: Options, shift: int) -> Expr:
@@ -152,7 +168,7 @@ def _prefix(site: Site, lengths: Sequence[int], packing: Packing, piece: Piece) 
     return site.read(torch.tensor(lengths, device=site.q.device).view(-1, 1, 1, 1))
 
 
-def _given_mask(site: Site, mask: Tensor, packing: Packing) -> Expr:
+def _stored_mask(site: Site, mask: Tensor, packing: Packing) -> Expr:
     (batch, heads, queries, _), keys = site.q.shape, site.k.shape[2]
     if packing.layout == "TND" and mask.dim() == 2:  # It is as large as the longest sequence.
         mask = mask[:queries, :keys]

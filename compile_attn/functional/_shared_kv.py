@@ -51,9 +51,8 @@ def npu_sparse_attn_shared_kv(
         sinks = sinks.to(compute_dtype(query.dtype))[None, :, None, None]
     pools, listed = [ori_kv], None
     if cmp_kv is not None:
-        pools += [
-            check_tensor("cmp_kv", cmp_kv, [("entries", batch, width)], [query.dtype], device)
-        ]
+        check_tensor("cmp_kv", cmp_kv, [("entries", batch, width)], [query.dtype], device)
+        pools.append(cmp_kv)
         _check_count("cmp_ratio", cmp_ratio, least=1)
         if cmp_ratio == _RATIO_WITH_INDICES:
             shape = (batch, queries, "chosen")
@@ -72,8 +71,10 @@ def npu_sparse_attn_shared_kv(
         [x.transpose(0, 1)[:, None] for x in pools[: 1 + (entries > 0)]],
         sinks,
         None if listed is None else _slots(listed, keys, entries, left, right),
-        [keys - queries, left, left + right + 1, keys, cmp_ratio if entries else 1],
-        softmax_scale,
+        scale=softmax_scale,
+        left=left,
+        window=left + right + 1,
+        ratio=cmp_ratio if entries else 1,
     )
     return out.permute(2, 0, 1, 3).contiguous()
 
@@ -108,10 +109,13 @@ def _attend(
     pools: list[Tensor],
     sink: Tensor | None,
     slots: Tensor | None,
-    sizes: list[int],
+    *,
     scale: float | None,
+    left: int,
+    window: int,
+    ratio: int,
 ) -> Tensor:
-    """`sizes` are those that `_spec` names, after the number of keys."""
+    """Without `slots`, a query looks up its window and then every entry."""
     operands = [q, pools[0], pools[0], *([] if sink is None else [sink])]
     spec = _spec(
         compute_dtype(q.dtype),
@@ -121,9 +125,11 @@ def _attend(
         has_sink=sink is not None,
         has_backward=torch.is_grad_enabled() and any(x.requires_grad for x in operands + pools),
     )
-    count = sizes[2] + sum(x.shape[2] for x in pools[1:]) if slots is None else slots.shape[3]
+    count = window + sum(x.shape[2] for x in pools[1:]) if slots is None else slots.shape[3]
+    keys = pools[0].shape[2]
+    sizes = [count, keys - q.shape[2], left, window, keys, ratio]  # As `_spec` reads them.
     captured = [] if slots is None else [slots]
-    return _site.run(spec, operands, captured, [count, *sizes], pools[1:] * 2).outs[0]
+    return _site.run(spec, operands, captured, sizes, pools[1:] * 2).outs[0]
 
 
 @lru_cache(maxsize=256)
@@ -131,13 +137,13 @@ def _spec(
     dtype: torch.dtype,
     scale: float,
     pools: int,
-    table_axes: tuple[str, ...] | None,
+    slot_axes: tuple[str, ...] | None,
     has_sink: bool,
     has_backward: bool,
 ) -> Spec:
     count, shift, left, window, keys, ratio = (node("size", torch.int64, value=n) for n in range(6))
-    if table_axes is not None:
-        slot = node("read", torch.int64, map(index, table_axes), Slot(0))
+    if slot_axes is not None:
+        slot = node("read", torch.int64, map(index, slot_axes), Slot(0))
         is_hidden = slot < 0
     else:
         position, j = index("i") + shift, index("j")
