@@ -43,19 +43,19 @@ def objection(call: Call | PlanCall) -> str | None:
 def forward(call: Call, outputs: Outputs) -> None:
     menu = _as_menu(call.spec)
     assert menu is not None
-    whole = Window(*(slice(0, size) for size in (*call.q.shape[:3], call.k.shape[2])))
+    whole = Window.whole(call)
     pieces = [(whole, slice(None))]
     if menu.mask is not None and "i" in menu.mask.indices:  # The mask must not be stored whole.
         pieces = [(strip.window, strip.key_heads) for strip in strips(call, by_mask=True)]
     for window, key_heads in pieces:
         if call.spec.masking.finite:  # Without the row maxima, a faint row would go unnoticed.
             window = window._replace(j=whole.j)
-        evaluate = Evaluator(window, call.captured, call.sizes, call.q.device)
+        evaluate = Evaluator.on(call, window)
         mask = None if menu.mask is None else torch.atleast_2d(evaluate(menu.mask))
         k, v = (x[window.b, key_heads, window.j] for x in (call.k, call.v))
         with torch.autocast("cpu", enabled=False):
-            outputs.outs[0][window[:3]] = F.scaled_dot_product_attention(
-                call.q[window[:3]], k, v, mask, scale=menu.scale, enable_gqa=True
+            outputs.outs[0][window.rows] = F.scaled_dot_product_attention(
+                call.q[window.rows], k, v, mask, scale=menu.scale, enable_gqa=True
             )
 
 

@@ -59,7 +59,7 @@ class Request:
 
     @property
     def window(self) -> Window:
-        return Window(*(slice(0, extent) for extent in self.extents))
+        return Window.whole(self.call)
 
     @property
     def lookup(self) -> Lookup:
@@ -164,13 +164,12 @@ class Request:
 
     def by_row(self, x: Expr, summarise: Callable[[Tensor], Tensor]) -> Tensor:
         """What `summarise` makes of a formula's values, which it gets a few rows at a time."""
-        call = self.call
         batch, heads, queries, keys = self.shape_of(x)
         step, parts = max(1, _PAIRS_AT_ONCE // (batch * heads * keys)), []
         for start in range(0, queries, step):
             stop = min(start + step, queries)
             window = self.window._replace(i=slice(start, stop))
-            values = Evaluator(window, call.captured, call.sizes, call.q.device)(x)
+            values = Evaluator.on(self.call, window)(x)
             parts.append(summarise(values.expand(batch, heads, stop - start, keys)))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 

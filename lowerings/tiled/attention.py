@@ -32,13 +32,13 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
     def zeros(like: Tensor) -> Tensor:
         return torch.zeros_like(like, dtype=call.compute_dtype)
 
-    operands = (*gradients[:3], *gradients.further)
+    operands = (gradients.q, gradients.k, gradients.v, *gradients.further)
     q, k, v, *further = (None if x is None else zeros(x) for x in operands)
     reads = {slot: zeros(x) for slot, x in gradients.reads.items()}
     sums = InputGradients(q, k, v, reads, further)
     with _in_compute_dtype(call) as call:
         for strip in strips(call):
-            if _must_revisit(call, strip, cotangents.row_max[strip.window[:3]]):
+            if _must_revisit(call, strip, cotangents.row_max[strip.window.rows]):
                 strip = strip.with_all_keys(call.keys)
             _backward_strip(call, strip, cotangents, sums)
     for target, total in zip(gradients.listed(), sums.listed(), strict=True):
@@ -46,7 +46,7 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
 
 
 def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
-    rows = strip.window[:3]
+    rows = strip.window.rows
     k, v = Keys(call, strip.window, strip.key_heads).read()
     scores = _score(call, strip, k, keeps_runs=False)[0]
     top = scores.amax(-1, keepdim=True)
@@ -62,7 +62,7 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     if sink is not None:
         total += (sink - shift).exp()
     if not call.spec.weight.equals(1):
-        weights *= _evaluator(call, strip.window)(call.spec.weight)
+        weights *= Evaluator.on(call, strip.window)(call.spec.weight)
     divisor = total.masked_fill(total == 0, 1) if call.spec.empty_rows_are_zero else total
     result = matmul(weights, v) / divisor
     for out in outputs.outs:
@@ -72,10 +72,11 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     outputs.row_max[rows], outputs.row_sum[rows] = top[..., 0], total[..., 0]
 
 
-def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGradients) -> None:
-    rows, spec = strip.window[:3], call.spec
-    d_out = given.d_out[rows].to(call.compute_dtype)
-    top, log2_sum, delta = (x[rows][..., None] for x in given[1:])
+def _backward_strip(call: Call, strip: Strip, cotangents: Cotangents, sums: InputGradients) -> None:
+    rows, spec = strip.window.rows, call.spec
+    d_out = cotangents.d_out[rows].to(call.compute_dtype)
+    statistics = cotangents.row_max, cotangents.log2_sum, cotangents.delta
+    top, log2_sum, delta = (x[rows][..., None] for x in statistics)
     keys = Keys(call, strip.window, strip.key_heads)
     k, v = keys.read()
     k_sums, v_sums = zip(*sums.pools, strict=True)
@@ -85,28 +86,17 @@ def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGrad
     probabilities = _exp_(scores.sub_(top).sub_(log2_sum * math.log(2)))
     weights, d_weights = probabilities, matmul(d_out, v.mT)
     if spec.returned_weights:
-        d_weights += _evaluator(call, strip.window)(spec.d_returned)
+        d_weights += Evaluator.on(call, strip.window)(spec.d_returned)
     d_factor = None
     if not spec.weight.equals(1):
-        factor = _evaluator(call, strip.window)(spec.weight)
+        factor = Evaluator.on(call, strip.window)(spec.weight)
         weights, d_factor = probabilities * factor, probabilities * d_weights
         d_weights *= factor
     if any(x is not None for x in v_sums):
         keys.add(v_sums, sum_by_key(weights, d_out, k))
 
     d_scores = d_weights.sub_(delta).mul_(probabilities)
-    d_products = []
-    for run in runs:
-        formulas = spec.bare_gradients if run.clear else spec.gradients
-        d_score = run.evaluate.given["d_score"] = d_scores[..., run.columns]
-        if d_factor is not None:
-            run.evaluate.given["d_weight"] = d_factor[..., run.columns]
-        for slot in sums.reads.keys() & formulas.reads.keys():
-            gradient = run.evaluate(formulas.reads[slot])
-            _add_to_read(sums.reads[slot], spec.learned_reads[slot], run, gradient)
-        reached = formulas.product
-        d_products.append(run.evaluate(reached) if reached else torch.zeros_like(d_score))
-    d_product = _joined(d_products).to(call.compute_dtype)
+    d_product = _through_formulas(call, runs, d_scores, d_factor, sums.reads)
     if sums.q is not None:
         sums.q[rows] = matmul(d_product, k)
     if any(x is not None for x in k_sums):
@@ -114,24 +104,27 @@ def _backward_strip(call: Call, strip: Strip, given: Cotangents, sums: InputGrad
 
 
 @dataclass(frozen=True)
-class _Run:
+class _ScoredRun:
+    """Its evaluator keeps what the scores were made from, for backward."""
+
     window: Window
     columns: slice  # Within the strip.
-    clear: bool
+    is_clear: bool
     evaluate: Evaluator
 
 
-def _score(call: Call, strip: Strip, k: Tensor, keeps_runs: bool) -> tuple[Tensor, list[_Run]]:
+def _score(
+    call: Call, strip: Strip, k: Tensor, keeps_runs: bool
+) -> tuple[Tensor, list[_ScoredRun]]:
     """The scores of a strip, and how each run of them came about."""
-    products = matmul(call.q[strip.window[:3]], k.mT)
+    products = matmul(call.q[strip.window.rows], k.mT)
     runs, scores = [], []
-    for keys, clear in strip.runs:
+    for keys, is_clear in strip.runs:
         window, first = strip.window._replace(j=keys), strip.window.j.start
-        run = _Run(
-            window, slice(keys.start - first, keys.stop - first), clear, _evaluator(call, window)
-        )
+        columns = slice(keys.start - first, keys.stop - first)
+        run = _ScoredRun(window, columns, is_clear, Evaluator.on(call, window))
         product = run.evaluate.given["product"] = products[..., run.columns]
-        score = run.evaluate(call.spec.masking.bare if clear else call.spec.score)
+        score = run.evaluate(call.spec.masking.bare if is_clear else call.spec.score)
         scores.append(score.expand_as(product))
         runs.append(run)
     # The caller overwrites the scores, and backward may still need what they were made from.
@@ -139,7 +132,30 @@ def _score(call: Call, strip: Strip, k: Tensor, keeps_runs: bool) -> tuple[Tenso
     return (scores[0] if is_spare else torch.cat(scores, -1)).to(call.compute_dtype), runs
 
 
-def _add_to_read(total: Tensor, leaf: Expr, run: _Run, gradient: Tensor) -> None:
+def _through_formulas(
+    call: Call,
+    runs: list[_ScoredRun],
+    d_scores: Tensor,
+    d_factor: Tensor | None,
+    d_reads: dict[int, Tensor],
+) -> Tensor:
+    """Returns the gradient of the products, and adds to those of the learned tensors."""
+    spec = call.spec
+    d_products = []
+    for run in runs:
+        formulas = spec.bare_gradients if run.is_clear else spec.gradients
+        d_score = run.evaluate.given["d_score"] = d_scores[..., run.columns]
+        if d_factor is not None:
+            run.evaluate.given["d_weight"] = d_factor[..., run.columns]
+        for slot in d_reads.keys() & formulas.reads.keys():
+            gradient = run.evaluate(formulas.reads[slot])
+            _add_to_read(d_reads[slot], spec.learned_reads[slot], run, gradient)
+        reached = formulas.product
+        d_products.append(run.evaluate(reached) if reached else torch.zeros_like(d_score))
+    return _joined(d_products).to(call.compute_dtype)
+
+
+def _add_to_read(total: Tensor, leaf: Expr, run: _ScoredRun, gradient: Tensor) -> None:
     if leaf.op == "read":
         part = run.window.of(total)
         part += gradient.sum_to_size(part.shape)
@@ -171,9 +187,5 @@ def _exp_(x: Tensor) -> Tensor:
     return x.mul_(math.log2(math.e)).exp2_()
 
 
-def _evaluator(call: Call, window: Window) -> Evaluator:
-    return Evaluator(window, call.captured, call.sizes, call.q.device)
-
-
-def _joined(runs: list[Tensor]) -> Tensor:
-    return runs[0] if len(runs) == 1 else torch.cat(runs, -1)
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

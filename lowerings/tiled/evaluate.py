@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compile_attn._ir.call import Call
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.ops import OPS
 from compile_attn._ir.plan import BLOCK
@@ -21,6 +22,15 @@ class Window(NamedTuple):
     h: slice
     i: slice
     j: slice
+
+    @classmethod
+    def whole(cls, call: Call) -> Window:
+        return cls(*(slice(0, extent) for extent in (*call.q.shape[:3], call.keys)))
+
+    @property
+    def rows(self) -> tuple[slice, slice, slice]:
+        """Indexes the queries, and whatever else has something for each of them."""
+        return self.b, self.h, self.i
 
     def of(self, tensor: Tensor) -> Tensor:
         """This part of a tensor that broadcasts to the whole."""
@@ -37,6 +47,10 @@ class Evaluator:
         self._window, self._captured, self._sizes, self._device = window, captured, sizes, device
         self._values: dict[Expr, Tensor] = {}
         self.given: dict[str, Tensor] = {}  # The product and the cotangents, by operator.
+
+    @classmethod
+    def on(cls, call: Call, window: Window) -> Evaluator:
+        return cls(window, call.captured, call.sizes, call.q.device)
 
     def __call__(self, x: Expr) -> Tensor:
         if x not in self._values:

@@ -59,6 +59,7 @@ def matmul(rows: Tensor, keys: Tensor) -> Tensor:
 
 
 def sum_by_key(weights: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
+    """For each key, the weighted sum of `rows`. `keys` gives only the layout."""
     return _by_set(weights, keys).mT @ _by_set(rows, keys)
 
 
@@ -72,7 +73,7 @@ def _places(call: Call, window: Window) -> Iterator[tuple[Tensor, Tensor, Tensor
     """For each pool of a lookup: the nearest page and slot, and whether the key is there."""
     if (lookup := call.spec.lookup) is None:
         return
-    evaluate = Evaluator(window, call.captured, call.sizes, call.q.device)
+    evaluate = Evaluator.on(call, window)
     batch, _, queries, keys = (part.stop - part.start for part in window)
     shape = (batch, 1, queries if lookup.is_by_query else 1, keys)
     page, slot = (evaluate(x).expand(shape)[:, 0] for x in (lookup.page, lookup.slot))

@@ -32,7 +32,7 @@ def kinds_of(plan: Tensor, shape: PlanShape) -> Tensor:
 
 
 def _runs(kinds: Tensor) -> Tensor:
-    """[..., lines, tiles] to [..., lines, KINDS, tiles + 2]."""
+    """[..., lines, tiles] to the plan's lists of runs, [..., lines, KINDS, tiles + 2]."""
     each_kind = torch.arange(KINDS, device=kinds.device)[:, None]
     member = torch.nn.functional.pad(kinds[..., None, :] == each_kind, (1, 1))
     is_edge = member[..., 1:] != member[..., :-1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, product
+from typing import NamedTuple
 
 from compile_attn._ir.call import Call
 from compile_attn._ir.plan import BLOCK, FULL, HIDDEN
@@ -15,17 +16,24 @@ from compile_attn.lowerings.tiled.planning import kinds_of
 _CPU_STRIP, _ACCELERATOR_STRIP = 2**20, 2**26
 
 
+class Run(NamedTuple):
+    """Neighbouring tiles of a strip."""
+
+    keys: slice
+    is_clear: bool  # Of masks, so that the bare score holds.
+
+
 @dataclass(frozen=True)
 class Strip:
     window: Window  # From the first tile that is not hidden to the last.
     key_heads: slice
-    runs: tuple[tuple[slice, bool], ...]  # The keys in order, and whether each run is clear.
+    runs: tuple[Run, ...]
 
     def with_all_keys(self, keys: int) -> Strip:
         """The same rows, with the hidden tiles at both ends put back."""
         before, after = slice(0, self.window.j.start), slice(self.window.j.stop, keys)
-        runs = ((before, False), *self.runs, (after, False))
-        nonempty = tuple(run for run in runs if run[0].start < run[0].stop)
+        runs = (Run(before, is_clear=False), *self.runs, Run(after, is_clear=False))
+        nonempty = tuple(run for run in runs if run.keys.start < run.keys.stop)
         return Strip(self.window._replace(j=slice(0, keys)), self.key_heads, nonempty)
 
 
@@ -37,22 +45,23 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
     on_cpu = call.q.device.type == "cpu"
     budget = _CPU_STRIP if on_cpu else _ACCELERATOR_STRIP
     rows = _rows_in_strip(call, budget)
-    copied = call.k.shape[3] if call.spec.lookup else 0
-    lines = max(1, budget // ((group + copied) * min(queries, rows) * keys))
+    copied = call.k.shape[3] if call.spec.lookup else 0  # A key that is looked up takes room too.
+    heads_at_once = max(1, budget // ((group + copied) * min(queries, rows) * keys))  # Of keys.
     if by_mask and "h" not in call.spec.score.indices:
-        lines *= key_heads
+        heads_at_once *= key_heads
     kinds = None
     if call.spec.plan and call.plan is not None and on_cpu:  # Elsewhere, reading it would stall.
         kinds = kinds_of(call.plan, call.spec.plan_shape(batch, heads, queries, keys))
-    pieces = _cut(batch, max(1, lines // key_heads)), _cut(key_heads, lines), _cut(queries, rows)
-    for b, own_heads, i in product(*pieces):
+    batches = _cut(batch, max(1, heads_at_once // key_heads))
+    for b, own_heads, i in product(batches, _cut(key_heads, heads_at_once), _cut(queries, rows)):
         h = slice(own_heads.start * group, own_heads.stop * group)
-        runs: tuple[tuple[slice, bool], ...] = ((slice(0, keys), False),)
+        runs: tuple[Run, ...] = (Run(slice(0, keys), is_clear=False),)
         if kinds is not None:
             row = slice(i.start // BLOCK, i.start // BLOCK + 1)
             tiles = Window(b, h, row, slice(None)).of(kinds).flatten(0, 2)
             runs = _runs(tiles.amin(0).tolist(), tiles.amax(0).tolist(), keys)
-        yield Strip(Window(b, h, i, slice(runs[0][0].start, runs[-1][0].stop)), own_heads, runs)
+        j = slice(runs[0].keys.start, runs[-1].keys.stop)
+        yield Strip(Window(b, h, i, j), own_heads, runs)
 
 
 def _rows_in_strip(call: Call, budget: int) -> int:
@@ -66,11 +75,11 @@ def _cut(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _runs(least: list[int], most: list[int], keys: int) -> tuple[tuple[slice, bool], ...]:
+def _runs(least: list[int], most: list[int], keys: int) -> tuple[Run, ...]:
     """From the least and the greatest kind of each column of tiles, over the strip's heads."""
     visible = [n for n, kind in enumerate(least) if kind != HIDDEN] or [0]
     runs = []
-    for clear, run in groupby(range(visible[0], visible[-1] + 1), lambda n: most[n] == FULL):
+    for is_clear, run in groupby(range(visible[0], visible[-1] + 1), lambda n: most[n] == FULL):
         columns = list(run)
-        runs.append((slice(columns[0] * BLOCK, min((columns[-1] + 1) * BLOCK, keys)), clear))
+        runs.append(Run(slice(columns[0] * BLOCK, min((columns[-1] + 1) * BLOCK, keys)), is_clear))
     return tuple(runs)
