@@ -39,9 +39,9 @@ def main() -> None:
     fuse, in_pass = _switch.fuse_attention, []
 
     def timed(*arguments: Any, **options: Any) -> Any:
-        start = time.perf_counter()
+        start = time.thread_time()
         result = fuse(*arguments, **options)
-        in_pass.append(time.perf_counter() - start)
+        in_pass.append(time.thread_time() - start)
         return result
 
     torch.compiler.config.force_disable_caches = True
@@ -53,7 +53,7 @@ def main() -> None:
         forward = time.perf_counter() - start
         states.sum().backward()
         both = time.perf_counter() - start
-    print(f"The pass: {sum(in_pass):.1f} s. Forward: {forward:.0f} s. With backward: {both:.0f} s.")
+    print(f"The pass: {sum(in_pass):.2f} s. Forward: {forward:.0f} s. With backward: {both:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -28,13 +28,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from suites.problem import (
-    DEVICE,
-    WORKLOADS,
-    Call,
-    Entry,
-    Problem,
-)
+from suites.problem import DEVICE, WORKLOADS, Call, Entry, Problem
 from torch import Tensor
 
 import compile_attn

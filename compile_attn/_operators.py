@@ -16,6 +16,7 @@ from compile_attn._ir.serial import dumps, load_plan_spec, load_spec
 from compile_attn._torch.operators import Operator, bypass_autograd_when_idle, offer_direct_call
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
+BACKEND_ARGUMENT = 1
 _SCHEMAS = (
     f"attention({_SITE}) -> Tensor[]",
     f"attention_backward({_SITE}, Tensor[] cotangents, int[] wanted) -> Tensor[]",

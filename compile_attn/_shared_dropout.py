@@ -6,8 +6,7 @@ import torch
 from torch import fx
 
 from compile_attn import lowerings
-
-_BACKEND_ARGUMENT = 1
+from compile_attn._operators import BACKEND_ARGUMENT
 
 
 def keep_off_the_vendors_stream(root: fx.GraphModule, backend: str) -> None:
@@ -18,7 +17,7 @@ def keep_off_the_vendors_stream(root: fx.GraphModule, backend: str) -> None:
             calls = [user for user in seed.users if user.target is attention]
             if len(calls) > 1 and lowerings.wants_npu(backend, _device_of(seed)):
                 for call in calls:
-                    call.update_arg(_BACKEND_ARGUMENT, "tiled")
+                    call.update_arg(BACKEND_ARGUMENT, "tiled")
                 module.recompile()
 
 

@@ -34,6 +34,13 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
+def no_internal_error_goes_unnoticed(caplog):
+    """The pass logs its warning where warnings are errors, as they are here."""
+    yield
+    assert [x for x in caplog.get_records("call") if "hit an internal" in x.getMessage()] == []
+
+
+@pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.manual_seed(0)
     yield

@@ -35,7 +35,8 @@ def check_case(case, **options):
         fullgraph=not case.graph_break,
         **options,
     )
-    assert observed.sites >= (case.sites or 0)
+    if case.sites is not None:
+        assert observed.sites >= case.sites if case.sites else observed.sites == 0
 
 
 def for_the_kernels(names):

@@ -141,7 +141,9 @@ def test_an_error_in_the_pass_leaves_the_site_and_warns_once(broken, monkeypatch
     assert sum("KeyError('bug')" in str(warning.message) for warning in caught) == 1
 
 
-def test_an_error_at_one_site_does_not_stop_the_next_even_when_warnings_are_errors(monkeypatch):
+def test_an_error_at_one_site_does_not_stop_the_next_even_when_warnings_are_errors(
+    monkeypatch, caplog
+):
     emit = compile_attn.patterns.emit
     attempts = []
 
@@ -160,6 +162,8 @@ def test_an_error_at_one_site_does_not_stop_the_next_even_when_warnings_are_erro
         got = torch.compile(two_sites)(*inputs())
     torch.testing.assert_close(got, two_sites(*inputs()), atol=1e-4, rtol=1e-4)
     assert observed.sites == 1
+    assert "hit an internal error" in caplog.text
+    caplog.clear()
 
 
 def test_a_cpu_needs_no_triton():

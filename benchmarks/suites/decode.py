@@ -6,23 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suites.parts import (
-    attend,
-    blocks,
-    cudnn,
-    flex,
-    hide,
-    randn,
-    scores,
-    unmasked_program,
-)
-from suites.problem import (
-    DEVICE,
-    Problem,
-    kernel_problem,
-    replayed_time,
-    workload,
-)
+from suites.parts import attend, blocks, cudnn, flex, hide, randn, scores, unmasked_program
+from suites.problem import DEVICE, Problem, kernel_problem, replayed_time, workload
 
 
 def step_inputs(b: int, h: int, hk: int, n: int, d: int) -> tuple[Tensor, ...]:

@@ -9,15 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from suites.problem import (
-    DEVICE,
-    DTYPE,
-    Entry,
-    Problem,
-    device_time,
-    wall_time,
-    workload,
-)
+from suites.problem import DEVICE, DTYPE, Entry, Problem, device_time, wall_time, workload
 
 LLAMA = dict(
     model_type="llama",

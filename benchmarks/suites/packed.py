@@ -9,18 +9,8 @@ import torch
 from torch import Tensor
 
 from compile_attn.functional import flash_attn_func, flash_attn_varlen_func
-from suites.parts import (
-    randn,
-)
-from suites.problem import (
-    DEVICE,
-    Call,
-    Entry,
-    Problem,
-    device_time,
-    replayed_time,
-    workload,
-)
+from suites.parts import randn
+from suites.problem import DEVICE, Call, Entry, Problem, device_time, replayed_time, workload
 
 TOKENS = 16384
 

@@ -4,17 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from suites.parts import (
-    causal_program,
-    cudnn,
-    qkv,
-    unmasked_program,
-)
-from suites.problem import (
-    Problem,
-    kernel_problem,
-    workload,
-)
+from suites.parts import causal_program, cudnn, qkv, unmasked_program
+from suites.problem import Problem, kernel_problem, workload
 
 
 def plain(d: int, n: int, causal: bool) -> Problem:

@@ -5,19 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from suites.parts import (
-    N,
-    attend,
-    hide,
-    randn,
-    scores,
-)
-from suites.problem import (
-    DEVICE,
-    Problem,
-    kernel_problem,
-    workload,
-)
+from suites.parts import N, attend, hide, randn, scores
+from suites.problem import DEVICE, Problem, kernel_problem, workload
 
 
 @workload("sparse", "shared_topk", n=4096, with_stock=True)

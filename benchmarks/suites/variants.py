@@ -21,13 +21,7 @@ from suites.parts import (
     randn,
     scores,
 )
-from suites.problem import (
-    DEVICE,
-    DTYPE,
-    Problem,
-    kernel_problem,
-    workload,
-)
+from suites.problem import DEVICE, DTYPE, Problem, kernel_problem, workload
 
 
 @workload("tuning", "wide_heads", shape=(2, 8, 4, N, 256))

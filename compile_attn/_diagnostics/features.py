@@ -75,7 +75,7 @@ def _holds_mask(term: Expr, call: Call) -> bool:
     """A tensor that is added may be a mask or a bias. Its last row tells."""
     (batch, _, queries, _), keys = call.q.shape, call.keys
     window = Window(slice(0, batch), slice(0, 1), slice(queries - 1, queries), slice(0, keys))
-    row = Evaluator(window, call.captured, call.sizes, call.q.device)(term)
+    row = Evaluator.on(call, window)(term)
     is_given = bool(term.ops & LOADS) and not reads_learned(term)
     return is_given and bool((row <= MASKED).any() or not row.any())
 

@@ -21,6 +21,7 @@ from compile_attn._diagnostics.report import Report, Site
 from compile_attn._fuse import fuse_attention
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
+from compile_attn._operators import BACKEND_ARGUMENT
 from compile_attn._torch.nodes import break_after
 from compile_attn._torch.watching import (
     CompiledModule,
@@ -37,7 +38,6 @@ GENERATE_WARNING = (
     "torch.compile(model).generate(...) compiles nothing, because generate is looked up on the"
     " original module. Call model.compile(), then model.generate(...)."
 )
-_BACKEND_ARGUMENT = 1
 
 
 @dataclass
@@ -166,5 +166,5 @@ def _make_plans_tiled(module: fx.GraphModule) -> None:
     plan = torch.ops.compile_attn.tile_plan.default
     for body in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
         for node in body.graph.find_nodes(op="call_function", target=plan):
-            node.update_arg(_BACKEND_ARGUMENT, "tiled")
+            node.update_arg(BACKEND_ARGUMENT, "tiled")
         body.recompile()

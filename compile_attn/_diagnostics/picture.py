@@ -37,7 +37,7 @@ def _kinds(call: Call) -> Tensor:
 def _row(call: Call, i: int) -> str:
     batch, keys, visible = call.q.shape[0], call.keys, call.spec.masking.visible
     window = Window(slice(batch - 1, batch), slice(0, 1), slice(i, i + 1), slice(0, keys))
-    row = Evaluator(window, call.captured, call.sizes, call.q.device)(visible).flatten()
+    row = Evaluator.on(call, window)(visible).flatten()
     return "".join(FULL if x else SKIPPED for x in row.expand(keys)[_sample(keys)].tolist())
 
 

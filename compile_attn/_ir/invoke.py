@@ -19,22 +19,33 @@ def attend(
     sizes: list[int],
     further: Sequence[Tensor] = (),
     operator: Callable[..., list[Tensor]] | None = None,
+    planner: Callable[..., Tensor] | None = None,
 ) -> list[Tensor]:
-    """`operands` are the query, the key, the value, and the sink if the Spec has one."""
-    tensors = [*operands, *plan(spec, backend, operands, captured, sizes), *further, *captured]
+    """`operands` are the query, the key, the value, and the sink if the Spec has one.
+
+    `operator` and `planner` stand in for `attention` and `tile_plan`.
+    """
+    planned = plan(spec, backend, operands, captured, sizes, planner)
+    tensors = [*operands, *planned, *further, *captured]
     operator = operator or torch.ops.compile_attn.attention.default
     return operator(dumps(spec), backend, tensors, sizes)
 
 
 def plan(
-    spec: Spec, backend: str, operands: list[Tensor], captured: list[Tensor], sizes: list[int]
+    spec: Spec,
+    backend: str,
+    operands: list[Tensor],
+    captured: list[Tensor],
+    sizes: list[int],
+    planner: Callable[..., Tensor] | None = None,
 ) -> list[Tensor]:
     """One, or none if the Spec has no use for it."""
     if spec.plan is None:
         return []
     q, k = operands[:2]
     batch, heads, queries, _ = q.shape
-    found = torch.ops.compile_attn.tile_plan.default(
+    planner = planner or torch.ops.compile_attn.tile_plan.default
+    found = planner(
         dumps(spec.plan),
         backend,
         [x.detach() if x.requires_grad else x for x in captured],

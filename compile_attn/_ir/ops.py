@@ -16,6 +16,8 @@ from torch import Tensor
 
 from compile_attn._ir.expr import Expr, apply, const, index, where
 
+DRAWS = 2**31  # A seed, and a random number of a Spec, is below this.
+
 
 class Bounds(NamedTuple):
     """The least and greatest value. Of a condition: whether it always holds, and whether it may."""

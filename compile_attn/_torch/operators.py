@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache, reduce
+from operator import or_
 from typing import Any, TypeAlias
 
 import torch
@@ -84,14 +86,38 @@ def bypass_autograd_when_idle(library: Any, name: str, compute: Callable[..., An
         register(device)
 
 
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether no subclass, mode, transform or tracer would step in on a call with these tensors."""
+    if torch.overrides.has_torch_function(tensors):
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for x in tensors:
+        keys |= torch._C._dispatch_keys(x).raw_repr()
+    return not keys & ~_plain_keys()
+
+
+@cache
+def _plain_keys() -> int:
+    names = ["BackendSelect", "ADInplaceOrView"]
+    names += [
+        f"{kind}{device}" for kind in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")
+    ]
+    keys = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return reduce(or_, keys).raw_repr()
+
+
 def offer_direct_call(op: Operator, compute: Callable[..., Any]) -> None:
-    """Inductor's code has plain tensors, so it calls `compute` unless something is watching."""
+    """For callers with plain tensors, as Inductor's code has. It yields to what is watching."""
 
     def directly(*args: Any, **kwargs: Any) -> Any:
         is_watched = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
         return (op if is_watched or torch.is_grad_enabled() else compute)(*args, **kwargs)
 
     vars(op)["directly"] = directly
+
+
+def direct_call(op: Operator) -> Callable[..., Any]:
+    return vars(op)["directly"]
 
 
 def have_inductor_call_directly(op: Operator, code_generation: Any) -> None:

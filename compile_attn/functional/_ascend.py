@@ -10,6 +10,7 @@ from torch import Tensor
 
 from compile_attn._ir.call import Cotangents
 from compile_attn._ir.expr import compute_dtype
+from compile_attn._ir.ops import DRAWS
 from compile_attn._ir.spec import Spec
 from compile_attn.functional._ascend_layouts import Packing, Piece, packing_of
 from compile_attn.functional._ascend_scores import (
@@ -19,7 +20,7 @@ from compile_attn.functional._ascend_scores import (
     part_of_pse,
     spec_of,
 )
-from compile_attn.functional._site import DRAWS, Site
+from compile_attn.functional._site import Site
 
 # The vendor's statistics of a row with no key.
 _EMPTY_MAX, _EMPTY_SUM = torch.finfo(torch.float32).min, torch.finfo(torch.float32).max

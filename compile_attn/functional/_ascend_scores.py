@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.expr import FALSE, Expr, apply, cast, const, index, where
+from compile_attn._ir.ops import DRAWS
 from compile_attn._ir.spec import Spec
 from compile_attn.functional._ascend_layouts import Packing, Piece
-from compile_attn.functional._site import DRAWS, Site
+from compile_attn.functional._site import Site
 
 UNLIMITED = 2147483647
 _TRIANGLE, _TRIANGLE_AND_PREFIX = (2048, 2048), (3072, 2048)

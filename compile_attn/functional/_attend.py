@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.expr import compute_dtype
+from compile_attn._ir.ops import DRAWS
 from compile_attn.functional._formulas import evaluate
-from compile_attn.functional._site import DRAWS
 
 
 @dataclass(frozen=True)

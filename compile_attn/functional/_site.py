@@ -11,12 +11,12 @@ from compile_attn import lowerings
 from compile_attn._ir import invoke
 from compile_attn._ir.call import Cotangents, InputGradients, Outputs
 from compile_attn._ir.expr import Expr, cast, compute_dtype, const, index, node, where
-from compile_attn._ir.ops import random_bits
+from compile_attn._ir.ops import DRAWS, random_bits
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import AXES, Slot, Spec
+from compile_attn._torch.operators import are_plain, direct_call
 
 BACKEND = "auto"
-DRAWS = 2**31  # A seed, and a random number of a Spec, is below this.
 
 
 class Site:
@@ -90,4 +90,11 @@ def run(
     sizes: list[int],
     further: Sequence[Tensor] = (),
 ) -> Outputs:
-    return Outputs.unlisted(spec, invoke.attend(spec, BACKEND, operands, captured, sizes, further))
+    arguments, ops = (spec, BACKEND, operands, captured, sizes, further), torch.ops.compile_attn
+    if torch.is_grad_enabled() or not are_plain([*operands, *captured, *further]):
+        listed = invoke.attend(*arguments)
+    else:  # The dispatcher would take a fifth of the host's time.
+        listed = invoke.attend(
+            *arguments, direct_call(ops.attention.default), direct_call(ops.tile_plan.default)
+        )
+    return Outputs.unlisted(spec, listed)

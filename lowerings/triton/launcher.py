@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton import next_power_of_2
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -94,7 +95,7 @@ class Launcher:
 
 @cache
 def _config(size: Tiles, widths: tuple[int, int], precision: str, descriptors: bool) -> Config:
-    padded = (max(16, 1 << (width - 1).bit_length()) for width in widths)
+    padded = (max(16, next_power_of_2(width)) for width in widths)
     fields = (size.rows, size.columns, size.stages, *widths, *padded, precision, descriptors)
     return Config(*map(tl.constexpr, fields))
 

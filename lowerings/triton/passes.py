@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
@@ -39,7 +40,7 @@ def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
         tape.launch(planning.classify_tiles, heads * shape.rows * shape.columns, args)
     else:
         rows, columns, warps = (_PATCH, _PATCH, 4) if shape.rows > 1 else (1, _PATCH, 2)
-        patches = _blocks(shape.rows, rows) * _blocks(shape.columns, columns)
+        patches = cdiv(shape.rows, rows) * cdiv(shape.columns, columns)
         tape.launch(planning.classify_patches, heads * patches, (*args, rows, columns), warps)
         if patches == 1:
             return tape.finish()
@@ -74,7 +75,7 @@ def _portable_forward(
     outs = tuple(map(strided, outputs.outs))
     launcher.run(
         forward_kernels.forward,
-        lambda size: batch * heads * _blocks(queries, size.rows),
+        lambda size: batch * heads * cdiv(queries, size.rows),
         (sink, outs, outputs.row_max, outputs.row_sum, launcher.arguments),
     )
 
@@ -138,7 +139,7 @@ def _portable_backward(
         sums |= (by_row := room_for_sums(formulas.by_row, queries, 1))
         launcher.run(
             backward_kernels.backward_queries,
-            lambda size: batch * heads * _blocks(queries, size.rows),
+            lambda size: batch * heads * cdiv(queries, size.rows),
             (rows, room(gradients.q, call.q), tuple(by_row.values()), arguments),
         )
     if gradients.k is not None or gradients.v is not None or wanted & set(formulas.by_column):
@@ -150,7 +151,7 @@ def _portable_backward(
         for results in rounds:
             launcher.run(
                 backward_kernels.backward_keys,
-                lambda size: batch * key_heads * _blocks(keys, size.columns),
+                lambda size: batch * key_heads * cdiv(keys, size.columns),
                 (rows, *results, faint, arguments),
             )
     return sums
@@ -196,8 +197,4 @@ def _reads_whole_tiles(spec: PlanSpec) -> bool:
 
 def _squares(shape: Sequence[int], size: Tiles) -> int:
     batch, heads, queries, keys = shape
-    return batch * heads * _blocks(queries, size.rows) * _blocks(keys, size.columns)
-
-
-def _blocks(length: int, size: int) -> int:
-    return -(-length // size)
+    return batch * heads * cdiv(queries, size.rows) * cdiv(keys, size.columns)

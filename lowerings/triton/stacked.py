@@ -9,17 +9,25 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn.lowerings.triton import tiles
-from compile_attn.lowerings.triton.kernels import decoding
 from compile_attn.lowerings.triton.kernels.arguments import (
     Pools,
     RowArguments,
     StackConfig,
     Strided,
 )
-from compile_attn.lowerings.triton.kernels.scattering import stacked_backward
+from compile_attn.lowerings.triton.kernels.stacked_backward import stacked_backward
+from compile_attn.lowerings.triton.kernels.stacked_forward import (
+    MEND,
+    MERGED_FEATURES,
+    SPLIT,
+    WHOLE,
+    merge_splits,
+    stacked_forward,
+)
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
     broadcast,
@@ -66,15 +74,15 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
     stacks = _configure(launcher, call, _candidates("stacked_forward", launcher, call)[0])[1]
     splits = tiles.count_splits(stacks, call.keys, call.plan is not None, launcher.target)
     if splits == 1:
-        return _attend(launcher, call, sink, outputs, decoding.WHOLE)
+        return _attend(launcher, call, sink, outputs, WHOLE)
     rows = (batch * splits, heads, queries)
     accs, tops, totals = tape.empty(*rows, width), tape.empty(*rows), tape.empty(*rows)
-    _attend(launcher, call, sink, Outputs((accs,), tops, totals), decoding.SPLIT, splits)
-    programs = batch * heads * queries * -(-width // decoding.MERGED_FEATURES.value)
-    padded = max(8, 1 << (splits - 1).bit_length())
+    _attend(launcher, call, sink, Outputs((accs,), tops, totals), SPLIT, splits)
+    programs = batch * heads * queries * cdiv(width, MERGED_FEATURES.value)
+    padded = max(8, next_power_of_2(splits))
     rest = (splits, launcher.arguments, launcher.formulas, width, padded)
     tape.launch(
-        decoding.merge_splits,
+        merge_splits,
         programs,
         ((accs, tops, totals), *results_of(outputs), *rest),
         max(1, padded // 16),
@@ -85,7 +93,7 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
 
 def mend(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
     """After a kernel that visits no hidden tile."""
-    _attend(launcher, call, sink, outputs, decoding.MEND)
+    _attend(launcher, call, sink, outputs, MEND)
 
 
 def _attend(
@@ -97,7 +105,7 @@ def _attend(
     splits: int = 1,
 ) -> None:
     given = (strided(call.q), pools_of(launcher, call), sink, *results_of(outputs), splits)
-    _run(decoding.stacked_forward, launcher, call, (*given, launcher.arguments, mode), splits)
+    _run(stacked_forward, launcher, call, (*given, launcher.arguments, mode), splits)
 
 
 def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients) -> None:
@@ -155,7 +163,7 @@ def _most_in_stack(call: Call) -> tuple[int, int]:
     spec, (_, heads, queries, _) = call.spec, call.q.shape
     members = 1 if spec.plan and "h" in spec.plan.indices else heads // call.k.shape[1]
     queries = 1 if spec.lookup and spec.lookup.is_by_query else queries
-    return 1 << (members - 1).bit_length(), 1 << (queries - 1).bit_length()
+    return next_power_of_2(members), next_power_of_2(queries)
 
 
 def _candidates(kernel: str, launcher: Launcher, call: Call) -> list[Tiles]:
@@ -170,10 +178,10 @@ def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[StackConfig
     members = min(members, size.rows)
     queries = min(queries, size.rows // members)
     batch, _, length, _ = call.q.shape
-    parts = call.k.shape[1] * -(-launcher.arguments.group // members)
+    parts = call.k.shape[1] * cdiv(launcher.arguments.group, members)
     fields = (size.rows, members, queries, size.columns, size.stages, *_widths(call))
     piece = tiles.piece_of(max(_widths(call)), call.spec.lookup is not None)
-    return _config(*fields, piece, launcher.precision), batch * parts * -(-length // queries)
+    return _config(*fields, piece, launcher.precision), batch * parts * cdiv(length, queries)
 
 
 @cache

@@ -6,9 +6,11 @@ Each program comes with a function that makes its inputs from a length.
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import compile_attn
 from compile_attn import functional
+from compile_attn._torch.operators import are_plain
 from compile_attn.functional import MetaData, _formulas, _site
 from tests.functional.plain import HEADS, KEY_HEADS, WIDTH, boundaries, ints, maker, slopes_of
 from tests.functional.test_flash import dense as dense_operands
@@ -165,6 +167,26 @@ def test_no_value_is_read_on_the_host(name):
     real = inputs(7)
     with FakeTensorMode() as mode:
         function(*(mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in real))
+
+
+@pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])
+def test_only_plain_calls_skip_the_dispatcher(no_gradients):
+    def causal(q, k, v):
+        return functional.flash_attn_func(q, k, v, causal=True)
+
+    def negated_lazily(x):
+        return torch._neg_view(-x)
+
+    qkv = dense_operands(grad=False)
+    others = [x + 1 for x in qkv]
+    wanted = causal(*others)
+    with no_gradients():
+        assert are_plain([*qkv, qkv[0] + 1])
+        assert_close(causal(*others), wanted)
+        assert_close(causal(*map(negated_lazily, others)), wanted)
+        assert causal(*(x.to("meta") for x in qkv)).shape == wanted.shape
+        for pre_dispatch in (False, True):
+            assert_close(make_fx(causal, pre_dispatch=pre_dispatch)(*qkv)(*others), wanted)
 
 
 def test_a_spec_is_built_once_for_all_lengths():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -19,10 +20,7 @@ from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn._ir.expr import walk
 from compile_attn._ir.plan import BLOCK
 from compile_attn.lowerings.triton.hopper import tiles
-from compile_attn.lowerings.triton.hopper.formulas import (
-    dense_reads,
-    staged_formulas,
-)
+from compile_attn.lowerings.triton.hopper.formulas import dense_reads, staged_formulas
 from compile_attn.lowerings.triton.hopper.kernels.backward import hopper_backward
 from compile_attn.lowerings.triton.hopper.kernels.forward import hopper_forward
 from compile_attn.lowerings.triton.hopper.kernels.work import Queue
@@ -132,7 +130,7 @@ def backward(
             together,
             padded,
         )
-        tape.launch(scale_rows, batch * heads * -(-queries // together), args)
+        tape.launch(scale_rows, batch * heads * cdiv(queries, together), args)
     return sums
 
 
@@ -153,7 +151,7 @@ def _run(
     fixes_shift = kernel is hopper_forward and _may_fix_shift(call)
     constants = (staged_formulas(call.spec), _config(pipeline, width, fixes_shift))
     batch, heads, length, _ = resident.shape
-    programs = min(batch * heads * -(-length // BLOCK), launcher.target.multiprocessors)
+    programs = min(batch * heads * cdiv(length, BLOCK), launcher.target.multiprocessors)
     args = (*descriptors, *rest, *constants)
     launcher.tape.launch(kernel, programs, args, maxnreg=_REGISTERS // 3)
 
@@ -191,7 +189,7 @@ def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int
     batch, heads, length, _ = resident.shape
     # Heads that go together must fill the card, or the last long blocks would run alone.
     least = launcher.target.multiprocessors * BLOCK // length + 1
-    together = max(_CACHED_BYTES // max(1, streamed_bytes), 1 << (least - 1).bit_length())
+    together = max(_CACHED_BYTES // max(1, streamed_bytes), next_power_of_2(least))
     return Queue(taken, batch * heads, min(batch * heads, together))
 
 

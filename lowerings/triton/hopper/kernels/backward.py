@@ -12,10 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from compile_attn.lowerings.triton.hopper.kernels import rings, staging, work
 from compile_attn.lowerings.triton.hopper.kernels.gradients import consume
-from compile_attn.lowerings.triton.hopper.kernels.language import (
-    constant,
-    lanes,
-)
+from compile_attn.lowerings.triton.hopper.kernels.language import constant, lanes
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E
 from compile_attn.lowerings.triton.kernels.memory import row_offsets
 from compile_attn.lowerings.triton.kernels.planning import BLOCK

@@ -25,9 +25,9 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
 )
 from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
-from compile_attn.lowerings.triton.kernels.decoding import normaliser
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, softmax_step
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
+from compile_attn.lowerings.triton.kernels.stacked_forward import normaliser
 
 WIDTH = gl.constexpr(512)
 ROWS = HALF
