@@ -70,7 +70,9 @@ def test_gradient_checkpointing():
     def prepare(model):
         model.train().gradient_checkpointing_enable({"use_reentrant": False})
 
-    check_model("llama", prepare=prepare)
+    # Later releases of transformers set a variable in each layer, which breaks the graph otherwise.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        check_model("llama", prepare=prepare)
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])

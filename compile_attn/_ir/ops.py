@@ -13,10 +13,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from compile_attn._ir.expr import Expr, apply, const, index, where
 
 DRAWS = 2**31  # A seed, and a random number of a Spec, is below this.
+# Before 2.14 a value at the bound of a clamp keeps its gradient. From then on it has none if the
+# bound is a number, and shares it if the bound is a tensor, as under `maximum`.
+CLAMP_STOPS_TIES = TorchVersion(torch.__version__) >= "2.14.dev0"
 
 
 class Bounds(NamedTuple):
@@ -54,6 +58,12 @@ def _abs_bounds(x: Bounds) -> Bounds:
 
 def _eq_bounds(a: Bounds, b: Bounds) -> Bounds:
     return Bounds((a.high <= b.low) & (b.high <= a.low), (a.low <= b.high) & (b.low <= a.high))
+
+
+def _to_value_or_bound(g: Expr, lesser: Expr, greater: Expr) -> tuple[Expr, Expr]:
+    """The gradients of a clamp, which lets a value through if these two are in order."""
+    passes = lesser < greater if CLAMP_STOPS_TIES else lesser <= greater
+    return where(passes, g, 0), where(lesser > greater, g, 0)
 
 
 def _share_ties(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -109,13 +119,13 @@ OPS: dict[str, Op] = {
     "clamp_min": Op(
         "maximum({}, {})",
         torch.maximum,
-        lambda g, y, x, low: (where(x >= low, g, 0), where(x < low, g, 0)),
+        lambda g, y, x, low: _to_value_or_bound(g, low, x),
         _rising("maximum"),
     ),
     "clamp_max": Op(
         "minimum({}, {})",
         torch.minimum,
-        lambda g, y, x, high: (where(x <= high, g, 0), where(x > high, g, 0)),
+        lambda g, y, x, high: _to_value_or_bound(g, x, high),
         _rising("minimum"),
     ),
     "exp": Op("exp({})", torch.exp, lambda g, y, x: (g * y,)),

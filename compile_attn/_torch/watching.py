@@ -107,8 +107,14 @@ def leaving_no_compiled_code() -> Iterator[None]:
             for entry in added:  # It cannot be removed, but it need not count as a recompilation.
                 retired = DeletedGuardManagerWrapper("compile_attn.explain has ended")
                 retired.id_matched_objs = {"": weakref.ref(torch)}
-                if (state := entry.guard_manager.extra_state) is not None:
-                    state.invalidate(entry, retired)
+                _invalidate(entry, retired)
+
+
+def _invalidate(entry: Any, replacement: Any) -> None:
+    if invalidate := getattr(torch._dynamo.guards, "_invalidate_cache_entry", None):  # From 2.16.
+        invalidate(entry.guard_manager, replacement)
+    elif (state := entry.guard_manager.extra_state) is not None:
+        state.invalidate(entry, replacement)
 
 
 class Bystander(TorchDispatchMode):

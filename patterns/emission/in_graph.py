@@ -77,6 +77,8 @@ class InGraph:
                 return converted(builder, converted(builder, self(x.args[0]), x.value), x.dtype)
             case "detach":
                 return builder.call(aten.detach.default, self(x.args[0]))
+            case "clamp_min" | "clamp_max" if x.args[1].op == "const":  # Ties may differ.
+                return builder.call(getattr(aten, x.op).default, self(x.args[0]), x.args[1].value)
             case "clamp_min" | "clamp_max":
                 return builder.call(getattr(aten, x.op).Tensor, *map(self, x.args))
             case "div" | "pow" if x.args[1].op == "const":  # A number may take another path.

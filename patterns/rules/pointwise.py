@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compile_attn._ir.expr import FALSE, Expr, apply, cast, const, narrow, node, where
+from compile_attn._ir.ops import CLAMP_STOPS_TIES
 from compile_attn.patterns.axes import At, identify
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import rule
@@ -29,11 +30,6 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return apply("pow", base, exponent)
 
 
-def _clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
-    x = x if low is None else apply("clamp_min", x, low)
-    return x if high is None else apply("clamp_max", x, high)
-
-
 # The arguments come in the order of the schema, all in the type of the result.
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b, alpha: a + b * alpha,
@@ -50,14 +46,13 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "pow": _power,
     "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
-    "clamp": _clamp,
     "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
     **{
         name: partial(apply, name)
         for name in (
             *("mul", "neg", "abs", "exp", "log", "log2", "log1p", "sqrt", "rsqrt"),
             *("sin", "cos", "tanh", "sigmoid"),
-            *("maximum", "minimum", "clamp_min", "clamp_max"),
+            *("maximum", "minimum"),
         )
     },
 }
@@ -99,6 +94,19 @@ def _arithmetic(describer: Describer, value: Value, at: At) -> Expr:
         None if x is None else describer.operand(x, at, dtype) for x in value.arguments.values()
     ]
     return describer.stored(value, _ARITHMETIC[value.name](*operands))
+
+
+@rule("clamp", "clamp_min", "clamp_max")
+def _clamp(describer: Describer, value: Value, at: At) -> Expr:
+    dtype = torch.int64 if value.dtype == torch.bool else value.dtype
+    x = describer.operand(value.source, at, dtype)
+    for side, extreme in (("min", "maximum"), ("max", "minimum")):
+        if (bound := value.arguments.get(side)) is not None:
+            shares_ties = CLAMP_STOPS_TIES and isinstance(bound, Value) and dtype.is_floating_point
+            x = apply(
+                extreme if shares_ties else f"clamp_{side}", x, describer.operand(bound, at, dtype)
+            )
+    return describer.stored(value, x)
 
 
 @rule("div", "floor_divide", "remainder")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from compile_attn._ir.calculus import backpropagate, throughout_tile
 from compile_attn._ir.expr import apply, const, index, node, where
-from compile_attn._ir.ops import OPS
+from compile_attn._ir.ops import CLAMP_STOPS_TIES, OPS
 from compile_attn._ir.spec import Slot
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
@@ -31,6 +31,8 @@ def test_constants_round_as_tensors_do(number, dtype):
 )
 def test_derivatives_are_autograds(op):
     numbers = [[0.5, 2.0, 1.5, 0.25], [0.5, 1.0, 3.0, -1.0]]  # With a tie.
+    if op.startswith("clamp") and CLAMP_STOPS_TIES:  # The rules make `maximum` of tensors' ties.
+        numbers[1][0] = 0.75
     if op == "abs":
         numbers = [[0.0, -2.0, 1.5, 0.25]]
     count = OPS[op].form.count("{}")

@@ -185,12 +185,12 @@ def test_an_append_stays_in_place_in_inductors_code():
     def step(q, k, v, table, lengths):
         page, slot = table.gather(1, (lengths[:, None] - 1) // PAGE)[:, 0], (lengths - 1) % PAGE
         k[page, slot], v[page, slot] = q[:, :HEADS, 0], q[:, HEADS:, 0]
-        return reading(by_page)(q, k, v, table, lengths)
+        return reading(by_page)(q, k, v, table, lengths), 2 * q
 
     compile_attn.enable()
     ours, eagers = (cache(Maker(DEVICE, torch.float32)) for _ in range(2))
     out, [code] = run_and_get_code(torch.compile(step), *ours)
     torch.testing.assert_close((out, *ours), (step(*eagers), *eagers))
     shapes = re.findall(r"empty_strided_\w+\(\(([\d, ]*)\)", code)
-    assert "compile_attn.attention" in code and "empty_strided_" in code
+    assert "compile_attn.attention" in code and shapes
     assert all(math.prod(map(int, re.findall(r"\d+", x))) < COPY // 2 for x in shapes)

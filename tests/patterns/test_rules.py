@@ -116,3 +116,18 @@ def test_bias(name, backend):
     observed = check(program, inputs, backend=backend, train=False)
     assert observed.sites == 1
     assert not observed.stores(QUERIES, KEYS)
+
+
+@pytest.mark.parametrize("bound", ["number", "tensor"])
+def test_a_score_at_the_bound_of_a_clamp_has_eagers_gradient(bound):
+    """PyTorch 2.14 changed it."""
+
+    def program(q, k, v, limit):
+        bounds = (-1, 1) if bound == "number" else (-limit, limit)
+        return (q @ k.mT).clamp(*bounds).softmax(-1) @ v
+
+    def inputs(m):
+        whole = (x.detach().round() for x in (*m.qkv(9, d=4), m.randn(3, 1, 1, mean=2, std=0.3)))
+        return tuple(x.requires_grad_() for x in whole)
+
+    assert check(program, inputs).sites == 1
