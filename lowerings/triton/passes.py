@@ -12,6 +12,7 @@ from triton import cdiv
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.expr import Expr, walk
+from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.spec import PlanSpec
 from compile_attn.lowerings import Repeat
 from compile_attn.lowerings.triton import hopper, stacked
@@ -44,9 +45,17 @@ def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
         tape.launch(planning.classify_patches, heads * patches, (*args, rows, columns), warps)
         if patches == 1:
             return tape.finish()
-    scan, warps = (64, 1) if max(shape.rows, shape.columns) < 64 else (256, 4)
-    tape.launch(planning.list_runs, heads * (shape.rows + shape.columns), (*args, scan), warps)
+    scan, columns, warps = _scanning(shape)
+    programs = heads * (shape.rows + cdiv(shape.columns, columns))
+    tape.launch(planning.list_runs, programs, (*args, scan, columns), warps)
     return tape.finish()
+
+
+def _scanning(shape: PlanShape) -> tuple[int, int, int]:
+    """Tiles at once, columns and warps of a program. Each further scan waits for memory again."""
+    if shape.rows == 1:
+        return 128, 64, 4
+    return (64, 1, 1) if max(shape.rows, shape.columns) < 64 else (256, 1, 4)
 
 
 def forward(call: Call, outputs: Outputs) -> Repeat | None:

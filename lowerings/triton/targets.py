@@ -78,8 +78,15 @@ def launch(
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             compiled = _with_a_cache_that_works(partial(kernel[(programs,)], *args, **options))
     except Exception as error:  # Triton, ptxas and the C compiler each raise their own kind.
-        raise BuildError(f"{type(error).__name__}: {str(error)[-200:]}") from error
+        raise BuildError(_first_cause(error)) from error
     return Launched(partial(_start, compiled[(programs, 1, 1)], device.index), compiled)
+
+
+def _first_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it passes through."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error)[-200:]}"
 
 
 def _with_a_cache_that_works(build_and_run: Callable[[], Any]) -> Any:

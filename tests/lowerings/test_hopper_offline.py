@@ -15,7 +15,6 @@ from compile_attn.functional import _site
 from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton import driver, hopper, targets
 from compile_attn.lowerings.triton.targets import PROVEN_RELEASES
-from tests.harness import slow
 from tests.lowerings import test_lookup
 from tests.lowerings.offline import CARDS, compiling_for, training_step
 from tests.lowerings.test_offline import everything, plain
@@ -74,7 +73,6 @@ def test_many_features_at_once():
         assert_sound(kernel)
 
 
-@slow
 def test_narrow_heads_with_no_mask():
     def program(q, k, v):
         return logits(q, k).softmax(-1) @ v

@@ -75,7 +75,16 @@ def test_the_kernels_build_the_same_plan(name):
 
 @pytest.mark.parametrize(
     ("queries", "keys"),
-    [(QUERIES, 8064), (3, 32768), (1100, 300), (1024, 1024), (1, 1024), (3, 1025), (1, 1)],
+    [
+        (QUERIES, 8064),
+        (130, 32768),
+        (3, 16384),
+        (1100, 300),
+        (1024, 1024),
+        (1, 1024),
+        (3, 1025),
+        (1, 1),
+    ],
 )
 def test_lines_that_fill_a_patch_or_a_scan_or_go_past_it(queries, keys):
     keep = (j // 384 % 3 < 1) | (j <= i)

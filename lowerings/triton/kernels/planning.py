@@ -103,15 +103,17 @@ def _classify(
 
 
 @triton.jit
-def list_runs(call: tl.tuple, F: tl.constexpr, SCAN: tl.constexpr) -> None:
-    """One program for each row and each column of tiles."""
+def list_runs(call: tl.tuple, F: tl.constexpr, SCAN: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """One program for each row of tiles, and for COLUMNS columns. It reads SCAN tiles at once."""
     rows, columns = _grid(call)
-    head, line = tl.program_id(0) // (rows + columns), tl.program_id(0) % (rows + columns)
+    programs = rows + tl.cdiv(columns, COLUMNS)
+    head, line = tl.program_id(0) // programs, tl.program_id(0) % programs
     b, h = head // call.heads, head % call.heads
     if line < rows:
         _list_lines(call, b, h, line + tl.arange(0, 1), False, SCAN, F)
     else:
-        _list_lines(call, b, h, line - rows + tl.arange(0, 1), True, SCAN, F)
+        lines = (line - rows) * COLUMNS + tl.arange(0, COLUMNS)
+        _list_lines(call, b, h, lines, True, SCAN // COLUMNS, F)
 
 
 @triton.jit

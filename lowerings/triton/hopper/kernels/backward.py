@@ -120,7 +120,8 @@ def _schedule(
     C: gl.constexpr,
 ) -> None:
     number, turn = gl.program_id(0), constant(0, gl.int32)
-    queue = work.widened(queue, call, True, F)
+    if F.has_plan:
+        queue = work.widened(queue, call, True, F)
     while number < work.count_blocks(queue, call, True):
         ticket = work.make_ticket(
             work.locate(queue, number, call, True), 1, faint, call, True, F, C

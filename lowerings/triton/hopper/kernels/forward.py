@@ -91,7 +91,9 @@ def _schedule(
     C: gl.constexpr,
 ) -> None:
     number, issued, retired = gl.program_id(0), constant(0, gl.int32), constant(0, gl.int32)
-    queue, blocks = work.widened(queue, call, False, F), work.count_blocks(queue, call, False)
+    blocks = work.count_blocks(queue, call, False)
+    if F.has_plan:
+        queue = work.widened(queue, call, False, F)
     upcoming = _ticket(work.locate(queue, number, call, False), 0, call, F, C)
     is_taken = constant(True, gl.int1)
     while (number < blocks) | (retired < issued):

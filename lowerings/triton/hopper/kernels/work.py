@@ -64,15 +64,14 @@ def widened(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr
     That evens out the end of the queue. All programs look at the same 32 blocks, and so agree.
     """
     together = gl.to_tensor(queue.together)
-    if F.has_plan:
-        lane = gl.arange(0, 32, lanes(1))
-        head = lane * (queue.heads * (call.group if DOWN else 1)) // 32
-        line = (lane * 13 % 32 * 2 + 1) * gl.cdiv(call.keys if DOWN else call.queries, BLOCK) // 64
-        own = (head // call.heads, head % call.heads, line * BLOCK)
-        span = span_of(call, own, FULL, DOWN, F) + span_of(call, own, PARTIAL, DOWN, F)
-        streamed = gl.maximum(gl.max(span, 0), 1) * BLOCK
-        while (2 * streamed <= (call.queries if DOWN else call.keys)) & (together < queue.heads):
-            streamed, together = 2 * streamed, gl.minimum(2 * together, queue.heads)
+    lane = gl.arange(0, 32, lanes(1))
+    head = lane * (queue.heads * (call.group if DOWN else 1)) // 32
+    line = (lane * 13 % 32 * 2 + 1) * gl.cdiv(call.keys if DOWN else call.queries, BLOCK) // 64
+    own = (head // call.heads, head % call.heads, line * BLOCK)
+    span = span_of(call, own, FULL, DOWN, F) + span_of(call, own, PARTIAL, DOWN, F)
+    streamed = gl.maximum(gl.max(span, 0), 1) * BLOCK
+    while (2 * streamed <= (call.queries if DOWN else call.keys)) & (together < queue.heads):
+        streamed, together = 2 * streamed, gl.minimum(2 * together, queue.heads)
     return Queue(queue.taken, queue.heads, together)
 
 
