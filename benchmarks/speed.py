@@ -150,9 +150,13 @@ def main() -> int:
     parser.add_argument(
         "--jobs", type=int, default=0, help="processes that fill the compile cache first"
     )
+    parser.add_argument(
+        "--one-thread", action="store_true", help="run backward in the thread that calls it"
+    )
     parser.add_argument("--compile-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    torch.autograd.set_multithreading_enabled(not args.one_thread)
     if unknown := set(args.names) - set(WORKLOADS) - {suite for suite, _ in WORKLOADS.values()}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     names = [name for name, (suite, _) in WORKLOADS.items() if {name, suite} & set(args.names)]

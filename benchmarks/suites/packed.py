@@ -29,6 +29,6 @@ def packed(n: int, timer: Callable[[Call], float]) -> Problem:
     return Problem(partial(Entry, ours, leaves), {"dense": partial(Entry, dense, leaves)}, timer)
 
 
-for _n in (1024, 4096, 8192):
+for _n in (1024, 2048, 4096, 8192):
     workload("packed", f"packed_{_n}", n=_n, timer=device_time)(packed)
     workload("packed", f"packed_{_n}_replayed", n=_n, timer=replayed_time)(packed)
