@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-TESTED = "2.11, 2.13 and 2.14"
+TESTED = "2.11, 2.13 and 2.16"
 
 
 class UnknownRelease(ImportError):
