@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compile_attn._ir.expr import Expr, apply, const, index, node
+from compile_attn._ir.expr import Expr, clamp_to, const, index, node
 from compile_attn._torch.fakes import guard_on, hint_of, symbol_of
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Size
@@ -143,7 +143,7 @@ def shifted(position: Position, by: Size) -> Position:
 
 
 def clamp(x: Expr, size: Size) -> Expr:
-    return apply("minimum", apply("maximum", x, 0), size_expr(size - 1))
+    return clamp_to(x, size_expr(size - 1))
 
 
 def clamped(position: Position, size: Size) -> Position:

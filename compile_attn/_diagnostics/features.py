@@ -12,6 +12,7 @@ from compile_attn._ir.calculus import is_dense, reads_learned
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, positive_factor, walk
 from compile_attn._ir.masking import MASKED, conjuncts
+from compile_attn._ir.ops import DRAWS
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the length.
@@ -67,7 +68,7 @@ def _masks(call: Call) -> Iterator[str]:
 
 
 def _holds_throughout(condition: Expr, call: Call) -> bool:
-    whole = Window(*(slice(0, size) for size in (*call.q.shape[:3], call.keys)))
+    whole = Window.whole(call)
     return bool(Evaluator(whole, (), call.sizes, torch.device("cpu"))(condition).all())
 
 
@@ -151,6 +152,6 @@ def _after_softmax(weight: Expr) -> Iterator[str]:
         yield from (name for arg in weight.args for name in _after_softmax(arg))
     elif "mix" in weight.ops:
         limits = (x.args[0] for x in walk(weight) if x.op == "le" and x.args[1].op == "mix")
-        yield f"dropout {next(limits).value / 2**31:.3g}"
+        yield f"dropout {next(limits).value / DRAWS:.3g}"
     elif weight.op != "const":
         yield "factor after the softmax"

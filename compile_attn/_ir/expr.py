@@ -217,6 +217,11 @@ def _simplified(op: str, first: Expr, second: Expr | None = None) -> Expr | None
     return None
 
 
+def clamp_to(x: Expr, most: Expr) -> Expr:
+    """The nearest integer from 0 to `most`."""
+    return apply("minimum", apply("maximum", x, 0), most)
+
+
 def positive_factor(x: Expr) -> float | None:
     """The positive constant that `x` is last multiplied or divided by."""
     if x.op not in ("mul", "div") or x.args[1].op != "const" or not 0 < x.args[1].value < math.inf:

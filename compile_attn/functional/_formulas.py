@@ -34,7 +34,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compile_attn._ir.expr import FALSE, Expr, apply, cast, compute_dtype, const, index, node, where
+from compile_attn._ir.expr import (
+    FALSE,
+    Expr,
+    apply,
+    cast,
+    clamp_to,
+    compute_dtype,
+    const,
+    index,
+    node,
+    where,
+)
 from compile_attn._ir.spec import Lookup, Slot, Spec
 from compile_attn.functional import _site
 
@@ -141,14 +152,14 @@ def _spec_of(form: _Form) -> Spec:
 def _packed_reach(given: Mapping[str, Expr]) -> dict[str, Expr]:
     """A query that is part of no sequence sees nothing."""
     owner = given["owner"] - 1
-    nearest = _clamped(owner, given["last_owner"])
+    nearest = clamp_to(owner, given["last_owner"])
 
     def boundary(side: str, place: Expr) -> Expr:
         return node("gather", torch.int64, [place], given[f"{side}_boundaries"].value)
 
     first, stop = boundary("key", nearest), boundary("key", nearest + 1)
     if (capacity := given.get("capacity")) is not None:
-        first, length = nearest * capacity, _clamped(stop - first, capacity)
+        first, length = nearest * capacity, clamp_to(stop - first, capacity)
         stop = first + length
     query_stop, is_owned = boundary("query", nearest + 1), apply("eq", owner, nearest)
     return {"shift": stop - query_stop, "first": first, "stop": where(is_owned, stop, 0)}
@@ -167,13 +178,9 @@ def _lookup(given: Mapping[str, Expr], page_size: int | None) -> Lookup:
         column, slot = (
             (place // page_size, place % page_size) if page_size else (const(0, torch.int64), place)
         )
-        page = _clamped(entry("table", column), given["last_page"])
+        page = clamp_to(entry("table", column), given["last_page"])
     first, stop = (entry("used", const(n, torch.int64)) for n in range(2))
     return Lookup(given["keys"], page, where((place >= first) & (place < stop), slot, -1))
-
-
-def _clamped(x: Expr, most: Expr) -> Expr:
-    return apply("minimum", apply("maximum", x, 0), most)
 
 
 def _score(form: _Form, given: Mapping[str, Expr]) -> Expr:

@@ -17,7 +17,7 @@ from compile_attn._ir.expr import (
     substitute,
     with_args,
 )
-from compile_attn._ir.ops import random_bits
+from compile_attn._ir.ops import DRAWS, random_bits
 from compile_attn._ir.spec import Slot
 from compile_attn.patterns.axes import (
     Axes,
@@ -176,7 +176,7 @@ class Binder:
     def _random(self, dropout: Hashable) -> Expr:
         def draw() -> fx.Node:
             return self._builder.call_anew(
-                aten.randint.default, 2**31, [1] * 4, device=self._device
+                aten.randint.default, DRAWS, [1] * 4, device=self._device
             )
 
         seed = node("read", torch.int64, value=Slot(self._builder.shared(("seed", dropout), draw)))

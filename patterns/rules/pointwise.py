@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compile_attn._ir.expr import FALSE, Expr, apply, cast, const, narrow, node, where
-from compile_attn._ir.ops import CLAMP_STOPS_TIES
+from compile_attn._ir.ops import CLAMP_STOPS_TIES, DRAWS
 from compile_attn.patterns.axes import At, identify
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.registry import rule
@@ -220,7 +220,7 @@ def _dropout(describer: Describer, value: Value, at: At) -> Expr:
     if value["train"] is False or rate == 0:
         return x
     bits = node("random", torch.int64, value=(value, identify(at)))
-    kept = bits >= min(round(rate * 2**31), 2**31)
+    kept = bits >= min(round(rate * DRAWS), DRAWS)
     return x * where(kept, const(1 / (1 - rate) if rate < 1 else 0, x.dtype), 0)
 
 
