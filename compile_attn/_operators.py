@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from compile_attn import _repeats, lowerings
-from compile_attn._ir.call import Call, Cotangents, Outputs, PlanCall, Result
+from compile_attn import _autograd, _repeats, lowerings
+from compile_attn._ir.call import Call, Cotangents, PlanCall, Result
 from compile_attn._ir.plan import PlanShape
-from compile_attn._ir.serial import dumps, load_plan_spec, load_spec
+from compile_attn._ir.serial import load_plan_spec, load_spec
 from compile_attn._torch.operators import Operator, bypass_autograd_when_idle, offer_direct_call
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
@@ -106,67 +105,20 @@ def _tile_plan_fake(
     return PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes).new_plan()
 
 
-def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.spec, ctx.backend, tensors, ctx.sizes = inputs
-    ctx.mark_non_differentiable(output[-2])
-    ctx.set_materialize_grads(False)
-    weights = Outputs.unlisted(load_spec(ctx.spec), output).weights
-    ctx.save_for_backward(weights, *output[-3:], *tensors)
-
-
-def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
-    """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
-    weights, out, row_max, row_sum, *tensors = ctx.saved_tensors
-    call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
-    if not call.spec.wants_statistics:
-        raise RuntimeError("this attention was fused under torch.no_grad(), and has no gradient")
-    given = Outputs.unlisted(call.spec, d_outputs)
-    d_out = torch.zeros_like(out) if given.outs[0] is None else given.outs[0]
-    delta = (d_out.to(row_sum.dtype) * out).sum(-1)
-    result = [out]
-    if given.row_sum is not None:
-        result.append(given.row_sum * row_sum)
-        delta = delta - result[1]
-    if given.weights is None:
-        spec, read = replace(call.spec, returned_weights=None), tensors
-    else:
-        spec, read = call.spec, [*tensors, given.weights]
-        delta = delta + (given.weights.to(row_sum.dtype) * weights).sum(-1)
-    empty = row_sum == 0
-    row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
-
-    wanted = [n for n in call.differentiable if ctx.needs_input_grad[2][n]]
-    cotangents = list(Cotangents(d_out, row_max, row_sum.log2(), delta))
-    backend = ctx.backend
-    if lowerings.wants_npu(backend, out.device):
-        cotangents += result
-        if weights is not None:  # As in forward, whose dropout the vendor cannot replay.
-            backend = "tiled"
-    found = torch.ops.compile_attn.attention_backward(
-        dumps(spec), backend, read, ctx.sizes, cotangents, wanted
-    )
-    gradients = dict(zip(wanted, found, strict=True))
-    if call.sink is not None and ctx.needs_input_grad[2][3]:
-        share = (call.sink - row_max[..., None]).exp() / row_sum[..., None]
-        gradients[3] = (-share * delta[..., None]).sum_to_size(call.sink.shape).to(call.sink.dtype)
-    # An empty list counts as a list of tensors, and wants a list of gradients.
-    return None, None, [gradients.get(n) for n in range(len(tensors))], None if ctx.sizes else []
-
-
 ALL: list[Operator] = []
-for _name, _real, _fake in (
-    ("attention", _attention, _attention_fake),
-    ("attention_backward", _attention_backward, _attention_backward_fake),
-    ("tile_plan", _tile_plan, _tile_plan_fake),
-    ("snapshot", lambda x: x.clone(), lambda x: torch.empty_like(x)),
+for _name, _real, _fake, _tracked in (
+    ("attention", _attention, _attention_fake, partial(_autograd.track, _attention)),
+    ("attention_backward", _attention_backward, _attention_backward_fake, None),
+    ("tile_plan", _tile_plan, _tile_plan_fake, _tile_plan),
+    ("snapshot", lambda x: x.clone(), lambda x: torch.empty_like(x), None),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
     ALL.append(getattr(torch.ops.compile_attn, _name).default)
-    offer_direct_call(ALL[-1], _real)
+    offer_direct_call(ALL[-1], _real, _tracked)
 
 torch.library.register_autograd("compile_attn::snapshot", lambda ctx, g: g, lib=_library)
 torch.library.register_autograd(
-    "compile_attn::attention", _differentiate, setup_context=_save_for_backward, lib=_library
+    "compile_attn::attention", _autograd.differentiate, setup_context=_autograd.save, lib=_library
 )
 bypass_autograd_when_idle(_library, "attention", _attention)

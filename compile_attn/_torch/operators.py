@@ -106,12 +106,18 @@ def _plain_keys() -> int:
     return reduce(or_, keys).raw_repr()
 
 
-def offer_direct_call(op: Operator, compute: Callable[..., Any]) -> None:
-    """For callers with plain tensors, as Inductor's code has. It yields to what is watching."""
+def offer_direct_call(
+    op: Operator, compute: Callable[..., Any], tracked: Callable[..., Any] | None
+) -> None:
+    """For callers with plain tensors, as Inductor's code has. It yields to what is watching.
+
+    `tracked` stands in for `compute` while gradients are on.
+    """
 
     def directly(*args: Any, **kwargs: Any) -> Any:
-        is_watched = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
-        return (op if is_watched or torch.is_grad_enabled() else compute)(*args, **kwargs)
+        if torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled():
+            return op(*args, **kwargs)
+        return ((tracked or op) if torch.is_grad_enabled() else compute)(*args, **kwargs)
 
     vars(op)["directly"] = directly
 

@@ -91,7 +91,7 @@ def run(
     further: Sequence[Tensor] = (),
 ) -> Outputs:
     arguments, ops = (spec, BACKEND, operands, captured, sizes, further), torch.ops.compile_attn
-    if torch.is_grad_enabled() or not are_plain([*operands, *captured, *further]):
+    if not are_plain([*operands, *captured, *further]):
         listed = invoke.attend(*arguments)
     else:  # The dispatcher would take a fifth of the host's time.
         listed = invoke.attend(

@@ -1,0 +1,94 @@
+"""The gradient of the `attention` operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_attn import lowerings
+from compile_attn._ir.call import Call, Cotangents, Outputs
+from compile_attn._ir.serial import dumps, load_spec
+
+_Compute = Callable[[str, str, list[Tensor], list[int]], list[Tensor]]
+
+
+def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.spec, ctx.backend, tensors, ctx.sizes = inputs
+    ctx.mark_non_differentiable(output[-2])
+    ctx.set_materialize_grads(False)
+    weights = Outputs.unlisted(load_spec(ctx.spec), output).weights
+    ctx.save_for_backward(weights, *output[-3:], *tensors)
+
+
+def differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
+    gradients = _gradients(ctx, d_outputs, ctx.needs_input_grad[2])
+    # An empty list counts as a list of tensors, and wants a list of gradients.
+    return None, None, gradients, None if ctx.sizes else []
+
+
+def track(
+    compute: _Compute, spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
+    """The same for plain tensors, without the time that PyTorch takes to flatten the lists."""
+    if not any(x.requires_grad for x in tensors):
+        return compute(spec, backend, tensors, sizes)
+    return list(_Attention.apply(compute, spec, backend, sizes, *tensors))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, compute: _Compute, spec: str, backend: str, sizes: list[int], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        inputs = (spec, backend, list(tensors), sizes)
+        save(ctx, inputs, output := compute(*inputs))
+        return tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, None, *_gradients(ctx, d_outputs, ctx.needs_input_grad[4:])
+
+
+def _gradients(
+    ctx: Any, d_outputs: Sequence[Tensor], is_needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
+    weights, out, row_max, row_sum, *tensors = ctx.saved_tensors
+    call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
+    if not call.spec.wants_statistics:
+        raise RuntimeError("this attention was fused under torch.no_grad(), and has no gradient")
+    given = Outputs.unlisted(call.spec, d_outputs)
+    d_out = torch.zeros_like(out) if given.outs[0] is None else given.outs[0]
+    delta = (d_out.to(row_sum.dtype) * out).sum(-1)
+    result = [out]
+    if given.row_sum is not None:
+        result.append(given.row_sum * row_sum)
+        delta = delta - result[1]
+    spec, read = call.spec, tensors
+    if given.weights is not None:
+        read = [*tensors, given.weights]
+        delta = delta + (given.weights.to(row_sum.dtype) * weights).sum(-1)
+    elif weights is not None:
+        spec = replace(spec, returned_weights=None)
+    empty = row_sum == 0
+    row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
+
+    wanted = [n for n in call.differentiable if is_needed[n]]
+    cotangents = list(Cotangents(d_out, row_max, row_sum.log2(), delta))
+    backend = ctx.backend
+    if lowerings.wants_npu(backend, out.device):
+        cotangents += result
+        if weights is not None:  # As in forward, whose dropout the vendor cannot replay.
+            backend = "tiled"
+    found = torch.ops.compile_attn.attention_backward(
+        dumps(spec), backend, read, ctx.sizes, cotangents, wanted
+    )
+    gradients = dict(zip(wanted, found, strict=True))
+    if call.sink is not None and is_needed[3]:
+        share = (call.sink - row_max[..., None]).exp() / row_sum[..., None]
+        gradients[3] = (-share * delta[..., None]).sum_to_size(call.sink.shape).to(call.sink.dtype)
+    return [gradients.get(n) for n in range(len(tensors))]
