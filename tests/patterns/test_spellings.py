@@ -259,6 +259,7 @@ def test_keys_of_each_querys_own_are_a_bias_and_copy_nothing():
     def program(q, k, v, relative):
         return (q @ k.mT + torch.einsum("bhid,ijd->bhij", q, relative)).softmax(-1) @ v
 
-    observed = check(program, lambda m: (*m.qkv(QUERIES, KEYS, d=8), m.randn(QUERIES, KEYS, 8)))
+    with torch._inductor.config.patch(shape_padding=False):  # On a GPU it copies `relative`.
+        observed = check(program, lambda m: (*m.qkv(QUERIES, KEYS, d=8), m.randn(QUERIES, KEYS, 8)))
     assert observed.sites == 1
     assert max(map(math.prod, observed.shapes())) <= QUERIES * KEYS * 8
