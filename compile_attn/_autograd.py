@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -30,10 +30,15 @@ def differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
     return None, None, gradients, None if ctx.sizes else []
 
 
+def refuse(ctx: Any, d_outputs: list[Tensor]) -> NoReturn:
+    """The gradient of `attention_backward`. Without one, PyTorch would take it to be zero."""
+    raise NotImplementedError("compile_attn's fused attention has no second derivative")
+
+
 def track(
     compute: _Compute, spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
 ) -> list[Tensor]:
-    """The same for plain tensors, without the time that PyTorch takes to flatten the lists."""
+    """Autograd for plain tensors, without the time that PyTorch takes to flatten the lists."""
     if not any(x.requires_grad for x in tensors):
         return compute(spec, backend, tensors, sizes)
     return list(_Attention.apply(compute, spec, backend, sizes, *tensors))

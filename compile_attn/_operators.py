@@ -12,7 +12,7 @@ from compile_attn import _autograd, _repeats, lowerings
 from compile_attn._ir.call import Call, Cotangents, PlanCall, Result
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.serial import load_plan_spec, load_spec
-from compile_attn._torch.operators import Operator, bypass_autograd_when_idle, offer_direct_call
+from compile_attn._torch.operators import Operator, offer_direct_call, precede_autograd
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
 BACKEND_ARGUMENT = 1
@@ -39,6 +39,13 @@ def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int])
         return outputs.listed(), lowerings.run(backend, call, lambda x: x.forward(call, outputs))
 
     return _repeats.run((spec, backend, *sizes), tensors, compute)
+
+
+def _attention_with_tangents(
+    spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
+    """Only PyTorch's own operators pass them on."""
+    return _attention(spec, "tiled", tensors, sizes)
 
 
 def _attention_fake(
@@ -110,7 +117,7 @@ for _name, _real, _fake, _tracked in (
     ("attention", _attention, _attention_fake, partial(_autograd.track, _attention)),
     ("attention_backward", _attention_backward, _attention_backward_fake, None),
     ("tile_plan", _tile_plan, _tile_plan_fake, _tile_plan),
-    ("snapshot", lambda x: x.clone(), lambda x: torch.empty_like(x), None),
+    ("snapshot", Tensor.clone, lambda x: torch.empty_like(x), None),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
@@ -121,4 +128,7 @@ torch.library.register_autograd("compile_attn::snapshot", lambda ctx, g: g, lib=
 torch.library.register_autograd(
     "compile_attn::attention", _autograd.differentiate, setup_context=_autograd.save, lib=_library
 )
-bypass_autograd_when_idle(_library, "attention", _attention)
+torch.library.register_autograd("compile_attn::attention_backward", _autograd.refuse, lib=_library)
+precede_autograd(_library, "attention", _attention, _attention_with_tangents)
+precede_autograd(_library, "attention_backward", _attention_backward, None)
+precede_autograd(_library, "snapshot", Tensor.clone, Tensor.clone)

@@ -65,8 +65,13 @@ def is_composite(op: Operator) -> bool:
     return op.namespace == "aten" and op.has_kernel_for_dispatch_key(key)
 
 
-def bypass_autograd_when_idle(library: Any, name: str, compute: Callable[..., Any]) -> None:
-    """Plain tensors with no gradient go straight to `compute`, which saves a second dispatch."""
+def precede_autograd(
+    library: Any, name: str, compute: Callable[..., Any], with_tangents: Callable[..., Any] | None
+) -> None:
+    """Plain tensors with no gradient go straight to `compute`, which saves a second dispatch.
+
+    Those with tangents go to `with_tangents`, since PyTorch's autograd would silently drop them.
+    """
     op, keys = getattr(getattr(torch.ops, library.ns), name).default, torch._C.DispatchKey
 
     def register(device: str) -> None:
@@ -76,14 +81,28 @@ def bypass_autograd_when_idle(library: Any, name: str, compute: Callable[..., An
 
         def kernel(keyset: Any, *args: Any) -> Any:
             has_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-            if has_gradient or keyset.raw_repr() != plain:
-                return general.call_boxed(keyset, *args)
-            return compute(*args)
+            is_idle = not has_gradient and keyset.raw_repr() == plain
+            if not (_in_forward_mode() and any(map(_has_tangent, tree_leaves(args)))):
+                return compute(*args) if is_idle else general.call_boxed(keyset, *args)
+            if is_idle and with_tangents:
+                return with_tangents(*args)
+            raise NotImplementedError(
+                "compile_attn's fused attention has no forward-mode derivative under torch.func, "
+                "under a compiler, or together with gradients"
+            )
 
         library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
 
-    for device in ("CPU", "CUDA"):
+    for device in ("CPU", "CUDA", "PrivateUse1"):
         register(device)
+
+
+def _in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, Tensor) and torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
@@ -115,7 +134,8 @@ def offer_direct_call(
     """
 
     def directly(*args: Any, **kwargs: Any) -> Any:
-        if torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled():
+        is_watched = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
+        if is_watched or _in_forward_mode():
             return op(*args, **kwargs)
         return ((tracked or op) if torch.is_grad_enabled() else compute)(*args, **kwargs)
 

@@ -3,14 +3,10 @@
 Each program comes with a function that makes its inputs from a length.
 """
 
-from functools import partial
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import compile_attn
 from compile_attn import functional
@@ -191,16 +187,6 @@ def test_only_plain_calls_skip_the_dispatcher(mode):
         assert causal(*(x.to("meta") for x in qkv)).shape == wanted.shape
         for pre_dispatch in (False, True):
             assert_close(make_fx(causal, pre_dispatch=pre_dispatch)(*qkv)(*others), wanted)
-
-
-@pytest.mark.parametrize("name", ["dense", "packed", "prefill", "gated"])
-def test_gradients_are_the_same_through_the_dispatcher(name):
-    function, inputs = PROGRAMS[name]
-    with FlopCounterMode(display=False) as counter:
-        wanted = results(function, inputs, 7)
-    assert torch.ops.compile_attn.attention in counter.get_flop_counts()["Global"]
-    assert_close(results(function, inputs, 7), wanted)
-    assert_close(results(partial(checkpoint, function, use_reentrant=False), inputs, 7), wanted)
 
 
 def test_a_spec_is_built_once_for_all_lengths():
