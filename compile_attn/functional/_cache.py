@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compile_attn.functional._attend import Attended, Options, Paging, Reach, attend
-from compile_attn.functional._checks import INTEGERS, check_tensor
+from compile_attn.functional._checks import INTEGERS, as_int, check_tensor
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,15 @@ def checked_cache(
 
 def checked_lengths(lengths: object, q: Tensor, cache: Cache, new: int) -> Tensor | int:
     """An int, or int64 [batch, 1], to which `new` can be added without overflow."""
-    if not isinstance(lengths, int):
+    if (count := as_int(lengths)) is None:
         checked = check_tensor("cache_seqlens", lengths, [(q.shape[0],)], INTEGERS, q.device)
         return checked[:, None].long().clamp(max=cache.capacity)
-    if not 0 <= lengths <= cache.capacity - new:
+    if not 0 <= count <= cache.capacity - new:
         raise ValueError(
             f"cache_seqlens must be at least 0, and leave room for {new} new keys in "
             f"{cache.capacity} slots, not {lengths}"
         )
-    return lengths
+    return count
 
 
 def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
@@ -74,7 +74,7 @@ def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
     (batch, new), (page_count, page_size) = k.shape[:2], cache.k.shape[:2]
     if k.numel() == 0 or cache.capacity == 0:
         return
-    if cache.table is None and isinstance(lengths, int):
+    if cache.table is None and not isinstance(lengths, Tensor):
         cache.k[:, lengths : lengths + new] = k
         cache.v[:, lengths : lengths + new] = v
         return
@@ -90,7 +90,7 @@ def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
     # A scatter cannot leave a token out. So one that does not fit repeats the write of one that
     # does, and if none does, they all put back what is there.
     fits = fits.flatten()
-    any_fits, stand_in = fits.max(0)
+    any_fits, stand_in = fits.any(), fits.int().argmax()  # Inductor's C++ fails on `max` here.
     tokens = torch.where(fits, torch.arange(batch * new, device=k.device), stand_in)
     place = pages.flatten()[tokens], slots.flatten()[tokens]
     for target, source in ((cache.k, k), (cache.v, v)):
@@ -107,16 +107,16 @@ def attend_to_cache(
     q: Tensor, cache: Cache, stop: Tensor | int, options: Options, leftpad: Tensor | None = None
 ) -> Attended:
     """The keys of a sequence lie from its `leftpad` to before its `stop`."""
-    queries, left = q.shape[1], min(options.left, cache.capacity)
+    queries, left = q.shape[1], torch.sym_min(options.left, cache.capacity)
     k, v = cache.k.flatten(2, -2), cache.v.flatten(2, -2)
-    if isinstance(stop, int):
+    if not isinstance(stop, Tensor):
         if leftpad is None and cache.table is None:
-            start = max(stop - queries - left, 0) if left >= 0 else 0
+            start = torch.sym_max(stop - queries - left, 0) if options.left >= 0 else 0
             return attend(q, k[:, start:stop], v[:, start:stop], options)
         stop = torch.full((q.shape[0], 1), stop, device=q.device)
     stop = stop.clamp(0, cache.capacity)
     shift, first = stop - queries, leftpad
-    if left >= 0:  # Slots that the window has passed may have been given away.
+    if options.left >= 0:  # Slots that the window has passed may have been given away.
         first = shift - left if leftpad is None else torch.maximum(shift - left, leftpad)
     reach = Reach(
         shift[:, :, None, None],

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -70,6 +71,8 @@ def check_operands(
 def check_out(name: str, out: Tensor | None, q: Tensor, v: Tensor) -> None:
     if out is not None:
         check_tensor(name, out, [(*q.shape[:-1], v.shape[-1])], [q.dtype], q.device)
+        if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
+            raise ValueError(f"{name} must not be expanded, since each element is written")
 
 
 def check_boundaries(
@@ -91,6 +94,13 @@ def checked_slopes(slopes: Tensor | None, q: Tensor, batch: int, *heads: int) ->
     dtypes = [torch.float32, torch.float64] if q.dtype == torch.float64 else [torch.float32]
     check_tensor("alibi_slopes", slopes, shapes, dtypes, q.device)
     return slopes[None, :, None, None] if slopes.dim() == 1 else slopes[:, :, None, None]
+
+
+def as_int(x: Any) -> int | None:
+    """None unless `x` is an integer: Python's, NumPy's, or a size that is being traced."""
+    if isinstance(x, (int, torch.SymInt)):
+        return cast(int, x)
+    return int(x) if isinstance(x, Integral) else None
 
 
 def check_number(name: str, x: object) -> None:

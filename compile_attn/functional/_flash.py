@@ -20,6 +20,7 @@ from compile_attn.functional._cache import (
 )
 from compile_attn.functional._checks import (
     INTEGERS,
+    as_int,
     check_boundaries,
     check_dropout,
     check_number,
@@ -112,8 +113,8 @@ def flash_attn_varlen_func(
     paging = None
     if block_table is not None:
         cache = checked_cache(q, k, v, sequences, "k", block_table=block_table)
-        if isinstance(max_seqlen_k, int) and k.shape[1] > 0:  # A table can be far wider.
-            cache = Cache(k, v, block_table[:, : (max_seqlen_k + k.shape[1] - 1) // k.shape[1]])
+        if (most := as_int(max_seqlen_k)) is not None and k.shape[1] > 0:  # A table can be wider.
+            cache = Cache(k, v, block_table[:, : (most + k.shape[1] - 1) // k.shape[1]])
         paging = _packed_paging(cache, cu_seqlens_q, cu_seqlens_k, options.left)
     longest = (max_seqlen_q, max_seqlen_k)
     result, lse, probs = attend_packed(
@@ -195,7 +196,7 @@ def flash_attn_with_kvcache(
         stop = lengths + k.shape[1]
         with torch.no_grad():
             if has_rotary:
-                positions = stop if isinstance(stop, int) else cache.capacity
+                positions = cache.capacity if isinstance(stop, Tensor) else stop
                 rotary = checked_rotary(rotary_cos, rotary_sin, rotary_interleaved, q, positions)
                 advances = causal or options.left >= 0 or options.right >= 0
                 q, k = rotated(q, rotary, lengths, advances), rotated(k, rotary, lengths)
@@ -222,13 +223,14 @@ def _checked_options(
     check_number("softcap", softcap)
     check_dropout(dropout_p)
     is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
-    if not (is_pair and isinstance(window_size[0], int) and isinstance(window_size[1], int)):
+    left, right = (as_int(window_size[0]), as_int(window_size[1])) if is_pair else (None, None)
+    if left is None or right is None:
         raise ValueError(f"window_size must be two ints, (left, right), not {window_size}")
     return Options(
         scale=softmax_scale,
         causal=causal,
-        left=window_size[0],
-        right=window_size[1],
+        left=left,
+        right=right,
         softcap=softcap,
         dropout_p=dropout_p,
         deterministic=deterministic,
@@ -244,5 +246,5 @@ def _packed_paging(
     """The sequences of a paged cache end to end, each with room for as many keys as it can have."""
     lengths, first = key_boundaries.diff().clamp(0, cache.capacity), None
     if left >= 0:
-        first = (lengths - query_boundaries.diff() - min(left, cache.capacity))[:, None]
+        first = (lengths - query_boundaries.diff() - torch.sym_min(left, cache.capacity))[:, None]
     return paging_of(cache, first, lengths[:, None], is_packed=True)

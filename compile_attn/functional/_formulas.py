@@ -99,8 +99,8 @@ def evaluate(
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
     sizes = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
     page_size = sizes.pop("page_size", None)
-    captured, has_grad = list(tensors.values()), torch.is_grad_enabled()
-    has_backward = has_grad and any(x.requires_grad for x in operands + captured)
+    captured = list(tensors.values())
+    has_backward = any(map(_site.is_learned, operands + captured))
     form = _Form(
         dtype=compute_dtype(q.dtype),
         reads=tuple(
@@ -108,7 +108,7 @@ def evaluate(
                 name,
                 () if name in _BY_SEQUENCE else _site.axes_of(x),
                 x.dtype,
-                has_grad and x.requires_grad,
+                _site.is_learned(x),
             )
             for name, x in tensors.items()
         ),
@@ -186,7 +186,7 @@ def _lookup(given: Mapping[str, Expr], page_size: int | None) -> Lookup:
 def _score(form: _Form, given: Mapping[str, Expr]) -> Expr:
     product = node("product", form.dtype)
     score = product * form.scale
-    if form.softcap > 0:
+    if 0 < form.softcap < math.inf:
         score = apply("tanh", product * (form.scale / form.softcap)) * form.softcap
     if "bias" in given:
         score += cast(given["bias"], form.dtype)

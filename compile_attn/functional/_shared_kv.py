@@ -123,7 +123,7 @@ def _attend(
         len(pools),
         None if slots is None else _site.axes_of(slots),
         has_sink=sink is not None,
-        has_backward=torch.is_grad_enabled() and any(x.requires_grad for x in operands + pools),
+        has_backward=any(map(_site.is_learned, operands + pools)),
     )
     count = window + sum(x.shape[2] for x in pools[1:]) if slots is None else slots.shape[3]
     keys = pools[0].shape[2]

@@ -67,9 +67,15 @@ class Site:
 
     def _load(self, op: str, tensor: Tensor, place: Sequence[Expr]) -> Expr:
         self._captured.append(tensor)
-        slot = Slot(len(self._captured) - 1, tensor.requires_grad)
+        slot = Slot(len(self._captured) - 1, tensor.requires_grad or is_learned(tensor))
         x = node(op, compute_dtype(tensor.dtype), place, slot)
         return cast(x, self.product.dtype) if tensor.is_floating_point() else x
+
+
+def is_learned(x: Tensor) -> bool:
+    """No guard makes sure that what has no gradient during export has none later."""
+    may_be = x.requires_grad or (torch.compiler.is_exporting() and x.is_floating_point())
+    return may_be and torch.is_grad_enabled()
 
 
 def axes_of(tensor: Tensor) -> tuple[str, ...]:

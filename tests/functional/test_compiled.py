@@ -127,6 +127,20 @@ def test_one_graph_serves_all_lengths(name):
             assert_close(results(compiled, inputs, n), results(function, inputs, n))
 
 
+def test_appending_one_token_in_inductors_vectorised_code():
+    def program(q, k_cache, v_cache, k, v, lengths):
+        return functional.flash_attn_with_kvcache(
+            q, k_cache, v_cache, k[:, :1], v[:, :1], cache_seqlens=lengths
+        )
+
+    def inputs(n):
+        return *caches(3, n), ints([n, 3, 0])
+
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
+        got = results(torch.compile(program, fullgraph=True), inputs, 9)
+    assert_close(got, results(program, inputs, 9))
+
+
 def test_with_dynamic_shapes_while_enabled():
     function, inputs = PROGRAMS["dense"]
     compile_attn.enable(strict=True)

@@ -35,6 +35,7 @@ def refusal(message):
     ({"v": ones(2, 7, 2, 8, device="meta")}, "v must be on the query's device"),
     ({"q": ones(2, 5, 3, 8)}, "the 2 heads of k must divide the 3 heads of q"),
     ({"out": ones(2, 4, 5, 8)}, "out must have the shape [2, 5, 4, 8]"),
+    ({"out": ones(8).expand(2, 5, 4, 8)}, "out must not be expanded"),
     ({"alibi_slopes": ones(2)}, "alibi_slopes must have the shape [4] or [2, 4], not [2]"),
     ({"alibi_slopes": ones(4).half()}, "alibi_slopes must have the dtype torch.float32"),
     ({"dropout_p": 1.0}, "dropout_p must be at least 0 and below 1"),

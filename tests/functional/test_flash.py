@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -84,6 +85,12 @@ def test_a_window_may_be_of_any_size():
     qkv = dense(11, 4)
     got = flash_attn_func(*qkv, window_size=(2**63 - 1, 2**31 - 1))
     assert_agree([got], plain.batched(*qkv)[:1], qkv)
+
+
+def test_numpy_integers_and_an_endless_soft_cap():
+    qkv = dense()
+    got = flash_attn_func(*qkv, window_size=(np.int64(2), np.int32(1)), softcap=math.inf)
+    assert torch.equal(got, flash_attn_func(*qkv, window_size=(2, 1)))
 
 
 @pytest.mark.parametrize("lengths", [(0, 5), (5, 0), (0, 0)])
