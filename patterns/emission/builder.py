@@ -146,6 +146,11 @@ class Builder:
         """The program may go on with its own rank's share."""
         if value.distributed is None:
             return node
+        if (
+            self.is_distributed(node)
+            and self.example(node).placements == value.distributed.placements
+        ):
+            return node
         if (shards := meshes.shards_of(value.distributed)) is None:
             raise Refusal(Reason.TRANSFORMED, f"a result of {value.distributed.placements}")
         return self.call(meshes.placed, node, shards)

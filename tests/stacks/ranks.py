@@ -132,6 +132,13 @@ def dtensors_by_head(mesh):
     everything(mesh, (1, 1, 1, None, 0, None, 0), key_heads=HEADS, batch=1)
 
 
+def dtensors_by_head_in_a_batch(mesh):
+    """The product folds the batch into the heads, whose shares then do not lie in order."""
+    tensors = Maker("cpu", torch.float32).qkv(N, b=3, h=HEADS, d=WIDTH)
+    program = lambda q, k, v: causal(q @ k.mT).softmax(-1) @ v  # noqa: E731
+    assert_shards_alike(mesh, program, tensors, (1, 1, 1))
+
+
 def dtensors_by_head_on_one_key(mesh):
     everything(mesh, (1, None, None, None, 0, 0, 0), key_heads=1, batch=1)
 
@@ -161,6 +168,7 @@ CHECKS = [
     tensor_parallel,
     dtensors_by_batch,
     dtensors_by_head,
+    dtensors_by_head_in_a_batch,
     dtensors_by_head_on_one_key,
     dtensors_count_heads_across_ranks,
     dtensors_by_query_are_left_alone,
