@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NoReturn
 
 import torch
@@ -21,7 +22,8 @@ def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.mark_non_differentiable(output[-2])
     ctx.set_materialize_grads(False)
     weights = Outputs.unlisted(load_spec(ctx.spec), output).weights
-    ctx.save_for_backward(weights, *output[-3:], *tensors)
+    kept = (x.clone() if x.is_inference() else x for x in tensors)  # Eager may not save a mask.
+    ctx.save_for_backward(weights, *output[-3:], *kept)
 
 
 def differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
@@ -67,7 +69,8 @@ def _gradients(
     if not call.spec.wants_statistics:
         raise RuntimeError("this attention was fused under torch.no_grad(), and has no gradient")
     given = Outputs.unlisted(call.spec, d_outputs)
-    d_out = torch.zeros_like(out) if given.outs[0] is None else given.outs[0]
+    d_outs = [x for x in given.outs if x is not None]  # A second derivative reaches the copy.
+    d_out = reduce(torch.add, d_outs) if d_outs else torch.zeros_like(out)
     delta = (d_out.to(row_sum.dtype) * out).sum(-1)
     result = [out]
     if given.row_sum is not None:

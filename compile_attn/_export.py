@@ -13,6 +13,7 @@ from compile_attn import _strict, lowerings
 from compile_attn._dead_code import remove_dead_code
 from compile_attn._export_examples import lending_examples
 from compile_attn._fuse import fuse_attention
+from compile_attn._torch.nodes import OVERWRITTEN_AFTERWARDS
 from compile_attn._torch.operators import tree_leaves
 from compile_attn._torch.releases import require_names
 
@@ -31,6 +32,7 @@ def fuse_exported(
     lowerings.require(backend)
     require_names("fakes", "nodes", "operators")
     module = _copy_of(program.graph_module)
+    _mark_overwritten(module.graph, program)
     with _keeping_names(module.graph, program):
         with lending_examples(module.graph):
             outcomes = fuse_attention(module, backend)
@@ -48,6 +50,15 @@ def fuse_exported(
         constants=dict(program.constants),
         verifiers=program.verifiers,
     )
+
+
+def _mark_overwritten(graph: fx.Graph, program: ExportedProgram) -> None:
+    """A decomposed graph returns the new contents, and its caller writes them before backward."""
+    signature = program.graph_signature
+    written = {x.target for x in signature.output_specs if x.kind.name.endswith("MUTATION")}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if (spec.target or spec.arg.name) in written:
+            node.meta[OVERWRITTEN_AFTERWARDS] = True
 
 
 @contextmanager

@@ -95,6 +95,8 @@ def run(
 
 
 def choose(backend: str, call: Call | PlanCall) -> Lowering:
+    if (empty := _load("empty")).objection(call) is None:
+        return empty
     name, objection = choice(backend, call)
     if objection and backend in ("triton", "npu"):
         _warn_of_fallback(objection)

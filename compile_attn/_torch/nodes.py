@@ -20,7 +20,10 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-_AUTOGRAD_EDITS = ("register_hook", "retain_grad", "detach_", "requires_grad_")
+OVERWRITTEN_AFTERWARDS = "is_overwritten_afterwards"  # A key in the `meta` of an input.
+
+_HOOKS = ("register_hook", "retain_grad")
+_AUTOGRAD_EDITS = (*_HOOKS, "detach_", "requires_grad_")
 _PLAIN_LIBRARIES = ("torch", "_operator", "operator", "builtins", "math", "einops")
 
 
@@ -38,6 +41,17 @@ def is_transparent(node: fx.Node) -> bool:
     module = getattr(target, "__module__", None) or "torch"
     is_library = module.partition(".")[0] in _PLAIN_LIBRARIES
     return is_library and not module.startswith(("torch._dynamo", "torch.distributed"))
+
+
+def adds_hook(node: fx.Node) -> bool:
+    return node.op.startswith("call_") and _name_of(node) in _HOOKS
+
+
+def can_be_saved(placeholder: fx.Node) -> bool:
+    """For backward. Dynamo's example does not show that a tensor was made in inference mode."""
+    given = getattr(placeholder.meta.get("grapharg"), "example", None)
+    is_inference = isinstance(given, torch.Tensor) and given.is_inference()
+    return not (is_inference or placeholder.meta.get(OVERWRITTEN_AFTERWARDS))
 
 
 def makes_new_symbols(node: fx.Node) -> bool:
@@ -74,9 +88,7 @@ def hidden_bodies(node: fx.Node) -> list[fx.GraphModule]:
 
 def takes_derivatives(node: fx.Node) -> bool:
     """Whether the graph differentiates itself here. Our operator has no second derivative."""
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    is_call = node.op.startswith("call_")
-    return is_call and name.lstrip("_") in {
+    return node.op.startswith("call_") and _name_of(node).lstrip("_") in {
         "grad",
         "backward",
         "autograd_grad",
@@ -84,6 +96,10 @@ def takes_derivatives(node: fx.Node) -> bool:
         "jvp_increment_nesting",
         "enter_dual_level",
     }
+
+
+def _name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
 def frames_of(node: fx.Node) -> list[FrameSummary]:

@@ -90,6 +90,12 @@ class Recorder(TorchDispatchMode):
         value.escapes = True
         return value.memory
 
+    def hide_origin(self, tensor: Tensor) -> None:
+        """From now on, readers must take `tensor` itself, and cannot compute it in its stead."""
+        if (value := self.value_of(tensor)).op is not None:
+            value.escapes = True
+            self.introduce(tensor, value.is_learned)
+
     def forget(self, tensor: Tensor, is_learned: bool) -> None:
         """Code that we do not see may have changed `tensor`."""
         value = self.value_of(tensor)

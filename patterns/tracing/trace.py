@@ -19,6 +19,8 @@ from compile_attn._torch.fakes import (
     storage_id,
 )
 from compile_attn._torch.nodes import (
+    adds_hook,
+    can_be_saved,
     checkpointed_body,
     example_of,
     frames_of,
@@ -68,8 +70,12 @@ class _Interpreter:
         self._results: dict[fx.Node, Any] = {}
 
     def run(self) -> None:
-        recorder = self._recorder
-        for node in self._module.graph.nodes:
+        recorder, nodes = self._recorder, self._module.graph.nodes
+        hooked = {id(example_of(node.all_input_nodes[0])) for node in nodes if adds_hook(node)}
+        for node in nodes:
+            for source in node.all_input_nodes:  # A hook also counts for the uses before it.
+                if id(example_of(source)) in hooked:
+                    recorder.hide_origin(self._results[source])
             recorder.begin(node)
             result = self._results[node] = self._run_node(node)
             if isinstance(result, Tensor):
@@ -81,10 +87,7 @@ class _Interpreter:
     def _run_node(self, node: fx.Node) -> Any:
         example = example_of(node)
         if node.op == "output":
-            for source in (*node.all_input_nodes, *self._module.graph.find_nodes(op="placeholder")):
-                for tensor in _tensors(self._results[source]):
-                    self._recorder.expose(tensor)
-            return None
+            return self._leave(node)
         if isinstance(example, _SCALARS):  # Running `.item()` again would invent a new symbol.
             return self._stand_in(node, may_write=False) if "item" in str(node.target) else example
         if makes_new_symbols(node):
@@ -106,6 +109,14 @@ class _Interpreter:
                 )
         except DataDependentOutputException:  # Dynamo knew the value of a constant tensor.
             return self._stand_in(node, may_write=True)
+
+    def _leave(self, output: fx.Node) -> None:
+        inputs = self._module.graph.find_nodes(op="placeholder")
+        for tensor in _tensors([self._results[x] for x in (*output.all_input_nodes, *inputs)]):
+            self._recorder.expose(tensor)
+        if any(step.modes.grad for step in self._recorder.steps):  # Backward then gets copies.
+            for tensor in _tensors([self._results[x] for x in inputs if not can_be_saved(x)]):
+                self._recorder.forget(tensor, is_learned=False)
 
     def _stand_in(self, node: fx.Node, may_write: bool) -> Any:
         """Take the result from Dynamo's example, and assume the worst of the node."""

@@ -77,6 +77,33 @@ def test_fused_exactly(program):
     assert observed.sites == 1 + (program is mask_edited_between_two_sites)
 
 
+@pytest.mark.parametrize("hooked", ["query", "bias", "scores", "same_scores", "weights", "out"])
+def test_a_hook_counts_for_the_uses_before_it(hooked):
+    def program(q, k, v, bias):
+        query, bias = q * 0.3, bias * 2
+        weights = (scores := query @ k.mT + bias).softmax(-1)
+        result = (out := weights @ v) * 2
+        tensors = {"query": query, "bias": bias, "scores": scores, "weights": weights, "out": out}
+        tensors["same_scores"] = scores.contiguous()
+        tensors[hooked].register_hook(lambda g: g * 3)
+        return result
+
+    assert check(program, with_bias).sites == (hooked in ("query", "bias", "out"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_training_with_a_mask_from_inference_mode(dtype):
+    def program(q, k, v, keep):
+        return (logits(q, k) + (keep if keep.is_floating_point() else keep * 3)).softmax(-1) @ v
+
+    def inputs(m):
+        with torch.inference_mode():
+            keep = m.keep(45, 45).to(dtype)
+        return *m.qkv(), keep
+
+    assert check(program, inputs).sites == 1
+
+
 def test_a_returned_log_sum_exp_comes_from_the_kernel():
     case = BY_NAME["returned_lse"]
     assert not check(case.fn, lambda m: m.qkv(70)).stores(70, 70)

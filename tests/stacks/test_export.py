@@ -203,3 +203,63 @@ def test_bad_arguments_and_misses_are_named():
         compile_attn.fuse_exported(program, backend="cuda")
     with pytest.raises(compile_attn.UnfusedAttentionError, match="cumsum"):
         compile_attn.fuse_exported(program, strict=True)
+
+
+def with_sink(q, k, v, sink):
+    s = causal(logits(q, k))
+    return torch.cat([s, sink.expand(*s.shape[:3], 1)], -1).softmax(-1)[..., :-1] @ v
+
+
+def test_the_second_derivative_of_a_sink():
+    m = Maker(DEVICE, torch.float32)
+    given = (*m.qkv(20, grad=False), sink := m.randn(1))
+    fused = compile_attn.fuse_exported(export(Wrapped(with_sink), given))
+
+    def curvature(function):
+        [slope] = torch.autograd.grad(function(*given).square().sum(), sink, create_graph=True)
+        return torch.autograd.grad(slope, sink)
+
+    assert ATTENTION in targets(fused)
+    assert_same(curvature(fused.module()), curvature(with_sink))
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_decomposed_program_that_overwrites_its_bias(is_buffer):
+    class Decaying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.own = nn.Buffer(inputs(grad=False)[3])
+
+        def forward(self, q, k, v, bias):
+            bias = self.own if is_buffer else bias
+            out = masked(q, k, v, bias)
+            bias.mul_(0.5)
+            return out
+
+    def given():
+        return *inputs()[:3], inputs(grad=False)[3]
+
+    fused = compile_attn.fuse_exported(export(Decaying(), given()).run_decompositions())
+    assert ATTENTION in targets(fused)
+    assert_same(run(fused.module(), given()), run(Decaying(), given()))
+
+
+def test_a_mask_from_inference_mode():
+    fused = compile_attn.fuse_exported(export(Wrapped(masked), inputs())).module()
+    with torch.inference_mode():
+        bias = inputs(grad=False)[3]
+    assert_same(*(run(f, (*inputs()[:3], bias)) for f in (fused, masked)))
+
+
+@pytest.mark.parametrize("program", [masked, with_sink])
+def test_dynamic_sizes_may_be_zero(program):
+    def given(batch, queries, keys):
+        m = Maker(DEVICE, torch.float32)
+        return *m.qkv(queries, keys, b=batch), m.randn(1)
+
+    sizes = (*[{0: Dim.AUTO, 2: Dim.AUTO}] * 3, None)
+    exported = export(Wrapped(program), given(5, 20, 30), dynamic_shapes=(sizes,))
+    fused = compile_attn.fuse_exported(exported)
+    assert ATTENTION in targets(fused)
+    for shape in ((0, 7, 9), (2, 0, 9), (2, 7, 0)):
+        assert_same(run(fused.module(), given(*shape)), run(program, given(*shape)))

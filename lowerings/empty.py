@@ -1,0 +1,32 @@
+"""For a call with no pair of a query and a key. An exported program can meet such sizes."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+
+
+def objection(call: Call | PlanCall) -> str | None:
+    shape = call.shape if isinstance(call, PlanCall) else (*call.q.shape[:3], call.keys)
+    return None if 0 in shape else "there are scores"
+
+
+def plan(call: PlanCall, plan: Tensor) -> None:
+    plan.zero_()
+
+
+def forward(call: Call, outputs: Outputs) -> None:
+    for out in outputs.outs:
+        out.zero_()
+    outputs.row_max.fill_(-math.inf)
+    if call.sink is not None:
+        outputs.row_max[..., None].copy_(call.sink)
+    outputs.row_sum.copy_(outputs.row_max != -math.inf)
+
+
+def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
+    for gradient in gradients.listed():
+        gradient.zero_()
