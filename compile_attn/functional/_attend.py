@@ -130,9 +130,9 @@ def _inputs(
     }
     # A longer window hides nothing more, and could overflow in a kernel.
     if options.left >= 0:
-        inputs["left"] = torch.sym_min(options.left, keys)
+        inputs["left"] = min(options.left, keys)
     if options.right >= 0 and not options.causal:
-        inputs["right"] = torch.sym_min(options.right, queries)
+        inputs["right"] = min(options.right, queries)
     if options.dropout_p > 0:
         seed = torch.randint(DRAWS, (1, 1, 1, 1), device=q.device)
         inputs.update(seed=seed, heads=heads, queries=queries)

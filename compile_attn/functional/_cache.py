@@ -107,16 +107,16 @@ def attend_to_cache(
     q: Tensor, cache: Cache, stop: Tensor | int, options: Options, leftpad: Tensor | None = None
 ) -> Attended:
     """The keys of a sequence lie from its `leftpad` to before its `stop`."""
-    queries, left = q.shape[1], torch.sym_min(options.left, cache.capacity)
+    queries, left = q.shape[1], min(options.left, cache.capacity)
     k, v = cache.k.flatten(2, -2), cache.v.flatten(2, -2)
     if not isinstance(stop, Tensor):
         if leftpad is None and cache.table is None:
-            start = torch.sym_max(stop - queries - left, 0) if options.left >= 0 else 0
+            start = max(stop - queries - left, 0) if left >= 0 else 0
             return attend(q, k[:, start:stop], v[:, start:stop], options)
         stop = torch.full((q.shape[0], 1), stop, device=q.device)
     stop = stop.clamp(0, cache.capacity)
     shift, first = stop - queries, leftpad
-    if options.left >= 0:  # Slots that the window has passed may have been given away.
+    if left >= 0:  # Slots that the window has passed may have been given away.
         first = shift - left if leftpad is None else torch.maximum(shift - left, leftpad)
     reach = Reach(
         shift[:, :, None, None],

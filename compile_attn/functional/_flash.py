@@ -246,5 +246,5 @@ def _packed_paging(
     """The sequences of a paged cache end to end, each with room for as many keys as it can have."""
     lengths, first = key_boundaries.diff().clamp(0, cache.capacity), None
     if left >= 0:
-        first = (lengths - query_boundaries.diff() - torch.sym_min(left, cache.capacity))[:, None]
+        first = (lengths - query_boundaries.diff() - min(left, cache.capacity))[:, None]
     return paging_of(cache, first, lengths[:, None], is_packed=True)

@@ -168,7 +168,7 @@ CHECKS = [
     tensor_parallel,
     dtensors_by_batch,
     dtensors_by_head,
-    dtensors_by_head_in_a_batch,
+    *[dtensors_by_head_in_a_batch] * (torch.__version__ >= "2.13"),  # Before, eager refuses it.
     dtensors_by_head_on_one_key,
     dtensors_count_heads_across_ranks,
     dtensors_by_query_are_left_alone,
