@@ -3,6 +3,10 @@
 Each program comes with a function that makes its inputs from a length.
 """
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -127,7 +131,7 @@ def test_one_graph_serves_all_lengths(name):
             assert_close(results(compiled, inputs, n), results(function, inputs, n))
 
 
-def test_appending_one_token_in_inductors_vectorised_code():
+def check_appending_one_token():
     def program(q, k_cache, v_cache, k, v, lengths):
         return functional.flash_attn_with_kvcache(
             q, k_cache, v_cache, k[:, :1], v[:, :1], cache_seqlens=lengths
@@ -136,9 +140,15 @@ def test_appending_one_token_in_inductors_vectorised_code():
     def inputs(n):
         return *caches(3, n), ints([n, 3, 0])
 
-    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
-        got = results(torch.compile(program, fullgraph=True), inputs, 9)
+    got = results(torch.compile(program, fullgraph=True), inputs, 9)
     assert_close(got, results(program, inputs, 9))
+
+
+def test_appending_one_token_in_inductors_vectorised_code():
+    """Inductor decides once in a process whether to vectorise."""
+    script = f"from {__name__} import check_appending_one_token; check_appending_one_token()"
+    vectorised = os.environ | {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
+    subprocess.run([sys.executable, "-c", script], env=vectorised, check=True)
 
 
 def test_with_dynamic_shapes_while_enabled():
