@@ -92,6 +92,8 @@ def _gradients(
         cotangents += result
         if weights is not None:  # As in forward, whose dropout the vendor cannot replay.
             backend = "tiled"
+    elif out.dtype != delta.dtype and lowerings.wants_tiled(backend, out.device):
+        cotangents += result if given.row_sum is not None else [out, torch.zeros_like(delta)]
     found = torch.ops.compile_attn.attention_backward(
         dumps(spec), backend, read, ctx.sizes, cotangents, wanted
     )

@@ -58,6 +58,11 @@ def wants_npu(backend: str, device: torch.device) -> bool:
     return backend == "npu" or (backend == "auto" and device.type == "npu")
 
 
+def wants_tiled(backend: str, device: torch.device) -> bool:
+    """For backward, and not only as a fallback."""
+    return backend == "tiled" or (backend == "auto" and device.type == "cpu")
+
+
 def require(backend: str) -> None:
     """Raise if there is no such back end, or if a package that it needs is missing."""
     if backend not in BACKENDS:

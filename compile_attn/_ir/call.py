@@ -47,7 +47,8 @@ class Result(NamedTuple):
     """For a backward kernel that works out `delta` by itself."""
 
     out: Tensor
-    d_log_sum: Tensor | None = None  # Where the program uses the row sums.
+    # None counts as zero. Only then may `out` be from more keys than the call has.
+    d_log_sum: Tensor | None = None
 
 
 class Pool(NamedTuple):
