@@ -19,11 +19,11 @@ _Compute = Callable[[str, str, list[Tensor], list[int]], list[Tensor]]
 
 def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.spec, ctx.backend, tensors, ctx.sizes = inputs
-    ctx.mark_non_differentiable(output[-2])
+    outs, row_max, row_sum, weights, remainder = Outputs.unlisted(load_spec(ctx.spec), output)
+    ctx.mark_non_differentiable(*(x for x in (row_max, remainder) if x is not None))
     ctx.set_materialize_grads(False)
-    weights = Outputs.unlisted(load_spec(ctx.spec), output).weights
     kept = (x.clone() if x.is_inference() else x for x in tensors)  # Eager may not save a mask.
-    ctx.save_for_backward(weights, *output[-3:], *kept)
+    ctx.save_for_backward(outs[-1], row_max, row_sum, weights, remainder, *kept)
 
 
 def differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
@@ -64,14 +64,15 @@ def _gradients(
     ctx: Any, d_outputs: Sequence[Tensor], is_needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
-    weights, out, row_max, row_sum, *tensors = ctx.saved_tensors
+    out, row_max, row_sum, weights, remainder, *tensors = ctx.saved_tensors
     call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
     if not call.spec.wants_statistics:
         raise RuntimeError("this attention was fused under torch.no_grad(), and has no gradient")
     given = Outputs.unlisted(call.spec, d_outputs)
     d_outs = [x for x in given.outs if x is not None]  # A second derivative reaches the copy.
     d_out = reduce(torch.add, d_outs) if d_outs else torch.zeros_like(out)
-    delta = (d_out.to(row_sum.dtype) * out).sum(-1)
+    products = torch.addcmul(row_sum.new_zeros(1), d_out, out)  # It widens both with no copy.
+    delta = (products if remainder is None else products.addcmul_(d_out, remainder)).sum(-1)
     result = [out]
     if given.row_sum is not None:
         result.append(given.row_sum * row_sum)
@@ -92,8 +93,6 @@ def _gradients(
         cotangents += result
         if weights is not None:  # As in forward, whose dropout the vendor cannot replay.
             backend = "tiled"
-    elif out.dtype != delta.dtype and lowerings.wants_tiled(backend, out.device):
-        cotangents += result if given.row_sum is not None else [out, torch.zeros_like(delta)]
     found = torch.ops.compile_attn.attention_backward(
         dumps(spec), backend, read, ctx.sizes, cotangents, wanted
     )

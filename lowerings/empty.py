@@ -19,8 +19,8 @@ def plan(call: PlanCall, plan: Tensor) -> None:
 
 
 def forward(call: Call, outputs: Outputs) -> None:
-    for out in outputs.outs:
-        out.zero_()
+    for result in outputs.listed():
+        result.zero_()
     outputs.row_max.fill_(-math.inf)
     if call.sink is not None:
         outputs.row_max[..., None].copy_(call.sink)

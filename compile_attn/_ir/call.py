@@ -20,18 +20,22 @@ class Outputs(NamedTuple):
     row_max: Tensor
     row_sum: Tensor  # Of exp(score - row_max), the sink included.
     weights: Tensor | None = None  # [batch, heads, queries, keys]
+    # What the result lost to rounding. In `delta`, all keys of a row would share that error, and
+    # it would add up where they and their values have a common part.
+    remainder: Tensor | None = None
 
     def listed(self) -> list[Tensor]:
-        """As the operator returns them. Backward reads the last three."""
-        weights = [] if self.weights is None else [self.weights]
-        return [*weights, *self.outs, self.row_max, self.row_sum]
+        """As the operator returns them."""
+        found = (self.weights, *self.outs, self.remainder, self.row_max, self.row_sum)
+        return [x for x in found if x is not None]
 
     @classmethod
     def unlisted(cls, spec: Spec, listed: Sequence[Any]) -> Outputs:
         """The inverse of `listed`, also for what stands for the tensors."""
         *outs, row_max, row_sum = listed
         weights = None if spec.returned_weights is None else outs.pop(0)
-        return cls(tuple(outs), row_max, row_sum, weights)
+        remainder = outs.pop() if spec.keeps_remainder else None
+        return cls(tuple(outs), row_max, row_sum, weights, remainder)
 
 
 class Cotangents(NamedTuple):
@@ -47,8 +51,7 @@ class Result(NamedTuple):
     """For a backward kernel that works out `delta` by itself."""
 
     out: Tensor
-    # None counts as zero. Only then may `out` be from more keys than the call has.
-    d_log_sum: Tensor | None = None
+    d_log_sum: Tensor | None = None  # Where the program uses the row sums.
 
 
 class Pool(NamedTuple):
@@ -146,7 +149,8 @@ class Call:
         weights = None
         if dtype := self.spec.returned_weights:
             weights = self.q.new_empty(batch, heads, queries, self.keys, dtype=dtype)
-        return Outputs(tuple(outs), row_max, torch.empty_like(row_max), weights)
+        remainder = self.v.new_empty_strided(shape, strides) if self.spec.keeps_remainder else None
+        return Outputs(tuple(outs), row_max, torch.empty_like(row_max), weights, remainder)
 
     def new_gradients(self, wanted: Collection[int]) -> InputGradients:
         """Room for the gradients of the tensors at these places in the operator's list."""

@@ -92,6 +92,7 @@ class Spec:
     heads_last: bool = False  # The result lies in memory as [batch, queries, heads, width].
     # The graph's caller may overwrite the result, so backward gets a copy of its own.
     writes_twice: bool = False
+    keeps_remainder: bool = False  # See `Outputs.remainder`.
     wants_statistics: bool = True  # Else nobody reads the row maxima and sums.
     # Else backward alone reads them, and a row's maximum may be any shift that its sum agrees with.
     wants_true_maxima: bool = True

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -96,11 +98,20 @@ def run(
     sizes: list[int],
     further: Sequence[Tensor] = (),
 ) -> Outputs:
+    tensors = [*operands, *captured, *further]
+    has_backward = spec.wants_statistics and any(map(is_learned, tensors))
+    if has_backward and lowerings.wants_remainder(BACKEND, operands[2]):
+        spec = _with_remainder(spec)
     arguments, ops = (spec, BACKEND, operands, captured, sizes, further), torch.ops.compile_attn
-    if not are_plain([*operands, *captured, *further]):
+    if not are_plain(tensors):
         listed = invoke.attend(*arguments)
     else:  # The dispatcher would take a fifth of the host's time.
         listed = invoke.attend(
             *arguments, direct_call(ops.attention.default), direct_call(ops.tile_plan.default)
         )
     return Outputs.unlisted(spec, listed)
+
+
+@lru_cache(maxsize=1024)
+def _with_remainder(spec: Spec) -> Spec:
+    return replace(spec, keeps_remainder=True)

@@ -44,6 +44,8 @@ def forward(call: Call, outputs: Outputs) -> None:
         if call.spec.lookup and not request.may_wait:  # Every other route reads the places first.
             request = copies.in_order(request)
         faint_rows.forward(request, outputs, routes.forward)
+        if outputs.remainder is not None:  # The program was exported on another device.
+            outputs.remainder.zero_()
 
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:

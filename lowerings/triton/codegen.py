@@ -54,6 +54,9 @@ class Formulas:
     by_column: tuple[int, ...] = ()
     dense: tuple[int, ...] = ()  # With the tables, which may be read at any index.
     returns_weights: bool = False
+    keeps_remainder: bool = False
+    tracks_drift: bool = False  # See `kernels/rounding.py`. Dropout's own noise would drown it.
+    may_use_ptx: bool = False  # NVIDIA's instructions for operands of 16 bits.
 
     def __repr__(self) -> str:
         return self.cache_key
@@ -69,13 +72,13 @@ def plan_formulas(spec: PlanSpec) -> Formulas:
 
 
 @lru_cache(maxsize=1024)
-def attention_formulas(spec: Spec, rough_tanh: bool, **overrides: Any) -> Formulas:
+def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formulas:
     def score(x: Expr) -> list[str]:
         given = {load: f"fetched[{n}]" for n, load in enumerate(_fetched(x))}
-        return Printer(rough_tanh, given).body(x)
+        return Printer(may_use_ptx, given).body(x)
 
     def gradients(found: Gradients) -> list[str]:
-        return Printer(rough_tanh).body(
+        return Printer(may_use_ptx).body(
             listed_gradients(found, spec), "tile({}, product, at, call, FULL)"
         )
 
@@ -99,7 +102,7 @@ def attention_formulas(spec: Spec, rough_tanh: bool, **overrides: Any) -> Formul
         source.append(function(f"place({tail})", Printer().body((lookup.page, lookup.slot))))
         facts |= {"looks_up": True, "values_are_keys": lookup.values_are_keys}
         facts["indirections"] = _count_indirections(lookup.page, lookup.slot)
-    return build(Formulas, source, spec.plan, overrides, **facts)
+    return build(Formulas, source, spec.plan, overrides, **facts, may_use_ptx=may_use_ptx)
 
 
 def facts_of(spec: Spec) -> dict[str, Any]:
@@ -117,6 +120,8 @@ def facts_of(spec: Spec) -> dict[str, Any]:
         "by_column": by_column,
         "dense": dense,
         "returns_weights": spec.returned_weights is not None,
+        "keeps_remainder": spec.keeps_remainder,
+        "tracks_drift": spec.keeps_remainder and "mix" not in spec.weight.ops,
     }
 
 

@@ -13,7 +13,7 @@ from triton import next_power_of_2
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from compile_attn._ir.call import Call
+from compile_attn._ir.call import Call, Outputs
 from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton import targets, tiles
 from compile_attn.lowerings.triton.codegen import Formulas, attention_formulas
@@ -28,6 +28,12 @@ def strided(x: Tensor) -> Strided:
 
 def broadcast(x: Tensor, shape: Sequence[int]) -> Strided:
     return Strided(x, x.expand(shape).stride())
+
+
+def results_of(outputs: Outputs) -> tuple[Any, ...]:
+    """As the forward kernels take them."""
+    remainder = None if outputs.remainder is None else strided(outputs.remainder)
+    return tuple(map(strided, outputs.outs)), remainder, outputs.row_max, outputs.row_sum
 
 
 def with_first_that_fits(sizes: Sequence[Tiles], attempt: Callable[[Tiles], None]) -> None:
@@ -55,8 +61,8 @@ class Launcher:
         self.target = targets.target_of(q.device)
         self.is_float32 = torch.float32 in (q.dtype, v.dtype)
         self.precision = _precision(self.target) if self.is_float32 else "tf32"
-        rough_tanh = self.target.vendor == "nvidia" and not self.is_float32
-        self.formulas: Formulas = attention_formulas(call.spec, rough_tanh)
+        may_use_ptx = self.target.vendor == "nvidia" and not self.is_float32
+        self.formulas: Formulas = attention_formulas(call.spec, may_use_ptx)
         _, heads, queries, _ = q.shape
         captured, sizes = tuple(map(strided, call.captured)), tuple(call.sizes)
         self.arguments = CallArguments(

@@ -22,7 +22,7 @@ from compile_attn.lowerings.triton.kernels import forward as forward_kernels
 from compile_attn.lowerings.triton.kernels import planning
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.weights import write_weights
-from compile_attn.lowerings.triton.launcher import Launcher, broadcast, strided
+from compile_attn.lowerings.triton.launcher import Launcher, broadcast, results_of, strided
 from compile_attn.lowerings.triton.tape import Tape
 from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles
 
@@ -81,11 +81,10 @@ def _portable_forward(
     launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs
 ) -> None:
     batch, heads, queries, _ = call.q.shape
-    outs = tuple(map(strided, outputs.outs))
     launcher.run(
         forward_kernels.forward,
         lambda size: batch * heads * cdiv(queries, size.rows),
-        (sink, outs, outputs.row_max, outputs.row_sum, launcher.arguments),
+        (sink, *results_of(outputs), launcher.arguments),
     )
 
 

@@ -31,6 +31,7 @@ from compile_attn.lowerings.triton.kernels.stacked_forward import (
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
     broadcast,
+    results_of,
     strided,
     with_first_that_fits,
 )
@@ -76,15 +77,17 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
     if splits == 1:
         return _attend(launcher, call, sink, outputs, WHOLE)
     rows = (batch * splits, heads, queries)
+    remainder = tape.empty(*rows, width) if call.spec.keeps_remainder else None
     accs, tops, totals = tape.empty(*rows, width), tape.empty(*rows), tape.empty(*rows)
-    _attend(launcher, call, sink, Outputs((accs,), tops, totals), SPLIT, splits)
+    parts = Outputs((accs,), tops, totals, remainder=remainder)
+    _attend(launcher, call, sink, parts, SPLIT, splits)
     programs = batch * heads * queries * cdiv(width, MERGED_FEATURES.value)
     padded = max(8, next_power_of_2(splits))
     rest = (splits, launcher.arguments, launcher.formulas, width, padded)
     tape.launch(
         merge_splits,
         programs,
-        ((accs, tops, totals), *results_of(outputs), *rest),
+        (tuple(parts.listed()), *results_of(outputs), *rest),
         max(1, padded // 16),
     )
     if launcher.formulas.revisits:
@@ -129,10 +132,6 @@ def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: Inpu
         for gradient, total in zip(targets, sums, strict=True):
             if gradient is not None:
                 tape.do(Tensor.copy_, gradient, total)
-
-
-def results_of(outputs: Outputs) -> tuple[Any, ...]:
-    return tuple(map(strided, outputs.outs)), outputs.row_max, outputs.row_sum
 
 
 def pools_of(launcher: Launcher, call: Call) -> Pools:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from compile_attn import lowerings
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import Lookup, PlanSpec, Spec
@@ -61,6 +62,8 @@ def emit_part(site: Site, part: Part, builder: Builder, backend: str) -> Results
         empty_rows_are_zero=softmax.empty_rows_are_zero or softmax.excerpt is not None,
         heads_last=_wants_heads_last(site.result, layout),
         writes_twice=builder.has_backward and is_final and _leaves_the_graph(result),
+        keeps_remainder=builder.has_backward
+        and lowerings.wants_remainder(backend, builder.example(pools[1])),
         wants_statistics=builder.has_backward or bool(site.byproducts) or not is_final,
         wants_true_maxima=bool(site.byproducts) or not is_final,
         returned_weights=returned,

@@ -68,34 +68,6 @@ def test_gradient_of_a_learned_scale_of_each_shape(shape, backend):
     assert check(program, inputs, backend=backend).sites == 1
 
 
-def plain(q, k, v):
-    return logits(q, k).softmax(-1) @ v
-
-
-def with_sink(q, k, v):
-    scores = logits(q, k)
-    return torch.cat([scores, torch.zeros_like(scores[..., :1])], -1).softmax(-1)[..., :-1] @ v
-
-
-def with_log_sums(q, k, v):
-    scores = logits(q, k)
-    return scores.softmax(-1) @ v, scores.logsumexp(-1)
-
-
-def with_weights(q, k, v):
-    weights = logits(q, k).softmax(-1)
-    return weights @ v, weights
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("program", [plain, with_sink, with_log_sums, with_weights])
-def test_tiled_gradients_of_keys_and_values_with_a_common_part(program, dtype):
-    def inputs(m):
-        return m.randn(1, 2, N, 32), *(m.randn(1, 2, N, 32, mean=4) for _ in "kv")
-
-    assert check(program, inputs, dtype=dtype).sites == 1
-
-
 @both_lowerings
 def test_gradient_of_a_factor_after_the_softmax(backend):
     def program(q, k, v, by_key, by_head):

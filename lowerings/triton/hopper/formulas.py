@@ -86,6 +86,7 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         spec.plan,
         {"constant": language.constant, "select_once": language.select_once},
         **facts,
+        may_use_ptx=True,
         query_types=tuple(map(_stored_type, by_query)),
         key_types=tuple(map(_stored_type, by_key)),
         staged_slots=tuple(x.value.number for x in dense),

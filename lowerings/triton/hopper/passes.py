@@ -27,7 +27,13 @@ from compile_attn.lowerings.triton.hopper.kernels.work import Queue
 from compile_attn.lowerings.triton.hopper.tiles import HALF, Pipeline
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.memory import scale_rows
-from compile_attn.lowerings.triton.launcher import Launcher, is_aligned, mapped_strides, strided
+from compile_attn.lowerings.triton.launcher import (
+    Launcher,
+    is_aligned,
+    mapped_strides,
+    results_of,
+    strided,
+)
 
 _DENSE_TENSORS = 2
 _REGISTERS = 504  # For one thread of each of the three warpgroups, together.
@@ -46,6 +52,7 @@ class Config:
     registers: tl.constexpr
     spare_registers: tl.constexpr
     width: tl.constexpr  # Of all operands, padded.
+    value_width: tl.constexpr
     fixes_shift: tl.constexpr
 
 
@@ -87,7 +94,7 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
         return [half, streamed, streamed, *[(BLOCK, step)] * _DENSE_TENSORS, half, half]
 
     described = (q, k, v, *_dense(launcher, call), *(*outputs.outs, None)[:2])
-    rest = (sink, outputs.row_max, outputs.row_sum, queue, launcher.arguments)
+    rest = (sink, *results_of(outputs)[1:], queue, launcher.arguments)
     _run(hopper_forward, launcher, call, q, described, blocks, rest)
 
 
@@ -149,7 +156,7 @@ def _run(
     pairs = zip(described, blocks(pipeline.step, width), strict=True)
     descriptors = [None if x is None else _describe(x, *block) for x, block in pairs]
     fixes_shift = kernel is hopper_forward and _may_fix_shift(call)
-    constants = (staged_formulas(call.spec), _config(pipeline, width, fixes_shift))
+    constants = (staged_formulas(call.spec), _config(pipeline, call.v.shape[3], fixes_shift))
     batch, heads, length, _ = resident.shape
     programs = min(batch * heads * cdiv(length, BLOCK), launcher.target.multiprocessors)
     args = (*descriptors, *rest, *constants)
@@ -178,8 +185,9 @@ def _may_fix_shift(call: Call) -> bool:
 
 
 @cache
-def _config(pipeline: Pipeline, width: int, fixes_shift: bool) -> Config:
-    fields = (*vars(pipeline).values(), _REGISTERS - 2 * pipeline.registers, width, fixes_shift)
+def _config(pipeline: Pipeline, value_width: int, fixes_shift: bool) -> Config:
+    spare, width = _REGISTERS - 2 * pipeline.registers, tiles.padded(value_width)
+    fields = (*vars(pipeline).values(), spare, width, value_width, fixes_shift)
     return Config(*map(tl.constexpr, fields))
 
 

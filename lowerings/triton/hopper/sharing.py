@@ -15,7 +15,7 @@ from compile_attn.lowerings.triton.hopper.kernels import language
 from compile_attn.lowerings.triton.hopper.kernels.shared_gradients import hopper_shared_gradients
 from compile_attn.lowerings.triton.hopper.kernels.shared_keys import ROWS, WIDTH, hopper_shared_keys
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
-from compile_attn.lowerings.triton.launcher import Launcher, strided
+from compile_attn.lowerings.triton.launcher import Launcher, results_of, strided
 
 
 def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
@@ -37,7 +37,7 @@ def shared_keys(launcher: Launcher, call: Call, sink: Strided | None, outputs: O
     blocks = call.q.shape[:3].numel() // ROWS.value
     formulas = attention_formulas(call.spec, True, constant=language.constant)
     operands = (strided(call.q), stacked.pools_of(launcher, call), sink)
-    args = (*operands, *stacked.results_of(outputs), blocks, launcher.arguments, formulas)
+    args = (*operands, *results_of(outputs), blocks, launcher.arguments, formulas)
     programs = min(blocks, launcher.target.multiprocessors)
     launcher.tape.launch(hopper_shared_keys, programs, args, maxnreg=128)
     if formulas.revisits:

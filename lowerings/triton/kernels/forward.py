@@ -22,6 +22,7 @@ from compile_attn.lowerings.triton.kernels.planning import (
     count_runs,
     run_extent,
 )
+from compile_attn.lowerings.triton.kernels.rounding import add_excess, drift_of, remainder_of
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 FAINT_ROW = tl.constexpr(masking.FAINT_ROW)
@@ -34,6 +35,7 @@ def forward(
     v: tl.tuple,
     sink: tl.tuple,
     outs: tl.tuple,
+    remainder: tl.tuple,
     row_max: tl.tensor,
     row_sum: tl.tensor,
     call: tl.tuple,
@@ -48,25 +50,29 @@ def forward(
     total = tl.zeros([C.rows], tl.float32)
     acc = tl.zeros([C.rows, C.padded_value_width], tl.float32)
 
-    top, total, acc = _visit((top, total, acc), queries, k, v, call, own, FULL, True, F, C)
-    top *= F.gain
+    state = _visit((top, total, total, acc), queries, k, v, call, own, FULL, True, F, C)
+    state = (state[0] * F.gain, state[1], state[2], state[3])
     if F.has_sink:
         head = sink.pointer + b.to(tl.int64) * sink.strides[0] + h.to(tl.int64) * sink.strides[1]
         logit = tl.load(head + i.to(tl.int64) * sink.strides[2], i < call.queries, 0.0).to(
             tl.float32
         )
-        top, total, acc, _ = _absorb(top, total, acc, logit[:, None], LOG2_E)
-    state = _visit((top, total, acc), queries, k, v, call, own, PARTIAL, True, F, C)
+        state = _absorb(state, logit[:, None], LOG2_E)[0]
+    state = _visit(state, queries, k, v, call, own, PARTIAL, True, F, C)
     if F.revisits:
         state = _visit(
             state, queries, k, v, call, own, HIDDEN, has_faint_row(state[0], i < call.queries), F, C
         )
-    top, total, acc = state
+    top, total, excess, acc = state
 
     divisor = tl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
     acc *= (1 / divisor)[:, None]
     for n in tl.static_range(len(outs)):
         store_rows(outs[n], b, h, start, call.queries, C.value_width, acc)
+    if F.keeps_remainder:
+        drift = drift_of(excess, total)[:, None]
+        lost = remainder_of(acc, drift, remainder.pointer.dtype.element_ty, F)
+        store_rows(remainder, b, h, start, call.queries, C.value_width, lost)
     tl.store(row_max + row_offsets(call, b, h, i, call.queries), top, i < call.queries)
     tl.store(row_sum + row_offsets(call, b, h, i, call.queries), total, i < call.queries)
 
@@ -99,7 +105,8 @@ def _visit(
 ) -> tl.tuple:
     """Add all the tiles of one kind."""
     IS_FULL: tl.constexpr = KIND == FULL
-    top, total, acc = state
+    dtype: tl.constexpr = v.dtype if C.descriptors else v.pointer.dtype.element_ty
+    top, total, excess, acc = state
     b, h, start = own
     i, key_head = start + tl.arange(0, C.rows), h // call.group
     for run in range(count_runs(call, own, KIND, is_needed, False, F)):
@@ -117,23 +124,24 @@ def _visit(
             scores = F.score(product, fetched, at, call, IS_FULL)
             if not IS_FULL:
                 scores = tl.where(at.j < call.keys, scores, float("-inf"))
-            top, total, acc, weights = _absorb(
-                top, total, acc, scores, LOG2_E * (F.gain if IS_FULL else 1.0)
+            absorbed, weights = _absorb(
+                (top, total, excess, acc), scores, LOG2_E * (F.gain if IS_FULL else 1.0)
             )
+            top, total, excess, acc = absorbed
+            excess = add_excess(excess, weights, dtype, F)
             weights *= F.weight(at, call, IS_FULL)
             if F.is_weighted and not IS_FULL:
                 weights = tl.where(inside(at, call), weights, 0.0)
             values = load_rows(v, b, key_head, column, call.keys, C.columns, True, C)
             acc = tl.dot(weights.to(values.dtype), values, acc, input_precision=C.precision)
-    return top, total, acc
+    return top, total, excess, acc
 
 
 @triton.jit
-def _absorb(
-    top: tl.tensor, total: tl.tensor, acc: tl.tensor, scores: tl.tensor, TO_BASE_2: tl.constexpr
-) -> tl.tuple:
+def _absorb(state: tl.tuple, scores: tl.tensor, TO_BASE_2: tl.constexpr) -> tl.tuple:
+    top, total, excess, acc = state
     top, total, shrink, weights = softmax_step(top, total, scores, TO_BASE_2)
-    return top, total, acc * shrink[:, None], weights
+    return (top, total, excess * shrink, acc * shrink[:, None]), weights
 
 
 @triton.jit

@@ -11,6 +11,12 @@ from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, softmax_step
 from compile_attn.lowerings.triton.kernels.memory import addresses
+from compile_attn.lowerings.triton.kernels.rounding import (
+    add_excess,
+    drift_of,
+    remainder_of,
+    rounded,
+)
 
 WHOLE = tl.constexpr(0)
 SPLIT = tl.constexpr(1)  # The results are not normalised, and each split is one more batch.
@@ -25,6 +31,7 @@ def stacked_forward(
     pools: tl.tuple,
     sink: tl.tuple,
     outs: tl.tuple,
+    remainder: tl.tuple,
     row_max: tl.tensor,
     row_sum: tl.tensor,
     splits: tl.tensor,
@@ -39,7 +46,7 @@ def stacked_forward(
             return
     queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width, C)
     top, total = tl.full([C.rows], float("-inf"), tl.float32), tl.zeros([C.rows], tl.float32)
-    accs = stacks.zero_pieces(C.value_width, C)
+    excess, accs = total, stacks.zero_pieces(C.value_width, C)
     if F.has_sink:
         logit = tl.load(stacks.row_starts(sink, stack, C)).to(tl.float32)
         logit = tl.where(split == 0, logit, float("-inf"))
@@ -62,6 +69,7 @@ def stacked_forward(
             scores = tl.broadcast(F.score(product, fetched, at, call, False), product)[0]
             scores = tl.where(j < call.keys, scores, float("-inf"))
             top, total, shrink, weights = softmax_step(top, total, scores, LOG2_E)
+            excess = add_excess(excess * shrink, weights, values[0].dtype, F)
             if F.is_weighted:
                 weights = tl.where(j < call.keys, weights * F.weight(at, call, False), 0.0)
             accs = stacks.add_weighted(stacks.scaled(accs, shrink), weights, values, C)
@@ -73,6 +81,11 @@ def stacked_forward(
     if MODE != SPLIT or tl.max((total != 0).to(tl.int32), 0) == 1:  # A split may see nothing.
         for n in tl.static_range(len(outs)):
             stacks.store_pieces(outs[n], stack, accs, C.value_width, C)
+        if F.keeps_remainder:
+            drift, lost = drift_of(excess, total)[:, None], ()
+            for n in tl.static_range(len(accs)):
+                lost += (remainder_of(accs[n], drift, remainder.pointer.dtype.element_ty, F),)
+            stacks.store_pieces(remainder, stack, lost, C.value_width, C)
     tl.store(row_max + stack.offsets, top, stack.is_real)
     tl.store(row_sum + stack.offsets, total, stack.is_real)
 
@@ -81,6 +94,7 @@ def stacked_forward(
 def merge_splits(
     parts: tl.tuple,
     outs: tl.tuple,
+    remainder: tl.tuple,
     row_max: tl.tensor,
     row_sum: tl.tensor,
     splits: tl.tensor,
@@ -89,8 +103,8 @@ def merge_splits(
     WIDTH: tl.constexpr,
     PADDED_SPLITS: tl.constexpr,
 ) -> None:
-    """One program for some features of a row. `parts` are the splits' results, maxima and sums."""
-    accs, tops, totals = parts
+    """One program for some features of a row. `parts` are the splits' outputs, in their order."""
+    accs, tops, totals = parts[0], parts[len(parts) - 2], parts[len(parts) - 1]
     blocks, rows = tl.cdiv(WIDTH, MERGED_FEATURES), call.heads * call.queries
     row, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     b, own = row // rows, row % rows
@@ -100,14 +114,20 @@ def merge_splits(
     each_top = tl.load(tops + places, split < splits, float("-inf"))
     each_total = tl.load(totals + places, split < splits, 0.0)
     is_there = (each_total != 0)[:, None] & (d[None, :] < WIDTH)
-    each_acc = tl.load(accs + places[:, None] * WIDTH + d[None, :], is_there, 0.0)
+    features = places[:, None] * WIDTH + d[None, :]
+    each_acc = tl.load(accs + features, is_there, 0.0)
     top = tl.max(each_top, 0)
     shares = tl.exp2((each_top - tl.where(top == float("-inf"), 0.0, top)) * LOG2_E)
     total = tl.sum(each_total * shares, 0)
     result = tl.sum(each_acc * shares[:, None], 0) * normaliser(total, F)
+    h, i = own // call.queries, own % call.queries
     for n in tl.static_range(len(outs)):
-        target = addresses(outs[n], b, own // call.queries, own % call.queries, d)
-        tl.store(target, result, d < WIDTH)
+        tl.store(addresses(outs[n], b, h, i, d), result, d < WIDTH)
+    if F.keeps_remainder:
+        each_lost = tl.load(parts[1] + features, is_there, 0.0)
+        lost = tl.sum(each_lost * shares[:, None], 0) * normaliser(total, F)
+        lost += result - rounded(result, remainder.pointer.dtype.element_ty, F)
+        tl.store(addresses(remainder, b, h, i, d), lost, d < WIDTH)
     tl.store(row_max + row, top, block == 0)
     tl.store(row_sum + row, total, block == 0)
 

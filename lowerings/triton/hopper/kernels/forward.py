@@ -48,6 +48,7 @@ def hopper_forward(
     out: gl.tensor,
     out_copy: gl.tensor,
     sink: gl.tuple,
+    remainder: gl.tuple,
     row_max: gl.tensor,
     row_sum: gl.tensor,
     queue: gl.tuple,
@@ -66,10 +67,11 @@ def hopper_forward(
         staging.new_dense_ring(dense, C),
     )
     sinks = () if sink is None else (sink,)
+    remainders = () if remainder is None else (remainder,)
     gl.warp_specialize(
         [
-            (consume, (shared, sinks, row_max, row_sum, call, gl.constexpr(0), F, C)),
-            (consume, (shared, sinks, row_max, row_sum, call, gl.constexpr(1), F, C)),
+            (consume, (shared, sinks, remainders, row_max, row_sum, call, gl.constexpr(0), F, C)),
+            (consume, (shared, sinks, remainders, row_max, row_sum, call, gl.constexpr(1), F, C)),
             (_schedule, (shared, q, outs, queue, call, F, C)),
             (_load_keys, (shared, k, call, F, C)),
             (_load_values, (shared, v, dense, call, F, C)),

@@ -27,6 +27,7 @@ from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, softmax_step
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
+from compile_attn.lowerings.triton.kernels.rounding import add_excess, drift_of, remainder_of
 from compile_attn.lowerings.triton.kernels.stacked_forward import normaliser
 
 WIDTH = gl.constexpr(512)
@@ -39,7 +40,7 @@ _COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 class Shared(NamedTuple):
     queries: Any
     keys: Any
-    weights: Any  # With a factor for each row's sums. After a block's last tile, only that.
+    weights: Any  # With a factor for each row's sums. After the last tile, that and a drift.
 
 
 @gluon.jit
@@ -48,6 +49,7 @@ def hopper_shared_keys(
     pools: gl.tuple,
     sink: gl.tuple,
     outs: gl.tuple,
+    remainder: gl.tuple,
     row_max: gl.tensor,
     row_sum: gl.tensor,
     blocks: gl.tensor,
@@ -57,17 +59,19 @@ def hopper_shared_keys(
     dtype: gl.constexpr = q.pointer.dtype.element_ty
     layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
     weights = gl.allocate_shared_memory(dtype, [2, ROWS, STEP], layout)
+    factors, drifts = rings.vectors_of(gl.float32, 2, ROWS), rings.vectors_of(gl.float32, 2, ROWS)
     shared = Shared(
         rings.new_ring((gl.allocate_shared_memory(dtype, [1, ROWS, WIDTH], layout),), 1, 128, 1),
         rings.new_ring((gl.allocate_shared_memory(dtype, [2, STEP, WIDTH], layout),), 2, 128, 2),
-        rings.new_ring((weights, rings.vectors_of(gl.float32, 2, ROWS)), 2, 1, 2),
+        rings.new_ring((weights, factors, drifts), 2, 1, 2),
     )
     sinks = () if sink is None else (sink,)
+    remainders = () if remainder is None else (remainder,)
     gl.warp_specialize(
         [
             (_score, (shared, sinks, row_max, row_sum, blocks, call, F)),
-            (_sum, (shared, outs, blocks, call, gl.constexpr(0), F)),
-            (_sum, (shared, outs, blocks, call, gl.constexpr(1), F)),
+            (_sum, (shared, outs, remainders, blocks, call, gl.constexpr(0), F)),
+            (_sum, (shared, outs, remainders, blocks, call, gl.constexpr(1), F)),
             (_gather, (shared, q, pools, blocks, call, F)),
         ],
         [4, 4, 4],
@@ -145,7 +149,7 @@ def _score(
         own = locate(number, call)
         b, h, i = own[0], own[1] + gl.arange(0, ROWS, down(STEP)), own[2]
         top = gl.full([ROWS], float("-inf"), gl.float32, down(STEP))
-        total = gl.zeros_like(top)
+        total, excess = gl.zeros_like(top), gl.zeros_like(top)
         if F.has_sink:
             logit = gl.load(addresses(sinks[0], b, h, i, b * 0)).to(gl.float32)
             top, total = logit, gl.where(logit == float("-inf"), 0.0, logit - logit + 1)
@@ -165,6 +169,7 @@ def _score(
                 scores = gl.broadcast(F.score(product, fetched, at, call, False), product)[0]
                 scores = gl.where(at.j < call.keys, scores, float("-inf"))
                 top, total, shrink, weights = softmax_step(top, total, scores, LOG2_E)
+                excess = add_excess(excess * shrink, weights, keys.dtype, F)
                 if F.is_weighted:
                     weights = gl.where(at.j < call.keys, weights * F.weight(at, call, False), 0.0)
                 slot = rings.acquire(shared.weights, step + turn)
@@ -176,6 +181,8 @@ def _score(
         rings.release(shared.queries, turn)
         slot = rings.acquire(shared.weights, step + turn)
         shared.weights.buffers[1].index(slot).store(normaliser(total, F))
+        if F.keeps_remainder:
+            shared.weights.buffers[2].index(slot).store(drift_of(excess, total))
         rings.publish(shared.weights, step + turn)
         gl.store(row_max + row_offsets(call, b, h, i, call.queries), top)
         gl.store(row_sum + row_offsets(call, b, h, i, call.queries), total)
@@ -186,12 +193,13 @@ def _score(
 def _sum(
     shared: gl.tuple,
     outs: gl.tuple,
+    remainders: gl.tuple,
     blocks: gl.tensor,
     call: gl.tuple,
     W: gl.constexpr,
     F: gl.constexpr,
 ) -> None:
-    tiles, factors = shared.weights.buffers
+    tiles, factors, drifts = shared.weights.buffers
     turn, step = constant(0, gl.int32), constant(0, gl.int32)
     for number in range(gl.program_id(0), blocks, gl.num_programs(0)):
         own = locate(number, call)
@@ -213,9 +221,15 @@ def _sum(
             step += 1
         slot = rings.receive(shared.weights, step + turn)
         factor = factors.index(slot).load(down(_QUARTER))[:, None]
+        if F.keeps_remainder:
+            drift = drifts.index(slot).load(down(_QUARTER))[:, None]
         rings.release(shared.weights, step + turn)
-        _store_quarter(outs, own, (low * factor).to(tiles.dtype), 2 * W)
-        _store_quarter(outs, own, (high * factor).to(tiles.dtype), 2 * W + 1)
+        for part in gl.static_range(2):
+            result = (high if part else low) * factor
+            _store_quarter(outs, own, result.to(tiles.dtype), 2 * W + part)
+            if F.keeps_remainder:
+                lost = remainder_of(result, drift, tiles.dtype, F)
+                _store_quarter(remainders, own, lost, 2 * W + part)
         turn += 1
 
 

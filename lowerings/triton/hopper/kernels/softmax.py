@@ -20,16 +20,19 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait 
 from compile_attn.lowerings.triton.hopper.kernels import rings, staging, work
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
+    aligned,
     as_operand,
     constant,
     down,
+    for_storing,
     keep_order,
     matrix,
     pinned,
     zeros,
 )
 from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW, LOG2_E
-from compile_attn.lowerings.triton.kernels.memory import row_offsets
+from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
+from compile_attn.lowerings.triton.kernels.rounding import remainder_of, rounded
 
 _LARGEST_SHIFT = gl.constexpr(2.0**13)  # In base 2 it is then good to 11 bits after the point.
 _LARGEST_SUM = gl.constexpr(2.0**100)
@@ -49,6 +52,7 @@ class Rows(NamedTuple):
     exponents: Any  # In base 2.
     top: Any
     totals: Any  # Four for each row, one in each thread that holds a part of it.
+    rounded_totals: Any  # The same, of the weights as the product takes them.
     acc: Any
     step: Any
     dense_count: Any
@@ -58,6 +62,7 @@ class Rows(NamedTuple):
 def consume(
     shared: gl.tuple,
     sinks: gl.tuple,
+    remainders: gl.tuple,
     row_max: gl.tensor,
     row_sum: gl.tensor,
     call: gl.tuple,
@@ -83,7 +88,7 @@ def consume(
         is_moderate = gl.abs(rows.top) < _LARGEST_SHIFT
         for _ in range(exact_steps, ticket.steps):
             rows = _advance(rows, block, shared, call, True, W, F, C)
-        totals, weights, acc = _add_values(rows, block, shared, call, W, F, C)
+        totals, rounded_totals, weights, acc = _add_values(rows, block, shared, call, W, F, C)
 
         i = ticket.start + W * HALF + gl.arange(0, HALF, down(C.step))
         total = gl.convert_layout(gl.sum(totals, 1), down(C.step))
@@ -103,9 +108,15 @@ def consume(
         shared.doubts.index(slot).slice(W * HALF, HALF).store(
             (is_doubted & (i < call.queries)).to(gl.int32)
         )
-        queries.store((acc * gl.convert_layout(factor, down(C.width))[:, None]).to(queries.dtype))
+        factor = gl.convert_layout(factor, down(C.width))
+        result = acc * factor[:, None]
+        queries.store(result.to(queries.dtype))
         fence_async_shared()
         rings.release(shared.halves, turn)
+        if F.keeps_remainder:
+            drift = gl.convert_layout(gl.sum(rounded_totals - totals, 1), down(C.width)) * factor
+            lost = remainder_of(result, drift[:, None], queries.dtype, F)
+            _store_half(remainders[0], lost, ticket, call, W, C)
         step, dense_count = rows.step + 1, rows.dense_count
         turn += 1
         ticket = work.receive_ticket(shared.tickets, turn)
@@ -127,7 +138,8 @@ def _begin(
     scores, dense_count = _exact_scores(product, block, step, dense_count, shared, call, W, F, C)
     top = _row_maxima(scores)
     totals = gl.zeros_like(_thread_sums(scores))
-    return Rows(_exact_exponents(scores, top), top, totals, zeros(C.width), step, dense_count)
+    exponents = _exact_exponents(scores, top)
+    return Rows(exponents, top, totals, totals, zeros(C.width), step, dense_count)
 
 
 @gluon.jit
@@ -145,7 +157,7 @@ def _advance(
     step, top = rows.step + 1, rows.top
     product = _multiply(block, shared, step, C)
     keep_order()
-    totals, weights, acc = _add_values(rows, block, shared, call, W, F, C)
+    totals, rounded_totals, weights, acc = _add_values(rows, block, shared, call, W, F, C)
     product = mma_wait(1, deps=[product])
     rings.release(shared.k, step)
 
@@ -169,9 +181,10 @@ def _advance(
     if RESCALES:
         exponents = _quick_exponents(scores, top, F) if IS_QUICK else _exact_exponents(scores, top)
         shrink = gl.exp2((rows.top - _shift(top)) * LOG2_E)
-        totals *= gl.convert_layout(shrink, gl.SliceLayout(1, totals.type.layout))[:, None]
+        of_totals = gl.convert_layout(shrink, gl.SliceLayout(1, totals.type.layout))[:, None]
+        totals, rounded_totals = totals * of_totals, rounded_totals * of_totals
         acc *= gl.convert_layout(shrink, down(C.width))[:, None]
-    return Rows(exponents, top, totals, acc, step, dense_count)
+    return Rows(exponents, top, totals, rounded_totals, acc, step, dense_count)
 
 
 @gluon.jit
@@ -193,6 +206,10 @@ def _add_values(
     """Starts the product with the values. Its weights must stay alive until it ends."""
     weights = gl.exp2(pinned(rows.exponents))
     totals = rows.totals + _thread_sums(weights)
+    rounded_totals = totals
+    if F.tracks_drift:
+        as_multiplied = rounded(weights, block.queries.dtype, F)
+        rounded_totals = rows.rounded_totals + _thread_sums(as_multiplied)
     if F.is_weighted:
         at, by_query, by_key = staging.read_note(
             shared.notes, rows.step, block.turn, block.ticket, W, False, C
@@ -202,7 +219,7 @@ def _add_values(
             weights = gl.where(staging.before(call.keys, shared.notes, rows.step, C), weights, 0.0)
     weights = as_operand(weights, block.queries.dtype, C.width)
     values = matrix(shared.v.buffers[0].index(rings.receive(shared.v, rows.step)))
-    return totals, weights, mma(weights, values, rows.acc, is_async=True)
+    return totals, rounded_totals, weights, mma(weights, values, rows.acc, is_async=True)
 
 
 @gluon.jit
@@ -309,3 +326,21 @@ def _finish(
         top, total = new_top, total * shrink + gl.exp2((logit - shift) * LOG2_E)
     divisor = gl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
     return top, total, shrink / divisor
+
+
+@gluon.jit
+def _store_half(
+    target: gl.tuple,
+    half: gl.tensor,
+    ticket: gl.tuple,
+    call: gl.tuple,
+    W: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """Straight from the registers, since shared memory has no room for it."""
+    LAYOUT: gl.constexpr = for_storing(C.width)
+    i = ticket.start + W * HALF + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]
+    d = gl.arange(0, C.width, gl.SliceLayout(0, LAYOUT))[None, :]
+    starts = addresses(target, ticket.b, ticket.h, i, ticket.b * 0)
+    is_inside = (i < call.queries) & (d < C.value_width)
+    gl.store(aligned(starts, d), gl.convert_layout(half, LAYOUT), is_inside)

@@ -1,0 +1,124 @@
+"""Gradients in 16 bits stay as good as eager's where keys and values have a large common part."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+import compile_attn
+from compile_attn.functional import _site, flash_attn_func, npu_sparse_attn_shared_kv
+from compile_attn.lowerings.triton import tiles
+from tests.harness import DEVICE, KERNEL_DTYPES, assert_agree, check, observe, run
+from tests.programs.case import Maker, causal, logits
+
+SETTINGS = [
+    *(("tiled", dtype) for dtype in (torch.float16, torch.bfloat16)),
+    *(("triton", dtype) for dtype in KERNEL_DTYPES[1:]),
+]
+each_setting = pytest.mark.parametrize(("backend", "dtype"), SETTINGS, ids=str)
+NO_FLOOR = 1e-9  # The usual one would hide the rounding of the weights.
+
+
+def with_common_part(m, queries=200, keys=200, heads=2, width=32):
+    keys_and_values = m.many(2, 1, 1, keys, width, mean=8)
+    return m.randn(1, heads, queries, width, std=0.5), *keys_and_values
+
+
+def weigh(scores):
+    """Eager's own gradient is much noisier if the softmax has 16 bits."""
+    return scores.to(torch.promote_types(scores.dtype, torch.float32)).softmax(-1).to(scores.dtype)
+
+
+def plain(q, k, v):
+    return weigh(logits(q, k)) @ v
+
+
+def masked_twice(q, k, v):
+    is_hidden = torch.arange(k.shape[2], device=k.device) % 5 == 0
+    return weigh(logits(q, k).masked_fill(is_hidden, -math.inf)).masked_fill(is_hidden, 0) @ v
+
+
+def with_sink(q, k, v):
+    scores = logits(q, k)
+    return weigh(torch.cat([scores, torch.full_like(scores[..., :1], -9)], -1))[..., :-1] @ v
+
+
+def with_log_sums(q, k, v):
+    scores = logits(q, k)
+    return weigh(scores) @ v, scores.logsumexp(-1)
+
+
+def with_weights(q, k, v):
+    weights = weigh(logits(q, k))
+    return weights @ v, weights
+
+
+def joined(q, k, v):
+    scores = torch.cat([logits(q, k[:, :, :70]), logits(q, k[:, :, 70:])], -1)
+    return weigh(scores) @ v
+
+
+@each_setting
+@pytest.mark.parametrize(
+    "program", [plain, masked_twice, with_sink, with_log_sums, with_weights, joined]
+)
+def test_programs(program, backend, dtype):
+    assert check(program, with_common_part, backend=backend, dtype=dtype, floor=NO_FLOOR).sites
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:], ids=str)
+@pytest.mark.parametrize(
+    ("queries", "width", "splits"),
+    [(40, 32, 1), (200, 72, 1), (200, 128, 1), (200, 256, 1), (8, 32, 1), (8, 32, 3), (8, 320, 2)],
+)
+def test_each_forward_kernel(queries, width, splits, dtype):
+    def inputs(m):
+        return with_common_part(m, queries, keys=400, width=width)
+
+    with mock.patch.object(tiles, "count_splits", return_value=splits):
+        assert check(plain, inputs, backend="triton", dtype=dtype, floor=NO_FLOOR).sites == 1
+
+
+def check_function(function, program, inputs, dtype):
+    with observe():
+        got = run(function, inputs(Maker(DEVICE, dtype)))
+    eager, exact = (run(program, inputs(Maker(DEVICE, x))) for x in (dtype, torch.float64))
+    assert_agree(got, eager, exact, NO_FLOOR)
+
+
+@each_setting
+def test_a_function(monkeypatch, backend, dtype):
+    def function(*operands):
+        return flash_attn_func(*(x.transpose(1, 2) for x in operands)).transpose(1, 2)
+
+    monkeypatch.setattr(_site, "BACKEND", backend)
+    check_function(function, plain, with_common_part, dtype)
+
+
+@each_setting
+def test_wide_keys_that_are_also_the_values(monkeypatch, backend, dtype):
+    heads = 64 if DEVICE == "cuda" else 1  # So many take Hopper's kernel for shared keys.
+
+    def function(q, k):
+        out = npu_sparse_attn_shared_kv(q.permute(2, 0, 1, 3), k[:, None], *[None] * 4, 1)
+        return out.permute(1, 2, 0, 3)
+
+    def program(q, k):
+        return weigh(causal(logits(q, k))) @ k
+
+    def inputs(m):
+        return m.randn(1, heads, 70, 512, std=0.1), m.randn(70, 512, mean=8)
+
+    monkeypatch.setattr(_site, "BACKEND", backend)
+    check_function(function, program, inputs, dtype)
+
+
+@each_setting
+def test_training_gives_the_result_of_inference(backend, dtype):
+    compile_attn.enable(backend)
+    with observe() as observed:
+        program, inputs = torch.compile(plain), with_common_part(Maker(DEVICE, dtype))
+        results = [run(program, inputs, train)["output 0"] for train in (True, False)]
+    assert [spec.keeps_remainder for spec in observed.specs] == [True, False]
+    assert torch.equal(*results)
