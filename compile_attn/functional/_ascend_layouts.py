@@ -136,4 +136,5 @@ def _placed(parts: Sequence[Tensor], spans: Sequence[slice], tokens: int) -> Ten
     for part, span in zip(parts, spans, strict=True):
         rows += [zeros(span.start - reached), part]
         reached = span.stop
-    return torch.cat([*rows, zeros(tokens - reached)])
+    with torch.autocast("cpu", enabled=False):  # Its `cat` refuses the other type of 16 bits.
+        return torch.cat([*rows, zeros(tokens - reached)])

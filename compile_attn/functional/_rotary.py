@@ -36,8 +36,9 @@ def rotated(x: Tensor, rotary: Rotary, start: Tensor | int, advances: bool = Tru
     positions = start + torch.arange(x.shape[1] if advances else 1, device=x.device)
     rows, pairs = positions.clamp(0, rotary.cos.shape[0] - 1)[..., None], rotary.cos.shape[1]
     cos, sin = rotary.cos[rows], rotary.sin[rows]
-    turning, within_pair = x[..., : 2 * pairs], -1 if rotary.interleaved else -2
+    wide = x.to(compute_dtype(x.dtype))
+    turning, within_pair = wide[..., : 2 * pairs], -1 if rotary.interleaved else -2
     turning = turning.unflatten(-1, (pairs, 2) if rotary.interleaved else (2, pairs))
-    a, b = turning.to(compute_dtype(x.dtype)).unbind(within_pair)
+    a, b = turning.unbind(within_pair)
     turned = torch.stack([a * cos - b * sin, a * sin + b * cos], within_pair)
-    return torch.cat([turned.flatten(-2).to(x.dtype), x[..., 2 * pairs :]], -1)
+    return torch.cat([turned.flatten(-2), wide[..., 2 * pairs :]], -1).to(x.dtype)

@@ -63,7 +63,7 @@ def npu_sparse_attn_shared_kv(
     keys, entries = ori_kv.shape[0], 0 if cmp_kv is None else cmp_kv.shape[0]
     if query.numel() == 0 or keys == 0:  # The operator takes no empty tensor. These have gradients.
         nothing = [x[:0].sum().to(query.dtype) for x in (query, *pools, sinks) if x is not None]
-        return query.new_zeros(query.shape) + torch.stack(nothing).sum()
+        return sum(nothing, query.new_zeros(query.shape))
     # A longer window has no more keys.
     left, right = min(ori_win_left, keys - 1), min(ori_win_right, queries - 1)
     out = _attend(
