@@ -89,7 +89,9 @@ def _portable_forward(
 
 
 def _forward_evidence(_: None, sink: Strided | None, outputs: Outputs) -> list[Tensor]:
-    return [outputs.outs[0], outputs.row_max + outputs.row_sum.log()]
+    out, remainder = outputs.outs[0], outputs.remainder
+    unrounded = out if remainder is None else out + remainder  # Alone it differs between kernels.
+    return [unrounded, outputs.row_max + outputs.row_sum.log()]
 
 
 _FORWARD = hopper.Pass("forward", _portable_forward, _forward_evidence)

@@ -11,9 +11,10 @@ import pytest
 import torch
 import triton
 
+from compile_attn._ir.call import Outputs
 from compile_attn.functional import _site
 from compile_attn.lowerings import BuildError
-from compile_attn.lowerings.triton import driver, hopper, targets
+from compile_attn.lowerings.triton import driver, hopper, passes, targets
 from compile_attn.lowerings.triton.targets import PROVEN_RELEASES
 from tests.lowerings import test_lookup
 from tests.lowerings.offline import CARDS, compiling_for, training_step
@@ -170,3 +171,13 @@ def test_a_kernel_that_fails_is_tried_once_and_changes_no_result(monkeypatch, be
         results, _ = run_thrice(monkeypatch, fast)
     assert all(x.eq(1).all() for x in results)
     assert fast.call_count == len(caught) == 1
+
+
+def test_a_wrong_remainder_counts_as_a_difference():
+    def evidence(remainder):
+        outputs = Outputs((torch.ones(4),), torch.ones(4), torch.ones(4), remainder=remainder)
+        return passes._FORWARD.evidence(None, None, outputs)
+
+    wanted = evidence(torch.full((4,), 0.002))
+    assert all(map(hopper._agree, evidence(torch.full((4,), -0.002)), wanted))
+    assert not all(map(hopper._agree, evidence(torch.ones(4)), wanted))

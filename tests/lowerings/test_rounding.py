@@ -122,3 +122,20 @@ def test_training_gives_the_result_of_inference(backend, dtype):
         results = [run(program, inputs, train)["output 0"] for train in (True, False)]
     assert [spec.keeps_remainder for spec in observed.specs] == [True, False]
     assert torch.equal(*results)
+
+
+@each_setting
+def test_a_call_of_version_2_has_no_remainder_and_keeps_its_gradients(backend, dtype):
+    spec = (
+        '{"version":2,"nodes":[["product","float32",null],["const","float32",0.25],'
+        '["mul","float32",null,0,1],["const","float32",1.0]],"formulas":{"score":2,"weight":3},'
+        '"flags":{"has_sink":false,"empty_rows_are_zero":false,"heads_last":false,'
+        '"writes_twice":false,"wants_statistics":true,"wants_true_maxima":true,'
+        '"is_deterministic":false,"returned_weights":null,"lookup":null}}'
+    )
+
+    def saved(*operands):
+        out, _row_max, _row_sum = torch.ops.compile_attn.attention(spec, backend, operands, [])
+        return out
+
+    check_function(saved, plain, lambda m: m.qkv(70, b=1, h=2, d=16), dtype)

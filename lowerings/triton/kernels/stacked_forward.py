@@ -14,7 +14,6 @@ from compile_attn.lowerings.triton.kernels.memory import addresses
 from compile_attn.lowerings.triton.kernels.rounding import (
     add_excess,
     drift_of,
-    remainder_of,
     rounded,
 )
 
@@ -82,9 +81,8 @@ def stacked_forward(
         for n in tl.static_range(len(outs)):
             stacks.store_pieces(outs[n], stack, accs, C.value_width, C)
         if F.keeps_remainder:
-            drift, lost = drift_of(excess, total)[:, None], ()
-            for n in tl.static_range(len(accs)):
-                lost += (remainder_of(accs[n], drift, remainder.pointer.dtype.element_ty, F),)
+            dtype: tl.constexpr = remainder.pointer.dtype.element_ty
+            lost = stacks.remainders(accs, drift_of(excess, total), dtype, F)
             stacks.store_pieces(remainder, stack, lost, C.value_width, C)
     tl.store(row_max + stack.offsets, top, stack.is_real)
     tl.store(row_sum + stack.offsets, total, stack.is_real)

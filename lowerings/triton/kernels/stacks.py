@@ -13,6 +13,7 @@ from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
 from compile_attn.lowerings.triton.kernels.planning import BLOCK, HIDDEN, count_runs, run_list
+from compile_attn.lowerings.triton.kernels.rounding import remainder_of
 
 
 class Stack(NamedTuple):
@@ -121,6 +122,16 @@ def scaled(pieces: tl.tuple, factors: tl.tensor) -> tl.tuple:
     found = ()
     for n in tl.static_range(len(pieces)):
         found += (pieces[n] * factors[:, None],)
+    return found
+
+
+@triton.jit
+def remainders(
+    pieces: tl.tuple, drift: tl.tensor, dtype: tl.constexpr, F: tl.constexpr
+) -> tl.tuple:
+    found = ()
+    for n in tl.static_range(len(pieces)):
+        found += (remainder_of(pieces[n], drift[:, None], dtype, F),)
     return found
 
 
