@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import Call, Cotangents, Outputs
+from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, Outputs
 from compile_attn._ir.serial import dumps, load_spec
 
 _Compute = Callable[[str, str, list[Tensor], list[int]], list[Tensor]]
@@ -72,8 +72,9 @@ def _gradients(
     d_outs = [x for x in given.outs if x is not None]  # A second derivative reaches the copy.
     d_out = reduce(torch.add, d_outs) if d_outs else torch.zeros_like(out)
     products = torch.addcmul(row_sum.new_zeros(1), d_out, out)  # It widens both with no copy.
-    delta = (products if remainder is None else products.addcmul_(d_out, remainder)).sum(-1)
-    result = [out]
+    if remainder is not None:
+        products.addcmul_(d_out, remainder, value=1 / REMAINDER_GAIN)
+    delta, result = products.sum(-1), [out]
     if given.row_sum is not None:
         result.append(given.row_sum * row_sum)
         delta = delta - result[1]
@@ -93,6 +94,8 @@ def _gradients(
         cotangents += result
         if weights is not None:  # As in forward, whose dropout the vendor cannot replay.
             backend = "tiled"
+    elif out.dtype != delta.dtype and lowerings.wants_tiled(backend, out.device):
+        cotangents += result if given.row_sum is not None else [out, torch.zeros_like(delta)]
     found = torch.ops.compile_attn.attention_backward(
         dumps(spec), backend, read, ctx.sizes, cotangents, wanted
     )

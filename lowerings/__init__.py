@@ -58,9 +58,15 @@ def wants_npu(backend: str, device: torch.device) -> bool:
     return backend == "npu" or (backend == "auto" and device.type == "npu")
 
 
+def wants_tiled(backend: str, device: torch.device) -> bool:
+    """For backward, and not only as a fallback."""
+    return backend == "tiled" or (backend == "auto" and device.type == "cpu")
+
+
 def wants_remainder(backend: str, values: Tensor) -> bool:
-    """Where backward follows. Ascend's operators can neither give one nor take one."""
-    return values.element_size() < 4 and not wants_npu(backend, values.device)
+    """Where backward follows. The tiled lowering needs none, and Ascend's operators take none."""
+    is_useless = wants_tiled(backend, values.device) or wants_npu(backend, values.device)
+    return values.element_size() < 4 and not is_useless
 
 
 def require(backend: str) -> None:

@@ -13,6 +13,8 @@ from compile_attn._ir.expr import compute_dtype
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.spec import PlanSpec, Spec
 
+REMAINDER_GAIN = 128.0  # A remainder is stored so much larger, or it would underflow in float16.
+
 
 class Outputs(NamedTuple):
     outs: tuple[Tensor, ...]  # [batch, heads, queries, value width]; see `Spec.writes_twice`.
@@ -51,7 +53,8 @@ class Result(NamedTuple):
     """For a backward kernel that works out `delta` by itself."""
 
     out: Tensor
-    d_log_sum: Tensor | None = None  # Where the program uses the row sums.
+    # None counts as zero. Only then may `out` be from more keys than the call has.
+    d_log_sum: Tensor | None = None
 
 
 class Pool(NamedTuple):

@@ -11,7 +11,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, InputGradients, Outputs
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.masking import FAINT_ROW
 from compile_attn._ir.plan import BLOCK
@@ -68,7 +68,7 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     for out in outputs.outs:
         out[rows] = result
     if outputs.remainder is not None:
-        outputs.remainder[rows] = result - outputs.outs[0][rows]
+        outputs.remainder[rows] = (result - outputs.outs[0][rows]) * REMAINDER_GAIN
     if outputs.weights is not None:
         outputs.weights[rows] = weights.div_(divisor)
     outputs.row_max[rows], outputs.row_sum[rows] = top[..., 0], total[..., 0]
@@ -97,6 +97,9 @@ def _backward_strip(call: Call, strip: Strip, cotangents: Cotangents, sums: Inpu
     if any(x is not None for x in v_sums):
         keys.add(v_sums, sum_by_key(weights, d_out, k))
 
+    if call.result is not None and call.result.d_log_sum is not None:
+        # The given one is from a rounded result. All keys of a row share that error, so it adds up.
+        delta = (probabilities * d_weights).sum(-1, True) - call.result.d_log_sum[rows][..., None]
     d_scores = d_weights.sub_(delta).mul_(probabilities)
     d_product = _through_formulas(call, runs, d_scores, d_factor, sums.reads)
     if sums.q is not None:

@@ -10,7 +10,14 @@ from torch import Tensor
 from triton import cdiv
 
 from compile_attn._ir.calculus import is_dense
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn._ir.call import (
+    REMAINDER_GAIN,
+    Call,
+    Cotangents,
+    InputGradients,
+    Outputs,
+    PlanCall,
+)
 from compile_attn._ir.expr import Expr, walk
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.spec import PlanSpec
@@ -89,8 +96,9 @@ def _portable_forward(
 
 
 def _forward_evidence(_: None, sink: Strided | None, outputs: Outputs) -> list[Tensor]:
+    """A remainder by itself differs between kernels."""
     out, remainder = outputs.outs[0], outputs.remainder
-    unrounded = out if remainder is None else out + remainder  # Alone it differs between kernels.
+    unrounded = out if remainder is None else out + remainder / REMAINDER_GAIN
     return [unrounded, outputs.row_max + outputs.row_sum.log()]
 
 

@@ -178,6 +178,6 @@ def test_a_wrong_remainder_counts_as_a_difference():
         outputs = Outputs((torch.ones(4),), torch.ones(4), torch.ones(4), remainder=remainder)
         return passes._FORWARD.evidence(None, None, outputs)
 
-    wanted = evidence(torch.full((4,), 0.002))
-    assert all(map(hopper._agree, evidence(torch.full((4,), -0.002)), wanted))
-    assert not all(map(hopper._agree, evidence(torch.ones(4)), wanted))
+    wanted = evidence(torch.full((4,), 0.2))
+    assert all(map(hopper._agree, evidence(torch.full((4,), -0.2)), wanted))
+    assert not all(map(hopper._agree, evidence(torch.full((4,), 99.0)), wanted))

@@ -1,4 +1,4 @@
-"""Gradients in 16 bits stay as good as eager's where keys and values have a large common part."""
+"""Gradients in 16 bits, where keys and values have a large common part that must cancel."""
 
 import math
 from unittest import mock
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import compile_attn
+from compile_attn import lowerings
 from compile_attn.functional import _site, flash_attn_func, npu_sparse_attn_shared_kv
 from compile_attn.lowerings.triton import tiles
 from tests.harness import DEVICE, KERNEL_DTYPES, assert_agree, check, observe, run
@@ -80,6 +81,21 @@ def test_each_forward_kernel(queries, width, splits, dtype):
         assert check(plain, inputs, backend="triton", dtype=dtype, floor=NO_FLOOR).sites == 1
 
 
+@pytest.mark.parametrize("backend", ["tiled", "triton"])
+def test_values_so_small_that_their_rounding_errors_underflow(backend):
+    def program(q, k, v):
+        return plain(q, k, v * 2.0**-13) * 2.0**13
+
+    options = {"backend": backend, "dtype": torch.float16, "floor": NO_FLOOR}
+    assert check(program, with_common_part, **options).sites == 1
+
+
+def test_the_tiled_lowering_gives_a_remainder_where_it_stands_in_for_a_kernel(monkeypatch):
+    monkeypatch.setattr(lowerings, "wants_tiled", lambda *_: False)
+    observed = check(plain, with_common_part, backend="tiled", dtype=torch.bfloat16, floor=NO_FLOOR)
+    assert [spec.keeps_remainder for spec in observed.specs] == [True]
+
+
 def check_function(function, program, inputs, dtype):
     with observe():
         got = run(function, inputs(Maker(DEVICE, dtype)))
@@ -120,7 +136,7 @@ def test_training_gives_the_result_of_inference(backend, dtype):
     with observe() as observed:
         program, inputs = torch.compile(plain), with_common_part(Maker(DEVICE, dtype))
         results = [run(program, inputs, train)["output 0"] for train in (True, False)]
-    assert [spec.keeps_remainder for spec in observed.specs] == [True, False]
+    assert [spec.keeps_remainder for spec in observed.specs] == [backend == "triton", False]
     assert torch.equal(*results)
 
 
@@ -138,4 +154,9 @@ def test_a_call_of_version_2_has_no_remainder_and_keeps_its_gradients(backend, d
         out, _row_max, _row_sum = torch.ops.compile_attn.attention(spec, backend, operands, [])
         return out
 
-    check_function(saved, plain, lambda m: m.qkv(70, b=1, h=2, d=16), dtype)
+    def inputs(m):
+        if backend == "triton":
+            return m.qkv(70, b=1, h=2, d=16)
+        return with_common_part(m, heads=1, width=16)
+
+    check_function(saved, plain, inputs, dtype)

@@ -7,6 +7,9 @@ common part comes out too large or too small. A row's `drift` says by what share
 import triton
 import triton.language as tl
 
+from compile_attn._ir.call import REMAINDER_GAIN
+
+_GAIN = tl.constexpr(REMAINDER_GAIN)
 _UNPACK = tl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;")
 
 
@@ -29,7 +32,7 @@ def drift_of(excess: tl.tensor, total: tl.tensor) -> tl.tensor:
 def remainder_of(
     result: tl.tensor, drift: tl.tensor, dtype: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
-    return (tl.fma(result, -drift, result) - rounded(result, dtype, F)).to(dtype)
+    return ((tl.fma(result, -drift, result) - rounded(result, dtype, F)) * _GAIN).to(dtype)
 
 
 @triton.jit

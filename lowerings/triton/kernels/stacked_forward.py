@@ -11,11 +11,7 @@ from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, softmax_step
 from compile_attn.lowerings.triton.kernels.memory import addresses
-from compile_attn.lowerings.triton.kernels.rounding import (
-    add_excess,
-    drift_of,
-    rounded,
-)
+from compile_attn.lowerings.triton.kernels.rounding import add_excess, drift_of, remainder_of
 
 WHOLE = tl.constexpr(0)
 SPLIT = tl.constexpr(1)  # The results are not normalised, and each split is one more batch.
@@ -124,7 +120,7 @@ def merge_splits(
     if F.keeps_remainder:
         each_lost = tl.load(parts[1] + features, is_there, 0.0)
         lost = tl.sum(each_lost * shares[:, None], 0) * normaliser(total, F)
-        lost += result - rounded(result, remainder.pointer.dtype.element_ty, F)
+        lost += remainder_of(result, tl.zeros_like(result), remainder.pointer.dtype.element_ty, F)
         tl.store(addresses(remainder, b, h, i, d), lost, d < WIDTH)
     tl.store(row_max + row, top, block == 0)
     tl.store(row_sum + row, total, block == 0)
