@@ -17,7 +17,12 @@ _warned: set[tuple[type, str]] = set()
 
 
 def fuse_attention(graph: fx.GraphModule, backend: str) -> list[patterns.Outcome]:
-    policy = patterns.Policy(backend, partial(lowerings.serves, backend), is_excluded)
+    policy = patterns.Policy(
+        backend,
+        serves=partial(lowerings.serves, backend),
+        wants_remainder=partial(lowerings.wants_remainder, backend),
+        excludes=is_excluded,
+    )
     outcomes = list(patterns.rewrite(graph, policy))
     _shared_dropout.keep_off_the_vendors_stream(graph, backend)
     for outcome in outcomes:

@@ -11,20 +11,21 @@ site        what recognition hands to emission
 layout      sorts the axes into batch, head, query and key
 lookups     spares the copies of keys that are taken by their indices
 meshes      stands in for the operator on DTensors
+policy      what the caller decides
 refusal     why a site is left alone, such as for one of the `limits`
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 
 from compile_attn._torch.nodes import hidden_bodies, location_of
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.emit import emit
+from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.recognition.candidates import Candidate, find_candidates
 from compile_attn.patterns.recognition.near_misses import loose_ends, products_by_hand
 from compile_attn.patterns.recognition.recognise import Recogniser
@@ -53,13 +54,6 @@ class Outcome:
     @property
     def location(self) -> str:
         return location_of(self.node)
-
-
-@dataclass(frozen=True)
-class Policy:
-    backend: str  # It is passed on to the operators.
-    serves: Callable[[torch.device], bool]
-    excludes: Callable[[fx.Node], bool]
 
 
 def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
@@ -95,18 +89,18 @@ def _fuse(
             raise Refusal(Reason.EXCLUDED)
         if not policy.serves(device := candidate.contraction.device):
             raise Refusal(Reason.DEVICE, str(device))
-        return [Outcome(node, call=call) for call in _emit_first(sites, builder, policy.backend)]
+        return [Outcome(node, call=call) for call in _emit_first(sites, builder, policy)]
     except Exception as error:
         return [_refused(node, next(reversed(candidate.softmaxes), None), error, policy)]
 
 
-def _emit_first(sites: list[Site], builder: Builder, backend: str) -> list[fx.Node]:
+def _emit_first(sites: list[Site], builder: Builder, policy: Policy) -> list[fx.Node]:
     """The first that the graph has all it takes for."""
     for site in sites[:-1]:
         with falling_back("write a call that looks keys up"), builder.transaction():
-            return emit(site, builder, backend)
+            return emit(site, builder, policy)
     with builder.transaction():
-        return emit(sites[-1], builder, backend)
+        return emit(sites[-1], builder, policy)
 
 
 def _unrecognised(trace: Trace, candidates: list[Candidate], policy: Policy) -> Iterator[Outcome]:

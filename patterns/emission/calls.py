@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from compile_attn import lowerings
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import Lookup, PlanSpec, Spec
@@ -20,6 +19,7 @@ from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.in_graph import InGraph
 from compile_attn.patterns.emission.operands import operands
 from compile_attn.patterns.layout import choose_layout
+from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import OUT, Layout, Part, Places, Site
@@ -38,7 +38,7 @@ class Results(NamedTuple):
     weights: fx.Node | None
 
 
-def emit_part(site: Site, part: Part, builder: Builder, backend: str) -> Results:
+def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Results:
     part = part if part.places else with_biases_as_features(part)
     layout = part.places.layout if part.places else choose_layout(site, part)
     softmax, result, device = part.term.softmax, site.result.value, site.result.value.device
@@ -51,7 +51,7 @@ def emit_part(site: Site, part: Part, builder: Builder, backend: str) -> Results
         tensors.append(_sink(softmax.sink, layout, builder, device))
     score, weight = binder.bind(softmax.score), binder.bind(part.term.factor)
     if (plan := Spec(score, weight).plan) and not is_distributed:
-        tensors.append(_plan(plan, layout, builder, backend, device))
+        tensors.append(_plan(plan, layout, builder, policy.backend, device))
     arguments = Arguments()
     is_final = part.term.result is OUT and softmax.excerpt is None
     returned = next((x.value.dtype for x in site.byproducts if x.kind == "weights"), None)
@@ -62,8 +62,7 @@ def emit_part(site: Site, part: Part, builder: Builder, backend: str) -> Results
         empty_rows_are_zero=softmax.empty_rows_are_zero or softmax.excerpt is not None,
         heads_last=_wants_heads_last(site.result, layout),
         writes_twice=builder.has_backward and is_final and _leaves_the_graph(result),
-        keeps_remainder=builder.has_backward
-        and lowerings.wants_remainder(backend, builder.example(pools[1])),
+        keeps_remainder=builder.has_backward and policy.wants_remainder(builder.example(pools[1])),
         wants_statistics=builder.has_backward or bool(site.byproducts) or not is_final,
         wants_true_maxima=bool(site.byproducts) or not is_final,
         returned_weights=returned,
@@ -75,7 +74,7 @@ def emit_part(site: Site, part: Part, builder: Builder, backend: str) -> Results
     listed = (builder.call_anew if part.values else builder.call)(
         torch.ops.compile_attn.attention.default,
         dumps(spec),
-        backend,
+        policy.backend,
         tensors,
         [builder.number(size) for size in arguments.sizes],
     )

@@ -14,19 +14,18 @@ from compile_attn.patterns.emission.arrange import regroup, restore
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.calls import Results, emit_part
 from compile_attn.patterns.emission.in_graph import InGraph
+from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.site import OUT, ROW_MAX, ROW_SUM, Byproduct, Part, Site
 from compile_attn.patterns.sources import Source
 
 aten = torch.ops.aten
 
 
-def emit(site: Site, builder: Builder, backend: str) -> list[fx.Node]:
+def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
     """Returns the calls of the operator."""
     builder.step = site.step
     builder.has_backward = site.has_backward
-    results = {
-        part: emit_part(site, part, builder, backend) for part in site.parts if part.products
-    }
+    results = {part: emit_part(site, part, builder, policy) for part in site.parts if part.products}
     first = results[site.parts[0]]
     replacements = [(x.value, _byproduct(x, first, builder)) for x in site.byproducts]
     if len(site.parts) == 1 and site.parts[0].term.result is OUT:
