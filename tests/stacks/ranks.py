@@ -20,6 +20,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import compile_attn
+from compile_attn import lowerings
 from tests.harness import cotangent, observe
 from tests.programs.case import Maker, causal, grid, logits
 
@@ -149,6 +150,23 @@ def dtensors_count_heads_across_ranks(mesh):
     assert_shards_alike(mesh, by_head_and_table, tensors, (1, 1, 1, None))
 
 
+def dtensors_keep_their_remainder(mesh):
+    """As on a GPU. Without it, the gradient would be off by more than its own size."""
+
+    def program(q, k, v):
+        return logits(q, k).softmax(-1) @ v
+
+    m = Maker("cpu", torch.bfloat16)
+    tensors = m.randn(2, HEADS, N, WIDTH, std=0.5), *m.many(2, 2, HEADS, N, WIDTH, mean=16)
+    given = [distribute_tensor(x.detach(), mesh, [Shard(0)]).requires_grad_() for x in tensors]
+    with observe() as observed, mock.patch.object(lowerings, "wants_tiled", return_value=False):
+        out = torch.compile(program, fullgraph=True)(*given).full_tensor()
+        out.backward(cotangent(out, 0))
+    (wanted := program(*(x.double() for x in tensors))).backward(cotangent(wanted, 0))
+    assert [spec.keeps_remainder for spec in observed.specs] == [True]
+    assert (whole(given[0].grad) - tensors[0].grad).norm() < 0.02 * tensors[0].grad.norm()
+
+
 def explain_shows_a_ranks_share(mesh):
     qkv = [distribute_tensor(x, mesh, [Shard(0)]) for x in Maker("cpu", torch.float32).qkv(N, h=3)]
     with implicit_replication():
@@ -171,6 +189,7 @@ CHECKS = [
     *[dtensors_by_head_in_a_batch] * (torch.__version__ >= "2.13"),  # Before, eager refuses it.
     dtensors_by_head_on_one_key,
     dtensors_count_heads_across_ranks,
+    dtensors_keep_their_remainder,
     dtensors_by_query_are_left_alone,
     explain_shows_a_ranks_share,
 ]
