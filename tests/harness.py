@@ -92,6 +92,7 @@ def observe(codegen=False):
         (observed.backward_graphs if options.get("is_backward") else observed.graphs).append(graph)
         if codegen:
             return generate_code(module, inputs, **options)
+        inductor.view_to_reshape(module)  # Its first step. Products that it padded rely on that.
         module.recompile()
 
         def run(values):
