@@ -8,12 +8,14 @@ from itertools import groupby, product
 from typing import NamedTuple
 
 from compile_attn._ir.call import Call
+from compile_attn._ir.expr import walk
 from compile_attn._ir.plan import BLOCK, FULL, HIDDEN
 from compile_attn.lowerings.tiled.evaluate import Window
 from compile_attn.lowerings.tiled.planning import kinds_of
 
 # Scores in one strip. A CPU wants them in its cache; an accelerator wants few launches.
 _CPU_STRIP, _ACCELERATOR_STRIP = 2**20, 2**26
+_TERMS_IN_STRIP = 64  # Each term of a formula is stored, so longer ones get smaller strips.
 
 
 class Run(NamedTuple):
@@ -44,6 +46,7 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
     group = heads // key_heads
     on_cpu = call.q.device.type == "cpu"
     budget = _CPU_STRIP if on_cpu else _ACCELERATOR_STRIP
+    budget //= 1 + len(walk(call.spec.score, call.spec.weight)) // _TERMS_IN_STRIP
     rows = _rows_in_strip(call, budget)
     copied = call.k.shape[3] if call.spec.lookup else 0  # A key that is looked up takes room too.
     heads_at_once = max(1, budget // ((group + copied) * min(queries, rows) * keys))  # Of keys.

@@ -20,6 +20,7 @@ from triton.runtime.errors import OutOfResources
 from compile_attn._ir.call import Call
 from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton import targets
+from compile_attn.lowerings.triton.effort import MAX_HOPPER_EFFORT, effort_of
 from compile_attn.lowerings.triton.launcher import Launcher
 
 _TOLERANCE = 0.02  # As a share of the norm.
@@ -66,7 +67,10 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
 
 def _offer(step: Pass, launcher: Launcher, call: Call) -> Any:
     name, module = step.name, import_module(f"{__name__}.{step.module}")
-    if objection := module.objection(f"hopper_{name}", call, launcher.operands):
+    objection = module.objection(f"hopper_{name}", call, launcher.operands)
+    if objection is None and effort_of(call.spec) > MAX_HOPPER_EFFORT:
+        objection = "its formulas would take minutes to compile"
+    if objection:
         _log.debug("the Hopper kernel leaves a %s pass to the portable ones: %s", name, objection)
         return None
     return getattr(module, name)
