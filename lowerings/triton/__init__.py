@@ -6,7 +6,7 @@ import torch
 
 from compile_attn._ir.call import Call, PlanCall
 from compile_attn.lowerings.triton import stacked
-from compile_attn.lowerings.triton.effort import is_too_long
+from compile_attn.lowerings.triton.effort import MAX_EFFORT, effort_of
 from compile_attn.lowerings.triton.passes import backward, forward, plan
 from compile_attn.lowerings.triton.printer import MAX_SIZE
 from compile_attn.lowerings.triton.targets import target_of
@@ -30,7 +30,7 @@ def objection(call: Call | PlanCall) -> str | None:
             return cause
         if call.spec.learns_tables and call.must_repeat:
             return "the Triton kernels sum a table's gradient in no fixed order"
-        if is_too_long(call.spec):
+        if effort_of(call.spec) > MAX_EFFORT:
             return "the formulas are so long that Triton would take many minutes to compile them"
     if max(map(abs, (*lengths, *call.sizes))) > MAX_SIZE:
         return f"the Triton kernels take lengths up to {MAX_SIZE:,}"

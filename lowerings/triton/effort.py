@@ -11,8 +11,7 @@ from functools import lru_cache
 from compile_attn._ir.expr import walk
 from compile_attn._ir.spec import Spec
 
-MAX_EFFORT = 800
-MAX_TRAINING_EFFORT = 400
+MAX_EFFORT = 400
 MAX_HOPPER_EFFORT = 150  # Its threads hold twice the pairs, in more copies of the loop.
 
 _FUNCTIONS = ("exp", "log", "log2", "log1p", "pow", "tanh", "sigmoid", "log_sigmoid")
@@ -27,7 +26,3 @@ def effort_of(spec: Spec) -> int:
     if spec.wants_statistics:
         formulas += [spec.gradients.product or spec.score, *spec.gradients.reads.values()]
     return sum(_EFFORT_BY_OP.get(x.op, 1) for x in walk(*formulas) if x.args)
-
-
-def is_too_long(spec: Spec) -> bool:
-    return effort_of(spec) > (MAX_TRAINING_EFFORT if spec.wants_statistics else MAX_EFFORT)

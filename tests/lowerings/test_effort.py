@@ -30,7 +30,7 @@ def with_terms(function, count):
         (torch.sin, 1, False, "hopper_forward"),
         (torch.sin, 1, True, "forward"),
         (torch.exp, 16, True, "forward"),
-        (torch.sin, 8, False, "forward"),
+        (torch.sin, 5, False, "forward"),
     ],
 )
 def test_hoppers_kernels_take_the_shorter_formulas(function, count, train, kernel):
@@ -46,7 +46,7 @@ def test_hoppers_kernels_take_the_shorter_formulas(function, count, train, kerne
 
 @pytest.mark.parametrize(
     ("function", "count", "train"),
-    [(torch.sin, 3, True), (torch.cos, 12, False), (torch.tanh, 30, True)],
+    [(torch.sin, 3, True), (torch.cos, 6, False), (torch.tanh, 30, True)],
 )
 def test_the_longest_run_tiled_and_say_why(function, count, train):
     with pytest.warns(UserWarning, match="many minutes to compile"):
