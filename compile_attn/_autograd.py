@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, Outputs
+from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, Outputs, Result
 from compile_attn._ir.serial import dumps, load_spec
 
 _Compute = Callable[[str, str, list[Tensor], list[int]], list[Tensor]]
@@ -74,10 +74,10 @@ def _gradients(
     products = torch.addcmul(row_sum.new_zeros(1), d_out, out)  # It widens both with no copy.
     if remainder is not None:
         products.addcmul_(d_out, remainder, value=1 / REMAINDER_GAIN)
-    delta, result = products.sum(-1), [out]
+    delta, d_log_sum = products.sum(-1), None
     if given.row_sum is not None:
-        result.append(given.row_sum * row_sum)
-        delta = delta - result[1]
+        d_log_sum = given.row_sum * row_sum
+        delta = delta - d_log_sum
     spec, read = call.spec, tensors
     if given.weights is not None:
         read = [*tensors, given.weights]
@@ -89,13 +89,10 @@ def _gradients(
 
     wanted = [n for n in call.differentiable if is_needed[n]]
     cotangents = list(Cotangents(d_out, row_max, row_sum.log2(), delta))
+    cotangents += Result(out, d_log_sum, has_all_keys=True).listed()
     backend = ctx.backend
-    if lowerings.wants_npu(backend, out.device):
-        cotangents += result
-        if weights is not None:  # As in forward, whose dropout the vendor cannot replay.
-            backend = "tiled"
-    elif out.dtype != delta.dtype and lowerings.wants_tiled(backend, out.device):
-        cotangents += result if given.row_sum is not None else [out, torch.zeros_like(delta)]
+    if weights is not None and lowerings.wants_npu(backend, out.device):
+        backend = "tiled"  # As in forward, whose dropout the vendor cannot replay.
     found = torch.ops.compile_attn.attention_backward(
         dumps(spec), backend, read, ctx.sizes, cotangents, wanted
     )

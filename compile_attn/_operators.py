@@ -67,7 +67,7 @@ def _attention_backward(
         gradients = call.new_gradients(wanted)
         given = Cotangents(*cotangents[:4])
         if result := cotangents[4:]:
-            call = replace(call, result=Result(*result))
+            call = replace(call, result=Result.unlisted(*result))
         repeat = lowerings.run(backend, call, lambda x: x.backward(call, given, gradients))
         return gradients.listed(), repeat
 

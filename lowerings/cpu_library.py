@@ -6,18 +6,22 @@ row, which loses gradients on huge scores. It gives zeros for a row with no key.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from compile_attn._ir.call import Call, Outputs, PlanCall
 from compile_attn._ir.expr import Expr, positive_factor
+from compile_attn._ir.masking import FAINT_ROW
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.tiled import backward, plan
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
-from compile_attn.lowerings.tiled.strips import strips
+from compile_attn.lowerings.tiled.keys import StripKeys, joined
+from compile_attn.lowerings.tiled.strips import Run, Strip, strips
 
 __all__ = ["backward", "forward", "objection", "plan"]
 
@@ -44,19 +48,29 @@ def forward(call: Call, outputs: Outputs) -> None:
     menu = _as_menu(call.spec)
     assert menu is not None
     whole = Window.whole(call)
-    pieces = [(whole, slice(None))]
+    pieces: Iterable[Strip] = [Strip(whole, slice(None), (Run(whole.j, is_clear=False),))]
     if menu.mask is not None and "i" in menu.mask.indices:  # The mask must not be stored whole.
-        pieces = [(strip.window, strip.key_heads) for strip in strips(call, by_mask=True)]
-    for window, key_heads in pieces:
-        if call.spec.masking.finite:  # Without the row maxima, a faint row would go unnoticed.
-            window = window._replace(j=whole.j)
-        evaluate = Evaluator.on(call, window)
-        mask = None if menu.mask is None else torch.atleast_2d(evaluate(menu.mask))
-        k, v = (x[window.b, key_heads, window.j] for x in (call.k, call.v))
+        pieces = strips(call, by_mask=True)
+    for strip in pieces:
+        mask = None
+        if menu.mask is not None:
+            mask = _mask_of(call, strip, menu.mask)
+            if call.spec.masking.finite and (mask.amax(-1) <= FAINT_ROW).any():
+                strip = strip.with_all_keys(call.keys)  # In a fully masked row, all keys count.
+                mask = _mask_of(call, strip, menu.mask)
+        rows, (k, v) = strip.window.rows, StripKeys(call, strip).as_stored()
         with torch.autocast("cpu", enabled=False):
-            outputs.outs[0][window.rows] = F.scaled_dot_product_attention(
-                call.q[window.rows], k, v, mask, scale=menu.scale, enable_gqa=True
+            outputs.outs[0][rows] = F.scaled_dot_product_attention(
+                call.q[rows], k[:, :, 0], v[:, :, 0], mask, scale=menu.scale, enable_gqa=True
             )
+
+
+def _mask_of(call: Call, strip: Strip, mask: Expr) -> Tensor:
+    parts = []
+    for window in strip.stretches:
+        part = torch.atleast_2d(Evaluator.on(call, window)(mask))
+        parts.append(part.expand(*part.shape[:-1], window.j.stop - window.j.start))
+    return joined(parts, -1)
 
 
 @lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -50,11 +51,33 @@ class Cotangents(NamedTuple):
 
 
 class Result(NamedTuple):
-    """For a backward kernel that works out `delta` by itself."""
+    """Forward's result, for a backward kernel that works out `delta` by itself.
+
+    The given `delta` comes from `out`, and so has its rounding error. All keys of a row share that
+    error, so it adds up where they have a common part, and dominates where one has all the weight.
+    The sum of probability * d_probability has no such error, if the call has all keys of the row.
+    """
 
     out: Tensor
-    # None counts as zero. Only then may `out` be from more keys than the call has.
-    d_log_sum: Tensor | None = None
+    d_log_sum: Tensor | None = None  # None counts as zero.
+    has_all_keys: bool = False  # Else `out` may be from more, as in ring attention.
+
+    def listed(self) -> list[Tensor]:
+        """As the operator takes it, after the `Cotangents`."""
+        if not self.has_all_keys:
+            return [self.out]
+        return [self.out, self.out.new_empty(0) if self.d_log_sum is None else self.d_log_sum]
+
+    @classmethod
+    def unlisted(cls, out: Tensor, d_log_sum: Tensor | None = None) -> Result:
+        if d_log_sum is None:
+            return cls(out)
+        return cls(out, d_log_sum if d_log_sum.dim() > 1 else None, has_all_keys=True)
+
+    @property
+    def slack(self) -> float:
+        """A row whose probabilities sum to within this of one has all its keys in the call."""
+        return math.inf if self.has_all_keys else max(torch.finfo(self.out.dtype).eps / 16, 1e-6)
 
 
 class Pool(NamedTuple):
@@ -93,7 +116,7 @@ class Call:
     further: Sequence[Tensor]  # The k and v of the second pool, then of the third.
     captured: Sequence[Tensor]
     sizes: Sequence[int]
-    result: Result | None = None  # In backward, for the lowerings that need it.
+    result: Result | None = None  # In backward.
 
     @classmethod
     def unpack(cls, spec: Spec, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Call:

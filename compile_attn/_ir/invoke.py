@@ -10,6 +10,10 @@ from torch import Tensor
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import Spec
 
+# AOTAutograd merges equal calls, and misses that the graph then returns one tensor for two. It
+# never merges calls of this operator, so one more, empty tensor from it keeps a call apart.
+TOKEN = torch.ops.aten.empty.memory_format
+
 
 def attend(
     spec: Spec,

@@ -14,8 +14,8 @@ from compile_attn._ir.expr import LOADS, Expr, compute_dtype, const, node, walk
 from compile_attn._ir.ops import OPS
 from compile_attn._ir.spec import AXES, Lookup, PlanSpec, Slot, Spec
 
-VERSION = 3
-_READABLE = (1, 2, 3)  # The lookup came with the second, and the remainder with the third.
+VERSION = 4
+_READABLE = (1, 2, 3, 4)  # The later ones added `lookup`, `keeps_remainder` and `isolates`.
 
 _Loaded = TypeVar("_Loaded")
 _DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if type(x) is torch.dtype}

@@ -16,14 +16,14 @@ With a `Lookup`, the keys and values do not lie in order, and formulas say where
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
-from compile_attn._ir.calculus import backpropagate, throughout_tile
-from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, index, node, walk
+from compile_attn._ir.calculus import backpropagate, is_dense, throughout_tile
+from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, index, node, walk, where
 from compile_attn._ir.masking import Masking, find_masks
 from compile_attn._ir.plan import PlanShape
 
@@ -52,6 +52,11 @@ class PlanSpec:
     def tile_tests(self) -> tuple[Expr, Expr]:
         """Whether a whole tile is hidden, and whether it is clear."""
         return throughout_tile(self.hidden), throughout_tile(self.clear)
+
+    @cached_property
+    def reads_whole_tiles(self) -> bool:
+        """Whether the tests take every pair of a tile, and not only its two sides."""
+        return any(x.op.startswith("tile_") and is_dense(x) for x in walk(*self.tile_tests))
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,8 @@ class Spec:
     is_deterministic: bool = False  # Whether gradients must repeat, whatever PyTorch's setting.
     returned_weights: torch.dtype | None = None  # Of one more result: softmax(score) * weight.
     lookup: Lookup | None = None
+    # No NaN or infinity passes through a pair whose score is -inf, so packed sequences never touch.
+    isolates: bool = False
 
     @cached_property
     def masking(self) -> Masking:
@@ -143,7 +150,11 @@ class Spec:
 
     @cached_property
     def gradients(self) -> Gradients:
-        return self._differentiate(self.score)
+        found = self._differentiate(self.score)
+        if self.isolates and found.product and "product" in found.product.ops:
+            # A soft cap's derivative at a NaN would undo the mask's zero.
+            return replace(found, product=where(self.masking.hidden, 0, found.product))
+        return found
 
     @cached_property
     def bare_gradients(self) -> Gradients:

@@ -29,6 +29,15 @@ def safe_softmax(x: Tensor) -> Tensor:
     return torch.ops.aten._safe_softmax(x, -1)
 
 
+def has_hint(number: torch.SymFloat) -> bool:
+    """Whether its value in the call that is being traced is known."""
+    return number.node.hint is not None
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(a, b))
+
+
 def arguments_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """By name, in the order of the schema, with the defaults filled in."""
     return {

@@ -30,6 +30,9 @@ class Options:
     sink: Tensor | None = None
     empty_lse: float | None = None  # That of a row with no key. None if no row's is wanted.
     probs_dtype: torch.dtype | None = None  # None if no probabilities are wanted.
+    # The log-sum-exp counts ALiBi from a sequence's first key, and not from the query.
+    alibi_from_first_key: bool = False
+    isolates: bool = False  # The keys are of several sequences; see `Spec.isolates`.
 
 
 class Reach(NamedTuple):
@@ -39,6 +42,11 @@ class Reach(NamedTuple):
     first: Tensor | None = None
     stop: Tensor | None = None
 
+    def positions(self, q: Tensor) -> Tensor:
+        """Where each query stands, counted from the first key of its sequence."""
+        shift = self.shift if self.first is None else self.shift - self.first
+        return torch.arange(q.shape[2], device=q.device)[:, None] + shift
+
 
 class PackedReach(NamedTuple):
     """The same, by the sequence that owns each query; see `_formulas`."""
@@ -47,6 +55,10 @@ class PackedReach(NamedTuple):
     last_owner: int
     query_boundaries: Tensor
     key_boundaries: Tensor
+
+    def positions(self, q: Tensor) -> Tensor:
+        shifts = self.key_boundaries.diff() - self.query_boundaries[1:]
+        return Reach(shifts[(self.owner - 1).clamp(0, self.last_owner)]).positions(q)
 
 
 class Paging(NamedTuple):
@@ -83,7 +95,8 @@ def attend(
         if paging is not None:  # No page is read, but the result still leads back to them.
             k, v = (x[:0].sum((0, 2), True).expand(q.shape[0], -1, keys, -1) for x in (k, v))
         return _attend_to_nothing(q, k, v, options)
-    inputs = _inputs(q, keys, options, Reach(keys - q.shape[2]) if reach is None else reach)
+    reach = Reach(keys - q.shape[2]) if reach is None else reach
+    inputs = _inputs(q, keys, options, reach)
     call = partial(
         evaluate,
         [q, k, v] if options.sink is None else [q, k, v, options.sink],
@@ -92,6 +105,7 @@ def attend(
         softcap=options.softcap,
         dropout_p=options.dropout_p,
         deterministic=options.deterministic,
+        isolates=options.isolates,
         causal=options.causal and q.shape[2] > 1,  # A lone query stands at the last key.
     )
     # The operator returns the weights that it uses, and those do not show what was dropped.
@@ -106,6 +120,8 @@ def attend(
     if options.empty_lse is not None:
         is_empty = row_sum == 0
         lse = row_max + row_sum.masked_fill(is_empty, 1).log()
+        if options.alibi_from_first_key and options.slopes is not None:
+            lse = lse + (options.slopes * reach.positions(q))[..., 0]
         lse = lse.masked_fill(is_empty, options.empty_lse)
     return Attended(out.transpose(1, 2), lse, probs[0] if probs else None)
 
@@ -142,7 +158,7 @@ def _inputs(
 def _places(k: Tensor, paging: Paging) -> dict[str, Tensor | int]:
     inputs: dict[str, Tensor | int] = {"keys": paging.keys, "used": paging.used}
     if paging.table is not None:
-        inputs.update(table=paging.table, last_page=k.shape[0] - 1)
+        inputs["table"] = paging.table
         if paging.table.shape[1] > 1:
             inputs["page_size"] = k.shape[2]
     if paging.is_packed:

@@ -1,7 +1,7 @@
 """A cache of keys and values: writing to it, reading from it, and attending to it.
 
-Lengths and page numbers stay on the device, so they cannot be refused. A read that is out of range
-is clamped, and a write is dropped.
+Lengths and page numbers stay on the device, and are checked there. A request is padding, as in a
+batch of fixed size, if its length or all its pages are negative. It writes nothing and gives zeros.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compile_attn._torch.operators import share_memory
 from compile_attn.functional._attend import Attended, Options, Paging, Reach, attend
-from compile_attn.functional._checks import INTEGERS, as_int, check_tensor
+from compile_attn.functional._checks import INTEGERS, as_int, assert_all, check_tensor
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Cache:
     v: Tensor
     # [batch, pages of a sequence]. Without it, sequence b has page b and no other.
     table: Tensor | None = None
+    table_name: str = "block_table"  # For errors.
 
     @property
     def capacity(self) -> int:
@@ -53,20 +55,57 @@ def checked_cache(
         raise ValueError(
             f"{name} must have a first dimension of at least {least}, not {k.shape[0]}"
         )
-    return Cache(k[:batch], v[:batch]) if table is None else Cache(k, v, table)
+    if table is None:
+        return Cache(k[:batch], v[:batch])
+    return Cache(k, v, table, "cache_batch_idx" if block_table is None else "block_table")
 
 
-def checked_lengths(lengths: object, q: Tensor, cache: Cache, new: int) -> Tensor | int:
-    """An int, or int64 [batch, 1], to which `new` can be added without overflow."""
-    if (count := as_int(lengths)) is None:
+def checked_lengths(
+    lengths: object,
+    q: Tensor,
+    cache: Cache,
+    new: int,
+    left: int = -1,
+    leftpad: Tensor | None = None,
+) -> Tensor | int:
+    """An int, or int64 [batch, 1], in which a request that is padding has `-new`.
+
+    `left` is that side of the window. With `leftpad`, it says which pages are no longer in use.
+    """
+    checked: Tensor | int | None = as_int(lengths)
+    if checked is None:
         checked = check_tensor("cache_seqlens", lengths, [(q.shape[0],)], INTEGERS, q.device)
-        return checked[:, None].long().clamp(max=cache.capacity)
-    if not 0 <= count <= cache.capacity - new:
+        assert_all(
+            checked <= cache.capacity - new,
+            "cache_seqlens is out of range: with the new keys, it exceeds the cache",
+        )
+        checked = checked[:, None].long()
+        checked = checked.where(checked >= 0, -new) if new else checked
+    elif not 0 <= checked <= cache.capacity - new:
         raise ValueError(
             f"cache_seqlens must be at least 0, and leave room for {new} new keys in "
             f"{cache.capacity} slots, not {lengths}"
         )
-    return count
+    if cache.table is None or cache.capacity == 0:
+        return checked
+    checked = torch.where(cache.table.amax(1, keepdim=True) < 0, -new, checked)
+    stop = checked + new if new else checked
+    first = _first_used(stop, q.shape[1], min(left, cache.capacity), leftpad)
+    assert_pages(cache, None if first is None else first.minimum(checked), stop)
+    return checked
+
+
+def assert_pages(cache: Cache, first: Tensor | None, stop: Tensor) -> None:
+    """The pages exist that hold the slots from `first` to before `stop`, as [sequences, 1]."""
+    if cache.table is None or cache.capacity == 0:
+        return
+    pages, page_size = cache.k.shape[:2]
+    starts = torch.arange(0, cache.capacity, page_size, device=stop.device)
+    is_used = starts < stop
+    if first is not None:
+        is_used &= (starts + page_size > first) & (first < stop)
+    used = cache.table * is_used
+    assert_all(used.clamp(0, pages - 1) == used, f"{cache.table_name} is out of range of the cache")
 
 
 def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
@@ -75,6 +114,7 @@ def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
     if k.numel() == 0 or cache.capacity == 0:
         return
     if cache.table is None and not isinstance(lengths, Tensor):
+        k, v = (_apart_from(cache, x) for x in (k, v))
         cache.k[:, lengths : lengths + new] = k
         cache.v[:, lengths : lengths + new] = v
         return
@@ -93,8 +133,23 @@ def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
     any_fits, stand_in = fits.any(), fits.int().argmax()  # Inductor's C++ fails on `max` here.
     tokens = torch.where(fits, torch.arange(batch * new, device=k.device), stand_in)
     place = pages.flatten()[tokens], slots.flatten()[tokens]
+    k, v = (x.flatten(0, 1)[tokens] for x in (k, v))  # They may be views of the cache.
     for target, source in ((cache.k, k), (cache.v, v)):
-        target[place] = torch.where(any_fits, source.flatten(0, 1)[tokens], target[place])
+        target[place] = torch.where(any_fits, source, target[place])
+
+
+def _apart_from(cache: Cache, x: Tensor) -> Tensor:
+    """`x`, or a copy if it may be a view of the cache. The compiler drops a needless one."""
+    is_view = torch.compiler.is_compiling() or any(share_memory(x, y) for y in (cache.k, cache.v))
+    return x.clone() if is_view else x
+
+
+def _first_used(stop: Tensor, queries: int, left: int, leftpad: Tensor | None) -> Tensor | None:
+    """Slots that the window has passed may have been given away."""
+    if left < 0:
+        return leftpad
+    first = stop - (queries + left)
+    return first if leftpad is None else torch.maximum(first, leftpad)
 
 
 def paging_of(cache: Cache, first: Tensor | None, stop: Tensor, is_packed: bool = False) -> Paging:
@@ -115,9 +170,7 @@ def attend_to_cache(
             return attend(q, k[:, start:stop], v[:, start:stop], options)
         stop = torch.full((q.shape[0], 1), stop, device=q.device)
     stop = stop.clamp(0, cache.capacity)
-    shift, first = stop - queries, leftpad
-    if left >= 0:  # Slots that the window has passed may have been given away.
-        first = shift - left if leftpad is None else torch.maximum(shift - left, leftpad)
+    shift, first = stop - queries, _first_used(stop, queries, left, leftpad)
     reach = Reach(
         shift[:, :, None, None],
         None if leftpad is None else leftpad[:, :, None, None],

@@ -103,16 +103,51 @@ def as_int(x: Any) -> int | None:
     return int(x) if isinstance(x, Integral) else None
 
 
-def check_number(name: str, x: object) -> None:
-    """Reading a tensor would wait for the device, and lose its gradient."""
-    if not isinstance(x, (int, float, Real)):
-        raise TypeError(f"{name} must be a Python number, not {type(x).__name__}")
+def checked_number(name: str, x: Any) -> float:
+    """A tensor is refused: reading it would wait for the device, and lose its gradient."""
+    if isinstance(x, (int, float, Real)):
+        return cast(float, x)
+    if not isinstance(x, Tensor) and getattr(x, "ndim", None) == 0:  # Dynamo's NumPy scalar.
+        return float(x)
+    raise TypeError(f"{name} must be a Python number, not {type(x).__name__}")
 
 
-def check_dropout(dropout_p: float) -> None:
-    check_number("dropout_p", dropout_p)
-    if not 0 <= dropout_p < 1:
-        raise ValueError(f"dropout_p must be at least 0 and below 1, not {dropout_p}")
+def checked_scale(name: str, x: object) -> float | None:
+    return None if x is None else checked_number(name, x)
+
+
+def checked_dropout(dropout_p: object) -> float:
+    rate = checked_number("dropout_p", dropout_p)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, not {rate}")
+    return rate
+
+
+def check_flag(name: str, x: Any) -> None:
+    """Anything has a truth value, so a mask or a scale in this place would go unnoticed."""
+    if isinstance(x, (bool, torch.SymBool)):
+        return
+    is_lone_bool = getattr(x, "ndim", None) == 0 and torch.as_tensor(x).dtype == torch.bool
+    if not (x is None or is_lone_bool or as_int(x) in (0, 1)):
+        raise TypeError(f"{name} must be True or False, not {type(x).__name__}")
+
+
+def check_longest(name: str, x: object) -> None:
+    """`x` is the length of the longest of some packed sequences."""
+    if isinstance(x, Tensor) and x.numel() == 1 and x.dtype in INTEGERS:
+        return
+    if (length := as_int(x)) is None or length < 0:
+        raise ValueError(f"{name} must be an int of at least 0, not {x}")
+
+
+def assert_all(conditions: Tensor, message: str) -> None:
+    """Raises `RuntimeError` on a CPU. Another device asserts, so that the host does not wait."""
+    torch.ops.aten._assert_async.msg(conditions.all(), message)
+
+
+def assert_boundaries(name: str, boundaries: Tensor, tokens: int) -> None:
+    in_order = boundaries.clamp(0, tokens).cummax(0).values
+    assert_all(in_order == boundaries, f"{name} decreases, or is out of range of the tokens")
 
 
 def _has_any_shape(x: Tensor, shapes: Sequence[Shape]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from compile_attn.functional._attend import Options, Paging, attend, written
 from compile_attn.functional._cache import (
     Cache,
     append,
+    assert_pages,
     attend_to_cache,
     checked_cache,
     checked_lengths,
@@ -21,16 +23,25 @@ from compile_attn.functional._cache import (
 from compile_attn.functional._checks import (
     INTEGERS,
     as_int,
+    assert_all,
     check_boundaries,
-    check_dropout,
-    check_number,
+    check_flag,
+    check_longest,
     check_operands,
     check_out,
     check_tensor,
+    checked_dropout,
+    checked_number,
+    checked_scale,
     checked_slopes,
 )
 from compile_attn.functional._packed import attend_packed
 from compile_attn.functional._rotary import checked_rotary, rotated
+
+_NEWER_ORDER = (
+    "flash-attn's newer order has cache_leftpad before block_table. Here it is a keyword, so pass"
+    " it and the arguments after it by name."
+)
 
 
 def flash_attn_func(
@@ -50,7 +61,8 @@ def flash_attn_func(
 ) -> Any:
     """Attention on [batch, length, heads, width].
 
-    Returns the result, or `(result, lse, probs)` with `return_attn_probs`.
+    Returns the result, or `(result, lse, probs)` with `return_attn_probs`. Without dropout,
+    `probs` is empty.
     """
     check_operands("bshd", q, k, v)
     check_out("out", out, q, v)
@@ -64,10 +76,11 @@ def flash_attn_func(
         slopes=checked_slopes(alibi_slopes, q, q.shape[0], q.shape[2]),
         wants_lse=return_attn_probs,
         probs_dtype=q.dtype if return_attn_probs else None,
+        longest=k.shape[1],
     )
     result, lse, probs = attend(q, k, v, options)
     result = written(result, out)
-    return (result, lse, probs) if return_attn_probs else result
+    return (result, lse, _or_empty(probs, q)) if return_attn_probs else result
 
 
 def flash_attn_varlen_func(
@@ -93,12 +106,16 @@ def flash_attn_varlen_func(
     """Attention on sequences that are packed as [tokens, heads, width].
 
     With `block_table`, `k` and `v` are [pages, slots, heads, width]. Returns the result, or
-    `(result, lse, probs)` with `return_attn_probs`.
+    `(result, lse, probs)` with `return_attn_probs`. Without dropout, `probs` is empty.
     """
     check_operands("thd", q, k, v, key_layout="thd" if block_table is None else "pshd")
     check_out("out", out, q, v)
     sequences = check_boundaries("cu_seqlens_q", cu_seqlens_q, q.device).shape[0] - 1
     check_boundaries("cu_seqlens_k", cu_seqlens_k, q.device, sequences)
+    if return_attn_probs:
+        check_longest("max_seqlen_q", max_seqlen_q)
+    if return_attn_probs or (block_table is not None and max_seqlen_k is not None):
+        check_longest("max_seqlen_k", max_seqlen_k)
     options = _checked_options(
         softmax_scale,
         causal,
@@ -109,6 +126,7 @@ def flash_attn_varlen_func(
         slopes=checked_slopes(alibi_slopes, q, sequences, q.shape[1]),
         wants_lse=return_attn_probs,
         probs_dtype=q.dtype if return_attn_probs else None,
+        longest=as_int(max_seqlen_k),
     )
     paging = None
     if block_table is not None:
@@ -121,7 +139,7 @@ def flash_attn_varlen_func(
         q, k, v, options, cu_seqlens_q, cu_seqlens_k, longest, paging
     )
     result = written(result, out)
-    return (result, lse, probs) if return_attn_probs else result
+    return (result, lse, _or_empty(probs, q)) if return_attn_probs else result
 
 
 def flash_attn_with_kvcache(
@@ -156,6 +174,7 @@ def flash_attn_with_kvcache(
     check_operands("bshd", q, k_cache, v_cache, ("k_cache", "v_cache"), key_layout)
     check_out("out", out, q, v_cache)
     batch = q.shape[0]
+    _check_order(batch, block_table, softmax_scale, causal, window_size)
     cache = checked_cache(
         q,
         k_cache,
@@ -172,11 +191,13 @@ def flash_attn_with_kvcache(
         softcap,
         slopes=checked_slopes(alibi_slopes, q, batch, q.shape[2]),
         wants_lse=return_softmax_lse,
+        longest=cache.capacity,
     )
     if not isinstance(num_splits, int) or num_splits < 0:
         raise ValueError(f"num_splits must be an int of at least 0, not {num_splits}")
     if cache_leftpad is not None:
         check_tensor("cache_leftpad", cache_leftpad, [(batch,)], INTEGERS, q.device)
+        assert_all(cache_leftpad >= 0, "cache_leftpad is out of range: it is negative")
         cache_leftpad = cache_leftpad[:, None]
     has_rotary = rotary_cos is not None or rotary_sin is not None
 
@@ -184,19 +205,19 @@ def flash_attn_with_kvcache(
         if has_rotary:
             raise ValueError("rotary_cos and rotary_sin need the new keys and values, k and v")
         given = cache.capacity if cache_seqlens is None else cache_seqlens
-        found = attend_to_cache(
-            q, cache, checked_lengths(given, q, cache, 0), options, cache_leftpad
-        )
+        lengths = checked_lengths(given, q, cache, 0, options.left, cache_leftpad)
+        found = attend_to_cache(q, cache, lengths, options, cache_leftpad)
     else:
         k = check_tensor("k", k, [(batch, "length", *k_cache.shape[2:])], [q.dtype], q.device)
         v = check_tensor("v", v, [(*k.shape[:2], *v_cache.shape[2:])], [q.dtype], q.device)
         if cache_seqlens is None:
             raise ValueError("cache_seqlens must be given, to say where k and v are written")
-        lengths = checked_lengths(cache_seqlens, q, cache, k.shape[1])
+        lengths = checked_lengths(cache_seqlens, q, cache, k.shape[1], options.left, cache_leftpad)
         stop = lengths + k.shape[1]
         with torch.no_grad():
             if has_rotary:
-                positions = cache.capacity if isinstance(stop, Tensor) else stop
+                most = as_int(cache_seqlens)
+                positions = cache.capacity if most is None else most + k.shape[1]
                 rotary = checked_rotary(rotary_cos, rotary_sin, rotary_interleaved, q, positions)
                 advances = causal or options.left >= 0 or options.right >= 0
                 q, k = rotated(q, rotary, lengths, advances), rotated(k, rotary, lengths)
@@ -204,6 +225,24 @@ def flash_attn_with_kvcache(
             found = attend_to_cache(q, cache, stop, options, cache_leftpad)
     result = written(found.out, out)
     return (result, found.lse) if return_softmax_lse else result
+
+
+def _check_order(
+    batch: int, block_table: object, scale: object, causal: object, window_size: object
+) -> None:
+    """Later releases of the original have one more positional argument, which shifts these."""
+    if isinstance(block_table, Tensor) and block_table.dim() == 1:
+        raise ValueError(f"block_table must have the shape [{batch}, pages]. {_NEWER_ORDER}")
+    if isinstance(scale, Tensor) and scale.dim() == 2:
+        raise TypeError(f"softmax_scale must be a Python number, not a table. {_NEWER_ORDER}")
+    if isinstance(causal, Real) and not isinstance(causal, bool) and causal != 0:
+        raise TypeError(f"causal must be True or False, not {causal}. {_NEWER_ORDER}")
+    if isinstance(window_size, bool):
+        raise TypeError(f"window_size must be two ints, not {window_size}. {_NEWER_ORDER}")
+
+
+def _or_empty(probs: Tensor | None, q: Tensor) -> Tensor:
+    return q.new_empty(0) if probs is None else probs
 
 
 def _checked_options(
@@ -214,29 +253,34 @@ def _checked_options(
     *,
     slopes: Tensor | None,
     wants_lse: bool,
+    longest: int | None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     probs_dtype: torch.dtype | None = None,
 ) -> Options:
-    if softmax_scale is not None:
-        check_number("softmax_scale", softmax_scale)
-    check_number("softcap", softcap)
-    check_dropout(dropout_p)
+    """`longest` is the most keys that a sequence may have."""
+    check_flag("causal", causal)
+    check_flag("deterministic", deterministic)
+    dropout_p = checked_dropout(dropout_p)
     is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
     left, right = (as_int(window_size[0]), as_int(window_size[1])) if is_pair else (None, None)
     if left is None or right is None:
         raise ValueError(f"window_size must be two ints, (left, right), not {window_size}")
+    # The original's causal kernel adds slope * j, which differs by a constant in each row.
+    is_plain_causal = wants_lse and slopes is not None and (bool(causal) or right == 0)
+    is_plain_causal = is_plain_causal and (left < 0 or (longest is not None and left >= longest))
     return Options(
-        scale=softmax_scale,
+        scale=checked_scale("softmax_scale", softmax_scale),
         causal=causal,
         left=left,
         right=right,
-        softcap=softcap,
+        softcap=checked_number("softcap", softcap),
         dropout_p=dropout_p,
         deterministic=deterministic,
         slopes=slopes,
         empty_lse=math.inf if wants_lse else None,
-        probs_dtype=probs_dtype,
+        probs_dtype=probs_dtype if dropout_p > 0 else None,
+        alibi_from_first_key=is_plain_causal,
     )
 
 
@@ -244,7 +288,10 @@ def _packed_paging(
     cache: Cache, query_boundaries: Tensor, key_boundaries: Tensor, left: int
 ) -> Paging:
     """The sequences of a paged cache end to end, each with room for as many keys as it can have."""
-    lengths, first = key_boundaries.diff().clamp(0, cache.capacity), None
-    if left >= 0:
-        first = (lengths - query_boundaries.diff() - min(left, cache.capacity))[:, None]
-    return paging_of(cache, first, lengths[:, None], is_packed=True)
+    counts = query_boundaries.diff()[:, None]
+    lengths = key_boundaries.diff()[:, None] * (counts > 0)  # A request with no query is padding.
+    stop = lengths.clamp(0, cache.capacity)
+    assert_all(stop == lengths, "cu_seqlens_k is out of range of block_table or max_seqlen_k")
+    first = stop - counts - min(left, cache.capacity) if left >= 0 else None
+    assert_pages(cache, first, stop)
+    return paging_of(cache, first, stop, is_packed=True)

@@ -6,6 +6,7 @@ dimensions that broadcasts to the scores.
     first, stop      a query sees only the keys first <= j < stop,
     shift            and stands at key i + shift;
     left, right      from there it sees this many keys to each side
+    scale            if it is known only at run time
     slopes           of ALiBi
     bias             added to the score
     seed             of dropout, which also needs the numbers of `heads` and `queries`
@@ -19,7 +20,7 @@ Keys in a cache are looked up, by these. The tensors have one row for each seque
 
     keys             how many a row of scores has
     used             the first slot in use, and the one after the last; the others are never read
-    table            the pages, clamped to `last_page`; else page b is b's
+    table            the pages, of which one that does not exist holds zeros; else page b is b's
     page_size        where a sequence has more than one
     capacity         of one sequence, where all lie end to end in one row
 """
@@ -67,11 +68,12 @@ class _Form(NamedTuple):
     reads: tuple[_Read, ...]
     sizes: tuple[str, ...]
     page_size: int | None  # A constant, since every key is divided by it.
-    scale: float
+    scale: float | None  # None if it is one of the reads.
     softcap: float
     dropout_p: float
     causal: bool
     deterministic: bool
+    isolates: bool
     has_sink: bool
     wants_statistics: bool
     returned_weights: torch.dtype | None
@@ -87,6 +89,7 @@ def evaluate(
     dropout_p: float,
     causal: bool,
     deterministic: bool,
+    isolates: bool,
     wants_statistics: bool = False,
     returned_weights: torch.dtype | None = None,
 ) -> list[Tensor]:
@@ -99,6 +102,9 @@ def evaluate(
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
     sizes = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
     page_size = sizes.pop("page_size", None)
+    factor = _site.scale_of(q, scale)
+    if isinstance(factor, Tensor):
+        tensors["scale"] = factor
     captured = list(tensors.values())
     has_backward = any(map(_site.is_learned, operands + captured))
     form = _Form(
@@ -114,11 +120,12 @@ def evaluate(
         ),
         sizes=tuple(sizes),
         page_size=None if page_size is None else int(page_size),
-        scale=int(q.shape[3]) ** -0.5 if scale is None else float(scale),
+        scale=None if isinstance(factor, Tensor) else factor,
         softcap=float(softcap),
         dropout_p=float(dropout_p),
         causal=bool(causal),
         deterministic=bool(deterministic),
+        isolates=isolates,
         has_sink=len(operands) == 4,
         wants_statistics=wants_statistics or has_backward or returned_weights is not None,
         returned_weights=returned_weights,
@@ -146,6 +153,7 @@ def _spec_of(form: _Form) -> Spec:
         is_deterministic=form.deterministic,
         returned_weights=form.returned_weights,
         lookup=_lookup(given, form.page_size) if "used" in given else None,
+        isolates=form.isolates,
     )
 
 
@@ -178,16 +186,17 @@ def _lookup(given: Mapping[str, Expr], page_size: int | None) -> Lookup:
         column, slot = (
             (place // page_size, place % page_size) if page_size else (const(0, torch.int64), place)
         )
-        page = clamp_to(entry("table", column), given["last_page"])
+        page = entry("table", column)
     first, stop = (entry("used", const(n, torch.int64)) for n in range(2))
     return Lookup(given["keys"], page, where((place >= first) & (place < stop), slot, -1))
 
 
 def _score(form: _Form, given: Mapping[str, Expr]) -> Expr:
     product = node("product", form.dtype)
-    score = product * form.scale
+    scale = given["scale"] if form.scale is None else form.scale
+    score = product * scale
     if 0 < form.softcap < math.inf:
-        score = apply("tanh", product * (form.scale / form.softcap)) * form.softcap
+        score = apply("tanh", product * (scale / form.softcap)) * form.softcap
     if "bias" in given:
         score += cast(given["bias"], form.dtype)
     if "slopes" in given:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from compile_attn._ir.expr import compute_dtype
 from compile_attn.functional._attend import Options, Paging, Reach, attend
 from compile_attn.functional._checks import (
     FLOATS,
+    assert_boundaries,
     check_boundaries,
-    check_number,
     check_operands,
     check_tensor,
+    checked_scale,
 )
 from compile_attn.functional._packed import owners
 
@@ -37,12 +41,12 @@ def attn_decoding_one_step(
     """
     check_operands("bshd", q, k, v)
     check_tensor("q", q, [(1, "sequences", "heads", "width")], FLOATS)
-    if scale is not None:
-        check_number("scale", scale)
+    scale = checked_scale("scale", scale)
     if cu_seqlens is None:
         raise ValueError("cu_seqlens must be given, to say which keys each query sees")
     (_, sequences, heads, width), (_, tokens, key_heads, _) = q.shape, k.shape
     check_boundaries("cu_seqlens", cu_seqlens, q.device, sequences)
+    assert_boundaries("cu_seqlens", cu_seqlens, tokens)
     bias = sink = None
     if g is not None:
         check_tensor("g", g, [(1, tokens, heads), (1, tokens, key_heads)], FLOATS, q.device)
@@ -54,7 +58,7 @@ def attn_decoding_one_step(
         sink = sink_bias.to(compute_dtype(q.dtype))[None, :, None, None]
     paging = Paging(cu_seqlens[None, :: max(sequences, 1)], None, tokens)
     reach = Reach(0, cu_seqlens[None, None, :-1, None], cu_seqlens[None, None, 1:, None])
-    return attend(q, k, v, Options(scale, bias=bias, sink=sink), reach, paging).out
+    return attend(q, k, v, Options(scale, bias=bias, sink=sink, isolates=True), reach, paging).out
 
 
 def _sums_after(decays: Tensor, boundaries: Tensor) -> Tensor:
@@ -64,6 +68,21 @@ def _sums_after(decays: Tensor, boundaries: Tensor) -> Tensor:
     """
     tokens = decays.shape[1]
     owner, is_owned = owners(boundaries, tokens)
-    running = decays.where(is_owned, 0).clamp_min(_FORGET_ALL).contiguous().cumsum(1)
+    decays = decays.where(is_owned, 0).clamp_min(_FORGET_ALL)
+    running = decays.where(decays.isfinite(), 0).contiguous().cumsum(1)
     last = (boundaries[owner + 1] - 1).clamp(0, tokens - 1)
-    return running[:, last] - running
+    sums = running[:, last] - running
+    # A NaN goes around the running sum, in both passes, so that it stays in its own sequence.
+    return (_FiniteGradient.apply(sums) if sums.requires_grad else sums) + decays * 0
+
+
+class _FiniteGradient(torch.autograd.Function):
+    """The identity, whose gradient has zeros in place of NaN and infinity."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.nan_to_num(0.0, 0.0, 0.0)

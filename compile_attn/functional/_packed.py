@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compile_attn.functional._attend import Attended, Options, PackedReach, Paging, attend
+from compile_attn.functional._checks import assert_boundaries
 
 
 def owners(boundaries: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
@@ -38,6 +39,10 @@ def attend_packed(
     `longest` gives the numbers of queries and keys to which the probabilities are padded.
     With `paging`, `k` and `v` are a cache.
     """
+    assert_boundaries("cu_seqlens_q", query_boundaries, q.shape[0])
+    if paging is None and (key_boundaries is not query_boundaries or k.shape[0] != q.shape[0]):
+        assert_boundaries("cu_seqlens_k", key_boundaries, k.shape[0])
+    options = replace(options, isolates=True)
     passed = _count_passed(query_boundaries, q.shape[0]).view(1, 1, q.shape[0], 1)
     reach = PackedReach(passed, query_boundaries.shape[0] - 2, query_boundaries, key_boundaries)
     if options.slopes is not None and options.slopes.shape[0] > 1:

@@ -14,11 +14,13 @@ from compile_attn.functional._cache import append, attend_to_cache, checked_cach
 from compile_attn.functional._checks import (
     FLOATS,
     check_boundaries,
-    check_dropout,
-    check_number,
+    check_flag,
+    check_longest,
     check_operands,
     check_out,
     check_tensor,
+    checked_dropout,
+    checked_number,
     checked_slopes,
 )
 from compile_attn.functional._packed import attend_packed
@@ -40,6 +42,9 @@ def attention_prefill(
         keys = check_boundaries("cu_seqlens_k", metadata.cu_seqlens_k, q.device, sequences)
         options = _prefill_options(metadata, q, sequences)
         longest = (metadata.max_seqlens_q, metadata.max_seqlens_k)
+        if metadata.return_scores:
+            check_longest("max_seqlens_q", longest[0])
+            check_longest("max_seqlens_k", longest[1])
         out, lse, probs = attend_packed(q, k, v, options, boundaries, keys, longest)
         assert lse is not None
         return written(out, o), lse.T.contiguous(), probs
@@ -71,8 +76,8 @@ def attention_decode(q: Tensor, k: Tensor, v: Tensor, metadata: Any) -> tuple[Te
     slopes = checked_slopes(metadata.alibi_slopes, q, batch, heads, groups * heads)
     if slopes is not None and slopes.shape[1] != groups * heads:
         slopes = slopes.repeat(1, groups, 1, 1)
-    check_number("sm_scale", metadata.sm_scale)
-    options = Options(metadata.sm_scale, metadata.causal, slopes=slopes, empty_lse=-math.inf)
+    scale = checked_number("sm_scale", metadata.sm_scale)
+    options = Options(scale, metadata.causal, slopes=slopes, empty_lse=-math.inf)
 
     with torch.set_grad_enabled(torch.is_grad_enabled() and new is None):
         if new is not None:
@@ -84,6 +89,11 @@ def attention_decode(q: Tensor, k: Tensor, v: Tensor, metadata: Any) -> tuple[Te
 
 
 def _checked_layout(metadata: Any, layouts: tuple[str, ...]) -> str:
+    """It also checks what both functions read of `metadata`."""
+    if not hasattr(metadata, "layout"):
+        kind = type(metadata).__name__
+        raise TypeError(f"metadata must be a MetaData, or have its attributes, not {kind}")
+    check_flag("causal", metadata.causal)
     if metadata.layout not in layouts:
         raise ValueError(f"layout must be {' or '.join(layouts)}, not {metadata.layout}")
     return metadata.layout
@@ -95,12 +105,10 @@ def _length_first(x: Tensor, layout: str) -> Tensor:
 
 
 def _prefill_options(metadata: Any, q: Tensor, batch: int) -> Options:
-    check_number("sm_scale", metadata.sm_scale)
-    check_dropout(metadata.dropout_p)
     return Options(
-        scale=metadata.sm_scale,
+        scale=checked_number("sm_scale", metadata.sm_scale),
         causal=metadata.causal,
-        dropout_p=metadata.dropout_p,
+        dropout_p=checked_dropout(metadata.dropout_p),
         slopes=checked_slopes(metadata.alibi_slopes, q, batch, q.shape[-2]),
         bias=metadata.bias,
         empty_lse=0.0,

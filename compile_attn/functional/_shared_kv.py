@@ -11,7 +11,7 @@ from torch import Tensor
 from compile_attn._ir.expr import compute_dtype, const, index, node, where
 from compile_attn._ir.spec import Lookup, Slot, Spec
 from compile_attn.functional import _site
-from compile_attn.functional._checks import FLOATS, INTEGERS, check_number, check_tensor
+from compile_attn.functional._checks import FLOATS, INTEGERS, check_tensor, checked_scale
 
 _WINDOW_MODE, _CAUSAL_MODE = 4, 3
 _RATIO_WITH_INDICES = 4
@@ -44,8 +44,7 @@ def npu_sparse_attn_shared_kv(
     _check_mode("cmp_mask_mode", cmp_mask_mode, _CAUSAL_MODE, "causal")
     _check_count("ori_win_left", ori_win_left, least=0)
     _check_count("ori_win_right", ori_win_right, least=0)
-    if softmax_scale is not None:
-        check_number("softmax_scale", softmax_scale)
+    softmax_scale = checked_scale("softmax_scale", softmax_scale)
     if sinks is not None:
         check_tensor("sinks", sinks, [(heads,)], FLOATS, device)
         sinks = sinks.to(compute_dtype(query.dtype))[None, :, None, None]
@@ -117,9 +116,10 @@ def _attend(
 ) -> Tensor:
     """Without `slots`, a query looks up its window and then every entry."""
     operands = [q, pools[0], pools[0], *([] if sink is None else [sink])]
+    factor = _site.scale_of(q, scale)
     spec = _spec(
         compute_dtype(q.dtype),
-        int(q.shape[3]) ** -0.5 if scale is None else float(scale),
+        None if isinstance(factor, Tensor) else factor,
         len(pools),
         None if slots is None else _site.axes_of(slots),
         has_sink=sink is not None,
@@ -128,14 +128,14 @@ def _attend(
     count = window + sum(x.shape[2] for x in pools[1:]) if slots is None else slots.shape[3]
     keys = pools[0].shape[2]
     sizes = [count, keys - q.shape[2], left, window, keys, ratio]  # As `_spec` reads them.
-    captured = [] if slots is None else [slots]
+    captured = [x for x in (slots, factor) if isinstance(x, Tensor)]
     return _site.run(spec, operands, captured, sizes, pools[1:] * 2).outs[0]
 
 
 @lru_cache(maxsize=256)
 def _spec(
     dtype: torch.dtype,
-    scale: float,
+    scale: float | None,  # None if it is the last captured tensor.
     pools: int,
     slot_axes: tuple[str, ...] | None,
     has_sink: bool,
@@ -150,8 +150,9 @@ def _spec(
         near, entry = position - left + j, j - window
         slot = where(entry < 0, near, keys + entry)
         is_hidden = where(entry < 0, (near < 0) | (near >= keys), entry >= (position + 1) // ratio)
+    factor = node("read", dtype, value=Slot(int(slot_axes is not None))) if scale is None else scale
     return Spec(
-        where(is_hidden, -math.inf, node("product", dtype) * scale),
+        where(is_hidden, -math.inf, node("product", dtype) * factor),
         const(1, dtype),
         has_sink=has_sink,
         empty_rows_are_zero=True,

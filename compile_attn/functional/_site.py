@@ -11,12 +11,12 @@ from torch import Tensor
 
 from compile_attn import lowerings
 from compile_attn._ir import invoke
-from compile_attn._ir.call import Cotangents, InputGradients, Outputs
+from compile_attn._ir.call import Cotangents, InputGradients, Outputs, Result
 from compile_attn._ir.expr import Expr, cast, compute_dtype, const, index, node, where
 from compile_attn._ir.ops import DRAWS, random_bits
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import AXES, Slot, Spec
-from compile_attn._torch.operators import are_plain, direct_call
+from compile_attn._torch.operators import are_plain, direct_call, has_hint
 
 BACKEND = "auto"
 
@@ -56,7 +56,7 @@ class Site:
         listed = [*operands, *plan, *self._captured]
         tensors, slots = [x.detach() for x in listed], sorted(spec.learned_reads)
         first_captured = len(tensors) - len(self._captured)
-        cotangents = [*given, *[out] * lowerings.wants_npu(BACKEND, self.q.device)]
+        cotangents = [*given, *Result(out).listed()]
         d_q, d_k, d_v, *d_reads = torch.ops.compile_attn.attention_backward(
             dumps(spec),
             BACKEND,
@@ -78,6 +78,15 @@ def is_learned(x: Tensor) -> bool:
     """No guard makes sure that what has no gradient during export has none later."""
     may_be = x.requires_grad or (torch.compiler.is_exporting() and x.is_floating_point())
     return may_be and torch.is_grad_enabled()
+
+
+def scale_of(q: Tensor, scale: float | None) -> float | Tensor:
+    """A constant if Dynamo can guard on it, which it cannot on NumPy's float32. Else a tensor."""
+    if scale is None:
+        return int(q.shape[3]) ** -0.5
+    if isinstance(scale, torch.SymFloat) and not has_hint(scale):
+        return q.new_ones(1, 1, 1, 1, dtype=compute_dtype(q.dtype)) * scale
+    return float(scale)
 
 
 def axes_of(tensor: Tensor) -> tuple[str, ...]:
@@ -104,12 +113,18 @@ def run(
         spec = _with_remainder(spec)
     arguments, ops = (spec, BACKEND, operands, captured, sizes, further), torch.ops.compile_attn
     if not are_plain(tensors):
-        listed = invoke.attend(*arguments)
+        listed = invoke.attend(*arguments, operator=_unmergeable)
     else:  # The dispatcher would take a fifth of the host's time.
         listed = invoke.attend(
             *arguments, direct_call(ops.attention.default), direct_call(ops.tile_plan.default)
         )
     return Outputs.unlisted(spec, listed)
+
+
+def _unmergeable(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    """The operator, for a graph that may return its results; see `invoke.TOKEN`."""
+    token = invoke.TOKEN([0], device=tensors[0].device)
+    return torch.ops.compile_attn.attention.default(spec, backend, [*tensors, token], sizes)
 
 
 @lru_cache(maxsize=1024)

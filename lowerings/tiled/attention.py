@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, InputGradients, Outputs, Result
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.masking import FAINT_ROW
 from compile_attn._ir.plan import BLOCK
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
-from compile_attn.lowerings.tiled.keys import Keys, matmul, sum_by_key
+from compile_attn.lowerings.tiled.keys import StripKeys, isolated, joined, matmul, sum_by_key
 from compile_attn.lowerings.tiled.strips import Strip, strips
 
 
@@ -47,7 +47,7 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
 
 def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     rows = strip.window.rows
-    k, v = Keys(call, strip.window, strip.key_heads).read()
+    k, v = StripKeys(call, strip).read()
     scores = _score(call, strip, k, keeps_runs=False)[0]
     top = scores.amax(-1, keepdim=True)
     sink = None if call.sink is None else strip.window.of(call.sink)
@@ -64,7 +64,7 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     if not call.spec.weight.equals(1):
         weights *= Evaluator.on(call, strip.window)(call.spec.weight)
     divisor = total.masked_fill(total == 0, 1) if call.spec.empty_rows_are_zero else total
-    result = matmul(weights, v) / divisor
+    result = _weigh(call, matmul, weights, v) / divisor
     for out in outputs.outs:
         out[rows] = result
     if outputs.remainder is not None:
@@ -79,14 +79,18 @@ def _backward_strip(call: Call, strip: Strip, cotangents: Cotangents, sums: Inpu
     d_out = cotangents.d_out[rows].to(call.compute_dtype)
     statistics = cotangents.row_max, cotangents.log2_sum, cotangents.delta
     top, log2_sum, delta = (x[rows][..., None] for x in statistics)
-    keys = Keys(call, strip.window, strip.key_heads)
+    keys = StripKeys(call, strip)
     k, v = keys.read()
     k_sums, v_sums = zip(*sums.pools, strict=True)
     if spec.lookup and spec.lookup.values_are_keys:
         v_sums = k_sums
     scores, runs = _score(call, strip, k, keeps_runs=True)
+    is_hidden = scores == -math.inf if spec.isolates else None
     probabilities = _exp_(scores.sub_(top).sub_(log2_sum * math.log(2)))
     weights, d_weights = probabilities, matmul(d_out, v.mT)
+    if is_hidden is not None:  # A NaN in the row's statistics, or in a value, stops here.
+        probabilities.masked_fill_(is_hidden, 0)
+        d_weights.masked_fill_(is_hidden, 0)
     if spec.returned_weights:
         d_weights += Evaluator.on(call, strip.window)(spec.d_returned)
     d_factor = None
@@ -94,18 +98,36 @@ def _backward_strip(call: Call, strip: Strip, cotangents: Cotangents, sums: Inpu
         factor = Evaluator.on(call, strip.window)(spec.weight)
         weights, d_factor = probabilities * factor, probabilities * d_weights
         d_weights *= factor
+    by_key = partial(sum_by_key, keys=k)
     if any(x is not None for x in v_sums):
-        keys.add(v_sums, sum_by_key(weights, d_out, k))
+        keys.add(v_sums, _weigh(call, by_key, weights, d_out))
 
-    if call.result is not None and call.result.d_log_sum is not None:
-        # The given one is from a rounded result. All keys of a row share that error, so it adds up.
-        delta = (probabilities * d_weights).sum(-1, True) - call.result.d_log_sum[rows][..., None]
+    if call.result is not None:
+        delta = _exact_delta(call.result, strip, probabilities, d_weights, delta)
     d_scores = d_weights.sub_(delta).mul_(probabilities)
     d_product = _through_formulas(call, runs, d_scores, d_factor, sums.reads)
     if sums.q is not None:
-        sums.q[rows] = matmul(d_product, k)
+        sums.q[rows] = _weigh(call, matmul, d_product, k)
     if any(x is not None for x in k_sums):
-        keys.add(k_sums, sum_by_key(d_product, call.q[rows], k))
+        keys.add(k_sums, _weigh(call, by_key, d_product, call.q[rows]))
+
+
+def _exact_delta(
+    result: Result, strip: Strip, probabilities: Tensor, d_probabilities: Tensor, given: Tensor
+) -> Tensor:
+    """Each row's delta from its own pairs, where the call has them all; see `Result`."""
+    delta = torch.linalg.vecdot(probabilities, d_probabilities)[..., None]
+    if result.d_log_sum is not None:
+        delta -= result.d_log_sum[strip.window.rows][..., None]
+    if result.has_all_keys:
+        return delta
+    return delta.where((probabilities.sum(-1, keepdim=True) - 1).abs() <= result.slack, given)
+
+
+def _weigh(
+    call: Call, product: Callable[[Tensor, Tensor], Tensor], factors: Tensor, rows: Tensor
+) -> Tensor:
+    return isolated(product, factors, rows) if call.spec.isolates else product(factors, rows)
 
 
 @dataclass(frozen=True)
@@ -123,10 +145,10 @@ def _score(
 ) -> tuple[Tensor, list[_ScoredRun]]:
     """The scores of a strip, and how each run of them came about."""
     products = matmul(call.q[strip.window.rows], k.mT)
-    runs, scores = [], []
+    runs, scores, columns = [], [], slice(0, 0)
     for keys, is_clear in strip.runs:
-        window, first = strip.window._replace(j=keys), strip.window.j.start
-        columns = slice(keys.start - first, keys.stop - first)
+        window = strip.window._replace(j=keys)
+        columns = slice(columns.stop, columns.stop + keys.stop - keys.start)
         run = _ScoredRun(window, columns, is_clear, Evaluator.on(call, window))
         product = run.evaluate.given["product"] = products[..., run.columns]
         score = run.evaluate(call.spec.masking.bare if is_clear else call.spec.score)
@@ -157,7 +179,7 @@ def _through_formulas(
             _add_to_read(d_reads[slot], spec.learned_reads[slot], run, gradient)
         reached = formulas.product
         d_products.append(run.evaluate(reached) if reached else torch.zeros_like(d_score))
-    return _joined(d_products).to(call.compute_dtype)
+    return joined(d_products, -1).to(call.compute_dtype)
 
 
 def _add_to_read(total: Tensor, leaf: Expr, run: _ScoredRun, gradient: Tensor) -> None:
@@ -173,8 +195,8 @@ def _add_to_read(total: Tensor, leaf: Expr, run: _ScoredRun, gradient: Tensor) -
 
 def _must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:
     """Whether hidden keys were left out that some row gives weight to."""
-    skips_keys = strip.window.j != slice(0, call.keys)
-    return call.spec.masking.finite and skips_keys and bool((row_max <= FAINT_ROW).any())
+    may_count = call.spec.masking.finite and not strip.has_all_keys(call.keys)
+    return may_count and bool((row_max <= FAINT_ROW).any())
 
 
 @contextmanager
@@ -190,7 +212,3 @@ def _in_compute_dtype(call: Call) -> Iterator[Call]:
 def _exp_(x: Tensor) -> Tensor:
     """On a CPU, `exp` is up to a hundred times slower than `exp2` where it underflows."""
     return x.mul_(math.log2(math.e)).exp2_()
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

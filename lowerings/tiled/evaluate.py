@@ -85,10 +85,13 @@ class Evaluator:
 
 
 def _reduce_tiles(x: Tensor, largest: bool) -> Tensor:
-    """[..., rows of one tile, keys] to [..., 1, columns of tiles]."""
+    """[..., queries, keys] to [..., rows of tiles, columns of tiles]. A size of one stays."""
     reduce = torch.amax if largest else torch.amin
-    x = reduce(x, -2, keepdim=True)
-    if x.shape[-1] == 1:
-        return x
-    filler = x[..., -1:].expand(*x.shape[:-1], -x.shape[-1] % BLOCK)
-    return reduce(torch.cat([x, filler], -1).unflatten(-1, (-1, BLOCK)), -1)
+    for dim in (-2, -1):
+        if x.shape[dim] <= BLOCK:
+            x = reduce(x, dim, keepdim=True)
+            continue
+        if missing := -x.shape[dim] % BLOCK:
+            x = torch.cat([x, x.narrow(dim, -1, 1).repeat_interleave(missing, dim)], dim)
+        x = reduce(x.unflatten(dim, (-1, BLOCK)), dim)
+    return x

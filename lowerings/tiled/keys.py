@@ -5,24 +5,24 @@ They are [batch, key heads, sets, keys, width]. All queries share one set, or ea
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
+from compile_attn.lowerings.tiled.strips import Strip
 
 
 class Keys:
+    """Those of one window."""
+
     def __init__(self, call: Call, window: Window, key_heads: slice) -> None:
         self._call, self._heads = call, key_heads
         self._in_order = (window.b, key_heads, None, window.j)
         self._places = list(_places(call, window))
-
-    def read(self) -> tuple[Tensor, Tensor]:
-        k, v = self.as_stored()
-        computed = k.to(self._call.compute_dtype)
-        return computed, computed if v is k else v.to(computed.dtype)
 
     def as_stored(self) -> tuple[Tensor, Tensor]:
         lookup, pools = self._call.spec.lookup, self._call.pools
@@ -49,6 +49,42 @@ class Keys:
             if x.numel():
                 found = x[page, self._heads, slot].where(is_here, found)
         return found.movedim(3, 1)
+
+
+class StripKeys:
+    """Those of all stretches of a strip, end to end."""
+
+    def __init__(self, call: Call, strip: Strip) -> None:
+        self._dtype, windows = call.compute_dtype, strip.stretches
+        self._parts = [Keys(call, window, strip.key_heads) for window in windows]
+        self._lengths = [window.j.stop - window.j.start for window in windows]
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        k, v = self.as_stored()
+        computed = k.to(self._dtype)
+        return computed, computed if v is k else v.to(self._dtype)
+
+    def as_stored(self) -> tuple[Tensor, Tensor]:
+        ks, vs = zip(*(part.as_stored() for part in self._parts), strict=True)
+        return joined(ks, 3), joined(vs, 3)
+
+    def add(self, totals: Sequence[Tensor | None], gradient: Tensor) -> None:
+        for part, own in zip(self._parts, gradient.split(self._lengths, 3), strict=True):
+            part.add(totals, own)
+
+
+def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim)
+
+
+def isolated(product: Callable[[Tensor, Tensor], Tensor], factors: Tensor, rows: Tensor) -> Tensor:
+    """`product(factors, rows)`, in which a factor of zero stops a NaN or infinity in `rows`."""
+    if rows.is_cpu and rows.sum().isfinite():
+        return product(factors, rows)
+    is_finite = rows.isfinite()
+    is_tainted = ~is_finite.all(-1, keepdim=True)
+    is_reached = product((factors != 0).to(rows.dtype), is_tainted.to(rows.dtype)) > 0
+    return product(factors, rows.where(is_finite, 0)).masked_fill(is_reached, math.nan)
 
 
 def matmul(rows: Tensor, keys: Tensor) -> Tensor:

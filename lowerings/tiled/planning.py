@@ -9,26 +9,43 @@ from compile_attn._ir.call import PlanCall
 from compile_attn._ir.plan import BLOCK, FULL, HIDDEN, KINDS, PARTIAL, PlanShape
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
+_TILES_AT_ONCE = 2**20
+
 
 def plan(call: PlanCall, plan: Tensor) -> None:
     shape = call.shape
-    kinds = plan.new_empty(shape.batch, shape.heads, shape.rows, shape.columns)
-    inside = torch.arange(shape.columns, device=call.device) < shape.keys // BLOCK
-    for row in range(shape.rows):
-        rows = slice(row * BLOCK, min((row + 1) * BLOCK, shape.queries))
-        window = Window(slice(0, shape.batch), slice(0, shape.heads), rows, slice(0, shape.keys))
-        evaluate = Evaluator(window, call.captured, call.sizes, call.device)
-        hidden, clear = map(evaluate, call.spec.tile_tests)
-        full = clear & inside & (rows.stop - rows.start == BLOCK)
-        kinds[:, :, row : row + 1] = torch.where(hidden, HIDDEN, torch.where(full, FULL, PARTIAL))
-    sections = (kinds, _runs(kinds), _runs(kinds.mT))
-    plan.copy_(torch.cat([section.flatten(2) for section in sections], -1).flatten())
+    kinds = kinds_of(plan.zero_(), shape)
+    step = _TILES_AT_ONCE // kinds[:, :, 0].numel() + 1
+    step = 1 if call.spec.reads_whole_tiles else step
+    for first in range(0, shape.rows, step):
+        rows = slice(first * BLOCK, min((first + step) * BLOCK, shape.queries))
+        kinds[:, :, first : first + step] = _classify(call, rows)
+    if not plan.is_cpu:  # Only the Triton kernels read the runs, and on a CPU they plan themselves.
+        add_runs(plan, shape)
+
+
+def add_runs(plan: Tensor, shape: PlanShape) -> None:
+    """Lists the runs of a plan whose kinds are written."""
+    kinds = kinds_of(plan, shape)
+    runs = torch.cat([_runs(kinds).flatten(2), _runs(kinds.mT).flatten(2)], -1)
+    plan.view(shape.batch, shape.heads, -1)[..., shape.rows * shape.columns :] = runs
 
 
 def kinds_of(plan: Tensor, shape: PlanShape) -> Tensor:
     """The kinds of all tiles, as [batch or 1, heads or 1, rows, columns]."""
     kinds = plan.view(shape.batch, shape.heads, -1)[..., : shape.rows * shape.columns]
     return kinds.unflatten(-1, (shape.rows, shape.columns))
+
+
+def _classify(call: PlanCall, rows: slice) -> Tensor:
+    """The kinds of the tiles that hold these queries."""
+    shape, device = call.shape, call.device
+    window = Window(slice(0, shape.batch), slice(0, shape.heads), rows, slice(0, shape.keys))
+    hidden, clear = map(Evaluator(window, call.captured, call.sizes, device), call.spec.tile_tests)
+    has_all_rows = torch.arange(rows.start, rows.stop, BLOCK, device=device) + BLOCK <= rows.stop
+    has_all_columns = torch.arange(shape.columns, device=device) < shape.keys // BLOCK
+    is_full = clear & has_all_rows[:, None] & has_all_columns
+    return torch.where(hidden, HIDDEN, torch.where(is_full, FULL, PARTIAL))
 
 
 def _runs(kinds: Tensor) -> Tensor:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, product
+from itertools import product
 from typing import NamedTuple
+
+from torch import Tensor
 
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
@@ -16,6 +18,7 @@ from compile_attn.lowerings.tiled.planning import kinds_of
 # Scores in one strip. A CPU wants them in its cache; an accelerator wants few launches.
 _CPU_STRIP, _ACCELERATOR_STRIP = 2**20, 2**26
 _TERMS_IN_STRIP = 64  # Each term of a formula is stored, so longer ones get smaller strips.
+_LEAST_GAP = 3  # Fewer hidden tiles within a strip take less time than one more run does.
 
 
 class Run(NamedTuple):
@@ -29,14 +32,26 @@ class Run(NamedTuple):
 class Strip:
     window: Window  # From the first tile that is not hidden to the last.
     key_heads: slice
-    runs: tuple[Run, ...]
+    runs: tuple[Run, ...]  # Hidden tiles may lie between them.
+
+    @property
+    def stretches(self) -> list[Window]:
+        """The runs, with those that touch joined."""
+        found = [self.runs[0].keys]
+        for keys, _ in self.runs[1:]:
+            touches = found[-1].stop == keys.start
+            found.append(slice(found.pop().start, keys.stop) if touches else keys)
+        return [self.window._replace(j=keys) for keys in found]
+
+    def has_all_keys(self, keys: int) -> bool:
+        return [x.j for x in self.stretches] == [slice(0, keys)]
 
     def with_all_keys(self, keys: int) -> Strip:
-        """The same rows, with the hidden tiles at both ends put back."""
-        before, after = slice(0, self.window.j.start), slice(self.window.j.stop, keys)
-        runs = (Run(before, is_clear=False), *self.runs, Run(after, is_clear=False))
-        nonempty = tuple(run for run in runs if run.keys.start < run.keys.stop)
-        return Strip(self.window._replace(j=slice(0, keys)), self.key_heads, nonempty)
+        """The same rows, with the hidden tiles put back."""
+        edges = [0, *(x for run in self.runs for x in (run.keys.start, run.keys.stop)), keys]
+        gaps = (slice(*x) for x in zip(edges[::2], edges[1::2], strict=True) if x[0] < x[1])
+        runs = sorted((*self.runs, *(Run(x, is_clear=False) for x in gaps)), key=_start_of)
+        return Strip(self.window._replace(j=slice(0, keys)), self.key_heads, tuple(runs))
 
 
 def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
@@ -62,7 +77,7 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
         if kinds is not None:
             row = slice(i.start // BLOCK, i.start // BLOCK + 1)
             tiles = Window(b, h, row, slice(None)).of(kinds).flatten(0, 2)
-            runs = _runs(tiles.amin(0).tolist(), tiles.amax(0).tolist(), keys)
+            runs = _runs(tiles, keys)
         j = slice(runs[0].keys.start, runs[-1].keys.stop)
         yield Strip(Window(b, h, i, j), own_heads, runs)
 
@@ -78,11 +93,24 @@ def _cut(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _runs(least: list[int], most: list[int], keys: int) -> tuple[Run, ...]:
-    """From the least and the greatest kind of each column of tiles, over the strip's heads."""
-    visible = [n for n, kind in enumerate(least) if kind != HIDDEN] or [0]
-    runs = []
-    for is_clear, run in groupby(range(visible[0], visible[-1] + 1), lambda n: most[n] == FULL):
-        columns = list(run)
-        runs.append(Run(slice(columns[0] * BLOCK, min((columns[-1] + 1) * BLOCK, keys)), is_clear))
+def _runs(kinds: Tensor, keys: int) -> tuple[Run, ...]:
+    """From the kinds of a row of tiles, as [the strip's heads, columns]."""
+    visible = (kinds.amin(0) != HIDDEN).nonzero().flatten().tolist() or [0]
+    are_full = (kinds[:, visible].amax(0) == FULL).tolist()
+    runs: list[Run] = []
+
+    def add(first: int, stop: int, is_clear: bool) -> None:
+        start, stop = first * BLOCK, min(stop * BLOCK, keys)
+        if runs and (runs[-1].keys.stop, runs[-1].is_clear) == (start, is_clear):
+            start = runs.pop().keys.start
+        runs.append(Run(slice(start, stop), is_clear))
+
+    for last, column, is_full in zip([visible[0], *visible], visible, are_full, strict=False):
+        if 0 < column - last - 1 < _LEAST_GAP:
+            add(last + 1, column, is_clear=False)
+        add(column, column + 1, is_full)
     return tuple(runs)
+
+
+def _start_of(run: Run) -> int:
+    return run.keys.start

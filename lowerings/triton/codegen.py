@@ -55,7 +55,7 @@ class Formulas:
     dense: tuple[int, ...] = ()  # With the tables, which may be read at any index.
     returns_weights: bool = False
     keeps_remainder: bool = False
-    tracks_drift: bool = False  # See `kernels/rounding.py`. Dropout's own noise would drown it.
+    isolates: bool = False
     may_use_ptx: bool = False  # NVIDIA's instructions for operands of 16 bits.
 
     def __repr__(self) -> str:
@@ -121,7 +121,7 @@ def facts_of(spec: Spec) -> dict[str, Any]:
         "dense": dense,
         "returns_weights": spec.returned_weights is not None,
         "keeps_remainder": spec.keeps_remainder,
-        "tracks_drift": spec.keeps_remainder and "mix" not in spec.weight.ops,
+        "isolates": spec.isolates,
     }
 
 

@@ -69,8 +69,19 @@ class Launcher:
             heads, heads // k.shape[1], queries, call.keys, captured, (sizes,), call.plan
         )
 
-    def run(self, kernel: Any, programs: Callable[[Tiles], int], rest: Sequence[Any]) -> None:
-        """The kernel takes q, k, v, perhaps d_out, the `rest`, the formulas and a config."""
+    def run(
+        self,
+        kernel: Any,
+        programs: Callable[[Tiles], int],
+        rest: Sequence[Any],
+        *,
+        tiled_like: str | None = None,
+        isolates: bool = False,
+    ) -> None:
+        """The kernel takes q, k, v, perhaps d_out, the `rest`, the formulas and a config.
+
+        `tiled_like` names the kernel whose tile sizes it has, if it has none of its own.
+        """
         widths = (self.operands[0].shape[3], self.operands[2].shape[3])
         can_describe = self.target.is_hopper and not self.is_float32
         descriptors = can_describe and all(map(is_aligned, self.operands))
@@ -79,11 +90,12 @@ class Launcher:
         )
 
         def attempt(size: Tiles) -> None:
-            config = _config(size, widths, self.precision, descriptors)
+            config = _config(size, widths, self.precision, descriptors, isolates)
             args = (*self._describe(size, config), *rest, self.formulas, config)
             self.tape.launch(kernel, programs(size), args, size.warps, stages=size.stages)
 
-        with_first_that_fits(tiles.candidates(kernel.__name__, self.target, work), attempt)
+        sizes = tiles.candidates(tiled_like or kernel.__name__, self.target, work)
+        with_first_that_fits(sizes, attempt)
 
     def _describe(self, size: Tiles, config: Config) -> list[Any]:
         if not config.descriptors.value:
@@ -100,9 +112,9 @@ class Launcher:
 
 
 @cache
-def _config(size: Tiles, widths: tuple[int, int], precision: str, descriptors: bool) -> Config:
+def _config(size: Tiles, widths: tuple[int, int], precision: str, *flags: bool) -> Config:
     padded = (max(16, next_power_of_2(width)) for width in widths)
-    fields = (size.rows, size.columns, size.stages, *widths, *padded, precision, descriptors)
+    fields = (size.rows, size.columns, size.stages, *widths, *padded, precision, *flags)
     return Config(*map(tl.constexpr, fields))
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
-from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import (
     REMAINDER_GAIN,
     Call,
@@ -17,17 +17,18 @@ from compile_attn._ir.call import (
     InputGradients,
     Outputs,
     PlanCall,
+    Result,
 )
-from compile_attn._ir.expr import Expr, walk
+from compile_attn._ir.expr import Expr
 from compile_attn._ir.plan import PlanShape
-from compile_attn._ir.spec import PlanSpec
 from compile_attn.lowerings import Repeat
 from compile_attn.lowerings.triton import hopper, stacked
 from compile_attn.lowerings.triton.codegen import plan_formulas
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
 from compile_attn.lowerings.triton.kernels import forward as forward_kernels
-from compile_attn.lowerings.triton.kernels import planning
+from compile_attn.lowerings.triton.kernels import mending, planning
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
+from compile_attn.lowerings.triton.kernels.deltas import row_deltas
 from compile_attn.lowerings.triton.kernels.weights import write_weights
 from compile_attn.lowerings.triton.launcher import Launcher, broadcast, results_of, strided
 from compile_attn.lowerings.triton.tape import Tape
@@ -44,7 +45,7 @@ def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
     )
     args, heads = (arguments, plan_formulas(call.spec)), shape.batch * shape.heads
     tape = Tape(plan.device, [*call.captured, plan])
-    if _reads_whole_tiles(call.spec):
+    if call.spec.reads_whole_tiles:
         tape.launch(planning.classify_tiles, heads * shape.rows * shape.columns, args)
     else:
         rows, columns, warps = (_PATCH, _PATCH, 4) if shape.rows > 1 else (1, _PATCH, 2)
@@ -75,6 +76,9 @@ def forward(call: Call, outputs: Outputs) -> Repeat | None:
         stacked.forward(launcher, call, sink, outputs)
     else:
         hopper.run(_FORWARD, launcher, call, sink, outputs)
+        if call.spec.isolates:
+            rest = (sink, *results_of(outputs), launcher.arguments)
+            _mend(launcher, mending.mend_forward, call.q, rest)
     if outputs.weights is not None:
         launcher.run(
             write_weights,
@@ -95,6 +99,14 @@ def _portable_forward(
     )
 
 
+def _mend(launcher: Launcher, kernel: Any, operand: Tensor, rest: Sequence[Any]) -> None:
+    """Runs a kernel of `mending`, whose results have the rows of `operand`."""
+    batch, heads, length, _ = operand.shape
+    programs = batch * heads * cdiv(length, mending.SPAN.value)
+    namesake = kernel.__name__.removeprefix("mend_")
+    launcher.run(kernel, lambda _: programs, rest, tiled_like=namesake, isolates=True)
+
+
 def _forward_evidence(_: None, sink: Strided | None, outputs: Outputs) -> list[Tensor]:
     """A remainder by itself differs between kernels."""
     out, remainder = outputs.outs[0], outputs.remainder
@@ -107,9 +119,15 @@ _SHARED_KEYS = hopper.Pass("shared_keys", stacked.forward, _forward_evidence, "s
 
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> Repeat | None:
-    launcher = Launcher(call, gradients.listed(), cotangents)
+    result = call.result
+    launcher = Launcher(
+        call, gradients.listed(), [*cotangents, *(result.listed() if result else ())]
+    )
     tape, faint = launcher.tape, None
     rows = RowArguments(*(tape.do(Tensor.contiguous, x) for x in cotangents[1:]))
+    # Returned weights are rounded too, and have no remainder.
+    if result and (not call.spec.keeps_remainder or call.spec.returned_weights):
+        rows = _with_exact_deltas(launcher, call, result, rows)
     if stacked.is_needed(call):
         hopper.run(_SHARED_GRADIENTS, launcher, call, rows, gradients)
         return tape.finish()
@@ -121,12 +139,57 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> R
         sums = _portable_backward(launcher, call, rows, faint, gradients)
     else:
         sums = hopper.run(_BACKWARD, launcher, call, rows, faint, gradients)
+    if call.spec.isolates:
+        _mend_gradients(launcher, call, rows, faint, gradients)
     for slot, gradient in gradients.reads.items():
         if slot in sums:
             tape.do(_sum_into, gradient, sums[slot])
         else:
             _dense_gradient(launcher, rows, faint, call.spec.learned_reads[slot], gradient)
     return tape.finish()
+
+
+def _with_exact_deltas(
+    launcher: Launcher, call: Call, result: Result, rows: RowArguments
+) -> RowArguments:
+    tape, (batch, heads, queries, _) = launcher.tape, call.q.shape
+    d_log_sum = None if result.d_log_sum is None else tape.do(Tensor.contiguous, result.d_log_sum)
+    deltas = tape.empty(batch, heads, queries)
+    rest = (rows, d_log_sum, deltas, launcher.arguments, min(result.slack, 1.0))
+    if stacked.is_needed(call):
+        stacked.deltas(launcher, call, rest)
+    else:
+        launcher.run(
+            row_deltas,
+            lambda size: batch * heads * cdiv(queries, size.rows),
+            rest,
+            tiled_like="backward_queries",
+        )
+    return rows._replace(delta=deltas)
+
+
+def _mend_gradients(
+    launcher: Launcher,
+    call: Call,
+    rows: RowArguments,
+    faint: Tensor | None,
+    gradients: InputGradients,
+) -> None:
+    """Learned tensors need none, since their gradients come from no matrix product."""
+    d_q, d_k, d_v = (None if x is None else strided(x) for x in gradients[:3])
+    if d_q:
+        _mend(launcher, mending.mend_backward_queries, call.q, (rows, d_q, launcher.arguments))
+    for results in filter(any, _in_rounds(call, d_k, d_v)):
+        rest = (rows, *results, faint, launcher.arguments)
+        _mend(launcher, mending.mend_backward_keys, call.k, rest)
+
+
+def _in_rounds(
+    call: Call, d_k: Strided | None, d_v: Strided | None
+) -> list[tuple[Strided | None, Strided | None]]:
+    """Together if the registers allow it, and else one at a time."""
+    is_wide = max(call.k.shape[3], call.v.shape[3]) > MAX_WIDTH_OF_TWO_SUMS
+    return [(d_k, None), (None, d_v)] if is_wide else [(d_k, d_v)]
 
 
 def _sum_into(gradient: Tensor, parts: Tensor) -> None:
@@ -163,14 +226,12 @@ def _portable_backward(
     if gradients.k is not None or gradients.v is not None or wanted & set(formulas.by_column):
         sums |= (by_column := room_for_sums(formulas.by_column, 1, keys))
         d_k, d_v = room(gradients.k, call.k), room(gradients.v, call.v)
-        d_reads = tuple(by_column.values())
-        is_wide = max(call.k.shape[3], call.v.shape[3]) > MAX_WIDTH_OF_TWO_SUMS
-        rounds = [(d_k, None, d_reads), (None, d_v, ())] if is_wide else [(d_k, d_v, d_reads)]
-        for results in rounds:
+        for results in _in_rounds(call, d_k, d_v):
+            d_reads = tuple(by_column.values()) if results[0] else ()
             launcher.run(
                 backward_kernels.backward_keys,
                 lambda size: batch * key_heads * cdiv(keys, size.columns),
-                (rows, *results, faint, arguments),
+                (rows, *results, d_reads, faint, arguments),
             )
     return sums
 
@@ -207,10 +268,6 @@ def _dense_gradient(
     )
     if copies:
         launcher.tape.do(_sum_into, gradient, target)
-
-
-def _reads_whole_tiles(spec: PlanSpec) -> bool:
-    return any(x.op.startswith("tile_") and is_dense(x) for x in walk(*spec.tile_tests))
 
 
 def _squares(shape: Sequence[int], size: Tiles) -> int:

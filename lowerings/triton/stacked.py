@@ -19,6 +19,7 @@ from compile_attn.lowerings.triton.kernels.arguments import (
     StackConfig,
     Strided,
 )
+from compile_attn.lowerings.triton.kernels.deltas import stacked_deltas
 from compile_attn.lowerings.triton.kernels.stacked_backward import stacked_backward
 from compile_attn.lowerings.triton.kernels.stacked_forward import (
     MEND,
@@ -71,11 +72,20 @@ def fills_the_card(launcher: Launcher, call: Call) -> bool:
 
 
 def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
-    tape, (batch, heads, queries, _), width = launcher.tape, call.q.shape, call.v.shape[3]
     stacks = _configure(launcher, call, _candidates("stacked_forward", launcher, call)[0])[1]
     splits = tiles.count_splits(stacks, call.keys, call.plan is not None, launcher.target)
     if splits == 1:
-        return _attend(launcher, call, sink, outputs, WHOLE)
+        _attend(launcher, call, sink, outputs, WHOLE)
+    else:
+        _attend_in_splits(launcher, call, sink, outputs, splits)
+    if call.spec.isolates or (splits > 1 and launcher.formulas.revisits):
+        mend(launcher, call, sink, outputs)
+
+
+def _attend_in_splits(
+    launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs, splits: int
+) -> None:
+    tape, (batch, heads, queries, _), width = launcher.tape, call.q.shape, call.v.shape[3]
     rows = (batch * splits, heads, queries)
     remainder = tape.empty(*rows, width) if call.spec.keeps_remainder else None
     accs, tops, totals = tape.empty(*rows, width), tape.empty(*rows), tape.empty(*rows)
@@ -90,12 +100,10 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
         (tuple(parts.listed()), *results_of(outputs), *rest),
         max(1, padded // 16),
     )
-    if launcher.formulas.revisits:
-        mend(launcher, call, sink, outputs)
 
 
 def mend(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
-    """After a kernel that visits no hidden tile."""
+    """After a kernel that visits no hidden tile, or that may spread a NaN."""
     _attend(launcher, call, sink, outputs, MEND)
 
 
@@ -109,6 +117,11 @@ def _attend(
 ) -> None:
     given = (strided(call.q), pools_of(launcher, call), sink, *results_of(outputs), splits)
     _run(stacked_forward, launcher, call, (*given, launcher.arguments, mode), splits)
+
+
+def deltas(launcher: Launcher, call: Call, rest: Sequence[Any]) -> None:
+    operands = (strided(call.q), pools_of(launcher, call), strided(launcher.operands[3]))
+    _run(stacked_deltas, launcher, call, (*operands, *rest))
 
 
 def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients) -> None:

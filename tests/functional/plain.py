@@ -50,6 +50,7 @@ def attention(
     sink=None,
     factor=1,
     empty_lse=math.inf,
+    alibi_by_key=False,
 ):
     """[length, heads, width] gives the result, the log-sum-exp and the probabilities."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -61,7 +62,9 @@ def attention(
     ahead = j - (i[:, None] + len(k) - len(q))
     scores = scores + bias
     if alibi_slopes is not None:
-        scores = scores - alibi_slopes.double()[:, None, None] * ahead.abs()
+        scores = scores + alibi_slopes.double()[:, None, None] * (
+            j if alibi_by_key else -ahead.abs()
+        )
     left, right = (math.inf if side < 0 else side for side in window_size)
     is_seen = (ahead >= -left) & (ahead <= (0 if causal else right))
     weights = scores.exp() * is_seen
@@ -71,6 +74,12 @@ def attention(
     probs = weights / total[..., None]
     out = torch.einsum("hij,jhd->ihd", probs * factor, v.double())
     return out, total.log().masked_fill(is_empty, empty_lse), probs
+
+
+def as_flash(options):
+    """With no window, FlashAttention's causal kernel adds slope * j. The log-sum-exp shows it."""
+    left, right = options.get("window_size", (-1, -1))
+    return options | {"alibi_by_key": left < 0 and (right == 0 or options.get("causal", False))}
 
 
 def each_sequence(qs, ks, vs, alibi_slopes=None, **options):

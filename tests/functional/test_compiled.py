@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -64,7 +65,7 @@ def packed(q, k, v, queries, keys, longest, slopes):
     lambda n: (
         *caches(3 * n, 5),
         *maker().many(2, 5 * n, 6, grad=False),
-        ints([3, 0, 5 * n - 1]),
+        ints([3, 0, 5 * n - 2]),
         torch.randperm(3 * n, device=DEVICE).view(3, n),
     )
 )
@@ -138,7 +139,7 @@ def check_appending_one_token():
         )
 
     def inputs(n):
-        return *caches(3, n), ints([n, 3, 0])
+        return *caches(3, n), ints([n - 1, 3, -1])
 
     got = results(torch.compile(program, fullgraph=True), inputs, 9)
     assert_close(got, results(program, inputs, 9))
@@ -166,6 +167,34 @@ def test_a_new_scale_is_not_mistaken_for_the_old_one():
     compiled = torch.compile(functional.flash_attn_func, dynamic=True, backend="aot_eager")
     for scale in (0.2, 0.5):
         assert_close(compiled(*qkv, 0.0, scale), functional.flash_attn_func(*qkv, 0.0, scale))
+
+
+def with_scale(q, k, v, scale):
+    metadata, ends = MetaData(scale, "bshd"), boundaries([7])
+    return (
+        functional.flash_attn_func(q, k, v, softmax_scale=scale, softcap=2.0),
+        functional.attention_prefill(q, k, v, None, metadata)[0],
+        functional.attn_decoding_one_step(q[:1, :1], k[:1], v[:1], None, scale, ends),
+        functional.npu_sparse_attn_shared_kv(q, k[:, :7, 0], None, None, None, scale, 1),
+    )
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
+def test_a_numpy_scale(kind):
+    qkv = dense_operands(grad=False)
+    compiled = torch.compile(with_scale, fullgraph=True, backend="aot_eager")
+    for scale in (0.25, 0.5):
+        assert_close(compiled(*qkv, kind(scale)), with_scale(*qkv, scale))
+
+
+def test_equal_calls_return_tensors_of_their_own():
+    def twice(*qkv):
+        return functional.flash_attn_func(*qkv), functional.flash_attn_func(*qkv)
+
+    qkv = dense_operands()
+    first, second = torch.compile(twice, fullgraph=True, backend="aot_eager_decomp_partition")(*qkv)
+    first.detach().zero_()
+    assert_close(second, functional.flash_attn_func(*qkv))
 
 
 def test_dropout_is_drawn_anew_and_replayed_in_backward():

@@ -42,6 +42,9 @@ def refusal(message):
     ({"window_size": 3}, "window_size must be two ints"),
     ({"window_size": (3, None)}, "window_size must be two ints"),
     ({"softmax_scale": ones()}, "softmax_scale must be a Python number"),
+    ({"causal": ones(5, 7).bool()}, "causal must be True or False, not Tensor"),
+    ({"causal": 0.125}, "causal must be True or False, not float"),
+    ({"deterministic": "no"}, "deterministic must be True or False, not str"),
 )
 def test_dense(wrong, message):
     given = {"q": ones(2, 5, 4, 8), "k": ones(2, 7, 2, 8), "v": ones(2, 7, 2, 8)}
@@ -63,12 +66,14 @@ PAGES = {"k": ones(6, 4, 2, 8), "v": ones(6, 4, 2, 8)}
     (PAGES, "k must have the shape [tokens, heads, 8]"),
     ({"block_table": ints([[0], [1]])}, "k must have the shape [pages, length, heads, 8]"),
     (PAGES | {"block_table": ints([[0]])}, "block_table must have the shape [2, pages]"),
+    (PAGES | {"block_table": ints([[0], [1]]), "max_seqlen_k": -5}, "max_seqlen_k must be an int"),
+    ({"max_seqlen_q": None, "return_attn_probs": True}, "max_seqlen_q must be an int of at least"),
 )
 def test_packed(wrong, message):
     given = {"q": ones(5, 4, 8), "k": ones(7, 2, 8), "v": ones(7, 2, 8)}
     given |= {"cu_seqlens_q": ints([0, 2, 5]), "cu_seqlens_k": ints([0, 3, 7])}
     with refusal(message):
-        functional.flash_attn_varlen_func(**given | wrong, max_seqlen_q=3, max_seqlen_k=4)
+        functional.flash_attn_varlen_func(**given | {"max_seqlen_q": 3, "max_seqlen_k": 4} | wrong)
 
 
 def test_stacked():
@@ -120,6 +125,28 @@ def test_cache(wrong, message):
             **caches | given | {"cache_seqlens": ints([3, 4])} | wrong
         )
     assert not any(x.any() for x in caches.values())
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        (ints([0, 1]),),
+        (None, ints([[0], [1]])),
+        (None, None, 0.3),
+        (None, None, 1),
+        (None, None, None, True),
+    ],
+    ids=["cache_leftpad", "block_table", "softmax_scale", "whole scale", "causal"],
+)
+def test_the_newer_positional_order_is_refused_with_its_cause(rest):
+    q, cache = ones(2, 1, 4, 8), ones(2, 9, 2, 8)
+    with pytest.raises((TypeError, ValueError), match="newer order has cache_leftpad"):
+        functional.flash_attn_with_kvcache(q, cache, cache, *[None] * 4, 3, None, *rest)
+
+
+def test_no_metadata():
+    with refusal("metadata must be a MetaData"):
+        functional.attention_prefill(*[ones(2, 5, 4, 8)] * 3, None, None)
 
 
 @cases(

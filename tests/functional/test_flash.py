@@ -16,10 +16,10 @@ from tests.functional.plain import (
     HEADS,
     KEY_HEADS,
     WIDTH,
+    as_flash,
     assert_agree,
     boundaries,
     grid,
-    ints,
     maker,
     slopes_of,
 )
@@ -60,7 +60,15 @@ def test_dense(mask, slopes, softcap):
     for lengths in ((7, 11), (11, 4), (1, 9)):
         qkv, options = dense(*lengths), mask | scoring(slopes, softcap, 2)
         got = flash_attn_func(*qkv, **options, return_attn_probs=True)
-        assert_agree(got, plain.batched(*qkv, **options), [*qkv, options["alibi_slopes"]])
+        wanted = plain.batched(*qkv, **as_flash(options))
+        assert_agree(got[:2], wanted[:2], [*qkv, options["alibi_slopes"]])
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (11, 0)])
+def test_a_window_that_only_hides_the_future_has_the_causal_log_sum_exp(window):
+    qkv, options = dense(), {"alibi_slopes": slopes_of(HEADS)}
+    got = flash_attn_func(*qkv, **options, window_size=window, return_attn_probs=True)
+    assert_agree(got[:2], plain.batched(*qkv, **options, causal=True, alibi_by_key=True)[:2])
 
 
 @grid(dtype=[torch.float16, torch.bfloat16, torch.float64], key_heads=[1, HEADS])
@@ -68,8 +76,8 @@ def test_types_and_heads(dtype, key_heads):
     qkv = dense(dtype=dtype, hk=key_heads, dv=24)
     options = {"softmax_scale": 0.2, "causal": True}
     out, lse, probs = got = flash_attn_func(*qkv, **options, return_attn_probs=True)
-    assert_agree(got, plain.batched(*qkv, **options), qkv)
-    assert (out.dtype, probs.dtype) == (dtype, dtype)
+    assert_agree(got[:2], plain.batched(*qkv, **options)[:2], qkv)
+    assert (out.dtype, probs.dtype, probs.shape) == (dtype, dtype, (0,))
     assert lse.dtype == torch.promote_types(dtype, torch.float32)
     assert out.is_contiguous()
 
@@ -97,7 +105,7 @@ def test_numpy_integers_and_an_endless_soft_cap():
 def test_no_queries_or_no_keys(lengths):
     qkv = dense(*lengths)
     got = flash_attn_func(*qkv, causal=True, return_attn_probs=True)
-    assert_agree(got, plain.batched(*qkv), qkv)
+    assert_agree(got[:2], plain.batched(*qkv)[:2], qkv)
 
 
 def test_an_empty_batch():
@@ -139,8 +147,9 @@ def test_packed(mask, slopes, softcap):
     q, k, v = qkv = packed(QUERIES, KEYS)
     options = mask | scoring(slopes, softcap, len(KEYS)) | {"softmax_scale": 0.3}
     got = flash_attn_varlen_func(*qkv, *packing(QUERIES, KEYS), **options, return_attn_probs=True)
-    wanted = plain.packed(q, k.split(KEYS), v.split(KEYS), QUERIES, **options)
-    assert_agree(got, wanted, [*qkv, options["alibi_slopes"]])
+    wanted = plain.packed(q, k.split(KEYS), v.split(KEYS), QUERIES, **as_flash(options))
+    assert_agree(got[:2], wanted[:2], [*qkv, options["alibi_slopes"]])
+    assert got[2].shape == (0,)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +160,8 @@ def test_packed_with_few_tokens(queries, keys):
     out = torch.empty_like(q)
     options = {"causal": True, "return_attn_probs": True, "out": out}
     got = flash_attn_varlen_func(*qkv, *packing(queries, keys), **options)
-    assert_agree(got, plain.packed(q, k.split(keys), v.split(keys), queries, causal=True), qkv)
+    wanted = plain.packed(q, k.split(keys), v.split(keys), queries, causal=True)
+    assert_agree(got[:2], wanted[:2], qkv)
     assert got[0] is out
 
 
@@ -183,13 +193,6 @@ def test_tokens_outside_all_sequences_take_no_part():
     assert lse.isinf().all(0).tolist() == [True] * 2 + [False] * 7 + [True] * 3
 
 
-def test_boundaries_that_make_no_sense_stay_inside_the_tensors():
-    qkv = packed([12], [14])
-    given = ints([-5, 40, 3, 2**31 - 1]), ints([9, -(2**31), 2**31 - 1, 7]), 12, 14
-    out, _, probs = flash_attn_varlen_func(*qkv, *given, causal=True, return_attn_probs=True)
-    assert all(x.isfinite().all() for x in (out, probs, *torch.autograd.grad(out.sum(), qkv)))
-
-
 def test_packed_dropout():
     lengths = [20, 31]
     q, k, v = qkv = packed(lengths, lengths)
@@ -210,7 +213,10 @@ def test_packed_queries_with_paged_keys(page_size, mask):
     options = mask | scoring("own", 0.0, len(KEYS))
     given = {"block_table": table, "return_attn_probs": True}
     got = flash_attn_varlen_func(q, *pages, *packing(QUERIES, KEYS), **options, **given)
-    assert_agree(got, plain.packed(q, k.split(KEYS), v.split(KEYS), QUERIES, **options), qkv)
+    wanted = plain.packed(q, k.split(KEYS), v.split(KEYS), QUERIES, **options)
+    assert_agree(got[:2], wanted[:2], qkv)
+    probs = flash_attn_varlen_func(q, *pages, *packing(QUERIES, KEYS), 0.5, **options, **given)[2]
+    assert_agree([probs.abs()], wanted[2:])
 
 
 def test_stacked_forms():
@@ -224,7 +230,7 @@ def test_stacked_forms():
             functional.flash_attn_kvpacked_func(q, qkv[:, :, 1:], *in_order),
         ):
             wanted = plain.batched(*qkv.unbind(2), causal=causal, **options)
-            assert_agree(got, wanted, [qkv])
+            assert_agree(got[:2], wanted[:2], [qkv])
         ends = boundaries(lengths)
         for got in (
             functional.flash_attn_varlen_qkvpacked_func(qkv[0], ends, 5, *in_order),
@@ -233,4 +239,5 @@ def test_stacked_forms():
             ),
         ):
             keys = (x[0].split(lengths) for x in (k, v))
-            assert_agree(got, plain.packed(q[0], *keys, lengths, causal=causal, **options), [qkv])
+            wanted = plain.packed(q[0], *keys, lengths, causal=causal, **options)
+            assert_agree(got[:2], wanted[:2], [qkv])

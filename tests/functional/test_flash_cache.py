@@ -11,6 +11,7 @@ from tests.functional.plain import (
     HEADS,
     KEY_HEADS,
     WIDTH,
+    as_flash,
     assert_agree,
     grid,
     ints,
@@ -82,7 +83,7 @@ def test_reading_has_gradients(kind, mask, lengths):
             q, store.of(ks), store.of(vs), **given, **options, return_softmax_lse=True
         )
         leaves = [q, *ks, *vs, options["alibi_slopes"]]
-        assert_agree(got, plain.batched(q, ks, vs, **options)[:2], leaves)
+        assert_agree(got, plain.batched(q, ks, vs, **as_flash(options))[:2], leaves)
 
 
 @grid(kind=STORES, mask=MASKS, lengths=[LENGTHS, 6])
@@ -141,9 +142,10 @@ def test_left_padding(kind, mask, lengths):
     caches = [store.of(with_nan_before(x, pads)) for x in (ks, vs)]
     options = mask | {"alibi_slopes": slopes_of(HEADS)}
     given = {"cache_seqlens": lengths if is_int else ints(lengths), "cache_leftpad": ints(pads)}
-    got = flash_attn_with_kvcache(q, *caches, k, v, **options, **given, **store.arguments)
+    given |= store.arguments | {"return_softmax_lse": True}
+    got = flash_attn_with_kvcache(q, *caches, k, v, **options, **given)
     ks, vs = ([x[n:] for x, n in zip(joined(*pair), pads)] for pair in ((ks, k), (vs, v)))
-    assert_agree([got], plain.batched(q, ks, vs, **options)[:1])
+    assert_agree(got, plain.batched(q, ks, vs, **as_flash(options))[:2])
 
 
 @pytest.mark.parametrize("lengths", [[12, 12, 12], 12])
@@ -151,6 +153,7 @@ def test_slots_that_a_window_has_passed_are_unused(lengths):
     make, store = maker(), Store(5)
     q, (ks, vs) = make.randn(3, 2, HEADS, WIDTH), history(make, [12] * 3)
     caches = [store.of(with_nan_before(x, [7] * 3)) for x in (ks, vs)]
+    store.table[:, 0] = -1  # The page was given away.
     given = store.arguments | {"cache_seqlens": lengths if lengths == 12 else ints(lengths)}
     got = flash_attn_with_kvcache(q, *caches, window_size=(3, 0), **given)
     assert_agree([got], plain.batched(q, ks, vs, window_size=(3, 0))[:1], [q, *ks, *vs])
@@ -165,29 +168,42 @@ def test_a_cache_of_many_tiles():
     assert_agree([got], plain.batched(q, joined(ks, k), joined(vs, v))[:1])
 
 
-@grid(kind=STORES, lengths=[[18, 3, 2**31 - 1], [20, -(2**31), 99]])
-def test_new_keys_that_do_not_fit_are_dropped(kind, lengths):
+@grid(
+    padding=[("rows", -1, None), (5, -(2**31), 10**6), (5, 0, -1), ("indexed rows", 7, -1)],
+    new=[0, 2],
+)
+def test_a_request_that_is_padding_writes_nothing_and_gives_zeros(padding, new):
+    kind, length, page = padding
     make, store = maker(), Store(kind)
-    q, (k, v) = make.randn(3, 1, HEADS, WIDTH), make.many(2, 3, 4, KEY_HEADS, WIDTH)
-    ks, vs = history(make, [min(max(n, 0), CAPACITY) for n in lengths], grad=False)
+    q, (k, v) = make.randn(3, 1, HEADS, WIDTH), make.many(2, 3, new, KEY_HEADS, WIDTH)
+    ks, vs = history(make, LENGTHS, grad=False)
     caches = [store.of(ks), store.of(vs)]
-    got = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=ints(lengths), **store.arguments)
-    ks, vs = (
-        [x[: CAPACITY if n >= 0 else 0] for x, n in zip(joined(*pair), lengths)]
-        for pair in ((ks, k), (vs, v))
-    )
-    assert_same(caches, [store.of(ks), store.of(vs)])
+    ks, vs = ([x[0], x[1][:0], x[2]] for x in (joined(ks, k), joined(vs, v)))
+    afterwards = [store.of(ks), store.of(vs)]
+    if page is not None:
+        store.table[1] = page
+    given = store.arguments | {"cache_seqlens": ints([9, length, 17])}
+    got = flash_attn_with_kvcache(q, *caches, *[k, v] * bool(new), **given)
+    assert_same(caches, afterwards)
     assert_agree([got], plain.batched(q, ks, vs)[:1])
 
 
-@grid(kind=["indexed rows", 5], page=[-1, 10**6])
-def test_a_page_that_does_not_exist_harms_no_other_sequence(kind, page):
-    make, store = maker(), Store(kind)
-    q, (k, v) = make.randn(3, 1, HEADS, WIDTH), make.many(2, 3, 1, KEY_HEADS, WIDTH)
-    ks, vs = history(make, LENGTHS, grad=False)
+def test_pages_past_a_sequence_may_be_anything():
+    make, store = maker(), Store(5)
+    q, (ks, vs) = make.randn(3, 1, HEADS, WIDTH), history(make, [10, 0, 11])
     caches = [store.of(ks), store.of(vs)]
-    store.table[1] = page
-    got = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=ints(LENGTHS), **store.arguments)
-    ks, vs = ([*x[:1], x[1][:0], *x[2:]] for x in (joined(ks, k), joined(vs, v)))
-    assert_same(caches, [store.of(ks), store.of(vs)])
-    assert_agree([got[::2]], plain.batched(q[::2], ks[::2], vs[::2])[:1])
+    store.table[0, 2:], store.table[1], store.table[2, 3] = -1, 10**6, 2**31 - 1
+    got = flash_attn_with_kvcache(q, *caches, cache_seqlens=ints([10, 0, 11]), **store.arguments)
+    assert_agree([got], plain.batched(q, ks, vs)[:1])
+
+
+@pytest.mark.parametrize("lengths", [4, [4, 4, 4]], ids=str)
+def test_new_keys_may_be_views_of_the_cache(lengths):
+    q, (k_cache, v_cache) = maker().randn(3, 1, HEADS, WIDTH), torch.randn(2, 3, 9, 1, WIDTH)
+    k_cache, v_cache = k_cache.to(DEVICE), v_cache.to(DEVICE)
+    new = k_cache[:, 2:5], k_cache[:, 3:6]
+    wanted = [torch.cat([x[:, :4], y], 1) for x, y in zip((k_cache, v_cache), new)]
+    given = lengths if isinstance(lengths, int) else ints(lengths)
+    got = flash_attn_with_kvcache(q, k_cache, v_cache, *new, cache_seqlens=given)
+    assert_same([k_cache[:, :7], v_cache[:, :7]], wanted)
+    assert_agree([got], plain.batched(q, *wanted)[:1])

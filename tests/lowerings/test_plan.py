@@ -10,7 +10,7 @@ from compile_attn._ir.expr import apply, index, node
 from compile_attn._ir.plan import BLOCK, FULL, HIDDEN, KINDS, PARTIAL, PlanShape
 from compile_attn._ir.spec import PlanSpec, Slot
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
-from compile_attn.lowerings.tiled.planning import kinds_of
+from compile_attn.lowerings.tiled.planning import add_runs, kinds_of
 from tests.harness import DEVICE
 
 b, i, j = map(index, "bij")
@@ -51,6 +51,8 @@ def build(lowering, keep, captured, queries=QUERIES, keys=KEYS):
     )
     plan = call.new_plan().fill_(-1)
     importlib.import_module(f"compile_attn.lowerings.{lowering}").plan(call, plan)
+    if lowering == "tiled" and plan.is_cpu:
+        add_runs(plan, shape)
     return plan, shape
 
 

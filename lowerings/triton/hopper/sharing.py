@@ -22,6 +22,8 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
     spec, (_, heads, _, width) = call.spec, call.q.shape
     if not (spec.lookup and spec.lookup.values_are_keys) or width != WIDTH.value:
         return "the keys are not the values, or have another width"
+    if spec.isolates:
+        return "they would spread a NaN across hidden pairs"
     if call.q.dtype not in (torch.float16, torch.bfloat16):
         return "the operands do not have 16 bits"
     if heads // call.k.shape[1] % ROWS.value or (spec.plan and "h" in spec.plan.indices):

@@ -59,6 +59,7 @@ class Config:
     padded_value_width: tl.constexpr
     precision: tl.constexpr  # Of a float32 dot.
     descriptors: tl.constexpr  # Whether operands are tensor descriptors, or Strided.
+    isolates: tl.constexpr  # Whether products are guarded; see `isolation.py`.
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from compile_attn.lowerings.triton.kernels.forward import (
     own_queries,
 )
 from compile_attn.lowerings.triton.kernels.functions import inside, tile
+from compile_attn.lowerings.triton.kernels.isolation import weigh
 from compile_attn.lowerings.triton.kernels.memory import (
     addresses,
     load_rows,
@@ -55,6 +56,28 @@ def find_faint_rows(row_max: tl.tensor, faint: tl.tensor, queries: tl.tensor) ->
 
 
 @triton.jit
+def recompute(
+    product: tl.tensor,
+    d_weighted: tl.tensor,
+    stats: tl.tuple,
+    at: tl.tuple,
+    call: tl.tuple,
+    IS_FULL: tl.constexpr,
+    F: tl.constexpr,
+) -> tl.tuple:
+    """The probabilities of a tile, the factor after them, and the whole cotangent of the two."""
+    scores = F.score(product, F.fetch(at, call, IS_FULL), at, call, IS_FULL)
+    scores *= F.gain if IS_FULL else 1.0
+    probability = tl.exp2(tl.fma(scores - stats[0], LOG2_E, -stats[1]))
+    if F.returns_weights:
+        d_weighted += F.d_returned(at, call, IS_FULL)
+    if F.isolates and not IS_FULL:  # A NaN in the row's statistics, or in a value, stops here.
+        probability = tl.where(scores == float("-inf"), 0.0, probability)
+        d_weighted = tl.where(scores == float("-inf"), 0.0, d_weighted)
+    return probability, F.weight(at, call, IS_FULL), d_weighted
+
+
+@triton.jit
 def differentiate(
     product: tl.tensor,
     d_weighted: tl.tensor,
@@ -65,20 +88,14 @@ def differentiate(
     F: tl.constexpr,
 ) -> tl.tuple:
     """The weights of a tile, and what `F.gradients` makes of their cotangent."""
-    top, log2_sum, delta = stats
-    scores = F.score(product, F.fetch(at, call, IS_FULL), at, call, IS_FULL)
-    scores *= F.gain if IS_FULL else 1.0
-    probability = tl.exp2(tl.fma(scores - top, LOG2_E, -log2_sum))
-    factor = F.weight(at, call, IS_FULL)
-    if F.returns_weights:
-        d_weighted += F.d_returned(at, call, IS_FULL)
-    d_score = probability * (d_weighted * factor - delta)
+    probability, factor, d_weighted = recompute(product, d_weighted, stats, at, call, IS_FULL, F)
+    d_score = probability * (d_weighted * factor - stats[2])
     gradients = F.gradients(product, d_score, probability * d_weighted, at, call, IS_FULL)
     return tile(probability * factor, product, at, call, IS_FULL), gradients
 
 
 @triton.jit
-def _load_stats(rows: tl.tuple, at: tl.tuple, call: tl.tuple, IS_FULL: tl.constexpr) -> tl.tuple:
+def load_stats(rows: tl.tuple, at: tl.tuple, call: tl.tuple, IS_FULL: tl.constexpr) -> tl.tuple:
     offsets = row_offsets(call, at.b, at.h, at.i, call.queries)
     stats = ()
     for n in tl.static_range(3):
@@ -124,10 +141,26 @@ def backward_queries(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    own = own_queries(call, C)
+    sum_along_keys(own_queries(call, C), q, k, v, d_out, rows, d_q, d_reads, call, F, C)
+
+
+@triton.jit
+def sum_along_keys(
+    own: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    d_q: tl.tuple,
+    d_reads: tl.tuple,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
     b, h, start = own
     i = start + tl.arange(0, C.rows)
-    stats = _load_stats(rows, Place(b, h, i[:, None], i[:, None]), call, False)
+    stats = load_stats(rows, Place(b, h, i[:, None], i[:, None]), call, False)
     fixed = (
         load_rows(q, b, h, start, call.queries, C.rows, False, C),
         load_rows(d_out, b, h, start, call.queries, C.rows, True, C),
@@ -175,7 +208,7 @@ def _along_keys(
             d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision)
             at = Place(b, h, i[:, None], j[None, :])
             gradients = differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1]
-            acc = tl.dot(gradients[0].to(keys.dtype), keys, acc, input_precision=C.precision)
+            acc = weigh(gradients[0], keys, acc, C.isolates and not IS_FULL, C.precision)
             sums = _add_sums(sums, gradients[1])
     return acc, sums
 
@@ -197,8 +230,28 @@ def backward_keys(
 ) -> None:
     """One of `d_k` and `d_v` may be None. The compiler then drops the products that lead to it."""
     head, block = own_tile(tl.cdiv(call.keys, C.columns))
-    key_heads, start = call.heads // call.group, block * C.columns
-    b, key_head = head // key_heads, head % key_heads
+    key_heads = call.heads // call.group
+    own = (head // key_heads, head % key_heads, block * C.columns)
+    sum_along_queries(own, q, k, v, d_out, rows, d_k, d_v, d_reads, faint, call, F, C)
+
+
+@triton.jit
+def sum_along_queries(
+    own: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    d_k: tl.tuple,
+    d_v: tl.tuple,
+    d_reads: tl.tuple,
+    faint: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    b, key_head, start = own
     j = start + tl.arange(0, C.columns)
     fixed = (
         load_rows(k, b, key_head, start, call.keys, C.columns, False, C),
@@ -255,18 +308,18 @@ def _along_queries(
             at = Place(b, h, i[None, :], j[:, None])
             queries = load_rows(q, b, h, row, call.queries, C.rows, False, C)
             d_rows = load_rows(d_out, b, h, row, call.queries, C.rows, True, C)
-            stats = _load_stats(rows, at, call, IS_FULL)
+            stats = load_stats(rows, at, call, IS_FULL)
             if keys.dtype == tl.float32:
-                # It must add in the forward pass's order, or huge scores would differ.
+                # They must add in the order of the other kernels. Else huge scores would differ,
+                # and a key that has all the weight would not cancel its row's delta.
                 product = tl.dot(queries, keys.T, input_precision=C.precision).T
+                d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision).T
             else:
                 product = tl.dot(keys, queries.T, input_precision=C.precision)
-            d_weighted = tl.dot(values, d_rows.T, input_precision=C.precision)
+                d_weighted = tl.dot(values, d_rows.T, input_precision=C.precision)
             weights, gradients = differentiate(product, d_weighted, stats, at, call, IS_FULL, F)
-            v_acc = tl.dot(weights.to(d_rows.dtype), d_rows, v_acc, input_precision=C.precision)
-            k_acc = tl.dot(
-                gradients[0].to(queries.dtype), queries, k_acc, input_precision=C.precision
-            )
+            v_acc = weigh(weights, d_rows, v_acc, C.isolates and not IS_FULL, C.precision)
+            k_acc = weigh(gradients[0], queries, k_acc, C.isolates and not IS_FULL, C.precision)
             sums = _add_sums(sums, gradients[2])
     return (k_acc, v_acc), sums
 
@@ -340,5 +393,5 @@ def _dense_tile(
     values = load_rows(v, at.b, at.h // call.group, column, call.keys, C.columns, True, C)
     product = tl.dot(queries, keys.T, input_precision=C.precision)
     d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision)
-    stats = _load_stats(rows, at, call, IS_FULL)
+    stats = load_stats(rows, at, call, IS_FULL)
     return differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1][3]

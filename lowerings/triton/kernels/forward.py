@@ -8,6 +8,7 @@ import triton.language as tl
 from compile_attn._ir import masking
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.functions import inside
+from compile_attn.lowerings.triton.kernels.isolation import weigh
 from compile_attn.lowerings.triton.kernels.memory import (
     load_rows,
     own_tile,
@@ -22,7 +23,13 @@ from compile_attn.lowerings.triton.kernels.planning import (
     count_runs,
     run_extent,
 )
-from compile_attn.lowerings.triton.kernels.rounding import add_excess, drift_of, remainder_of
+from compile_attn.lowerings.triton.kernels.rounding import (
+    drift_of,
+    no_drift,
+    remainder_of,
+    rescale_drift,
+    track_drift,
+)
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 FAINT_ROW = tl.constexpr(masking.FAINT_ROW)
@@ -42,7 +49,24 @@ def forward(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    own = own_queries(call, C)
+    attend_block(own_queries(call, C), q, k, v, sink, outs, remainder, row_max, row_sum, call, F, C)
+
+
+@triton.jit
+def attend_block(
+    own: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    sink: tl.tuple,
+    outs: tl.tuple,
+    remainder: tl.tuple,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
     b, h, start = own
     i = start + tl.arange(0, C.rows)
     queries = load_rows(q, b, h, start, call.queries, C.rows, False, C)
@@ -50,7 +74,7 @@ def forward(
     total = tl.zeros([C.rows], tl.float32)
     acc = tl.zeros([C.rows, C.padded_value_width], tl.float32)
 
-    state = _visit((top, total, total, acc), queries, k, v, call, own, FULL, True, F, C)
+    state = _visit((top, total, no_drift(total), acc), queries, k, v, call, own, FULL, True, F, C)
     state = (state[0] * F.gain, state[1], state[2], state[3])
     if F.has_sink:
         head = sink.pointer + b.to(tl.int64) * sink.strides[0] + h.to(tl.int64) * sink.strides[1]
@@ -63,15 +87,15 @@ def forward(
         state = _visit(
             state, queries, k, v, call, own, HIDDEN, has_faint_row(state[0], i < call.queries), F, C
         )
-    top, total, excess, acc = state
+    top, total, drift, acc = state
 
     divisor = tl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
     acc *= (1 / divisor)[:, None]
     for n in tl.static_range(len(outs)):
         store_rows(outs[n], b, h, start, call.queries, C.value_width, acc)
     if F.keeps_remainder:
-        drift = drift_of(excess, total)[:, None]
-        lost = remainder_of(acc, drift, remainder.pointer.dtype.element_ty, F)
+        share = drift_of(drift, total, F)[:, None]
+        lost = remainder_of(acc, share, remainder.pointer.dtype.element_ty, F)
         store_rows(remainder, b, h, start, call.queries, C.value_width, lost)
     tl.store(row_max + row_offsets(call, b, h, i, call.queries), top, i < call.queries)
     tl.store(row_sum + row_offsets(call, b, h, i, call.queries), total, i < call.queries)
@@ -106,7 +130,7 @@ def _visit(
     """Add all the tiles of one kind."""
     IS_FULL: tl.constexpr = KIND == FULL
     dtype: tl.constexpr = v.dtype if C.descriptors else v.pointer.dtype.element_ty
-    top, total, excess, acc = state
+    top, total, drift, acc = state
     b, h, start = own
     i, key_head = start + tl.arange(0, C.rows), h // call.group
     for run in range(count_runs(call, own, KIND, is_needed, False, F)):
@@ -125,23 +149,23 @@ def _visit(
             if not IS_FULL:
                 scores = tl.where(at.j < call.keys, scores, float("-inf"))
             absorbed, weights = _absorb(
-                (top, total, excess, acc), scores, LOG2_E * (F.gain if IS_FULL else 1.0)
+                (top, total, drift, acc), scores, LOG2_E * (F.gain if IS_FULL else 1.0)
             )
-            top, total, excess, acc = absorbed
-            excess = add_excess(excess, weights, dtype, F)
+            top, total, drift, acc = absorbed
             weights *= F.weight(at, call, IS_FULL)
             if F.is_weighted and not IS_FULL:
                 weights = tl.where(inside(at, call), weights, 0.0)
+            drift = track_drift(drift, weights, dtype, F)
             values = load_rows(v, b, key_head, column, call.keys, C.columns, True, C)
-            acc = tl.dot(weights.to(values.dtype), values, acc, input_precision=C.precision)
-    return top, total, excess, acc
+            acc = weigh(weights, values, acc, C.isolates and not IS_FULL, C.precision)
+    return top, total, drift, acc
 
 
 @triton.jit
 def _absorb(state: tl.tuple, scores: tl.tensor, TO_BASE_2: tl.constexpr) -> tl.tuple:
-    top, total, excess, acc = state
+    top, total, drift, acc = state
     top, total, shrink, weights = softmax_step(top, total, scores, TO_BASE_2)
-    return (top, total, excess * shrink, acc * shrink[:, None]), weights
+    return (top, total, rescale_drift(drift, shrink), acc * shrink[:, None]), weights
 
 
 @triton.jit

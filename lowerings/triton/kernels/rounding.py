@@ -10,22 +10,39 @@ import triton.language as tl
 from compile_attn._ir.call import REMAINDER_GAIN
 
 _GAIN = tl.constexpr(REMAINDER_GAIN)
+_LARGEST_DRIFT = tl.constexpr(2.0**-7)  # Twice what bfloat16 can add to weights of one sign.
 _UNPACK = tl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;")
 
 
 @triton.jit
-def add_excess(
-    excess: tl.tensor, weights: tl.tensor, dtype: tl.constexpr, F: tl.constexpr
-) -> tl.tensor:
-    """What rounding adds to each row's weights. Their factor, mostly 0 or 1, comes later."""
-    if F.tracks_drift:
-        excess += tl.sum(rounded(weights, dtype, F) - weights, 1)
-    return excess
+def no_drift(like: tl.tensor) -> tl.tuple:
+    """Two sums for each row: what rounding has added to its weights, and those weights."""
+    return tl.zeros_like(like), tl.zeros_like(like)
 
 
 @triton.jit
-def drift_of(excess: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return excess / tl.where(total == 0, 1.0, total)
+def rescale_drift(sums: tl.tuple, rescale: tl.tensor) -> tl.tuple:
+    return sums[0] * rescale, sums[1] * rescale
+
+
+@triton.jit
+def track_drift(
+    sums: tl.tuple, weights: tl.tensor, dtype: tl.constexpr, F: tl.constexpr
+) -> tl.tuple:
+    """`weights` are a tile as it meets the values, after any dropout or other factor."""
+    excess, mass = sums
+    if F.keeps_remainder:
+        excess += tl.sum(rounded(weights, dtype, F) - weights, 1)
+        if F.is_weighted:  # Else the softmax has this sum.
+            mass += tl.sum(weights, 1)
+    return excess, mass
+
+
+@triton.jit
+def drift_of(sums: tl.tuple, row_sum: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Zero where weights of both signs cancel, since the result then has no common part."""
+    mass = sums[1] if F.is_weighted else row_sum
+    return tl.where(tl.abs(sums[0]) < tl.abs(mass) * _LARGEST_DRIFT, sums[0] / mass, 0.0)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton.language as tl
 from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.backward import differentiate
+from compile_attn.lowerings.triton.kernels.isolation import weigh
 from compile_attn.lowerings.triton.kernels.memory import addresses
 
 
@@ -25,15 +26,10 @@ def stacked_backward(
     """`d_pools` and `d_reads` are float32, and start at zero."""
     stack, _ = stacks.own_stack(call, 1, C)
     is_real = stack.is_real[:, None]
-    queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width, C)
-    starts = stacks.row_starts(d_out, stack, C)
-    d_rows = stacks.load_pieces(starts, d_out.strides[3], is_real, C.value_width, C)
-    top = tl.load(rows.row_max + stack.offsets)
-    delta = tl.load(rows.delta + stack.offsets, stack.is_real, 0.0)
-    stats = (top[:, None], tl.load(rows.log2_sum + stack.offsets)[:, None], delta[:, None])
-    accs, hidden = stacks.zero_pieces(C.width, C), stacks.count_hidden(stack.first, call, F)
-    revisited = tl.where(stacks.is_faint(top), hidden, 0) if F.revisits else 0
-    for number in range(hidden + 1 + revisited):
+    queries, d_rows, stats = stacks.load_for_backward(q, d_out, rows, stack, C)
+    accs = stacks.zero_pieces(C.width, C)
+    hidden, stretches = stacks.count_stretches(stack, stats[0], call, F)
+    for number in range(stretches):
         first, stop = stacks.stretch(stack.first, number, hidden, call, F)
         for column in tl.range(first, stop, C.columns, num_stages=stacks.pipeline_depth(F, C)):
             places = stacks.tile_places(stack, column, call, F, C)
@@ -43,7 +39,7 @@ def stacked_backward(
             d_weighted = stacks.multiply(d_rows, values, C)
             at = Place(stack.b, stack.h, stack.i, j)
             weights, gradients = differentiate(product, d_weighted, stats, at, call, False, F)
-            accs = stacks.add_weighted(accs, gradients[0], keys, C)
+            accs = stacks.add_weighted(accs, gradients[0], keys, F.isolates, C)
             factors = (gradients[0].to(keys[0].dtype), weights.to(values[0].dtype))
             _add_to_keys(d_pools, (stack, places), factors, queries, d_rows, F, C)
             _add_to_reads(d_reads, gradients, at, is_real, call)
@@ -76,13 +72,13 @@ def _add_to_keys(
     C: tl.constexpr,
 ) -> None:
     for n in tl.static_range(len(queries)):
-        part = tl.dot(factors[0].T, queries[n], input_precision=C.precision)
+        part = weigh(factors[0].T, queries[n], None, F.isolates, C.precision)
         if F.values_are_keys:
-            part = tl.dot(factors[1].T, d_rows[n], part, input_precision=C.precision)
+            part = weigh(factors[1].T, d_rows[n], part, F.isolates, C.precision)
         _add(d_pools.k, d_pools.extents, own, part, n, C.width, C)
     if not F.values_are_keys:
         for n in tl.static_range(len(d_rows)):
-            part = tl.dot(factors[1].T, d_rows[n], input_precision=C.precision)
+            part = weigh(factors[1].T, d_rows[n], None, F.isolates, C.precision)
             _add(d_pools.v, d_pools.extents, own, part, n, C.value_width, C)
 
 

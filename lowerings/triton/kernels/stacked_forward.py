@@ -11,11 +11,19 @@ from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, softmax_step
 from compile_attn.lowerings.triton.kernels.memory import addresses
-from compile_attn.lowerings.triton.kernels.rounding import add_excess, drift_of, remainder_of
+from compile_attn.lowerings.triton.kernels.rounding import (
+    drift_of,
+    no_drift,
+    remainder_of,
+    rescale_drift,
+    track_drift,
+)
 
 WHOLE = tl.constexpr(0)
 SPLIT = tl.constexpr(1)  # The results are not normalised, and each split is one more batch.
-MEND = tl.constexpr(2)  # A split cannot tell that a row is faint. This does such stacks again.
+MEND = tl.constexpr(
+    2
+)  # Redoes stacks that a NaN spread to, or with a faint row that a split missed.
 
 MERGED_FEATURES = tl.constexpr(128)
 
@@ -37,17 +45,21 @@ def stacked_forward(
 ) -> None:
     stack, split = stacks.own_stack(call, splits, C)
     if MODE == MEND:
-        if not stacks.is_faint(tl.load(row_max + stack.offsets)):
+        is_wrong = stacks.is_faint(tl.load(row_max + stack.offsets)) if F.revisits else False
+        if F.isolates:
+            is_wrong = stacks.is_tainted(outs[0], stack, C) | is_wrong
+        if not is_wrong:
             return
     queries = stacks.load_pieces(stacks.row_starts(q, stack, C), q.strides[3], True, C.width, C)
     top, total = tl.full([C.rows], float("-inf"), tl.float32), tl.zeros([C.rows], tl.float32)
-    excess, accs = total, stacks.zero_pieces(C.value_width, C)
+    drift, accs = no_drift(total), stacks.zero_pieces(C.value_width, C)
     if F.has_sink:
         logit = tl.load(stacks.row_starts(sink, stack, C)).to(tl.float32)
         logit = tl.where(split == 0, logit, float("-inf"))
         top, total, _, _ = softmax_step(top, total, logit, LOG2_E)
 
     REVISITS: tl.constexpr = F.revisits and MODE != SPLIT
+    ISOLATES: tl.constexpr = F.isolates and MODE == MEND
     hidden, step = stacks.count_hidden(stack.first, call, F), splits * C.columns
     for number in range(hidden * (2 if REVISITS else 1) + 1):
         first, stop = stacks.stretch(stack.first, number, hidden, call, F)
@@ -64,10 +76,10 @@ def stacked_forward(
             scores = tl.broadcast(F.score(product, fetched, at, call, False), product)[0]
             scores = tl.where(j < call.keys, scores, float("-inf"))
             top, total, shrink, weights = softmax_step(top, total, scores, LOG2_E)
-            excess = add_excess(excess * shrink, weights, values[0].dtype, F)
             if F.is_weighted:
                 weights = tl.where(j < call.keys, weights * F.weight(at, call, False), 0.0)
-            accs = stacks.add_weighted(stacks.scaled(accs, shrink), weights, values, C)
+            drift = track_drift(rescale_drift(drift, shrink), weights, values[0].dtype, F)
+            accs = stacks.add_weighted(stacks.scaled(accs, shrink), weights, values, ISOLATES, C)
 
     if MODE == SPLIT:
         stack = stacks.in_split(stack, split, splits, call)
@@ -78,7 +90,7 @@ def stacked_forward(
             stacks.store_pieces(outs[n], stack, accs, C.value_width, C)
         if F.keeps_remainder:
             dtype: tl.constexpr = remainder.pointer.dtype.element_ty
-            lost = stacks.remainders(accs, drift_of(excess, total), dtype, F)
+            lost = stacks.remainders(accs, drift_of(drift, total, F), dtype, F)
             stacks.store_pieces(remainder, stack, lost, C.value_width, C)
     tl.store(row_max + stack.offsets, top, stack.is_real)
     tl.store(row_sum + stack.offsets, total, stack.is_real)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW
+from compile_attn.lowerings.triton.kernels.isolation import has_nonfinite, weigh
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
 from compile_attn.lowerings.triton.kernels.planning import BLOCK, HIDDEN, count_runs, run_list
 from compile_attn.lowerings.triton.kernels.rounding import remainder_of
@@ -100,6 +101,29 @@ def load_pieces(
 
 
 @triton.jit
+def load_for_backward(
+    q: tl.tuple, d_out: tl.tuple, rows: tl.tuple, stack: tl.tuple, C: tl.constexpr
+) -> tl.tuple:
+    """The stack's queries, their cotangents, and their `RowArguments` as columns."""
+    queries = load_pieces(row_starts(q, stack, C), q.strides[3], True, C.width, C)
+    starts, is_real = row_starts(d_out, stack, C), stack.is_real[:, None]
+    d_rows = load_pieces(starts, d_out.strides[3], is_real, C.value_width, C)
+    top, log2_sum = tl.load(rows.row_max + stack.offsets), tl.load(rows.log2_sum + stack.offsets)
+    delta = tl.load(rows.delta + stack.offsets, stack.is_real, 0.0)
+    return queries, d_rows, (top[:, None], log2_sum[:, None], delta[:, None])
+
+
+@triton.jit
+def is_tainted(out: tl.tuple, stack: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """Whether a NaN may have spread to the stack's result; see `isolation.py`."""
+    pieces = load_pieces(row_starts(out, stack, C), out.strides[3], True, C.value_width, C)
+    found = tl.full((), False, tl.int1)
+    for n in tl.static_range(len(pieces)):
+        found |= has_nonfinite(pieces[n])
+    return found
+
+
+@triton.jit
 def store_pieces(
     x: tl.tuple, stack: tl.tuple, pieces: tl.tuple, WIDTH: tl.constexpr, C: tl.constexpr
 ) -> None:
@@ -144,10 +168,12 @@ def multiply(rows: tl.tuple, keys: tl.tuple, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add_weighted(accs: tl.tuple, weights: tl.tensor, keys: tl.tuple, C: tl.constexpr) -> tl.tuple:
+def add_weighted(
+    accs: tl.tuple, weights: tl.tensor, keys: tl.tuple, ISOLATES: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
     found = ()
     for n in tl.static_range(len(accs)):
-        found += (tl.dot(weights.to(keys[n].dtype), keys[n], accs[n], input_precision=C.precision),)
+        found += (weigh(weights, keys[n], accs[n], ISOLATES, C.precision),)
     return found
 
 
@@ -202,6 +228,14 @@ def load_keys(
 def count_hidden(own: tl.tuple, call: tl.tuple, F: tl.constexpr) -> tl.tensor:
     """The runs of hidden tiles for a batch entry, head and query. One more stretch is visible."""
     return count_runs(call, own, HIDDEN, True, False, F) if F.has_plan else own[0] * 0
+
+
+@triton.jit
+def count_stretches(stack: tl.tuple, top: tl.tensor, call: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    """The runs of hidden tiles, and the stretches that backward visits. `top` is a column."""
+    hidden = count_hidden(stack.first, call, F)
+    revisited = tl.where(is_faint(top.reshape(top.shape[0])), hidden, 0) if F.revisits else 0
+    return hidden, hidden + 1 + revisited
 
 
 @triton.jit

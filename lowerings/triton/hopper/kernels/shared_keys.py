@@ -27,7 +27,12 @@ from compile_attn.lowerings.triton.kernels import stacks
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, softmax_step
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
-from compile_attn.lowerings.triton.kernels.rounding import add_excess, drift_of, remainder_of
+from compile_attn.lowerings.triton.kernels.rounding import (
+    drift_of,
+    remainder_of,
+    rescale_drift,
+    track_drift,
+)
 from compile_attn.lowerings.triton.kernels.stacked_forward import normaliser
 
 WIDTH = gl.constexpr(512)
@@ -149,7 +154,8 @@ def _score(
         own = locate(number, call)
         b, h, i = own[0], own[1] + gl.arange(0, ROWS, down(STEP)), own[2]
         top = gl.full([ROWS], float("-inf"), gl.float32, down(STEP))
-        total, excess = gl.zeros_like(top), gl.zeros_like(top)
+        total = gl.zeros_like(top)
+        drift = (total, total)
         if F.has_sink:
             logit = gl.load(addresses(sinks[0], b, h, i, b * 0)).to(gl.float32)
             top, total = logit, gl.where(logit == float("-inf"), 0.0, logit - logit + 1)
@@ -169,9 +175,9 @@ def _score(
                 scores = gl.broadcast(F.score(product, fetched, at, call, False), product)[0]
                 scores = gl.where(at.j < call.keys, scores, float("-inf"))
                 top, total, shrink, weights = softmax_step(top, total, scores, LOG2_E)
-                excess = add_excess(excess * shrink, weights, keys.dtype, F)
                 if F.is_weighted:
                     weights = gl.where(at.j < call.keys, weights * F.weight(at, call, False), 0.0)
+                drift = track_drift(rescale_drift(drift, shrink), weights, keys.dtype, F)
                 slot = rings.acquire(shared.weights, step + turn)
                 shared.weights.buffers[0].index(slot).store(weights.to(keys.dtype))
                 shared.weights.buffers[1].index(slot).store(shrink)
@@ -182,7 +188,7 @@ def _score(
         slot = rings.acquire(shared.weights, step + turn)
         shared.weights.buffers[1].index(slot).store(normaliser(total, F))
         if F.keeps_remainder:
-            shared.weights.buffers[2].index(slot).store(drift_of(excess, total))
+            shared.weights.buffers[2].index(slot).store(drift_of(drift, total, F))
         rings.publish(shared.weights, step + turn)
         gl.store(row_max + row_offsets(call, b, h, i, call.queries), top)
         gl.store(row_sum + row_offsets(call, b, h, i, call.queries), total)

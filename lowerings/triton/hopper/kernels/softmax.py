@@ -32,7 +32,7 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
 )
 from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW, LOG2_E
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
-from compile_attn.lowerings.triton.kernels.rounding import remainder_of, rounded
+from compile_attn.lowerings.triton.kernels.rounding import drift_of, remainder_of, rounded
 
 _LARGEST_SHIFT = gl.constexpr(2.0**13)  # In base 2 it is then good to 11 bits after the point.
 _LARGEST_SUM = gl.constexpr(2.0**100)
@@ -52,7 +52,8 @@ class Rows(NamedTuple):
     exponents: Any  # In base 2.
     top: Any
     totals: Any  # Four for each row, one in each thread that holds a part of it.
-    rounded_totals: Any  # The same, of the weights as the product takes them.
+    weighted_totals: Any  # The same, after dropout or another factor,
+    rounded_totals: Any  # and as the product takes those weights.
     acc: Any
     step: Any
     dense_count: Any
@@ -88,7 +89,8 @@ def consume(
         is_moderate = gl.abs(rows.top) < _LARGEST_SHIFT
         for _ in range(exact_steps, ticket.steps):
             rows = _advance(rows, block, shared, call, True, W, F, C)
-        totals, rounded_totals, weights, acc = _add_values(rows, block, shared, call, W, F, C)
+        sums, weights, acc = _add_values(rows, block, shared, call, W, F, C)
+        totals, weighted_totals, rounded_totals = sums
 
         i = ticket.start + W * HALF + gl.arange(0, HALF, down(C.step))
         total = gl.convert_layout(gl.sum(totals, 1), down(C.step))
@@ -114,7 +116,8 @@ def consume(
         fence_async_shared()
         rings.release(shared.halves, turn)
         if F.keeps_remainder:
-            drift = gl.convert_layout(gl.sum(rounded_totals - totals, 1), down(C.width)) * factor
+            excess, mass = gl.sum(rounded_totals - weighted_totals, 1), gl.sum(weighted_totals, 1)
+            drift = gl.convert_layout(drift_of((excess, mass), mass, F), down(C.width))
             lost = remainder_of(result, drift[:, None], queries.dtype, F)
             _store_half(remainders[0], lost, ticket, call, W, C)
         step, dense_count = rows.step + 1, rows.dense_count
@@ -139,7 +142,7 @@ def _begin(
     top = _row_maxima(scores)
     totals = gl.zeros_like(_thread_sums(scores))
     exponents = _exact_exponents(scores, top)
-    return Rows(exponents, top, totals, totals, zeros(C.width), step, dense_count)
+    return Rows(exponents, top, totals, totals, totals, zeros(C.width), step, dense_count)
 
 
 @gluon.jit
@@ -157,7 +160,8 @@ def _advance(
     step, top = rows.step + 1, rows.top
     product = _multiply(block, shared, step, C)
     keep_order()
-    totals, rounded_totals, weights, acc = _add_values(rows, block, shared, call, W, F, C)
+    sums, weights, acc = _add_values(rows, block, shared, call, W, F, C)
+    totals, weighted_totals, rounded_totals = sums
     product = mma_wait(1, deps=[product])
     rings.release(shared.k, step)
 
@@ -183,8 +187,9 @@ def _advance(
         shrink = gl.exp2((rows.top - _shift(top)) * LOG2_E)
         of_totals = gl.convert_layout(shrink, gl.SliceLayout(1, totals.type.layout))[:, None]
         totals, rounded_totals = totals * of_totals, rounded_totals * of_totals
+        weighted_totals = weighted_totals * of_totals if F.is_weighted else totals
         acc *= gl.convert_layout(shrink, down(C.width))[:, None]
-    return Rows(exponents, top, totals, rounded_totals, acc, step, dense_count)
+    return Rows(exponents, top, totals, weighted_totals, rounded_totals, acc, step, dense_count)
 
 
 @gluon.jit
@@ -206,10 +211,6 @@ def _add_values(
     """Starts the product with the values. Its weights must stay alive until it ends."""
     weights = gl.exp2(pinned(rows.exponents))
     totals = rows.totals + _thread_sums(weights)
-    rounded_totals = totals
-    if F.tracks_drift:
-        as_multiplied = rounded(weights, block.queries.dtype, F)
-        rounded_totals = rows.rounded_totals + _thread_sums(as_multiplied)
     if F.is_weighted:
         at, by_query, by_key = staging.read_note(
             shared.notes, rows.step, block.turn, block.ticket, W, False, C
@@ -217,9 +218,16 @@ def _add_values(
         weights *= F.weight((by_query, by_key, ()), at, call, False)
         for _ in range(staging.overhangs(shared.notes, rows.step)):
             weights = gl.where(staging.before(call.keys, shared.notes, rows.step, C), weights, 0.0)
+    weighted_totals, rounded_totals = totals, totals
+    if F.keeps_remainder:
+        if F.is_weighted:
+            weighted_totals = rows.weighted_totals + _thread_sums(weights)
+        as_multiplied = rounded(weights, block.queries.dtype, F)
+        rounded_totals = rows.rounded_totals + _thread_sums(as_multiplied)
     weights = as_operand(weights, block.queries.dtype, C.width)
     values = matrix(shared.v.buffers[0].index(rings.receive(shared.v, rows.step)))
-    return totals, rounded_totals, weights, mma(weights, values, rows.acc, is_async=True)
+    acc = mma(weights, values, rows.acc, is_async=True)
+    return (totals, weighted_totals, rounded_totals), weights, acc
 
 
 @gluon.jit

@@ -1,0 +1,105 @@
+"""Recomputes the tiles that a NaN or infinity may have spread to; see `isolation.py`.
+
+Each kernel follows its namesake, or the Hopper kernel that ran in its place.
+A program looks at SPAN rows at once, and nearly always ends there.
+"""
+
+import triton
+import triton.language as tl
+
+from compile_attn.lowerings.triton.kernels.backward import sum_along_keys, sum_along_queries
+from compile_attn.lowerings.triton.kernels.forward import attend_block
+from compile_attn.lowerings.triton.kernels.isolation import is_tainted
+
+SPAN = tl.constexpr(512)
+
+
+@triton.jit
+def mend_forward(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    sink: tl.tuple,
+    outs: tl.tuple,
+    remainder: tl.tuple,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    b, h, first, stop = _suspect_rows(None, outs[0], call.heads, call.queries, C)
+    for start in range(first, stop, C.rows):
+        own = (b, h, tl.multiple_of(start, C.rows))
+        if _either_is_tainted(None, outs[0], own, call.queries, C.rows, C):
+            attend_block(own, q, k, v, sink, outs, remainder, row_max, row_sum, call, F, C)
+
+
+@triton.jit
+def mend_backward_queries(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    d_q: tl.tuple,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    b, h, first, stop = _suspect_rows(d_q, None, call.heads, call.queries, C)
+    for start in range(first, stop, C.rows):
+        own = (b, h, tl.multiple_of(start, C.rows))
+        if _either_is_tainted(d_q, None, own, call.queries, C.rows, C):
+            sum_along_keys(own, q, k, v, d_out, rows, d_q, (), call, F, C)
+
+
+@triton.jit
+def mend_backward_keys(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    d_out: tl.tuple,
+    rows: tl.tuple,
+    d_k: tl.tuple,
+    d_v: tl.tuple,
+    faint: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    b, key_head, first, stop = _suspect_rows(d_k, d_v, call.heads // call.group, call.keys, C)
+    for start in range(first, stop, C.columns):
+        own = (b, key_head, tl.multiple_of(start, C.columns))
+        if _either_is_tainted(d_k, d_v, own, call.keys, C.columns, C):
+            sum_along_queries(own, q, k, v, d_out, rows, d_k, d_v, (), faint, call, F, C)
+
+
+@triton.jit
+def _suspect_rows(
+    like_keys: tl.tuple, like_values: tl.tuple, heads: tl.tensor, length: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """This program's batch entry and head, and its first and last rows: none unless tainted."""
+    spans = tl.cdiv(length, SPAN)
+    head, first = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN
+    b, h = head // heads, head % heads
+    is_suspect = _either_is_tainted(like_keys, like_values, (b, h, first), length, SPAN, C)
+    return b, h, first, tl.where(is_suspect, tl.minimum(first + SPAN, length), first)
+
+
+@triton.jit
+def _either_is_tainted(
+    like_keys: tl.tuple,
+    like_values: tl.tuple,
+    own: tl.tuple,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """The two results have the head sizes of the keys and of the values. One may be None."""
+    found = tl.full((), False, tl.int1)
+    if like_keys is not None:
+        found |= is_tainted(like_keys, own, length, ROWS, C.width, C.padded_width)
+    if like_values is not None:
+        found |= is_tainted(like_values, own, length, ROWS, C.value_width, C.padded_value_width)
+    return found
