@@ -10,7 +10,6 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from compile_attn import _strict, lowerings
-from compile_attn._dead_code import remove_dead_code
 from compile_attn._export_examples import lending_examples
 from compile_attn._fuse import fuse_attention
 from compile_attn._torch.nodes import OVERWRITTEN_AFTERWARDS
@@ -33,10 +32,8 @@ def fuse_exported(
     require_names("fakes", "nodes", "operators")
     module = _copy_of(program.graph_module)
     _mark_overwritten(module.graph, program)
-    with _keeping_names(module.graph, program):
-        with lending_examples(module.graph):
-            outcomes = fuse_attention(module, backend)
-        remove_dead_code(module.graph)
+    with _keeping_names(module.graph, program), lending_examples(module.graph):
+        outcomes = fuse_attention(module, backend)
     if strict and (complaint := _strict.complaint_about(outcomes)):
         raise _strict.UnfusedAttentionError(complaint)
     return ExportedProgram(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -35,6 +35,7 @@ from compile_attn.patterns.axes import (
     axes_in,
     broadcast,
     clamped,
+    hint,
     identify,
     index_expr,
     size_expr,
@@ -119,7 +120,7 @@ class Describer:
         source = self._reachable(value, at, casts=1)
         if source.spans is None:
             raise Refusal(Reason.NOT_A_PRODUCT)
-        return source
+        return replace(source, is_copied=_is_named_copy(value, source.value))
 
     def decided(self, x: Expr) -> Expr:
         """`x` compares, or cuts to an integer, so the last bit before it must be eager's."""
@@ -253,6 +254,31 @@ def has_rule(value: Value) -> bool:
     is_known = value.name in VIEWS or value.name in RULES
     # What lies behind the result of a fused site is gone.
     return is_known and value.dtype in READABLE and not value.is_replaced
+
+
+def _is_named_copy(value: Value, origin: Value) -> bool:
+    """Whether the program copies `origin` on the way to `value`, other than within the product.
+
+    A copy with the same type and layout does not count, since Inductor removes it.
+    """
+
+    def form(x: Value) -> tuple[object, ...]:
+        steps = (
+            hint(step) for size, step in zip(x.shape, x.strides, strict=True) if hint(size) > 1
+        )
+        return x.dtype, x.numel, *steps
+
+    is_named = False
+    while value is not origin:
+        is_named |= value.holder is not None
+        if (
+            is_named
+            and value.memory is not value.source.memory
+            and form(value) != form(value.source)
+        ):
+            return True
+        value = value.source
+    return False
 
 
 def _may_wrap(x: Expr) -> bool:

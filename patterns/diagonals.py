@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from compile_attn._ir.expr import COMPARISONS, Expr, index, walk
-from compile_attn.patterns.axes import Axes, atoms
+from compile_attn._ir.expr import COMPARISONS, Expr, index, substitute, walk
+from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, extent, size_expr
 
 _EXACT = frozenset(
     {"const", "cast", "narrow", "read", "where", "neg", "abs", "detach", "floor"}
@@ -56,6 +56,20 @@ def find_distance(x: Expr, keys: Axes) -> Distance | None:
         if set(others).isdisjoint(atoms(key + query)) and _drift(x, distance) == 0:
             return distance
     return None
+
+
+def by_distance(x: Expr, distance: Distance, axes: Axes) -> tuple[Expr, list[Axes], list[Expr]]:
+    """`x` as a table: its formula, its dimensions, and the place of each pair in it.
+
+    The dimensions are those of `axes` that `x` also varies with, and then the distance.
+    """
+    keys, queries = (atoms(leaf.value) for leaf in distance)
+    others: list[Axes] = [(axis,) for axis in axes if axis in axes_in(x) - {*keys, *queries}]
+    distances = (Axis(extent(keys) + extent(queries) - 1),)
+    last_query = size_expr(extent(queries) - 1)
+    formula = substitute(x, {distance.key: index(distances), distance.query: last_query})
+    place = [*map(index, others), (last_query - distance.query) + distance.key]
+    return formula, [*others, distances], place
 
 
 def _float_operators(root: Expr) -> set[str]:

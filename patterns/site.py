@@ -159,6 +159,16 @@ class Site:
     def has_backward(self) -> bool:
         return self.step.modes.grad and self.result.value.is_learned
 
+    @property
+    def shares_statistics(self) -> bool:
+        """Whether all its row sums must come from calls with no values, which sites can share.
+
+        Where some of a softmax's weights meet their values in another site, the two give each row
+        sum gradients that cancel. They must do so before a call rounds to 16 bits.
+        """
+        is_split = any(part.products and not part.values for part in self.parts)
+        return is_split and self.has_backward and self.values_dtype.itemsize == 2
+
     def refined(self) -> Site:
         """After more views have split its axes."""
         parts = tuple(part.refined() for part in self.parts)

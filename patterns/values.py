@@ -41,6 +41,8 @@ class Step:
     time: int  # All that the step records is later than this, and earlier than the next step.
     modes: Modes
     reads: list[Value] = field(default_factory=list)  # Only of a node that we cannot see into.
+    results: list[Memory] = field(default_factory=list)  # In which the node's tensors lie.
+    written: list[Memory] = field(default_factory=list)
 
     @property
     def location(self) -> str:
@@ -56,6 +58,12 @@ class Memory:
     write_times: list[int] = field(default_factory=list)
     aliases: list[Memory] = field(default_factory=list)  # Through nodes that we cannot see into.
     is_edited_in_part: bool = False
+    is_returned: bool = False
+
+    @property
+    def is_the_callers(self) -> bool:
+        """Whether the caller of the graph has it, and so may change it before backward."""
+        return any(x.placeholder or x.is_returned for x in (self, *self.aliases))
 
 
 @dataclass(eq=False, repr=False)
@@ -162,3 +170,4 @@ class Trace:
     fake_mode: FakeTensorMode
     steps: list[Step]
     values: list[Value]
+    is_recomputed: bool = False  # In backward, as the body of a checkpoint is.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverloadPacket
+from torch.utils.checkpoint import CheckpointPolicy
 
 import compile_attn
 from compile_attn._torch.operators import Operator
@@ -52,6 +53,11 @@ def can_be_saved(placeholder: fx.Node) -> bool:
     given = getattr(placeholder.meta.get("grapharg"), "example", None)
     is_inference = isinstance(given, torch.Tensor) and given.is_inference()
     return not (is_inference or placeholder.meta.get(OVERWRITTEN_AFTERWARDS))
+
+
+def recompute_in_backward(node: fx.Node) -> None:
+    """Has AOTAutograd save the node's inputs in place of its result, as within a checkpoint."""
+    node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def makes_new_symbols(node: fx.Node) -> bool:

@@ -35,7 +35,7 @@ def has_hint(number: torch.SymFloat) -> bool:
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
-    return bool(torch._C._is_alias_of(a, b))
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
 def arguments_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from compile_attn._ir.expr import (
+    COMPARISONS,
     Expr,
     cast,
     const,
     index,
     node,
-    substitute,
     with_args,
 )
 from compile_attn._ir.ops import DRAWS, random_bits
 from compile_attn._ir.spec import Slot
 from compile_attn.patterns.axes import (
     Axes,
-    Axis,
     atoms,
     axes_in,
     extent,
@@ -29,10 +29,12 @@ from compile_attn.patterns.axes import (
     hint,
     size_expr,
 )
-from compile_attn.patterns.diagonals import Distance, find_distance, wants_table
-from compile_attn.patterns.emission.arrange import arrange
+from compile_attn.patterns.diagonals import Distance, by_distance, find_distance, wants_table
+from compile_attn.patterns.emission.arrange import arrange, converted
+from compile_attn.patterns.emission.bits import kept_as_bits
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.in_graph import InGraph
+from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import Layout
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
@@ -53,38 +55,33 @@ class Binder:
             self._bound[x] = self._bind(x)
         return self._bound[x]
 
-    def pooled(self, value: Value) -> fx.Node:
-        """Eager's backward reads its own copy of the keys, so a cache may have changed by then."""
-        is_cache = value.memory.placeholder is not None and not value.is_learned
-        if self._builder.has_backward and is_cache:
-            return self._builder.snapshot(value)
-        return self._captured(value) if value.is_learned else self._builder.tensor(value)
-
-    def _lined_up(self, source: Source) -> fx.Node:
+    def _lined_up(self, source: Source, tensor: fx.Node) -> fx.Node:
         """As [batch, heads, queries, keys], with size 1 where it does not vary."""
         dimensions = list(self._layout.dimensions.values())
-        x = arrange(self._builder, self._captured(source.value), source, dimensions, expand=False)
+        x = arrange(self._builder, tensor, source, dimensions, expand=False)
         example = self._builder.example(x)
         if example.device != self._device:  # A single number may lie on the CPU.
             return self._builder.call(aten.to.device, x, self._device, example.dtype)
-        is_dense = all(
-            not source.axes.isdisjoint(axes) for axes in (self._layout.i, self._layout.j)
-        )
-        if is_dense and source.value.op and hint(example.stride(3)) > 1:
+        if self._is_dense(source) and source.value.op and hint(example.stride(3)) > 1:
             return self._builder.call(aten.contiguous.default, x)  # Inductor writes it so at once.
         return x
 
-    def _captured(self, value: Value) -> fx.Node:
-        """Backward reads masks and biases again, which eager need not do.
+    def _is_dense(self, source: Source) -> bool:
+        return not any(source.axes.isdisjoint(axes) for axes in (self._layout.i, self._layout.j))
 
-        The caller may reuse their memory by then. A small one is copied. For the others the call
-        also takes the input itself, since autograd notices changes to that but not to its views.
+    def _captured(self, value: Value) -> fx.Node:
+        """Backward reads masks and biases again, which eager need not do, so it gets copies.
+
+        Where eager reads one again too, the call also takes the input itself: autograd notices
+        changes to that, but not to its views.
         """
         builder, layout = self._builder, self._layout
+        if builder.may_change(value) and not _is_saved_by_a_library_kernel(value):
+            return builder.snapshot(value)
         if builder.has_backward and not value.is_synthetic:
             longest = max(hint(extent(layout.i)), hint(extent(layout.j)))
             if not value.is_learned and value.numel <= hint(extent(layout.b + layout.h)) * longest:
-                return builder.snapshot(value)
+                return builder.snapshot(value)  # Inductor might compute it anew, from the inputs.
             given = value.memory.placeholder
             if given is not None and not value.is_overwritten:
                 example = builder.example(given)
@@ -92,14 +89,35 @@ class Binder:
                     self.watched.append(given)
         return builder.tensor(value)
 
+    def _lone_dense_read(self, x: Expr) -> Expr | None:
+        """The leaf of a dense tensor that has to be copied, if `x` is a condition on it alone."""
+        leaves = [part for part in (x.args if x.op in COMPARISONS else [x]) if part.op != "const"]
+        if x.dtype != torch.bool or [part.op for part in leaves] != ["read"]:
+            return None
+        source = leaves[0].value
+        is_plain = source.value.distributed is None and self._is_dense(source)
+        return leaves[0] if is_plain and self._builder.may_change(source.value) else None
+
+    def _as_bits(self, condition: Expr, read: Expr) -> Expr:
+        builder, source = self._builder, replace(read.value, learned=False)
+
+        def keep(x: fx.Node) -> fx.Node:
+            given = {read: converted(builder, x, read.dtype)}
+            return kept_as_bits(builder, InGraph(builder, [], self._device, given)(condition))
+
+        mask = node("read", torch.bool, read.args, source)
+        return self._read(mask, builder.mapped(keep, source.value))
+
     def _bind(self, x: Expr) -> Expr:
         if wants_table(x) and (distance := find_distance(x, self._layout.j)):
             return self._by_distance(x, distance)
+        if read := self._lone_dense_read(x):
+            return self._as_bits(x, read)
         match x.op:
             case "index":
                 return self._index(atoms(x.value))
             case "read":
-                return self._read(x)
+                return self._read(x, self._captured(x.value.value))
             case "table":
                 return self._table(x)
             case "cast" if x.args[0].op == "scalar":
@@ -110,7 +128,7 @@ class Binder:
                 return self._random(x.value)
         return with_args(x, *map(self.bind, x.args))
 
-    def _read(self, x: Expr) -> Expr:
+    def _read(self, x: Expr, tensor: fx.Node) -> Expr:
         source: Source = x.value
         if self._layout.lines_up(source) or (source.learned and self._is_worth_expanding(source)):
             used = (
@@ -119,28 +137,25 @@ class Binder:
                 if not source.axes.isdisjoint(axes)
             )
             return node(
-                "read", x.dtype, map(index, used), Slot(self._lined_up(source), source.learned)
+                "read",
+                x.dtype,
+                map(index, used),
+                Slot(self._lined_up(source, tensor), source.learned),
             )
-        slot = Slot(self._captured(source.value), source.learned)
-        return node("gather", x.dtype, map(self.bind, x.args), slot)
+        return node("gather", x.dtype, map(self.bind, x.args), Slot(tensor, source.learned))
 
     def _is_worth_expanding(self, source: Source) -> bool:
         """A gathered tensor has a slower gradient, but needs no copy of queries by keys."""
         sides = (self._layout.i, self._layout.j)
-        is_dense = not any(source.axes.isdisjoint(axes) for axes in sides)
-        grows_dense = is_dense and not all(source.axes.issuperset(axes) for axes in sides)
+        grows_dense = self._is_dense(source) and not all(
+            source.axes.issuperset(axes) for axes in sides
+        )
         is_allowed = not grows_dense or torch.are_deterministic_algorithms_enabled()
         return source.spans is not None and is_allowed
 
     def _by_distance(self, x: Expr, distance: Distance) -> Expr:
-        keys, queries = (atoms(leaf.value) for leaf in distance)
-        others = [(axis,) for axis in self._outer + self._layout.j if axis in axes_in(x)]
-        others = [axes for axes in others if axes[0] not in keys + queries]
-        distances = (Axis(extent(keys) + extent(queries) - 1),)
-        last_query = size_expr(extent(queries) - 1)
-        formula = substitute(x, {distance.key: index(distances), distance.query: last_query})
-        table = InGraph(self._builder, [*others, distances], self._device).expanded(formula)
-        place = [*map(index, others), (last_query - distance.query) + distance.key]
+        formula, dimensions, place = by_distance(x, distance, self._outer + self._layout.j)
+        table = InGraph(self._builder, dimensions, self._device).expanded(formula)
         slot = Slot(table, x.op == "read" and x.value.learned)
         return node("gather", x.dtype, map(self.bind, place), slot)
 
@@ -181,3 +196,11 @@ class Binder:
 
         seed = node("read", torch.int64, value=Slot(self._builder.shared(("seed", dropout), draw)))
         return random_bits(seed, self._index(self._outer))  # The same in every layout.
+
+
+def _is_saved_by_a_library_kernel(value: Value) -> bool:
+    """Whether `scaled_dot_product_attention` saves it as its mask. A learned one it may not."""
+    views = (x for x in value.users if x.name in VIEWS and x.memory is value.memory)
+    kernels = (x for x in value.users if x.name.startswith("_scaled_dot_product"))
+    is_saved = any(x.step.modes.grad for x in kernels) and not value.is_learned
+    return is_saved or any(map(_is_saved_by_a_library_kernel, views))

@@ -1,15 +1,11 @@
-"""Adds nodes to a Dynamo graph. Nothing that was there changes until `finish`.
-
-The nodes of a replaced site stay, with no users: AOTAutograd removes them once it has made their
-in-place operators pure.
-"""
+"""Adds nodes to a Dynamo graph. Nothing that was there changes until `finish`."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import sympy
@@ -20,6 +16,8 @@ from compile_attn._torch.fakes import fake_execution, is_distributed, is_plain_f
 from compile_attn._torch.nodes import example_of
 from compile_attn._torch.operators import as_call, tree_leaves, tree_map, written_arguments
 from compile_attn.patterns import meshes
+from compile_attn.patterns.axes import same
+from compile_attn.patterns.emission.dead_code import removing_dead_code
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Step, Trace, Value
 
@@ -47,6 +45,8 @@ class Builder:
         self._examples: dict[fx.Node, Any] = {}
         self._contents: dict[fx.Node, Value] = {}  # The program may edit a tensor between sites.
         self._added: list[fx.Node] = []
+        self._held: dict[Value, None] = {}  # What the added nodes read.
+        self._bypassed: dict[Value, None] = {}  # What they compute in the program's stead.
         self._shared: dict[Hashable, tuple[Step, fx.Node]] = {}
         self._replacements: list[tuple[fx.Node, fx.Node]] = []
         self._symbols: dict[Any, tuple[Step, int | None]] = {}
@@ -62,20 +62,47 @@ class Builder:
     def transaction(self) -> Iterator[None]:
         """On an error, what was added within it is taken out again."""
         added, replaced = len(self._added), len(self._replacements)
+        counts = [(values, len(values)) for values in (self._held, self._bypassed)]
         try:
             yield
         except Exception:
             while len(self._added) > added:
                 self._graph.erase_node(self._added.pop())
             del self._replacements[replaced:]
+            for values, count in counts:
+                while len(values) > count:
+                    values.popitem()
             self._shared = {}
             raise
 
+    @contextmanager
+    def at(self, step: Step) -> Iterator[None]:
+        """For nodes that stand before another step, and that backward does not read."""
+        before = self.step, self.has_backward
+        self.step, self.has_backward = step, False
+        try:
+            yield
+        finally:
+            self.step, self.has_backward = before
+
+    def bypass(self, results: Iterable[Value]) -> list[Value]:
+        """Notes, and returns, what lies between `results` and the tensors that new nodes read."""
+        found, reached = [], list(results)
+        for value in reached:
+            is_known = value in self._held or value in self._bypassed or value.is_replaced
+            if value.op is not None and not is_known:
+                self._bypassed[value] = None
+                found.append(value)
+                reached += value.inputs
+        return found
+
     def finish(self) -> None:
-        for old, new in dict(self._replacements).items():  # The last for each node wins.
-            old.replace_all_uses_with(new)
-        if self._replacements:
-            self._trace.module.recompile()
+        if not self._replacements:
+            return
+        with removing_dead_code(self._trace, {value.step for value in self._bypassed}):
+            for old, new in dict(self._replacements).items():  # The last for each node wins.
+                old.replace_all_uses_with(new)
+        self._trace.module.recompile()
 
     def example(self, node: fx.Node) -> Any:
         return self._examples[node] if node in self._examples else example_of(node)
@@ -115,10 +142,27 @@ class Builder:
             self._shared[key] = (self.step, make())
         return self._shared[key][1]
 
+    def may_change(self, value: Value) -> bool:
+        """Between this call and its backward pass. A checkpoint reads its inputs again anyway."""
+        return self.has_backward and value.memory.is_the_callers and not self._trace.is_recomputed
+
+    def kept(self, value: Value) -> fx.Node:
+        """A node that holds `value` here, and that nobody overwrites before backward."""
+        return self.snapshot(value) if self.may_change(value) else self.tensor(value)
+
     def snapshot(self, value: Value) -> fx.Node:
         """A copy of `value` that nobody else has."""
-        copy = torch.ops.compile_attn.snapshot.default
-        return self.shared(("snapshot", value), lambda: self.call_anew(copy, self._holder(value)))
+        copy = partial(self.call_anew, torch.ops.compile_attn.snapshot.default)
+        return self.shared(("snapshot", value), lambda: self.mapped(copy, value))
+
+    def mapped(self, pointwise: Callable[[fx.Node], fx.Node], value: Value) -> fx.Node:
+        """`pointwise` of the value, which is not computed anew along dimensions that it repeats."""
+        whole = x = self._holder(value)
+        if not value.is_learned and value.distributed is None:
+            for dim in (n for n, stride in enumerate(value.strides) if same(stride, 0)):
+                x = self.call(aten.slice.Tensor, x, dim, 0, 1)
+        found = pointwise(x)
+        return found if x is whole else self.call(aten.expand.default, found, list(value.shape))
 
     def tensor(self, value: Value) -> fx.Node:
         """A node that holds `value` here, and that the graph does not overwrite before backward."""
@@ -158,6 +202,7 @@ class Builder:
     def _holder(self, value: Value) -> fx.Node:
         if not value.is_reachable_at(self.step):
             raise Refusal(Reason.OVERWRITTEN)
+        self._held[value] = None
         if value.holder is None:
             return self.shared(value, lambda: self._redo(value, self.tensor))
         node = value.holder.node

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr
+from compile_attn._ir.invoke import TOKEN
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import Lookup, PlanSpec, Spec
 from compile_attn.patterns.axes import atoms, extent, memory_order, size_expr
@@ -43,7 +44,7 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     layout = part.places.layout if part.places else choose_layout(site, part)
     softmax, result, device = part.term.softmax, site.result.value, site.result.value.device
     binder = Binder(builder, layout, site.outer, device)
-    q, *pools = operands(site, part, layout, builder, binder.pooled)
+    q, *pools = operands(site, part, layout, builder)
     tensors, is_distributed = [q, *pools[:2]], result.distributed is not None
     if is_distributed and not builder.is_distributed(q):
         raise Refusal(Reason.TRANSFORMED, "plain queries beside DTensors")
@@ -70,6 +71,9 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     )
     tensors += [*pools[2:], *arguments.tensors]
     tensors += [x for x in dict.fromkeys(binder.watched) if x not in arguments.tensors]
+    handed_on = [x.value for x in site.byproducts if x.kind == "weights"] + [result] * is_final
+    if any(map(_leaves_the_graph, handed_on)):
+        tensors.append(builder.call_anew(TOKEN, [0], device=device))
     # The sites of one joined softmax each need the statistics of all its stretches.
     listed = (builder.call_anew if part.values else builder.call)(
         torch.ops.compile_attn.attention.default,

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import reduce
 
 import torch
 from torch import fx
 
-from compile_attn._ir.expr import Expr, apply, node, substitute, where
+from compile_attn._ir.expr import Expr, apply, const, node, substitute, where
 from compile_attn.patterns.axes import Axes
 from compile_attn.patterns.emission.arrange import regroup, restore
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.calls import Results, emit_part
 from compile_attn.patterns.emission.in_graph import InGraph
+from compile_attn.patterns.emission.ranges import assert_indices_in_range
 from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.site import OUT, ROW_MAX, ROW_SUM, Byproduct, Part, Site
 from compile_attn.patterns.sources import Source
@@ -28,30 +30,45 @@ def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
     results = {part: emit_part(site, part, builder, policy) for part in site.parts if part.products}
     first = results[site.parts[0]]
     replacements = [(x.value, _byproduct(x, first, builder)) for x in site.byproducts]
+    statistics = results | _shared_statistics(site, builder, policy)
     if len(site.parts) == 1 and site.parts[0].term.result is OUT:
         out, dimensions = first.out, [*first.layout.rows, site.features]
     else:
         dimensions = [*((axis,) for axis in site.outer), site.features]
-        out = _combined(site, results, dimensions, builder)
+        out = _combined(site, results, statistics, dimensions, builder)
     replacements.append((site.result.value, restore(builder, out, dimensions, site.result)))
+    for value in builder.bypass(value for value, _ in replacements):
+        assert_indices_in_range(value, builder)
     for value, replacement in replacements:
         builder.replace(value, replacement)
     return [x.call for x in results.values()]
 
 
+def _shared_statistics(site: Site, builder: Builder, policy: Policy) -> dict[Part, Results]:
+    """One more call, with no values, for each part that has some; see `Site.shares_statistics`."""
+    found = {}
+    for part in site.parts if site.shares_statistics else ():
+        if part.values and part.products and part.term.softmax.excerpt and not part.places:
+            term = replace(part.term, factor=const(1, part.term.softmax.score.dtype))
+            found[part] = emit_part(site, replace(part, term=term, values=None), builder, policy)
+    return found
+
+
 def _combined(
-    site: Site, results: dict[Part, Results], dimensions: list[Axes], builder: Builder
+    site: Site,
+    results: dict[Part, Results],
+    statistics: dict[Part, Results],
+    dimensions: list[Axes],
+    builder: Builder,
 ) -> fx.Node:
     given: dict[Expr, fx.Node] = {}
     for part in site.parts:
-        if found := results.get(part):
-            rows = found.layout.rows
+        if found := statistics.get(part):
             for leaf, x in ((ROW_MAX, found.row_max), (ROW_SUM, found.row_sum)):
-                given[_of(part, leaf)] = regroup(builder, x, rows, dimensions)
+                given[_of(part, leaf)] = regroup(builder, x, found.layout.rows, dimensions)
             if part.values:
-                given[_of(part, OUT)] = regroup(
-                    builder, found.out, [*rows, site.features], dimensions
-                )
+                own = [*results[part].layout.rows, site.features]
+                given[_of(part, OUT)] = regroup(builder, results[part].out, own, dimensions)
         else:
             given[_of(part, ROW_MAX)], given[_of(part, ROW_SUM)] = _statistics(site, part, builder)
     total = reduce(Expr.__add__, (_result(part, site.parts) for part in site.parts if part.values))

@@ -96,7 +96,9 @@ class InGraph:
 
     def _read(self, x: Expr) -> fx.Node:
         builder, source = self._builder, x.value
-        tensor = converted(builder, builder.tensor(source.value), x.dtype)
+        # The result may be a view, or be computed anew in backward. Eager saves its indices too.
+        held = builder.kept if x.dtype.is_floating_point else builder.tensor
+        tensor = converted(builder, held(source.value), x.dtype)
         if builder.example(tensor).device != self._device:  # A single number may lie on the CPU.
             tensor = builder.call(aten.to.device, tensor, self._device, x.dtype)
         if source.spans is not None and x.args == tuple(map(index_expr, source.at)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -15,22 +15,23 @@ from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.in_graph import InGraph
 from compile_attn.patterns.site import Layout, Part, Pool, Site, product_dtype
 from compile_attn.patterns.sources import Source
-from compile_attn.patterns.values import Value
 
 aten = torch.ops.aten
 
 _IDLE_WIDTH = 8  # Of the values that stand in where only the row statistics are wanted.
 
 
-def operands(
-    site: Site, part: Part, layout: Layout, builder: Builder, pooled: Callable[[Value], fx.Node]
-) -> list[fx.Node]:
-    """The queries, and then the keys and values of each pool. `pooled` gives a lookup's tensors."""
-    dtype, stored = product_dtype(site, part), pooled if part.places else builder.tensor
+def operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[fx.Node]:
+    """The queries, and then the keys and values of each pool."""
+    dtype = product_dtype(site, part)
+
+    def held(source: Source, is_pool: bool = False) -> fx.Node:
+        """Where eager's backward reads a copy, the tensor itself may have changed by then."""
+        return (builder.kept if source.is_copied or is_pool else builder.tensor)(source.value)
 
     def by_query(source: Source, features: Axes, gain: Expr | None = None) -> fx.Node:
         dimensions = [*layout.rows, features]
-        x = arrange(builder, builder.tensor(source.value), source, dimensions, expand=True)
+        x = arrange(builder, held(source), source, dimensions, expand=True)
         if gain is None:
             return x
         factor = InGraph(builder, dimensions, source.value.device)(gain)
@@ -38,7 +39,9 @@ def operands(
 
     def by_key(pool: Pool, source: Source, features: Axes) -> fx.Node:
         dimensions = [pool.pages, layout.key_heads, pool.slots, features]
-        return arrange(builder, stored(source.value), source, dimensions, expand=True)
+        return arrange(
+            builder, held(source, part.places is not None), source, dimensions, expand=True
+        )
 
     def joined(pieces: list[fx.Node]) -> fx.Node:
         pieces = [converted(builder, x, dtype) for x in pieces]

@@ -16,6 +16,7 @@ from compile_attn.patterns.axes import (
     At,
     Span,
     agree,
+    at_most,
     atoms,
     axes_in,
     broadcast,
@@ -57,8 +58,11 @@ class Reading:
         candidate: Candidate,
         scored: set[Value],
         new_describer: Callable[..., Describer] = Describer,
+        cuts: Sequence[Size] = (),
     ) -> None:
+        """Keys whose weights go elsewhere are read in stretches that end at the `cuts`."""
         self._candidate, self.scored, self._new_describer = candidate, scored, new_describer
+        self._cuts = cuts
         result = candidate.path[-1]
         at = tuple(map(Span.over, result.shape))
         # `_parts` sets these, anew in each attempt.
@@ -129,7 +133,7 @@ class Reading:
         for terms in sharing.values():
             if len({term.shift for term in terms}) > 1:
                 raise Refusal(Reason.NOT_A_SOFTMAX, "its shift varies with the key")
-            for start, length in _gaps(terms):
+            for start, length in _gaps(terms, self._cuts):
                 found += self._by_stretch(partial(_unweighted, terms[0]), start, length)
         return found
 
@@ -162,7 +166,7 @@ def _until_settled(spans: Sequence[Span], attempt: Callable[[], _Found]) -> _Fou
             return found
 
 
-def _gaps(terms: list[Term]) -> Iterator[tuple[Size, Size]]:
+def _gaps(terms: list[Term], cuts: Sequence[Size]) -> Iterator[tuple[Size, Size]]:
     """The start and length of each stretch of their softmax that the terms leave out."""
     excerpts = [x for term in terms if (x := term.softmax.excerpt)]
     softmax = excerpts[0].softmax
@@ -171,6 +175,12 @@ def _gaps(terms: list[Term]) -> Iterator[tuple[Size, Size]]:
     for stretch in (*stretches, Span((), softmax.shape[softmax["dim"]])):
         if hint(stretch.offset) < hint(done):
             raise Refusal(Reason.NOT_A_SOFTMAX, "overlapping slices of it are added")
+        for cut in sorted(cuts, key=hint):
+            if at_most(done + 2, cut) and at_most(
+                cut + 2, stretch.offset
+            ):  # A call needs two keys.
+                yield done, cut - done
+                done = cut
         if not agree(stretch.offset, done):
             yield done, stretch.offset - done
         done = stretch.offset + extent(stretch.axes)

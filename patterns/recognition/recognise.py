@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
@@ -16,7 +17,7 @@ from compile_attn.patterns.recognition.sharing import find_shared_weights
 from compile_attn.patterns.recognition.statistics import find_statistics
 from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.site import Byproduct, Part, Site
-from compile_attn.patterns.values import FLOATS, Value
+from compile_attn.patterns.values import FLOATS, Size, Value
 
 
 class Recogniser:
@@ -26,6 +27,8 @@ class Recogniser:
         self._ending_in: dict[Value, list[Candidate]] = {}
         for candidate in candidates:
             self._ending_in.setdefault(candidate.contraction, []).append(candidate)
+        self._candidates = candidates
+        self._cuts: dict[tuple[Value, ...], list[Size]] = {}
         self._is_readable: dict[Value, bool] = {}
 
     def recognise(self, candidate: Candidate) -> list[Site]:
@@ -35,6 +38,8 @@ class Recogniser:
         """
         try:
             reading = _read(candidate)
+            if reading.site.shares_statistics:
+                reading = _read(candidate, self._cuts_of(candidate))
             weights = find_shared_weights(candidate, reading, self._can_fuse)
             site = _with_byproducts(reading, weights)
         except Refusal as refusal:
@@ -43,6 +48,17 @@ class Recogniser:
             return []
         better = (_by_chosen_keys(candidate, reading, site), with_indexed_keys(site))
         return [x.refined() for x in (*better, site) if x is not None]
+
+    def _cuts_of(self, candidate: Candidate) -> list[Size]:
+        """Where the stretches start that any site takes from the same softmax."""
+        softmaxes = tuple(candidate.softmaxes)
+        if softmaxes not in self._cuts:
+            cuts = self._cuts[softmaxes] = []
+            for other in (x for x in self._candidates if x.upstream.keys() & softmaxes):
+                with suppress(Refusal):
+                    excerpts = (part.term.softmax.excerpt for part in _read(other).site.parts)
+                    cuts += (x.stretch.offset for x in excerpts if x)
+        return self._cuts[softmaxes]
 
     def _can_fuse(self, contraction: Value) -> bool:
         if contraction not in self._is_readable:
@@ -54,14 +70,14 @@ class Recogniser:
         return self._is_readable[contraction]
 
 
-def _read(candidate: Candidate) -> Reading:
+def _read(candidate: Candidate, cuts: Sequence[Size] = ()) -> Reading:
     refusals = []
     for products in candidate.product_choices():
         try:
             _check_tensors(candidate.contraction)
             if len(scored := candidate.derived_from(products)) > MAX_STEPS:
                 raise Refusal(Reason.SIZE, f"more than {MAX_STEPS} steps between the products")
-            reading = Reading(candidate, scored)
+            reading = Reading(candidate, scored, cuts=cuts)
             for part in reading.site.parts:
                 if part.products:
                     _check_part(reading.site, part)

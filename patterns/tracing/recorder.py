@@ -59,6 +59,11 @@ class Recorder(TorchDispatchMode):
             self.forget(tensor, is_learned=True)
         self.value_of(tensor).holder = self._holders.setdefault(id(tensor), self.steps[-1])
 
+    def memory_of(self, tensor: Tensor) -> Memory:
+        return self._memories.setdefault(
+            storage_id(tensor) if is_plain_fake(tensor) else id(tensor), Memory()
+        )
+
     def introduce(self, tensor: Tensor, is_learned: bool) -> Value:
         """A tensor whose origin we do not see."""
         return self._new(tensor, next(self._clock), is_learned=is_learned)
@@ -206,8 +211,7 @@ class Recorder(TorchDispatchMode):
         return value
 
     def _new(self, tensor: Tensor, time: int, **facts: Any) -> Value:
-        is_plain = is_plain_fake(tensor)
-        memory = self._memories.setdefault(storage_id(tensor) if is_plain else id(tensor), Memory())
+        is_plain, memory = is_plain_fake(tensor), self.memory_of(tensor)
         shape, strides = (
             (tuple(tensor.shape), tensor.stride())
             if not tensor.is_nested and tensor.layout == torch.strided
@@ -229,6 +233,7 @@ class Recorder(TorchDispatchMode):
                 self._parents.pop(each, None)
             each.writes.append(value)
             each.write_times.append(time)
+            self.steps[-1].written.append(each)
             reached += [alias for alias in each.aliases if alias not in reached]
 
 

@@ -69,7 +69,7 @@ class _Interpreter:
         self._recorder = Recorder()
         self._results: dict[fx.Node, Any] = {}
 
-    def run(self) -> None:
+    def run(self, is_recomputed: bool = False) -> None:
         recorder, nodes = self._recorder, self._module.graph.nodes
         hooked = {id(example_of(node.all_input_nodes[0])) for node in nodes if adds_hook(node)}
         for node in nodes:
@@ -80,9 +80,12 @@ class _Interpreter:
             result = self._results[node] = self._run_node(node)
             if isinstance(result, Tensor):
                 recorder.hold(result)
+            recorder.steps[-1].results.extend(map(recorder.memory_of, _tensors(result)))
         for value in reversed(recorder.values):
             value.is_live = value.escapes or bool(value.live_users)
-        self._traces.append(Trace(self._module, self._mode, recorder.steps, recorder.values))
+        self._traces.append(
+            Trace(self._module, self._mode, recorder.steps, recorder.values, is_recomputed)
+        )
 
     def _run_node(self, node: fx.Node) -> Any:
         example = example_of(node)
@@ -94,7 +97,7 @@ class _Interpreter:
             return self._stand_in(node, may_write=not is_transparent(node))
         if not is_transparent(node):
             if body := checkpointed_body(node):
-                _Interpreter(body, self._mode, self._traces, self._products).run()
+                _Interpreter(body, self._mode, self._traces, self._products).run(is_recomputed=True)
             return self._stand_in(node, may_write=True)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._results.__getitem__)
         called = (
@@ -113,7 +116,7 @@ class _Interpreter:
     def _leave(self, output: fx.Node) -> None:
         inputs = self._module.graph.find_nodes(op="placeholder")
         for tensor in _tensors([self._results[x] for x in (*output.all_input_nodes, *inputs)]):
-            self._recorder.expose(tensor)
+            self._recorder.expose(tensor).is_returned = True
         if any(step.modes.grad for step in self._recorder.steps):  # Backward then gets copies.
             for tensor in _tensors([self._results[x] for x in inputs if not can_be_saved(x)]):
                 self._recorder.forget(tensor, is_learned=False)

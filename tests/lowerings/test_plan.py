@@ -1,17 +1,23 @@
 """A tile plan never hides or clears a pair wrongly, and is tight for the usual masks."""
 
 import importlib
+import math
+from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from compile_attn._ir.call import PlanCall
-from compile_attn._ir.expr import apply, index, node
+from compile_attn._ir.call import Call, PlanCall
+from compile_attn._ir.expr import apply, const, index, node, where
 from compile_attn._ir.plan import BLOCK, FULL, HIDDEN, KINDS, PARTIAL, PlanShape
-from compile_attn._ir.spec import PlanSpec, Slot
+from compile_attn._ir.spec import PlanSpec, Slot, Spec
+from compile_attn.lowerings.tiled import planning
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.planning import add_runs, kinds_of
-from tests.harness import DEVICE
+from compile_attn.lowerings.tiled.strips import strips
+from tests.harness import DEVICE, check
+from tests.programs.case import grid, logits
 
 b, i, j = map(index, "bij")
 QUERIES, KEYS = 3 * BLOCK + 5, 5 * BLOCK + 70
@@ -99,3 +105,44 @@ def test_runs_are_listed_by_their_edges():
     by_row = plan[shape.rows * shape.columns :][: shape.rows * KINDS * (shape.columns + 2)]
     lists = by_row.view(shape.rows, KINDS, -1)[2, :, :3].tolist()
     assert (lists[FULL], lists[PARTIAL], lists[HIDDEN]) == ([2, 0, 2], [2, 2, 3], [2, 3, 6])
+
+
+STREAMING = (j < 4) | ((j <= i) & (i - j < 200))
+
+
+def test_a_strip_leaves_out_the_hidden_tiles_between_its_first_keys_and_its_window():
+    x, score = torch.zeros(1, 1, 20 * BLOCK, 8), node("product", torch.float32)
+    spec = Spec(where(STREAMING, score, -math.inf), const(1, torch.float32))
+    plan = build("tiled", STREAMING, [], 20 * BLOCK, 20 * BLOCK)[0].cpu()
+    last = list(strips(Call.unpack(spec, [x, x, x, plan], [])))[-1]
+    assert [x.j for x in last.stretches] == [slice(0, BLOCK), slice(17 * BLOCK, 20 * BLOCK)]
+
+
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("lowering", ["tiled", "cpu_library"])
+def test_results_with_such_a_gap(lowering, fill):
+    def program(q, k, v):
+        i, j = grid(s := logits(q, k))
+        keep = ((j < 4) | ((j <= i) & (i - j < 100))) & (i != 900 if fill > -math.inf else True)
+        if lowering == "tiled":
+            return s.masked_fill(~keep, fill).softmax(-1) @ v
+        return F.scaled_dot_product_attention(q, k, v, torch.where(keep, 0, fill).to(q.dtype))
+
+    if lowering == "cpu_library" and DEVICE != "cpu":
+        pytest.skip("it serves only a CPU")
+    trains = lowering == "tiled"
+    options = {"backend": "tiled" if trains else "auto", "lowering": lowering, "train": trains}
+    assert check(program, lambda m: m.qkv(1100, b=1, h=1, d=8), **options).sites == 1
+
+
+def test_planning_takes_no_more_steps_for_more_rows(monkeypatch):
+    counts, classify = Counter(), planning._classify
+
+    def counting(call, rows):
+        counts[call.shape.queries] += 1
+        return classify(call, rows)
+
+    monkeypatch.setattr(planning, "_classify", counting)
+    for length in (4 * BLOCK, 400 * BLOCK):
+        build("tiled", STREAMING, [], length, length)
+    assert list(counts.values()) == [1, 1]

@@ -8,9 +8,16 @@ import torch
 
 import compile_attn
 from compile_attn import lowerings
-from compile_attn.functional import _site, flash_attn_func, npu_sparse_attn_shared_kv
+from compile_attn.functional import (
+    _site,
+    flash_attn_func,
+    npu_fusion_attention,
+    npu_fusion_attention_grad,
+    npu_sparse_attn_shared_kv,
+)
+from compile_attn.lowerings import tiled, triton
 from compile_attn.lowerings.triton import tiles
-from tests.harness import DEVICE, KERNEL_DTYPES, assert_agree, check, observe, run
+from tests.harness import ANY_LOWERING, DEVICE, KERNEL_DTYPES, assert_agree, check, observe, run
 from tests.programs.case import Maker, causal, logits
 
 SETTINGS = [
@@ -60,10 +67,43 @@ def joined(q, k, v):
     return weigh(scores) @ v
 
 
+def joined_and_split(q, k, v):
+    weights = weigh(torch.cat([logits(q, k[:, :, :70]), logits(q, k[:, :, 70:])], -1))
+    return weights[..., :70] @ v[:, :, :70] + weights[..., 70:] @ v[:, :, 70:]
+
+
+def split_in_three(q, k, v):
+    parts = zip(weigh(logits(q, k)).split(80, -1), v.split(80, -2))
+    return sum(weights @ values for weights, values in parts)
+
+
+def with_a_factor_by_head(q, k, v):
+    factor = torch.arange(1, 3, device=q.device)[:, None, None] * 0.37
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return (logits(q, k).to(wide).softmax(-1) * factor).to(v.dtype) @ v
+
+
+def with_a_factor_of_both_signs(q, k, v):
+    signs = torch.arange(k.shape[2], device=q.device) % 2 * 2 - 1
+    return (weigh(logits(q, k)) * signs) @ v
+
+
+PROGRAMS = [
+    plain,
+    masked_twice,
+    with_sink,
+    with_log_sums,
+    with_weights,
+    joined,
+    joined_and_split,
+    split_in_three,
+    with_a_factor_by_head,
+    with_a_factor_of_both_signs,
+]
+
+
 @each_setting
-@pytest.mark.parametrize(
-    "program", [plain, masked_twice, with_sink, with_log_sums, with_weights, joined]
-)
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_programs(program, backend, dtype):
     assert check(program, with_common_part, backend=backend, dtype=dtype, floor=NO_FLOOR).sites
 
@@ -91,8 +131,10 @@ def test_values_so_small_that_their_rounding_errors_underflow(backend):
 
 
 def test_the_tiled_lowering_gives_a_remainder_where_it_stands_in_for_a_kernel(monkeypatch):
-    monkeypatch.setattr(lowerings, "wants_tiled", lambda *_: False)
-    observed = check(plain, with_common_part, backend="tiled", dtype=torch.bfloat16, floor=NO_FLOOR)
+    monkeypatch.setattr(lowerings, "wants_remainder", lambda *_: True)
+    monkeypatch.setattr(tiled, "backward", triton.backward)
+    options = {"dtype": torch.float16, "floor": NO_FLOOR, "lowering": ANY_LOWERING}
+    observed = check(plain, with_common_part, backend="tiled", **options)
     assert [spec.keeps_remainder for spec in observed.specs] == [True]
 
 
@@ -110,6 +152,78 @@ def test_a_function(monkeypatch, backend, dtype):
 
     monkeypatch.setattr(_site, "BACKEND", backend)
     check_function(function, plain, with_common_part, dtype)
+
+
+@each_setting
+@pytest.mark.parametrize("rate", [0.01, 0.1])
+def test_dropout(monkeypatch, backend, dtype, rate):
+    def function(*operands, **options):
+        torch.manual_seed(0)
+        return flash_attn_func(*(x.transpose(1, 2) for x in operands), rate, **options)
+
+    def program(q, k, v):
+        return ((weigh(logits(q, k)) * is_kept / (1 - rate)) @ v).transpose(1, 2)
+
+    monkeypatch.setattr(_site, "BACKEND", backend)
+    is_kept = function(*with_common_part(Maker(DEVICE, dtype)), return_attn_probs=True)[2] > 0
+    check_function(function, program, with_common_part, dtype)
+
+
+@each_setting
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_the_gradient_function_of_ascend(monkeypatch, backend, dtype, pieces):
+    """Given only some of the keys, it has nothing but the rounded result to go by."""
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *qkv):
+            found = npu_fusion_attention(*qkv, 2, "BNSD", scale=32**-0.5)[:3]
+            ctx.save_for_backward(*qkv, *found)
+            return found[0]
+
+        @staticmethod
+        def backward(ctx, d_out):
+            q, k, v, *found = ctx.saved_tensors
+            given = dict(zip(("attention_in", "softmax_max", "softmax_sum"), found))
+            parts = [
+                npu_fusion_attention_grad(q, *kv, d_out, 2, "BNSD", scale=32**-0.5, **given)
+                for kv in zip(k.chunk(pieces, 2), v.chunk(pieces, 2))
+            ]
+            d_q, d_k, d_v, _ = zip(*parts)
+            return sum(d_q), torch.cat(d_k, 2), torch.cat(d_v, 2)
+
+    monkeypatch.setattr(_site, "BACKEND", backend)
+    inputs = with_common_part if pieces == 1 else lambda m: m.qkv(70, b=1, h=2)
+    check_function(Attention.apply, plain, inputs, dtype)
+
+
+def looked_up(q, k, v):
+    order = torch.arange(3 * k.shape[2], device=k.device) * 7 % (3 * k.shape[2])
+    k, v = (x[:, :, order % k.shape[2]] for x in (k, v))
+    hidden = order >= k.shape[2] // 3
+    return logits(q[:, :, :9], k).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("backend", ["tiled", "triton"])
+@pytest.mark.parametrize("program", [plain, with_sink, with_log_sums, looked_up])
+def test_a_saturated_softmax_in_float32(program, backend):
+    def inputs(m):
+        return *m.many(2, 1, 2, 100, 64, std=3000), m.randn(1, 2, 100, 64)
+
+    def of_the_scores(values):
+        return max(values[f"gradient of input {n}"].abs().max() for n in range(2))
+
+    def first(*qkv):
+        result = program(*qkv)
+        return result if program is not with_log_sums else result[0] + 0 * result[1][..., None]
+
+    compile_attn.enable(backend)
+    with observe() as observed:
+        got = run(torch.compile(first), inputs(Maker(DEVICE, torch.float32)))
+    assert observed.lowerings == {backend}
+    assert (
+        of_the_scores(got) == of_the_scores(run(first, inputs(Maker(DEVICE, torch.float32)))) == 0
+    )
 
 
 @each_setting
@@ -155,8 +269,6 @@ def test_a_call_of_version_2_has_no_remainder_and_keeps_its_gradients(backend, d
         return out
 
     def inputs(m):
-        if backend == "triton":
-            return m.qkv(70, b=1, h=2, d=16)
         return with_common_part(m, heads=1, width=16)
 
     check_function(saved, plain, inputs, dtype)

@@ -199,24 +199,19 @@ def test_a_mask_that_the_graph_overwrites_after_the_site():
     assert check(program, lambda m: (*m.qkv(), m.keep(45, 45)), codegen=True).sites == 1
 
 
-def gradients_after_reusing_the_mask(function, shape):
-    m = Maker(DEVICE, torch.float32)
-    qkv, mask = m.qkv(), m.randn(*shape, grad=False)
-    out = function(*qkv, mask)
-    mask.zero_()
-    return torch.autograd.grad(out.square().sum(), qkv)
+@pytest.mark.parametrize("returned", ["out", "weights"])
+def test_equal_sites_return_tensors_of_their_own(returned):
+    def site(q, k, v):
+        weights = causal(logits(q * 2, k)).softmax(-1)
+        return (weights @ v,) if returned == "out" else (weights, (weights @ v).sum())
 
-
-def test_the_caller_may_reuse_a_padding_mask_before_backward():
     compile_attn.enable()
-    results = (gradients_after_reusing_the_mask(x, [45]) for x in (torch.compile(added), added))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-
-
-def test_reusing_a_dense_mask_before_backward_is_an_error_and_not_a_wrong_gradient():
-    compile_attn.enable()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        gradients_after_reusing_the_mask(torch.compile(added), [45, 45])
+    qkv = Maker(DEVICE, torch.float32).qkv()
+    with observe() as observed:
+        first, second = torch.compile(lambda *x: (site(*x), site(*x)))(*qkv)
+    first[0].detach().zero_()
+    torch.testing.assert_close(second, site(*qkv), atol=1e-4, rtol=1e-4)
+    assert observed.sites == 2
 
 
 def filled_twice(q, k, v, keep):

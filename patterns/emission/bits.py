@@ -1,0 +1,40 @@
+"""Keeps a dense mask for backward as one bit for each pair."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from compile_attn._torch.nodes import recompute_in_backward
+from compile_attn.patterns.emission.builder import Builder
+
+aten = torch.ops.aten
+
+
+def kept_as_bits(builder: Builder, mask: fx.Node) -> fx.Node:
+    """A copy of a boolean tensor, which each pass unpacks from bits that only the graph has."""
+    call, example = builder.call, builder.example(mask)
+    length, device = example.shape[-1], example.device
+    outer = [None] * (example.dim() - 1)
+    count = length // 8 + 2  # Never one, on which a dynamic size would specialise.
+
+    def arange(stop: int, dtype: torch.dtype = torch.int64) -> fx.Node:
+        return call(aten.arange.default, stop, dtype=dtype, device=device)
+
+    places = call(aten.view.default, arange(8 * count), [count, 8])
+    octets = call(
+        aten.index.Tensor, mask, [*outer, call(aten.clamp_max.default, places, length - 1)]
+    )
+    powers = call(aten.pow.Scalar, 2, arange(8, torch.uint8))
+    bits = call(
+        aten.sum.dim_IntList, call(aten.mul.Tensor, octets, powers), [-1], dtype=torch.uint8
+    )
+    bits = call(torch.ops.compile_attn.snapshot.default, bits)  # Else it may be packed in backward.
+
+    spread = call(aten.bitwise_and.Tensor, call(aten.unsqueeze.default, bits, -1), powers)
+    unpacked = call(aten.ne.Scalar, spread, 0)
+    flat = call(aten.flatten.using_ints, unpacked, -2)
+    copy = call(aten.index_select.default, flat, -1, arange(length))
+    for node in (spread, unpacked, flat, copy):
+        recompute_in_backward(node)
+    return copy

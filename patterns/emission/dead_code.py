@@ -1,0 +1,47 @@
+"""Removes the nodes that fused calls have replaced.
+
+Only Inductor would do so by itself, and FX's own pass knows nothing of edits in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from torch import fx
+
+from compile_attn._torch.nodes import is_transparent, makes_new_symbols
+from compile_attn.patterns.values import Step, Trace
+
+
+@contextmanager
+def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[None]:
+    """Removes what loses its users within it, and the edits among `bypassed` that nothing reads."""
+    graph, steps = trace.module.graph, {step.node: step for step in trace.steps}
+    had_users = {node for node in graph.nodes if node.users}
+    # Noted now, since a replacement takes over the edits of the memory that it stands for.
+    reads = {
+        node: [memory for x in node.all_input_nodes if x in steps for memory in steps[x].results]
+        for node in graph.nodes
+    }
+    yield
+    needed = {value.memory for value in trace.values if value.memory.placeholder}
+    checks = set(filter(_only_checks_metadata, graph.nodes))
+    for node in reversed(graph.nodes):
+        step = steps.get(node)
+        if step is None or any(user not in checks for user in node.users):
+            is_dead = False
+        elif step.written:
+            is_dead = step in bypassed and needed.isdisjoint(step.written)
+        else:
+            is_dead = node in had_users
+        if is_dead and is_transparent(node) and not makes_new_symbols(node):
+            for each in (*node.users, node):
+                graph.erase_node(each)
+        elif node not in checks:
+            needed.update(reads[node])
+
+
+def _only_checks_metadata(node: fx.Node) -> bool:
+    """Export adds such a check before each cast."""
+    return "assert_tensor_metadata" in str(node.target)

@@ -1,0 +1,168 @@
+"""The caller may overwrite, before backward, whatever eager's backward does not read."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import compile_attn
+from tests.harness import DEVICE, observe
+from tests.programs.case import Maker, grid, logits
+
+LENGTH = 45
+
+
+def added(q, k, v, x):
+    return (logits(q, k) + x).softmax(-1) @ v
+
+
+def compared(q, k, v, x):
+    return logits(q, k).masked_fill(x[:LENGTH, :LENGTH] < -0.5, -math.inf).softmax(-1) @ v
+
+
+def inverted(q, k, v, x):
+    return logits(q, k).masked_fill(~x, -1e9).softmax(-1) @ v
+
+
+def given_to_sdpa(q, k, v, x):
+    return F.scaled_dot_product_attention(q, k, v, x)
+
+
+def sink(q, k, v, x):
+    s = logits(q, k)
+    return torch.cat([s, x.expand(*s.shape[:-1], -1)], -1).softmax(-1)[..., :LENGTH] @ v
+
+
+def table(q, k, v, x):
+    i, j = grid(s := logits(q, k))
+    return (s + x[(i - j).abs() // 2 + j % 2]).softmax(-1) @ v
+
+
+def repeated_keys(q, k, v, x):
+    keys = x.repeat_interleave(3, 1)
+    return logits(q, keys).softmax(-1) @ keys
+
+
+CASES = {
+    "padding": (added, lambda m: m.randn(LENGTH, grad=False)),
+    "dense": (added, lambda m: m.randn(LENGTH, LENGTH, grad=False)),
+    "learned": (added, lambda m: m.randn(3, LENGTH, LENGTH)),
+    "learned by key": (added, lambda m: m.randn(3, 1, LENGTH)),
+    "compared": (compared, lambda m: m.randn(64, 64, grad=False)),
+    "boolean": (inverted, lambda m: m.keep(2, 1, LENGTH, LENGTH)),
+    "boolean, to sdpa": (given_to_sdpa, lambda m: m.keep(LENGTH, LENGTH)),
+    "sink": (sink, lambda m: m.randn(3, 1, 1)),
+    "sinks": (sink, lambda m: m.randn(3, 1, 2)),
+    "table": (table, lambda m: m.randn(LENGTH)),
+    "copied keys": (repeated_keys, lambda m: m.randn(2, 1, LENGTH, 32)),
+}
+
+
+def gradients(function, make_tensor, overwrite):
+    m = Maker(DEVICE, torch.float32)
+    qkv, x = m.qkv(), make_tensor(m)
+    out = function(*qkv, x)
+    overwrite(x)
+    leaves = [each for each in (*qkv, x) if each.requires_grad]
+    return torch.autograd.grad(out.square().sum(), leaves, materialize_grads=True)
+
+
+def in_place(x):
+    x.detach().zero_()
+
+
+def unseen(x):
+    """As through NumPy: autograd cannot tell."""
+    x.data.zero_()
+
+
+def assert_as_eager(program, make_tensor, codegen=False, **options):
+    compile_attn.enable()
+    with observe(codegen) as observed:
+        compiled = torch.compile(program, fullgraph=True, **options)
+        for overwrite in (in_place, unseen):
+            found = (gradients(x, make_tensor, overwrite) for x in (compiled, program))
+            torch.testing.assert_close(*found, atol=2e-4, rtol=2e-4)
+    assert observed.sites
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_overwriting_an_input(name):
+    assert_as_eager(*CASES[name])
+
+
+@pytest.mark.parametrize("name", ["dense", "boolean"])
+def test_in_generated_code_with_dynamic_sizes(name):
+    assert_as_eager(*CASES[name], codegen=True, dynamic=True)
+
+
+def test_overwriting_a_bias_that_the_graph_returns():
+    def program(q, k, v, x):
+        return added(q, k, v, bias := x.cumsum(-1)), bias
+
+    def gradient(function):
+        m = Maker(DEVICE, torch.float32)
+        qkv = m.qkv()
+        out, bias = function(*qkv, m.randn(LENGTH, LENGTH, grad=False))
+        bias.zero_()
+        return torch.autograd.grad(out.square().sum(), qkv)
+
+    compile_attn.enable()
+    with observe():
+        torch.testing.assert_close(
+            gradient(torch.compile(program)), gradient(program), atol=2e-4, rtol=2e-4
+        )
+
+
+def saved_bytes(layer, mask, layers=3):
+    """What backward keeps of the mask, beyond the caller's own tensor."""
+
+    def model(q, k, v, mask):
+        for _ in range(layers):
+            q = layer(q, k, v, mask)
+        return q
+
+    def total(mask):
+        storages = {}
+
+        def note(x):
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        qkv = Maker(DEVICE, torch.float32).qkv(mask.shape[-1], b=1, h=2, d=2)
+        with observe(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            torch.compile(model, fullgraph=True)(*qkv, mask)
+        storages.pop(mask.untyped_storage().data_ptr(), None)
+        return sum(storages.values())
+
+    compile_attn.enable()
+    return total(mask) / mask.shape[-1] ** 2
+
+
+def test_layers_share_one_copy_and_an_expanded_tensor_stays_small():
+    bias = torch.randn(1024, 1024, device=DEVICE).expand(1, 2, -1, -1)
+    assert saved_bytes(added, bias) == pytest.approx(4, abs=0.25)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_a_mask_is_kept_as_bits(dtype):
+    def layer(q, k, v, keep):
+        return logits(q, k).masked_fill(keep == 0, -math.inf).softmax(-1) @ v
+
+    keep = torch.ones(2048, 2048, dtype=dtype, device=DEVICE).tril().expand(1, 2, -1, -1)
+    assert saved_bytes(layer, keep) == pytest.approx(1 / 8, abs=0.1)
+
+
+def checkpointed(*inputs):
+    return checkpoint(added, *inputs, use_reentrant=False)
+
+
+@pytest.mark.parametrize("program", [checkpointed, given_to_sdpa])
+def test_what_eager_reads_again_is_not_copied_and_is_still_watched(program):
+    assert saved_bytes(program, torch.randn(1024, 1024, device=DEVICE)) < 0.5
+    make_tensor = lambda m: m.randn(LENGTH, 48, grad=False)[:, :LENGTH]  # noqa: E731
+    for function in (program, torch.compile(program)):
+        with observe(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            gradients(function, make_tensor, in_place)
