@@ -60,7 +60,7 @@ class Launcher:
         self.tape = Tape(q.device, [*call.listed(), *cotangents, *results])
         self.target = targets.target_of(q.device)
         self.is_float32 = torch.float32 in (q.dtype, v.dtype)
-        self.precision = _precision(self.target) if self.is_float32 else "tf32"
+        self.precision = _precision(self.target, self.is_float32)
         may_use_ptx = self.target.vendor == "nvidia" and not self.is_float32
         self.formulas: Formulas = attention_formulas(call.spec, may_use_ptx)
         _, heads, queries, _ = q.shape
@@ -118,11 +118,12 @@ def _config(size: Tiles, widths: tuple[int, int], precision: str, *flags: bool) 
     return Config(*map(tl.constexpr, fields))
 
 
-def _precision(target: targets.Target) -> str:
+def _precision(target: targets.Target, is_float32: bool) -> str:
     """Three TF32 products keep float32's accuracy on tensor cores, as in PyTorch's own kernel."""
     if target.vendor != "nvidia":
-        return "ieee"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+        return "ieee"  # Most AMD cards refuse TF32, even where the operands have 16 bits.
+    is_exact = is_float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return "tf32x3" if is_exact else "tf32"
 
 
 def mapped_strides(x: Tensor) -> tuple[int, ...]:

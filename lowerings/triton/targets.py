@@ -52,9 +52,9 @@ def is_proven_release() -> bool:
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda" or triton.knobs.runtime.interpret:
         return Target("interpreter")
-    if torch.version.hip:
-        return Target("amd")
     card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:  # With no capability: gfx90a reports 9.0, as Hopper does.
+        return Target("amd", multiprocessors=card.multi_processor_count)
     return Target("nvidia", 10 * card.major + card.minor, card.multi_processor_count)
 
 

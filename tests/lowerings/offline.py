@@ -19,6 +19,7 @@ from compile_attn.lowerings.triton import hopper, targets
 class Card:
     target: GPUTarget
     shared_memory: int  # For one program, in bytes.
+    multiprocessors: int = 132
 
 
 CARDS = {
@@ -27,8 +28,25 @@ CARDS = {
     "sm_90": Card(GPUTarget("cuda", 90, 32), 227 * 1024),
     "sm_100": Card(GPUTarget("cuda", 100, 32), 227 * 1024),
     "sm_120": Card(GPUTarget("cuda", 120, 32), 99 * 1024),
-    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 64 * 1024),
+    "gfx90a": Card(GPUTarget("hip", "gfx90a", 64), 64 * 1024, 104),
+    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 64 * 1024, 304),
+    "gfx950": Card(GPUTarget("hip", "gfx950", 64), 160 * 1024, 256),
+    "gfx1100": Card(GPUTarget("hip", "gfx1100", 32), 64 * 1024, 48),
+    "gfx1201": Card(GPUTarget("hip", "gfx1201", 32), 64 * 1024, 32),
 }
+_target_of = targets.target_of.__wrapped__
+
+
+def target_for(card):
+    """What the lowering makes of the properties that PyTorch reports for this card."""
+    arch, is_amd = card.target.arch, card.target.backend == "hip"
+    major, minor = (int(arch[3:-2]), int(arch[-2])) if is_amd else divmod(arch, 10)
+    reported = SimpleNamespace(major=major, minor=minor, multi_processor_count=card.multiprocessors)
+    with (
+        mock.patch.object(torch.version, "hip", "7.0" if is_amd else None),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device: reported),
+    ):
+        return _target_of(torch.device("cuda"))
 
 
 _started = []  # Triton keeps its kernels, and so their launchers, from one test to the next.
@@ -56,8 +74,7 @@ def compiling_for(card, portable=True):
             unload_module=lambda module: None,
         ),
     )
-    is_nvidia = card.target.backend == "cuda"
-    target = targets.Target("nvidia", card.target.arch, 132) if is_nvidia else targets.Target("amd")
+    target = target_for(card)
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(targets, "target_of", lambda device: target),

@@ -1,15 +1,12 @@
 """The kernels compile for each GPU that we support, within its shared memory."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from compile_attn.functional import _site, flash_attn_with_kvcache
-from compile_attn.lowerings.triton import tiles
 from tests.harness import RUNS_ALL, slow
-from tests.lowerings.offline import CARDS, compiling_for, training_step
+from tests.lowerings.offline import CARDS, compiling_for, fused, training_step
 from tests.programs.case import Maker, causal, grid, logits
 
 KERNELS = {"classify_patches", "forward", "backward_queries", "backward_keys"}
@@ -40,7 +37,8 @@ def assert_fits(started, card, names):
 @pytest.mark.parametrize(
     ("card", "dtype", "width"),
     [
-        *((card, torch.float16, 64) for card in cards("sm_89", "sm_100", "sm_120", "gfx942")),
+        *((card, torch.float16, 64) for card in cards("sm_89", "sm_100", "sm_120", "gfx90a")),
+        *((card, torch.bfloat16, 64) for card in cards("gfx1100")),
         *((card, torch.bfloat16, 256) for card in cards()),
         *((card, torch.float32, 256) for card in cards()),
     ],
@@ -82,21 +80,30 @@ def test_returned_weights_and_a_learned_table(card):
     assert_fits(started, CARDS[card], plain_kernels | {"backward_dense", "write_weights"})
 
 
-@pytest.mark.parametrize("card", cards("sm_80"))
+@pytest.mark.parametrize("card", cards("sm_80", "gfx942"))
 def test_a_paged_cache(card, monkeypatch):
     m = Maker("cpu", torch.float16)
     q, k, v = m.randn(1, 1, 4, 32), m.randn(1, 512, 1, 32), m.randn(1, 512, 1, 32)
     monkeypatch.setattr(_site, "BACKEND", "triton")
-    with (
-        compiling_for(CARDS[card]) as started,
-        mock.patch.object(tiles, "count_splits", lambda *_: 3),
-    ):
+    with compiling_for(CARDS[card]) as started:
         out = flash_attn_with_kvcache(
             q, k, v, cache_seqlens=m.ints([9]), block_table=m.ints([[0, 0]])
         )
         out.backward(torch.ones_like(out))
     stacked = {"stacked_forward", "merge_splits", "stacked_backward"}
     assert_fits(started, CARDS[card], stacked | {"classify_patches"})
+
+
+@pytest.mark.parametrize("card", cards("gfx950", "gfx1201"))
+def test_decoding_splits_its_keys(card):
+    def decode(q, k, v):
+        return logits(q, k.repeat_interleave(4, 1)).softmax(-1) @ v.repeat_interleave(4, 1)
+
+    m = Maker("cpu", torch.bfloat16)
+    q, k, v = m.randn(1, 4, 1, 128), m.randn(1, 1, 2048, 128), m.randn(1, 1, 2048, 128)
+    with compiling_for(CARDS[card]) as started, torch.no_grad():
+        torch.compile(decode, backend=fused)(q, k, v)
+    assert_fits(started, CARDS[card], {"stacked_forward", "merge_splits"})
 
 
 @slow
