@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compile_attn.functional import _site, flash_attn_with_kvcache
+from compile_attn.functional import _site, flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.harness import RUNS_ALL, slow
 from tests.lowerings.offline import CARDS, compiling_for, fused, training_step
 from tests.programs.case import Maker, causal, grid, logits
@@ -47,7 +47,7 @@ def assert_fits(started, card, names):
 def test_causal(card, dtype, width):
     with compiling_for(CARDS[card]) as started:
         training_step(plain, Maker("cpu", dtype).qkv(160, d=width))
-    assert_fits(started, CARDS[card], KERNELS)
+    assert_fits(started, CARDS[card], KERNELS | ({"row_deltas"} if dtype.itemsize == 4 else set()))
 
 
 @slow
@@ -76,7 +76,7 @@ def test_returned_weights_and_a_learned_table(card):
     m = Maker("cpu", torch.bfloat16)
     with compiling_for(CARDS[card]) as started:
         training_step(program, (*m.qkv(160, h=4, d=64), m.randn(4, 320)))
-    plain_kernels = KERNELS - {"classify_patches"}
+    plain_kernels = KERNELS - {"classify_patches"} | {"row_deltas"}
     assert_fits(started, CARDS[card], plain_kernels | {"backward_dense", "write_weights"})
 
 
@@ -91,6 +91,30 @@ def test_a_paged_cache(card, monkeypatch):
         )
         out.backward(torch.ones_like(out))
     stacked = {"stacked_forward", "merge_splits", "stacked_backward"}
+    assert_fits(started, CARDS[card], stacked | {"classify_patches"})
+
+
+@pytest.mark.parametrize("card", cards("sm_90"))
+def test_packed_sequences(card, monkeypatch):
+    m = Maker("cpu", torch.bfloat16)
+    qkv, ends = m.many(3, 160, 2, 32), m.ints([0, 70, 160])
+    monkeypatch.setattr(_site, "BACKEND", "triton")
+    with compiling_for(CARDS[card]) as started:
+        out = flash_attn_varlen_func(*qkv, ends, ends, 90, 90, 0.1)
+        out.backward(torch.ones_like(out))
+    mending = {"mend_forward", "mend_backward_queries", "mend_backward_keys"}
+    assert_fits(started, CARDS[card], KERNELS | mending)
+
+
+@pytest.mark.parametrize("card", cards("sm_89"))
+def test_packed_queries_on_pages_in_float32(card, monkeypatch):
+    m = Maker("cpu", torch.float32)
+    q, pages, ends = m.randn(4, 2, 32), m.many(2, 2, 16, 1, 32), m.ints([0, 1, 4])
+    monkeypatch.setattr(_site, "BACKEND", "triton")
+    with compiling_for(CARDS[card]) as started:
+        out = flash_attn_varlen_func(q, *pages, ends, ends, 3, 3, block_table=m.ints([[0], [1]]))
+        out.backward(torch.ones_like(out))
+    stacked = {"stacked_forward", "stacked_deltas", "stacked_backward"}
     assert_fits(started, CARDS[card], stacked | {"classify_patches"})
 
 
