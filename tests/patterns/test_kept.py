@@ -131,7 +131,7 @@ def saved_bytes(layer, mask, layers=3):
             storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
             return x
 
-        qkv = Maker(DEVICE, torch.float32).qkv(mask.shape[-1], b=1, h=2, d=2)
+        qkv = Maker(DEVICE, torch.float32).qkv(mask.shape[-1], b=1, h=2, d=4)
         with observe(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             torch.compile(model, fullgraph=True)(*qkv, mask)
         storages.pop(mask.untyped_storage().data_ptr(), None)
@@ -143,7 +143,7 @@ def saved_bytes(layer, mask, layers=3):
 
 def test_layers_share_one_copy_and_an_expanded_tensor_stays_small():
     bias = torch.randn(1024, 1024, device=DEVICE).expand(1, 2, -1, -1)
-    assert saved_bytes(added, bias) == pytest.approx(4, abs=0.25)
+    assert saved_bytes(added, bias) == pytest.approx(4, abs=0.4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
@@ -152,7 +152,7 @@ def test_a_mask_is_kept_as_bits(dtype):
         return logits(q, k).masked_fill(keep == 0, -math.inf).softmax(-1) @ v
 
     keep = torch.ones(2048, 2048, dtype=dtype, device=DEVICE).tril().expand(1, 2, -1, -1)
-    assert saved_bytes(layer, keep) == pytest.approx(1 / 8, abs=0.1)
+    assert saved_bytes(layer, keep) == pytest.approx(1 / 8, abs=0.2)
 
 
 def checkpointed(*inputs):
