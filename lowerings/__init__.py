@@ -51,6 +51,10 @@ class Lowering(Protocol):
 
 def serves(backend: str, device: torch.device) -> bool:
     """Whether fusing is worth it. Where we have no kernel, `auto` keeps the vendor's own."""
+    if wants_npu(backend, device) and has_torch_npu():
+        vendor = importlib.import_module(f"{__name__}.npu.vendor")
+        if not vendor.has_fused_attention(device):
+            return False
     return backend == "tiled" or device.type in ("cpu", "cuda", "npu")
 
 

@@ -25,6 +25,8 @@ def objection(call: Call | PlanCall) -> str | None:
     device = call.device if isinstance(call, PlanCall) else call.q.device
     if not vendor.runs_on(device):
         return f"the tensors are on {device.type}, and not on an Ascend card"
+    if not vendor.has_fused_attention(device):
+        return "this Ascend card has no fused attention: that takes an Atlas A2 or a later one"
     if isinstance(call, PlanCall):
         return None
     try:

@@ -9,18 +9,18 @@ import math
 
 import torch
 
+from compile_attn.lowerings.npu import vendor
 from compile_attn.lowerings.npu.arguments import biases, masks
 from compile_attn.lowerings.npu.request import Request
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_LARGEST_SIZES = {
+_LARGEST_EXTENTS = {
     "batch entries": 2_000_000,
     "heads": 256,
     "queries": 1_000_000,
     "keys": 1_000_000,
-    "features in a key": 768,
-    "features in a value": 768,
 }
+_HEAD_DIMS = ("features in a key", "features in a value")
 _MOST_STORED = 2**31  # Elements of a mask or bias. Past it, linear memory is worth more than speed.
 
 
@@ -30,7 +30,8 @@ def objection(request: Request) -> str | None:
         if dtype not in _DTYPES:
             return f"Ascend does not compute attention in {dtype}"
     sizes = (*request.extents, call.q.shape[3], call.v.shape[3])
-    for (name, most), size in zip(_LARGEST_SIZES.items(), sizes, strict=True):
+    largest = _LARGEST_EXTENTS | dict.fromkeys(_HEAD_DIMS, largest_head_dim())
+    for (name, most), size in zip(largest.items(), sizes, strict=True):
         if not 1 <= size <= most:
             return f"Ascend takes 1 to {most:,} {name}, and the call has {size:,}"
     if call.sink is not None and call.sink.numel() != call.sink.shape[1]:
@@ -43,6 +44,10 @@ def objection(request: Request) -> str | None:
     if _most_stored(request) > _MOST_STORED and not request.documents:
         return f"Ascend would need the mask or bias stored, in more than {_MOST_STORED:,} elements"
     return None
+
+
+def largest_head_dim() -> int:
+    return 768 if vendor.has_cann_8_5() else 512
 
 
 def _most_stored(request: Request) -> int:

@@ -14,6 +14,8 @@ collect_ignore_glob = [] if IS_EMULATED or HAS_NPU else ["test_*.py"]
 
 if IS_EMULATED:
     emulator.install()
+    vendor.soc_version = lambda device: emulator.card.soc_version
+    sys.modules["torch_npu.npu.utils"].get_cann_version = lambda: emulator.card.cann_version
 
 
 class Unrecorded:
@@ -38,8 +40,7 @@ def emulated():
 
 @pytest.fixture
 def on_a_950(emulated, monkeypatch):
-    monkeypatch.setattr(vendor, "is_950_or_later", lambda device: True)
-    monkeypatch.setattr(emulator.card, "is_950", True)
+    monkeypatch.setattr(emulator.card, "soc_version", 260)
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """CPU kernels for torch_npu's attention operators, which refuse what its documents forbid.
 
 Written from the documents and sources that docs/ascend.md lists. It knows nothing of compile_attn.
-Where the vendor promises nothing, as on a row with no key, the result is NaN.
+Where the vendor promises nothing, as on a row with no key, the result is NaN. Like its kernels,
+these round the weights and the scores' gradient to the operands' type before each product.
 """
 
 import math
@@ -20,7 +21,7 @@ HALVES = (torch.float16, torch.bfloat16)
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 TRIANGLE_AND_PREFIX = torch.cat([TRIANGLE, (torch.arange(2048) >= 1024).expand(1024, 2048)])
 
-card = SimpleNamespace(is_950=False)
+card = SimpleNamespace(soc_version=220, cann_version="8.5.0")
 _recorders = []
 _libraries = []
 
@@ -32,6 +33,14 @@ class Forbidden(RuntimeError):
 def demand(holds, rule):
     if not holds:
         raise Forbidden(f"the vendor demands: {rule}")
+
+
+def is_950():
+    return card.soc_version >= 260
+
+
+def is_cann_8_5():
+    return [int(x) for x in card.cann_version.split(".")[:2] if x] >= [8, 5]
 
 
 def install():
@@ -59,6 +68,7 @@ def with_named_arguments(operator, kernel):
         given |= dict(zip((x.name for x in parameters), args)) | kwargs
         call = SimpleNamespace(operator=operator._schema.name.removeprefix("npu::"), **given)
         record(call)
+        demand(card.soc_version // 10 in (22, 25, 26), "an Atlas A2, an Atlas A3 or an Ascend 950")
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return kernel(call)
 
@@ -106,6 +116,10 @@ def from_bnsd(x, layout, like):
     return (x.flatten(2) if "H" in layout else x).to(like.dtype).contiguous()
 
 
+def rounded(x, call):
+    return x.to(call.query.dtype).float()
+
+
 def read_operands(call, heads):
     layout = call.input_layout
     demand(layout in ("BSH", "SBH", "BSND", "BNSD"), "a known layout")
@@ -127,7 +141,9 @@ def read_operands(call, heads):
 def read_fusion_operands(call):
     q, k, v, key_heads = read_operands(call, call.head_num)
     demand(call.query.dtype in (*HALVES, torch.float32), "float16, bfloat16 or float32")
-    demand(1 <= q.shape[0] <= 2_000_000 and q.shape[3] <= 768, "B up to 2M and D up to 768")
+    demand(1 <= q.shape[0] <= 2_000_000, "B up to 2M")
+    demand(q.shape[3] <= (768 if is_cann_8_5() else 512), "D up to 768, or 512 before CANN 8.5")
+    demand(call.sink is None or is_cann_8_5(), "CANN 8.5 for a sink")
     demand(all(1 <= x.shape[2] <= 1_000_000 for x in (q, k)), "S from 1 to 1M")
     demand(0 < call.keep_prob <= 1, "keep_prob in (0, 1]")
     demand(call.inner_precise in (0, 1, 2), "inner_precise 0, 1 or 2")
@@ -221,7 +237,7 @@ def dropout_factors(call, bits, shape):
 
 def redrawn_bits(call, count, seed):
     """Nothing says that the kernels of the 950 draw what `_npu_dropout_gen_mask` draws."""
-    rate, seed = (1 - torch.tensor(call.keep_prob, dtype=torch.float32)).item(), seed + card.is_950
+    rate, seed = (1 - torch.tensor(call.keep_prob, dtype=torch.float32)).item(), seed + is_950()
     return None if call.keep_prob == 1 else draw_bits(count, rate, seed, call.offset)
 
 
@@ -233,7 +249,7 @@ def fusion_attention(call):
     top, sink = scores.amax(-1, keepdim=True), torch.tensor(-math.inf)
     if call.sink is not None:
         demand((call.sink.dtype, call.sink.shape) == (torch.float32, (call.head_num,)), "sink [N]")
-        demand(not card.is_950 or call.query.dtype in HALVES, "16-bit operands beside a sink")
+        demand(not is_950() or call.query.dtype in HALVES, "16-bit operands beside a sink")
         sink = call.sink[:, None, None]
     top = torch.maximum(top, sink)
     weights = (scores - top).exp()
@@ -241,9 +257,9 @@ def fusion_attention(call):
     # Given a mask, the operator leaves `numels` unset. Given none, older cards overwrite the seed.
     bits, seed, count = call.dropout_mask, call.seed, -1
     if bits is None and call.keep_prob < 1:
-        seed, count = seed if card.is_950 else int(torch.randint(2**31, ())), scores.numel()
+        seed, count = seed if is_950() else int(torch.randint(2**31, ())), scores.numel()
         bits = redrawn_bits(call, count, seed)
-    out = (weights / total * dropout_factors(call, bits, scores.shape)) @ v
+    out = rounded(weights * dropout_factors(call, bits, scores.shape), call) @ v / total
     is_empty = hidden.all(-1, keepdim=True)
     out = out.masked_fill(is_empty, 0 if call.inner_precise == 2 else math.nan)
     statistics = (x.masked_fill(is_empty, math.nan).repeat(1, 1, 1, 8) for x in (top, total))
@@ -268,8 +284,9 @@ def fusion_attention_grad(call):
     demand(call.keep_prob == 1 or call.numels == pairs, "numels that counts the pairs of all heads")
     factors = dropout_factors(call, redrawn_bits(call, call.numels, call.seed), scores.shape)
     weights = (scores - call.softmax_max[..., :1]).exp() / call.softmax_sum[..., :1]
-    d_scores = weights * (dy @ v.mT * factors - (dy * out).sum(-1, keepdim=True)) * call.scale_value
-    by_key = (d_scores.mT @ q, (weights * factors).mT @ dy)
+    d_scores = weights * (dy @ v.mT * factors - (dy * out).sum(-1, keepdim=True))
+    d_scores = rounded(d_scores, call) * call.scale_value
+    by_key = (d_scores.mT @ q, rounded(weights * factors, call).mT @ dy)
     gradients = (d_scores @ k, *(x.unflatten(1, (key_heads, -1)).sum(2) for x in by_key))
     unused = (torch.tensor(math.nan) for _ in range(4))
     return *(from_bnsd(x, call.input_layout, call.query) for x in gradients), *unused

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-import torch_npu  # noqa: F401
+import torch_npu
 from torch._subclasses import FakeTensorMode
 
 from compile_attn import lowerings
@@ -49,9 +49,12 @@ if __name__ == "__main__":
     # Else Dynamo would ask the card for a stream.
     torch.accelerator.is_available = torch.npu.is_available = lambda: False
     torch.npu.is_bf16_supported = lambda: True
+    torch.npu._lazy_init = lambda: None  # It would look for more of the driver.
     for program in (plain, with_dropout, under_autocast):
         [call] = calls_in(program)
         assert lowerings.choice("auto", call) == ("npu", None), program
     assert call.q.dtype == torch.bfloat16
-    torch.npu._lazy_init = lambda: None  # It would look for more of the driver.
     assert not vendor.is_950_or_later(call.q.device)
+    torch_npu._C._npu_get_soc_version = lambda: 202  # An Ascend 310P3.
+    torch.compiler.reset()
+    assert not calls_in(plain)

@@ -22,7 +22,7 @@ def forward(request: Request) -> Rows:
     heads = request.extents.heads
     q, k, v = operands = _operands(request, biases.working_dtype(request))
     of_queries, of_keys = _layouts(request, operands)
-    takes_sink = q.dtype != torch.float32 or not vendor.is_950_or_later(q.device)
+    takes_sink = _takes_sink(q)
     out, row_max, row_sum, *_ = vendor.operators().npu_fusion_attention_v2(
         of_queries.pack(q),
         of_keys.pack(k),
@@ -78,6 +78,12 @@ def backward(request: Request, given: Given) -> tuple[Tensor, Tensor, Tensor]:
         d_q, d_k = d_q + more_q, d_k + more_k
     d_q, d_k = (x[..., : request.call.q.shape[3]] for x in (d_q, d_k))
     return request.row_scaled(d_q), d_k, d_v
+
+
+def _takes_sink(q: Tensor) -> bool:
+    if q.dtype == torch.float32 and vendor.is_950_or_later(q.device):
+        return False
+    return vendor.has_cann_8_5()
 
 
 def _layouts(
