@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,6 +45,17 @@ class Request:
         """The same attention, put another way. Only the menu then says what its scores are."""
         spec = replace(self.call.spec, lookup=lookup)
         return Request(replace(self.call, spec=spec, plan=None, **tensors), menu)
+
+    def with_operands(self, **operands: Tensor) -> Request:
+        """Another q, k or v, of the same lengths. What is known of the formulas is kept."""
+        other = copy.copy(self)
+        vars(other)["call"] = replace(self.call, **operands)  # type: ignore[arg-type]
+        return other
+
+    def without_dropout(self) -> Request:
+        other = copy.copy(self)
+        vars(other)["menu"] = replace(self.menu, dropout=None)
+        return other
 
     @property
     def extents(self) -> Extents:

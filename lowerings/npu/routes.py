@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compile_attn.lowerings.npu.corrections import rounding
 from compile_attn.lowerings.npu.lookups import copies, picks, runs
 from compile_attn.lowerings.npu.lookups.entries import Entries, entries_of
 from compile_attn.lowerings.npu.lookups.pages import pages_of
@@ -24,7 +25,7 @@ def forward(request: Request) -> Rows:
 
 def backward(request: Request, given: Given) -> Gradients:
     if request.call.spec.lookup is None:
-        return fusion.backward(request, given)
+        return rounding.backward(request, given)
     if given.d_log_sum is None and (entries := _entries(request)):
         return sparse.backward(request, entries, given)
     if not request.is_by_query:
@@ -50,4 +51,4 @@ def _from_pages_or_a_copy(request: Request) -> Rows:
 
 
 def _through_a_copy(request: Request, given: Given) -> Gradients:
-    return copies.put_back(request, *fusion.backward(copies.in_order(request), given))
+    return copies.put_back(request, *rounding.backward(copies.in_order(request), given))

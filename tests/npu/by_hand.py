@@ -8,7 +8,10 @@ from compile_attn._ir.expr import const
 from compile_attn._ir.spec import Spec
 from compile_attn.functional import _site
 from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, observe, run
+from tests.npu.emulator import BACKWARD, FORWARD
 from tests.programs.case import Maker
+
+TRAINING_IN_16_BITS = [FORWARD, BACKWARD, FORWARD]  # The last call finds each row's mean key.
 
 
 def attend(describe, q, *pools, sink=None, with_log_sum=False, **flags):

@@ -11,6 +11,6 @@ def test_each_timed_program_reaches_the_vendor(emulated, calls, capsys, monkeypa
     with observe():
         ascend.benchmark("cpu", length=48, repeats=1)
     forms = [(x.sparse_mode, x.pse_type) for x in calls if x.operator == FORWARD]
-    assert forms[::3] == [(2, 1), (4, 1), (0, 1), (3, 1), (2, 2)]
+    assert forms[::6] == [(2, 1), (4, 1), (0, 1), (3, 1), (2, 2)]
     assert [x.block_size for x in calls[-6::3]] == [0, 16]
     assert len(capsys.readouterr().out.splitlines()) == 9

@@ -103,7 +103,7 @@ def test_packed_flash_attention_is_one_call(calls):
         return *m.qkv(15, 16, order="lhd"), *ends
 
     compare(program, inputs, torch.bfloat16)
-    assert [(*packing(x), x.sparse_mode) for x in calls] == [("TND", [4, 9], [7, 12], 3)] * 2
+    assert [(*packing(x), x.sparse_mode) for x in calls] == [("TND", [4, 9], [7, 12], 3)] * 3
 
 
 def test_dropout_is_replayed(calls, monkeypatch):

@@ -46,7 +46,7 @@ def test_beside_rows_with_no_key(calls, kind, fill):
 
 def test_scores_that_the_program_rounds(calls):
     compare_learned("dense", -math.inf, torch.bfloat16, std=6)
-    assert [x.query.dtype for x in calls] == [torch.bfloat16] * 2
+    assert [x.query.dtype for x in calls] == [torch.bfloat16] * 3
 
 
 def test_huge_scores(calls):

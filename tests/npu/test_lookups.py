@@ -13,7 +13,7 @@ from compile_attn.lowerings.npu.corrections import faint_rows
 from compile_attn.lowerings.npu.lookups import runs
 from tests.harness import DEVICE, cotangent
 from tests.lowerings import test_lookup as anywhere
-from tests.npu.by_hand import attend, compare
+from tests.npu.by_hand import TRAINING_IN_16_BITS, attend, compare
 from tests.npu.emulator import BACKWARD, FORWARD, INFERENCE, LOWEST, operators
 from tests.programs.case import Maker
 
@@ -129,7 +129,7 @@ def test_pages_that_are_too_large_are_cut(calls):
         ({"lay_out": lambda x: x.repeat(1, 1, 1, 2)[..., :32]}, [INFERENCE]),
         ({"queries": 3}, [FORWARD]),
         ({"dtype": torch.float32}, [FORWARD]),
-        ({"train": True, "fill": LOWEST}, [FORWARD, BACKWARD]),
+        ({"train": True, "fill": LOWEST}, TRAINING_IN_16_BITS),
     ],
     ids=["odd size", "missing page", "much sharing", "strided", "queries", "float32", "training"],
 )

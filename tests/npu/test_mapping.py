@@ -87,7 +87,7 @@ def test_a_bias_is_never_cast_down(calls, bias_dtype):
         return *maker.qkv(), maker.randn(45, 45, grad=False, dtype=bias_dtype)
 
     check(program, inputs, backend="npu", dtype=torch.bfloat16)
-    assert [(x.query.dtype, x.pse_type) for x in calls] == [(bias_dtype, 1)] * 2
+    assert [(x.query.dtype, x.pse_type) for x in calls] == [(bias_dtype, 1)] * 3
 
 
 @pytest.mark.parametrize(("order", "name"), [("bhld", "BNSD"), ("blhd", "BSND"), ("lbhd", "SBH")])

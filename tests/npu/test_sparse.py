@@ -8,7 +8,7 @@ import torch
 from compile_attn._ir.expr import const, index, where
 from compile_attn._ir.spec import Lookup
 from compile_attn.lowerings.npu import vendor
-from tests.npu.by_hand import attend, compare
+from tests.npu.by_hand import TRAINING_IN_16_BITS, attend, compare
 from tests.npu.emulator import BACKWARD, FORWARD, INFERENCE, operators
 
 SPARSE_FORWARD = ["sparse_flash_mla_metadata", "sparse_flash_mla"]
@@ -72,7 +72,7 @@ def test_all_finished_entries_need_no_list(calls, sparse_package):
 
 def test_without_that_operator_the_entries_become_a_mask(calls):
     lists = compare_shared()
-    assert operators(calls) == [FORWARD, BACKWARD]
+    assert operators(calls) == TRAINING_IN_16_BITS
     assert calls[0].atten_mask.shape == (2, 1, 20, 147 + len(lists.unique()))
     assert (calls[0].pse, calls[0].sink.shape) == (None, (2,))
 
@@ -91,13 +91,13 @@ def test_without_that_operator_the_entries_become_a_mask(calls):
 )
 def test_what_that_operator_does_not_promise_becomes_a_mask(calls, sparse_package, options):
     compare_shared(**options)
-    assert operators(calls) == [FORWARD, BACKWARD]
+    assert set(operators(calls)) == {FORWARD, BACKWARD}
     assert calls[0].pse is None
 
 
 def test_a_gradient_for_the_log_sum_takes_fusion_attention(calls, sparse_package):
     compare_shared(with_log_sum=True)
-    assert operators(calls) == [*SPARSE_FORWARD, BACKWARD, BACKWARD]
+    assert operators(calls) == [*SPARSE_FORWARD, BACKWARD, BACKWARD, FORWARD]
 
 
 def test_one_step_copies_only_the_chosen_keys(calls):
@@ -109,4 +109,4 @@ def test_one_step_copies_only_the_chosen_keys(calls):
 def test_a_device_graph_reads_no_places_in_either_pass(calls, sparse_package, monkeypatch):
     monkeypatch.setattr(vendor, "is_capturing", lambda device: True)
     compare_shared(queries=1)
-    assert operators(calls) == [FORWARD, BACKWARD]
+    assert operators(calls) == TRAINING_IN_16_BITS

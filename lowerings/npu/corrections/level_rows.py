@@ -40,14 +40,19 @@ def backward(request: Request, cotangents: Cotangents, is_level: Tensor) -> Grad
         return x.reshape(*call.k.shape[:2], -1, x.shape[3])
 
     weight = (floor.value - cotangents.row_max).exp() / cotangents.log2_sum.exp2()
-    d_out = by_key_head(torch.where(is_level, weight[..., None] * cotangents.d_out, 0))
+    weight = torch.where(is_level, weight[..., None], 0)
+    d_out = by_key_head(torch.where(is_level, weight * cotangents.d_out, 0))
     d_v = d_out.sum(2, keepdim=True)
     if not floor.is_added:
         return None, None, d_v
     # d_score[i, j] = d_out[i] . v[j] - delta[i], so the sums over i and over j come first.
-    delta = by_key_head(torch.where(is_level, (weight * cotangents.delta)[..., None], 0))
     scale = request.scale if request.row_scale is None else request.row_scale
     q, k, v = by_key_head(call.q.float() * scale), call.k.float(), call.v.float()
+    # The given delta is from a rounded result, and all keys of a row would share that error.
+    delta = d_out @ v.sum(2, keepdim=True).mT
+    if call.result is not None and call.result.d_log_sum is not None:
+        delta = delta - by_key_head(call.result.d_log_sum[..., None])
+    delta = delta * by_key_head(weight)
     d_q = d_out @ (v.mT @ k) - delta * k.sum(2, keepdim=True)
     d_k = v @ (d_out.mT @ q) - delta.mT @ q
     return d_q.view(call.q.shape) * scale, d_k, d_v
