@@ -1,14 +1,17 @@
-"""MindSpeed's fusion attention and its gradient. docs/ascend.md says where these differ."""
+"""Fusion attention and its gradient, in the call forms of both torch_npu and MindSpeed.
+
+docs/ascend.md says where these differ from the vendor's.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import Cotangents
+from compile_attn._ir.call import Cotangents, Outputs
 from compile_attn._ir.expr import compute_dtype
 from compile_attn._ir.ops import DRAWS
 from compile_attn._ir.spec import Spec
@@ -25,6 +28,8 @@ from compile_attn.functional._site import Site
 # The vendor's statistics of a row with no key.
 _EMPTY_MAX, _EMPTY_SUM = torch.finfo(torch.float32).min, torch.finfo(torch.float32).max
 
+_Number = TypeVar("_Number", int, float)
+
 
 def npu_fusion_attention(
     query: Tensor,
@@ -32,14 +37,13 @@ def npu_fusion_attention(
     value: Tensor,
     head_num: int,
     input_layout: str,
-    *,
     pse: Tensor | None = None,
     padding_mask: Tensor | None = None,
     atten_mask: Tensor | None = None,
     scale: float = 1.0,
     keep_prob: float = 1.0,
-    pre_tokens: int = UNLIMITED,
-    next_tokens: int = UNLIMITED,
+    pre_tockens: int | None = None,
+    next_tockens: int | None = None,
     inner_precise: int = 0,
     prefix: Sequence[int] | None = None,
     actual_seq_qlen: Sequence[int] | None = None,
@@ -47,35 +51,49 @@ def npu_fusion_attention(
     sparse_mode: int = 0,
     gen_mask_parallel: bool = True,
     sync: bool = False,
+    softmax_layout: str = "",
+    sink: Tensor | None = None,
+    dropout_mask: Tensor | None = None,
+    seed: int = 0,
+    offset: int = 0,
+    *,
+    pre_tokens: int = UNLIMITED,
+    next_tokens: int = UNLIMITED,
     pse_type: int = 1,
     q_start_idx: Sequence[int] | None = None,
     kv_start_idx: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int | Tensor, int, int]:
     """Returns `(out, softmax_max, softmax_sum, softmax_in, seed, offset, numels)`.
 
-    With dropout `seed` is a tensor, so that nothing waits for the device, and it alone decides what
-    is dropped: `offset` and `numels` are 0. A row with no key gives zeros for any `inner_precise`.
+    The positions, and the spellings `pre_tockens` and `next_tockens`, are torch_npu's. The
+    arguments after them that go only by keyword are MindSpeed's.
+
+    With dropout the returned `seed` is a tensor, and it alone decides what is dropped: `offset`
+    and `numels` are 0. A row with no key gives zeros for any `inner_precise`.
     `gen_mask_parallel` and `sync` only schedule the vendor's work, and change no result.
     """
     _check_common(padding_mask, keep_prob, inner_precise)
-    seed = torch.randint(DRAWS, (), device=query.device) if keep_prob < 1 else None
+    if dropout_mask is not None or (keep_prob < 1 and (seed or offset)):
+        raise ValueError("dropout_mask, seed and offset must be unset: use torch.manual_seed")
+    drawn = torch.randint(DRAWS, (), device=query.device) if keep_prob < 1 else None
     out, softmax_max, softmax_sum = _forward(
         (query, key, value),
-        (head_num, input_layout, actual_seq_qlen, actual_seq_kvlen),
+        (head_num, input_layout, actual_seq_qlen, actual_seq_kvlen, softmax_layout),
         pse=pse,
         atten_mask=atten_mask,
-        seed=seed,
+        sink=sink,
+        seed=drawn,
         scale=scale,
         keep_prob=keep_prob,
-        pre_tokens=pre_tokens,
-        next_tokens=next_tokens,
+        pre_tokens=_either("pre_tokens and pre_tockens", pre_tokens, pre_tockens, UNLIMITED),
+        next_tokens=_either("next_tokens and next_tockens", next_tokens, next_tockens, UNLIMITED),
         prefix=prefix,
         sparse_mode=sparse_mode,
         pse_type=pse_type,
         q_start_idx=q_start_idx,
         kv_start_idx=kv_start_idx,
     )
-    return out, softmax_max, softmax_sum, query.new_empty(0), 0 if seed is None else seed, 0, 0
+    return out, softmax_max, softmax_sum, query.new_empty(0), 0 if drawn is None else drawn, 0, 0
 
 
 def npu_fusion_attention_grad(
@@ -110,8 +128,16 @@ def npu_fusion_attention_grad(
     pse_type: int = 1,
     q_start_idx: Sequence[int] | None = None,
     kv_start_idx: Sequence[int] | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    scale_value: float | None = None,
+    pre_tockens: int | None = None,
+    next_tockens: int | None = None,
+    softmax_layout: str | None = None,
+    sink: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
     """Returns the gradients of `(query, key, value, pse)`. The last needs `pse.requires_grad`.
+
+    The last five arguments are torch_npu's. With any of them the gradient of `sink` follows, as it
+    does there.
 
     The statistics and `attention_in` are used as given, so they may cover more keys than this call.
     """
@@ -122,24 +148,37 @@ def npu_fusion_attention_grad(
         raise ValueError("softmax_in is reserved by the vendor, and must be None or empty")
     if keep_prob < 1 and (offset or numels):
         raise ValueError("offset and numels must be 0: the vendor's dropout cannot be replayed")
-    d_query, d_key, d_value, *d_pse = _backward(
+    d_query, d_key, d_value, *rest = _backward(
         (query, key, value),
-        (head_num, input_layout, actual_seq_qlen, actual_seq_kvlen),
+        (head_num, input_layout, actual_seq_qlen, actual_seq_kvlen, softmax_layout or ""),
         (grad_outputs, attention_in, softmax_max, softmax_sum),
         pse=pse,
         atten_mask=atten_mask,
+        sink=sink,
         seed=query.new_zeros((), dtype=torch.int64) + seed if keep_prob < 1 else None,
-        scale=scale,
+        scale=_either("scale and scale_value", scale, scale_value, 1.0),
         keep_prob=keep_prob,
-        pre_tokens=pre_tokens,
-        next_tokens=next_tokens,
+        pre_tokens=_either("pre_tokens and pre_tockens", pre_tokens, pre_tockens, UNLIMITED),
+        next_tokens=_either("next_tokens and next_tockens", next_tokens, next_tockens, UNLIMITED),
         prefix=prefix,
         sparse_mode=sparse_mode,
         pse_type=pse_type,
         q_start_idx=q_start_idx,
         kv_start_idx=kv_start_idx,
     )
-    return d_query, d_key, d_value, d_pse[0] if d_pse else None
+    d_sink = None if sink is None else rest.pop()
+    gradients = d_query, d_key, d_value, rest[0] if rest else None
+    of_torch_npu = scale_value, pre_tockens, next_tockens, softmax_layout, sink
+    return gradients if all(x is None for x in of_torch_npu) else (*gradients, d_sink)
+
+
+def _either(names: str, mindspeed: _Number, torch_npu: _Number | None, default: _Number) -> _Number:
+    """The value of an argument that the two libraries spell differently."""
+    if torch_npu is None:
+        return mindspeed
+    if mindspeed != default:
+        raise ValueError(f"{names} are the same argument: give one of them")
+    return torch_npu
 
 
 def _check_common(padding_mask: Tensor | None, keep_prob: float, inner_precise: int) -> None:
@@ -154,8 +193,10 @@ def _check_common(padding_mask: Tensor | None, keep_prob: float, inner_precise: 
 @torch.compiler.allow_in_graph  # Dynamo cannot follow the building of a Spec.
 def _forward(operands: Sequence[Tensor], layout: Sequence[Any], **named: Any) -> list[Tensor]:
     """Dynamo passes only plain values: `layout` is for `packing_of`, and `named` for `Options`."""
-    packing, query = packing_of(operands, *layout), operands[0]
-    found = [site.forward(spec) for _, site, spec in _sites(operands, packing, Options(**named))]
+    packing, options, query = packing_of(operands, *layout), Options(**named), operands[0]
+    found = [site.forward(spec) for _, site, spec in _sites(operands, packing, options)]
+    if options.sink is not None:
+        found = [_with_sink(x, options.sink[:, None]) for x in found]
     maxima = [x.row_max.masked_fill(x.row_sum == 0, _EMPTY_MAX) for x in found]
     sums = [x.row_sum.masked_fill(x.row_sum == 0, _EMPTY_SUM) for x in found]
     return [
@@ -170,7 +211,7 @@ def _backward(
 ) -> list[Tensor]:
     packing, options = packing_of(operands, *layout), Options(**named)
     _check_given(operands, packing, given)
-    results, statistics, found = given[:2], given[2:], []
+    results, statistics, found, d_sinks = given[:2], given[2:], [], []
     for piece, site, spec in _sites(operands, packing, options):
         dtype = compute_dtype(site.q.dtype)
         d_out, out = (packing.of_queries(x, piece).to(site.q.dtype) for x in results)
@@ -179,6 +220,9 @@ def _backward(
         row_max, row_sum = row_max.masked_fill(is_empty, 0), row_sum.masked_fill(is_empty, 1)
         delta = (d_out.to(dtype) * out).sum(-1)
         found.append(site.backward(spec, Cotangents(d_out, row_max, row_sum.log2(), delta), out))
+        if options.sink is not None:
+            share = (options.sink[:, None] - row_max).exp() / row_sum
+            d_sinks.append(-(share * delta).sum((0, 2)).to(options.sink.dtype))
     queries, keys = [x.queries for x in packing.pieces], [x.keys for x in packing.pieces]
     gradients = [
         packing.joined([x.listed()[n] for x in found], spans, operands[n])
@@ -190,7 +234,18 @@ def _backward(
             [part], queries_in_piece = parts.reads.values(), parts.listed()[0].shape[2]
             part_of_pse(d_pse, options, packing, piece, queries_in_piece).add_(part)
         gradients.append(d_pse)
+    if d_sinks:
+        gradients.append(torch.stack(d_sinks).sum(0))
     return [x.detach() for x in gradients]
+
+
+def _with_sink(found: Outputs, sink: Tensor) -> Outputs:
+    """The result and statistics once one more logit, which has no value, joins each row."""
+    row_max = found.row_max.maximum(sink.detach())
+    share = found.row_sum * (found.row_max - row_max).exp()
+    row_sum = share + (sink - row_max).exp()
+    out = found.outs[0] * (share / row_sum)[..., None]
+    return Outputs((out.to(found.outs[0].dtype),), row_max, row_sum)
 
 
 def _sites(

@@ -30,6 +30,7 @@ class Packing:
     key_heads: int
     pieces: Sequence[Piece]
     sequences: int
+    has_statistics_by_token: bool = False  # `softmax_layout` is TND.
 
     def of_queries(self, x: Tensor, piece: Piece) -> Tensor:
         return self._unpacked(x, self.heads)[:, :, piece.queries]
@@ -38,7 +39,9 @@ class Packing:
         return self._unpacked(x, self.key_heads)[:, :, piece.keys]
 
     def of_statistics(self, x: Tensor, piece: Piece) -> Tensor:
-        """Packed statistics are shaped [T, N, 8], but hold one [N, S, 8] for each sequence."""
+        """Packed statistics are shaped [T, N, 8]. By default they hold one [N, S, 8] a sequence."""
+        if self.has_statistics_by_token:
+            return self.of_queries(x, piece)[..., 0]
         x = x[piece.queries].reshape(1, self.heads, -1, _LANES) if self.layout == "TND" else x
         return x[..., 0]
 
@@ -57,8 +60,10 @@ class Packing:
         lanes = [x[..., None].expand(*x.shape, _LANES).contiguous() for x in parts]
         if self.layout != "TND":
             return lanes[0]
-        blocks = [x.view(-1, self.heads, _LANES) for x in lanes]
-        return _placed(blocks, [piece.queries for piece in self.pieces], query.shape[0])
+        spans = [piece.queries for piece in self.pieces]
+        if self.has_statistics_by_token:
+            return self.joined(lanes, spans, query)
+        return _placed([x.view(-1, self.heads, _LANES) for x in lanes], spans, query.shape[0])
 
     def _unpacked(self, x: Tensor, heads: int) -> Tensor:
         if self.layout == "TND":
@@ -73,11 +78,14 @@ def packing_of(
     input_layout: str,
     query_ends: Sequence[int] | None,
     key_ends: Sequence[int] | None,
+    softmax_layout: str,
 ) -> Packing:
     query, key, _ = operands
     layout = input_layout.upper()
     if layout not in (*_ORDERS, "TND"):
         raise ValueError(f"input_layout must be BSH, SBH, BSND, BNSD or TND, not {input_layout!r}")
+    if softmax_layout and not softmax_layout == layout == "TND":
+        raise ValueError(f"softmax_layout must be empty, or TND beside TND, not {softmax_layout!r}")
     key_heads = _checked_key_heads(operands, head_num, layout)
     if layout != "TND":
         if query_ends or key_ends:
@@ -92,7 +100,7 @@ def packing_of(
     pieces = [x for x in every if x.queries.start < x.queries.stop]
     if not pieces or any(x.keys.start == x.keys.stop for x in pieces):
         raise ValueError("actual_seq_qlen needs a query, and actual_seq_kvlen a key for each")
-    return Packing(layout, head_num, key_heads, pieces, len(query_ends))
+    return Packing(layout, head_num, key_heads, pieces, len(query_ends), bool(softmax_layout))
 
 
 def _checked_key_heads(operands: Sequence[Tensor], head_num: int, layout: str) -> int:

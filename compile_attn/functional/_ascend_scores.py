@@ -36,6 +36,7 @@ class Options:
 
     pse: Tensor | None
     atten_mask: Tensor | None
+    sink: Tensor | None
     seed: Tensor | None
     scale: float
     keep_prob: float
@@ -64,6 +65,8 @@ class Options:
             raise ValueError("q_start_idx and kv_start_idx must be lists of one integer")
         if self.atten_mask is not None and self.atten_mask.dtype not in (torch.bool, torch.uint8):
             raise ValueError(f"atten_mask must be bool or uint8, not {self.atten_mask.dtype}")
+        if self.sink is not None:
+            check_shape("sink", self.sink, [(packing.heads,)])
 
 
 def spec_of(site: Site, options: Options, packing: Packing, piece: Piece) -> Spec:
@@ -173,7 +176,7 @@ def _stored_mask(site: Site, mask: Tensor, packing: Packing) -> Expr:
     (batch, heads, queries, _), keys = site.q.shape, site.k.shape[2]
     if packing.layout == "TND" and mask.dim() == 2:  # It is as large as the longest sequence.
         mask = mask[:queries, :keys]
-    leads = [(batch, heads), (batch, 1), (1, 1), ()]
+    leads = [(batch, heads), (batch, 1), (1, heads), (1, 1), ()]
     check_shape("atten_mask", mask, [(*lead, queries, keys) for lead in leads])
     return cast(site.read(mask[None, None] if mask.dim() == 2 else mask), torch.bool)
 

@@ -156,10 +156,48 @@ def test_dropout_is_replayed_from_the_returned_seed():
     assert_agrees(wanted, (q, k, v), (q, k, v), "BNSD", keep_prob=0.75)
 
 
+def test_the_keywords_of_torch_npu_and_a_mask_for_each_head():
+    """As diffusers calls it, but for the band."""
+    qkv, (i, j) = maker().qkv(7, 9, h=HEADS, order="blhd"), positions(7, 9)
+    mask = ~maker().keep(1, HEADS, 7, 9)
+    options = {"pse": None, "scale": SCALE, "pre_tockens": 3, "next_tockens": 1, "sync": False}
+    out, *_ = npu_fusion_attention(*qkv, HEADS, atten_mask=mask, input_layout="BSND", **options)
+    wanted = plain(*(x.transpose(1, 2) for x in qkv), mask | (j < i - 3) | (j > i + 1))
+    torch.testing.assert_close(out.transpose(1, 2), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_the_positions_of_torch_npu():
+    qkv, (i, j) = maker().qkv(7, 9, h=HEADS), positions(7, 9)
+    pse = maker().randn(1, HEADS, 7, 9)
+    rest = (pse, None, TRIANGLE, SCALE, 1.0, 3, 1, 0, None, None, None, 4, True, False, "", None)
+    out, *_ = npu_fusion_attention(*qkv, HEADS, "BNSD", *rest)
+    wanted = plain(*qkv, (j < i - 1) | (j > i + 3), pse * SCALE)
+    torch.testing.assert_close(out, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_a_sink_and_statistics_by_token_as_in_torch_npu():
+    qkv, sink = maker().many(3, 9, HEADS, 16), maker().randn(HEADS)
+    (q, k, v), (i, j) = (x.transpose(0, 1) for x in qkv), positions(9, 9)
+    scores = (q @ k.mT * SCALE).masked_fill((i < 4) != (j < 4), -math.inf)
+    scores = torch.cat([scores, sink.view(-1, 1, 1).expand(-1, 9, 1)], -1)
+    wanted = (scores.softmax(-1)[..., :-1] @ v).transpose(0, 1)
+    d_out = cotangent(wanted, 0)
+    gradients = torch.autograd.grad(wanted, [*qkv, sink], d_out)
+
+    options = {"sink": sink, "softmax_layout": "TND"} | dict.fromkeys(ENDS, (4, 9))
+    out, top, total, *_ = npu_fusion_attention(*qkv, HEADS, "TND", scale=SCALE, **options)
+    options |= {"softmax_max": top, "softmax_sum": total, "attention_in": out, "scale_value": SCALE}
+    *by_call, d_pse, d_sink = npu_fusion_attention_grad(*qkv, d_out, HEADS, "TND", **options)
+    got = out, torch.autograd.grad(out, [*qkv, sink], d_out), (*by_call, d_sink)
+    torch.testing.assert_close(got, (wanted, gradients, gradients), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close((top + total.log())[..., 3], scores.logsumexp(-1).T)
+    assert d_pse is None
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_without_a_graph_break(dynamic):
     def program(q, k, v, scale):
-        options = {"atten_mask": TRIANGLE, "sparse_mode": 3, "scale": scale}
+        options = {"atten_mask": TRIANGLE, "sparse_mode": 4, "next_tockens": 0, "scale": scale}
         out, top, total, *_ = npu_fusion_attention(q, k, v, HEADS, "BSND", **options)
         given = {"softmax_max": top, "softmax_sum": total, "attention_in": out}
         d_q = npu_fusion_attention_grad(q, k, v, out, HEADS, "BSND", **options, **given)[0]
@@ -188,6 +226,10 @@ def test_compiled_without_a_graph_break(dynamic):
         ({"atten_mask": TRIANGLE.float(), "sparse_mode": 2}, "bool or uint8"),
         ({"pse": torch.ones(5), "pse_type": 2}, "pse must have the shape"),
         ({"pse_type": 4}, "pse_type must be"),
+        ({"pre_tokens": 1, "pre_tockens": 2}, "pre_tokens and pre_tockens"),
+        ({"softmax_layout": "TND"}, "softmax_layout"),
+        ({"sink": torch.ones(3)}, "sink must have the shape"),
+        ({"dropout_mask": TRIANGLE}, "dropout_mask"),
         (ENDS, "only with input_layout TND"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
