@@ -15,6 +15,7 @@ collect_ignore_glob = [] if IS_EMULATED or HAS_NPU else ["test_*.py"]
 if IS_EMULATED:
     emulator.install()
     vendor.soc_version = lambda device: emulator.card.soc_version
+    vendor.is_capturing = lambda device: emulator.card.is_capturing
     sys.modules["torch_npu.npu.utils"].get_cann_version = lambda: emulator.card.cann_version
 
 
@@ -41,6 +42,12 @@ def emulated():
 @pytest.fixture
 def on_a_950(emulated, monkeypatch):
     monkeypatch.setattr(emulator.card, "soc_version", 260)
+
+
+@pytest.fixture
+def capturing(emulated, monkeypatch):
+    """A device graph is being recorded."""
+    monkeypatch.setattr(emulator.card, "is_capturing", True)
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ HALVES = (torch.float16, torch.bfloat16)
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 TRIANGLE_AND_PREFIX = torch.cat([TRIANGLE, (torch.arange(2048) >= 1024).expand(1024, 2048)])
 
-card = SimpleNamespace(soc_version=220, cann_version="8.5.0")
+card = SimpleNamespace(soc_version=220, cann_version="8.5.0", is_capturing=False)
 _recorders = []
 _libraries = []
 
@@ -147,6 +147,9 @@ def read_fusion_operands(call):
     demand(all(1 <= x.shape[2] <= 1_000_000 for x in (q, k)), "S from 1 to 1M")
     demand(0 < call.keep_prob <= 1, "keep_prob in (0, 1]")
     demand(call.inner_precise in (0, 1, 2), "inner_precise 0, 1 or 2")
+    # Without `sync`, the second stream is made to wait for the call, and nothing joins it again.
+    demand(call.sync or not card.is_capturing, "sync during a capture, even with no dropout")
+    demand(not (call.sync and call.gen_mask_parallel), "no sync beside gen_mask_parallel: it waits")
     demand(call.padding_mask is None, "no padding_mask")
     demand(call.query_rope is None and call.key_rope is None, "rope only with TND")
     demand(not (call.actual_seq_qlen or call.actual_seq_kvlen), "lengths only with TND")
@@ -223,6 +226,7 @@ def draw_bits(count, rate, seed, offset):
 
 def dropout_gen_mask(call):
     demand(0 <= call.p <= 1, "a probability")
+    demand(not (call.parallel and card.is_capturing), "no second stream during a capture")
     return draw_bits(math.prod(call.size), call.p, call.seed, call.offset)
 
 

@@ -8,7 +8,6 @@ import torch
 from compile_attn._ir.expr import cast, const, index, where
 from compile_attn._ir.spec import Lookup
 from compile_attn.functional import _site
-from compile_attn.lowerings.npu import vendor
 from compile_attn.lowerings.npu.corrections import faint_rows
 from compile_attn.lowerings.npu.lookups import runs
 from tests.harness import DEVICE, cotangent
@@ -139,8 +138,7 @@ def test_other_pages_are_copied(calls, options, wanted):
     assert getattr(calls[0], "block_table", None) is None
 
 
-def test_a_device_graph_gets_a_copy_and_no_wait(calls, monkeypatch):
-    monkeypatch.setattr(vendor, "is_capturing", lambda device: True)
+def test_a_device_graph_gets_a_copy_and_no_wait(calls, capturing, monkeypatch):
     monkeypatch.setattr(faint_rows, "_rows_to_redo", None)
     compare_paged(fill=LOWEST)
     assert [(x.operator, x.block_table) for x in calls] == [(INFERENCE, None)]

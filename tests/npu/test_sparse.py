@@ -7,7 +7,6 @@ import torch
 
 from compile_attn._ir.expr import const, index, where
 from compile_attn._ir.spec import Lookup
-from compile_attn.lowerings.npu import vendor
 from tests.npu.by_hand import TRAINING_IN_16_BITS, attend, compare
 from tests.npu.emulator import BACKWARD, FORWARD, INFERENCE, operators
 
@@ -106,7 +105,6 @@ def test_one_step_copies_only_the_chosen_keys(calls):
     assert (call.operator, call.key.numel()) == (INFERENCE, 2 * 134 * 512)
 
 
-def test_a_device_graph_reads_no_places_in_either_pass(calls, sparse_package, monkeypatch):
-    monkeypatch.setattr(vendor, "is_capturing", lambda device: True)
+def test_a_device_graph_reads_no_places_in_either_pass(calls, sparse_package, capturing):
     compare_shared(queries=1)
     assert operators(calls) == TRAINING_IN_16_BITS

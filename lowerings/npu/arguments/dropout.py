@@ -17,7 +17,7 @@ def backward_arguments(request: Request) -> dict[str, Any]:
     if (dropout := request.menu.dropout) is None:
         return {}
     seed = int(request.call.captured[dropout.seed_slot]) or 1  # Zero would ask for the default.
-    return {"keep_prob": dropout.keep_prob, "seed": seed, "gen_mask_parallel": False}
+    return {"keep_prob": dropout.keep_prob, "seed": seed}
 
 
 def forward_arguments(request: Request, q: Tensor) -> dict[str, Any]:

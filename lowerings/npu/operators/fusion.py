@@ -17,6 +17,10 @@ from compile_attn.lowerings.npu.arguments.layouts import Layout, Tokens, cheapes
 from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Given, Rows
 
+# Without `sync` a call, even with no dropout, forks a second stream and never joins it, which a
+# device graph cannot record. `sync` waits only for bits that are drawn in parallel.
+_ON_ONE_STREAM = {"gen_mask_parallel": False, "sync": True}
+
 
 def forward(request: Request) -> Rows:
     heads = request.extents.heads
@@ -33,6 +37,7 @@ def forward(request: Request) -> Rows:
         sink=request.sinks if takes_sink else None,
         **_score_arguments(request, q.dtype),
         **dropout.forward_arguments(request, q),
+        **_ON_ONE_STREAM,
     )
     row_max, row_sum = map(of_queries.unpack_statistic, (row_max, row_sum))
     rows = Rows(of_queries.unpack(out, heads), row_max, row_sum)
@@ -65,6 +70,7 @@ def backward(request: Request, given: Given) -> tuple[Tensor, Tensor, Tensor]:
             numels=request.pairs,
             **shared,
             **dropping,
+            **_ON_ONE_STREAM,
         )
         return [of_queries.unpack(d_q, heads), *(of_keys.unpack(x, key_heads) for x in (d_k, d_v))]
 
