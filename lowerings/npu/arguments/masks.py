@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -92,13 +91,12 @@ def _within(documents: Documents, device: torch.device) -> MaskArguments:
     return MaskArguments(_triangle(device), Mode.BAND, before, after)
 
 
-@cache
 def _triangle(device: torch.device) -> Tensor:
-    positions = torch.arange(_SIDE, device=device)
+    """Made anew for each call: a device graph's memory pool allows no tensor that outlives one."""
+    positions = torch.arange(_SIDE, dtype=torch.int32, device=device)
     return positions > positions[:, None]
 
 
-@cache
 def _triangle_and_prefix(device: torch.device) -> Tensor:
     right_half = torch.arange(_SIDE, device=device) >= _SIDE // 2
     return torch.cat([_triangle(device), right_half.expand(_SIDE // 2, _SIDE)])
