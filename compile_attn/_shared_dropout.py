@@ -1,25 +1,54 @@
-"""Calls that share one dropout must drop the same pairs."""
+"""Fits dropout to Ascend's operators, which draw their own bits from a seed on the host."""
 
 from __future__ import annotations
+
+from typing import Any, cast
 
 import torch
 from torch import fx
 
 from compile_attn import lowerings
+from compile_attn._ir.call import Call
+from compile_attn._ir.serial import load_spec
 from compile_attn._operators import BACKEND_ARGUMENT
 
 
 def keep_off_the_vendors_stream(root: fx.GraphModule, backend: str) -> None:
-    """Ascend draws by the shape of each call, and not as our lowerings do, so these are tiled."""
+    """Tiles the calls that share one dropout, and draws the seeds of the others on the host.
+
+    Calls that share one must drop the same pairs, and the vendor draws by the shape of each call.
+    """
     attention, draw = torch.ops.compile_attn.attention.default, torch.ops.aten.randint.default
     for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
         for seed in module.graph.find_nodes(op="call_function", target=draw):
             calls = [user for user in seed.users if user.target is attention]
-            if len(calls) > 1 and lowerings.wants_npu(backend, _device_of(seed)):
+            if not calls or not lowerings.wants_npu(backend, _device_of(seed)):
+                continue
+            if len(calls) > 1:
                 for call in calls:
                     call.update_arg(BACKEND_ARGUMENT, "tiled")
-                module.recompile()
+            elif len(seed.users) == 1 and _is_seed_for_the_vendor(seed, calls[0]):
+                _draw_on_the_host(seed)
+            module.recompile()
 
 
 def _device_of(seed: fx.Node) -> torch.device:
-    return torch.device(str(seed.kwargs["device"]))
+    return torch.device(str(seed.kwargs.get("device", "cpu")))
+
+
+def _is_seed_for_the_vendor(seed: fx.Node, call: fx.Node) -> bool:
+    """A program may also draw integers of its own, for a mask."""
+    from compile_attn.lowerings import npu
+
+    text, _, tensors, sizes = cast(Any, call.args)
+    spec = load_spec(text)
+    slot, first = npu.seed_slot(spec), Call.unpack(spec, tensors, sizes).first_captured
+    return slot is not None and tensors[first + slot] is seed
+
+
+def _draw_on_the_host(seed: fx.Node) -> None:
+    """Reading it then waits for nothing. With no dimension, it mixes with the card's tensors."""
+    host, example = torch.device("cpu"), seed.meta["example_value"]
+    seed.update_arg(1, [])
+    seed.update_kwarg("device", host)
+    seed.meta["example_value"] = example.new_empty((), device=host)

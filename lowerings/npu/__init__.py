@@ -12,13 +12,14 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
 from compile_attn._ir.plan import PARTIAL
-from compile_attn.lowerings.npu import limits, routes, vendor
+from compile_attn._ir.spec import Spec
+from compile_attn.lowerings.npu import capture, limits, readings, routes, vendor
 from compile_attn.lowerings.npu.corrections import faint_rows
-from compile_attn.lowerings.npu.formulas.menu import OffMenu
+from compile_attn.lowerings.npu.formulas.menu import OffMenu, menu_of
 from compile_attn.lowerings.npu.lookups import copies
 from compile_attn.lowerings.npu.request import Request
 
-__all__ = ["backward", "forward", "objection", "plan"]
+__all__ = ["backward", "forward", "is_capturable", "objection", "plan", "seed_slot"]
 
 
 def objection(call: Call | PlanCall) -> str | None:
@@ -30,14 +31,34 @@ def objection(call: Call | PlanCall) -> str | None:
     if isinstance(call, PlanCall):
         return None
     try:
-        return limits.objection(Request.of(call))
+        request = Request.of(call)
     except OffMenu as cause:
         return str(cause)
+    return (None if request.may_wait else capture.objection(request)) or limits.objection(request)
+
+
+def is_capturable(call: Call) -> bool:
+    """Whether a call belongs in a device graph. This looks only at the shapes of its tensors."""
+    try:
+        return capture.suits(Request.of(call))
+    except OffMenu:  # The tiled lowering never waits for a card.
+        return True
+
+
+def seed_slot(spec: Spec) -> int | None:
+    """Which captured tensor the vendor would take as the seed of its dropout."""
+    try:
+        dropout = menu_of(spec).dropout
+    except OffMenu:
+        return None
+    return None if dropout is None else dropout.seed_slot
 
 
 def plan(call: PlanCall, plan: Tensor) -> None:
     """The vendor skips tiles by itself. This plan promises nothing, should `tiled` read it."""
     plan.fill_(PARTIAL)
+    if not vendor.is_capturing(plan.device):
+        readings.start(plan)
 
 
 def forward(call: Call, outputs: Outputs) -> None:

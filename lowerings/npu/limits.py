@@ -36,8 +36,6 @@ def objection(request: Request) -> str | None:
             return f"Ascend takes 1 to {most:,} {name}, and the call has {size:,}"
     if call.sink is not None and call.sink.numel() != call.sink.shape[1]:
         return "Ascend takes one sink for each head, and this one differs from row to row"
-    if request.is_by_query and not request.may_wait:
-        return "Ascend needs each query's keys known on the host, which a device graph cannot do"
     may_vary = call.spec.wants_statistics and not torch.are_deterministic_algorithms_enabled()
     if call.spec.is_deterministic and may_vary:
         return "Ascend repeats its gradients only under torch.use_deterministic_algorithms"

@@ -15,7 +15,7 @@ from torch import Tensor
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import LOADS, Expr, apply, compute_dtype, index, node
 from compile_attn._ir.spec import AXES, Lookup, Slot
-from compile_attn.lowerings.npu import vendor
+from compile_attn.lowerings.npu import readings, vendor
 from compile_attn.lowerings.npu.arguments.documents import Documents, documents_of, reach_of
 from compile_attn.lowerings.npu.formulas.alibi import Alibi, alibi_of
 from compile_attn.lowerings.npu.formulas.band import Band, band_of
@@ -93,6 +93,12 @@ class Request:
         return "h" not in self.menu.hidden.indices and not self.alibi and not self.dense_bias
 
     @property
+    def may_hold_documents(self) -> bool:
+        """Whether the mask is worth reading on the host. Mere padding is not."""
+        may_pack = self.band.rest_is_pairwise and self.extents.queries > 1 and not self.is_by_query
+        return may_pack and self.has_only_a_shared_mask
+
+    @property
     def sinks(self) -> Tensor | None:
         sink = self.call.sink
         return (
@@ -125,25 +131,28 @@ class Request:
     @cached_property
     def empty_rows(self) -> Tensor | None:
         """Broadcasts to [batch, heads, queries, 1]. None where there can be none."""
-        if self._reach is None:
-            return None if self.band.leaves_each_row_a_key else self.hidden.all(-1, keepdim=True)
-        is_empty = self._reach[..., 2:] == 0
-        return is_empty.to(self.call.q.device) if is_empty.any() else None
+        if self._reading is not None:
+            return self._reading.empty_rows
+        return None if self.band.leaves_each_row_a_key else self.hidden.all(-1, keepdim=True)
 
-    @cached_property
+    @property
     def documents(self) -> Documents | None:
-        if self._reach is None:
-            return None
-        batch, _, _, keys = self.extents
-        return documents_of(self._reach[:, 0].expand(batch, -1, -1), keys, self.call.q.device)
+        return None if self._reading is None else self._reading.documents
 
     @cached_property
-    def _reach(self) -> Tensor | None:
-        """On the host, where the mask may hold documents. Mere padding is not worth the wait."""
-        may_pack = self.band.rest_is_pairwise and self.extents.queries > 1 and not self.is_by_query
-        if may_pack and self.may_wait and self.has_only_a_shared_mask:
-            return self.by_row(self.menu.hidden, reach_of).cpu()
-        return None
+    def _reading(self) -> readings.Reading | None:
+        if not (self.may_wait and self.may_hold_documents):
+            return None
+        key = self.menu.hidden, self.extents._replace(heads=1), *self.call.sizes
+        return readings.shared(self.call.plan, key, self._read_mask)
+
+    def _read_mask(self) -> readings.Reading:
+        """This waits for the device."""
+        (batch, _, _, keys), device = self.extents, self.call.q.device
+        reach = self.by_row(self.menu.hidden, reach_of).cpu()
+        documents = documents_of(reach[:, 0].expand(batch, -1, -1), keys, device)
+        is_empty = reach[..., 2:] == 0
+        return readings.Reading(documents, is_empty.to(device) if is_empty.any() else None)
 
     @cached_property
     def row_scale(self) -> Tensor | None:

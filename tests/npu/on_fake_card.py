@@ -48,11 +48,14 @@ def calls_in(program):
 if __name__ == "__main__":
     # Else Dynamo would ask the card for a stream.
     torch.accelerator.is_available = torch.npu.is_available = lambda: False
+    torch.npu.is_current_stream_capturing = lambda: False
     torch.npu.is_bf16_supported = lambda: True
     torch.npu._lazy_init = lambda: None  # It would look for more of the driver.
     for program in (plain, with_dropout, under_autocast):
         [call] = calls_in(program)
         assert lowerings.choice("auto", call) == ("npu", None), program
+        seeds = [(x.device.type, x.dim()) for x in call.captured]
+        assert seeds == [("cpu", 0)] * (program is with_dropout)
     assert call.q.dtype == torch.bfloat16
     assert not vendor.is_950_or_later(call.q.device)
     torch_npu._C._npu_get_soc_version = lambda: 202  # An Ascend 310P3.

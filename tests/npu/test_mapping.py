@@ -147,13 +147,13 @@ def test_one_query_with_a_bias_and_a_sequence_with_no_key(calls, fill):
 
 def test_dropout_follows_the_seed_and_is_replayed_beside_empty_rows():
     def program(q, k, v, rate=0.25):
-        s = q @ k.mT * 0.25
+        s = q @ k.repeat_interleave(2, 1).mT * 0.25
         i, j = grid(s)
         weights = (s + torch.where((j <= i) & (j > 4), 0, LOWEST)).softmax(-1)
-        return F.dropout(weights, rate) @ v
+        return F.dropout(weights, rate) @ v.repeat_interleave(2, 1)
 
-    q, k, _ = Maker(DEVICE, torch.float32).qkv(64, d=64)
-    v = torch.eye(64, device=DEVICE).repeat(2, 3, 1, 1).requires_grad_()
+    q, k, _ = Maker(DEVICE, torch.float32).qkv(64, d=64, h=4, hk=2)
+    v = torch.eye(64, device=DEVICE).repeat(2, 2, 1, 1).requires_grad_()
     compile_attn.enable("npu")
     with observe() as observed:
         compiled, runs = torch.compile(program), []
@@ -166,7 +166,8 @@ def test_dropout_follows_the_seed_and_is_replayed_beside_empty_rows():
     assert not torch.equal(first, other)
     weights = program(q, k, v.detach(), rate=0)
     assert (first[weights > 0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
-    out = (weights * (first != 0) / 0.75) @ v
+    assert (first[:, :, :5] == 0).float().mean().item() == pytest.approx(0.25, abs=0.08)
+    out = (weights * (first != 0) / 0.75) @ v.repeat_interleave(2, 1)
     wanted = (out, *torch.autograd.grad(out, (q, k, v), cotangent(out, 0)))
     got = (first, *(runs[0][f"gradient of input {n}"] for n in range(3)))
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)

@@ -56,13 +56,17 @@ class Tokens:
     length: int
     used: Tensor | None  # Their places among the batch's tokens. None for all.
     lengths: Tensor  # On the host.
+    spans: Tensor  # [tokens, 2]: the start and the length of each token's sequence.
     name: ClassVar[str] = "TND"
 
     @classmethod
     def among(
         cls, batch: int, length: int, used: Tensor, lengths: Tensor, device: torch.device
     ) -> Tokens:
-        return cls(batch, length, used.to(device) if len(used) < batch * length else None, lengths)
+        """All copies to the device are made here, since each waits for it."""
+        spans = torch.stack([lengths.cumsum(0) - lengths, lengths], 1).repeat_interleave(lengths, 0)
+        places = used.to(device) if len(used) < batch * length else None
+        return cls(batch, length, places, lengths, spans.to(device))
 
     @property
     def ends(self) -> list[int]:
@@ -89,8 +93,7 @@ class Tokens:
     def _statistic_places(self, like: Tensor) -> Tensor:
         """Statistics are shaped [tokens, heads], but hold one [heads, length] for each sequence."""
         tokens, heads, _ = like.shape
-        spans = torch.stack([self.lengths.cumsum(0) - self.lengths, self.lengths], 1)
-        start, length = spans.repeat_interleave(self.lengths, 0).to(like.device).split([1, 1], 1)
+        start, length = self.spans.split([1, 1], 1)
         token, head = (torch.arange(n, device=like.device) for n in (tokens, heads))
         return start * heads + head * length + (token[:, None] - start)
 

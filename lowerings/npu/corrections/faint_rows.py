@@ -28,15 +28,16 @@ _OUT_OF_REACH_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
 
 def forward(request: Request, outputs: Outputs, run: Callable[[Request], Rows]) -> None:
     rows = run(request)
-    empty, has_closed_form = request.empty_rows, _has_closed_form(request)
-    if has_closed_form and empty is not None:
+    empty = request.empty_rows
+    is_closed = has_closed_form(request, empty is not None)
+    if is_closed and empty is not None:
         pairs = zip(level_rows.forward(request), rows, strict=True)
         rows = Rows(*(torch.where(empty, level.to(x.dtype), x) for level, x in pairs))
     for out in outputs.outs:
         out.copy_(rows.out)
     outputs.row_max.copy_(rows.row_max[..., 0])
     outputs.row_sum.copy_(rows.row_sum[..., 0])
-    if not has_closed_form and (count := _rows_to_redo(request, rows.row_max)):
+    if not is_closed and (count := _rows_to_redo(request, rows.row_max)):
         tiled.forward(_first_rows(request.call, count), outputs)
 
 
@@ -49,7 +50,7 @@ def backward(
     call, left_out = request.call, request.empty_rows
     targets = (gradients.q, gradients.k, gradients.v, *gradients.further, *gradients.reads.values())
     restored: Gradients = ()  # What the rows that are left out add.
-    if _has_closed_form(request):
+    if has_closed_form(request, left_out is not None):
         restored = () if left_out is None else level_rows.backward(request, cotangents, left_out)
     elif count := _rows_to_redo(request, cotangents.row_max[..., None]):
         d_q = None if gradients.q is None else gradients.q.zero_()[:, :, :count]
@@ -79,16 +80,16 @@ def _without(left_out: Tensor | None, cotangents: Cotangents, result: Result) ->
     return Given(rows, filled(cotangents.d_out), d_log_sum)
 
 
-def _has_closed_form(request: Request) -> bool:
+def has_closed_form(request: Request, may_have_empty_rows: bool) -> bool:
     """Whether only rows with no key need care, and all their keys have the same score."""
     spec, floor = request.call.spec, request.menu.floor
     bias_may_hide = request.menu.bias is not None and not request.alibi
     if floor is None or bias_may_hide or spec.learned_reads:
         return False
-    if request.empty_rows is None:
+    if not may_have_empty_rows:
         in_float16 = request.call.q.dtype == torch.float16
         return floor.value <= (_OUT_OF_REACH_IN_FLOAT16 if in_float16 else _SWALLOWS_SCORES)
-    averages_v = floor.value <= _SWALLOWS_SCORES and not request.menu.dropout and not spec.lookup
+    averages_v = floor.value <= _SWALLOWS_SCORES and not spec.lookup
     return floor.value == -math.inf or averages_v
 
 
