@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from compile_attn import _flops, _operators
-from compile_attn._torch import operators
+from compile_attn import _flops, _operators, _uncaptured, lowerings
+from compile_attn._torch import operators, post_grad
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,3 +66,5 @@ def _register_direct_calls(code_generation: Any) -> None:
 _once_imported(operators.BACKEND_REGISTRY, lambda x: x.register_backend(_backend, "compile_attn"))
 _once_imported(operators.CUSTOM_CODE_GENERATION, _register_direct_calls)
 _once_imported("torch.utils.flop_counter", _register_flops)
+if lowerings.has_torch_npu():
+    _once_imported(post_grad.POST_GRAD_PASSES, _uncaptured.register)
