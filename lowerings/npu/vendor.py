@@ -22,12 +22,17 @@ def operators() -> Any:
 
 @cache
 def sparse_package() -> Any:
-    """The package that has shared-KV sparse attention, or None. Newer CANN releases bring it."""
+    """The package that has shared-KV sparse attention, or None. Newer CANN releases bring it.
+
+    Its parent's names go through the dispatcher, whose schema refuses the None that backward's
+    metadata is before the Ascend 950.
+    """
     try:
-        package = importlib.import_module("cann_ops_transformer")
+        package = importlib.import_module("cann_ops_transformer.ops")
     except ImportError:
         return None
-    return package if hasattr(package, "sparse_flash_mla_grad") else None
+    names = (f"sparse_flash_mla{x}" for x in ("", "_metadata", "_grad", "_grad_metadata"))
+    return package if all(callable(getattr(package, x, None)) for x in names) else None
 
 
 def runs_on(device: torch.device) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import ModuleType
 
 import pytest
 
@@ -54,7 +55,8 @@ def capturing(emulated, monkeypatch):
 def sparse_package(monkeypatch):
     """The vendor's sparse attention is installed. On a card, that is up to its owner."""
     if IS_EMULATED:
-        monkeypatch.setitem(sys.modules, "cann_ops_transformer", sparse_emulator)
+        monkeypatch.setitem(sys.modules, "cann_ops_transformer", ModuleType("cann_ops_transformer"))
+        monkeypatch.setitem(sys.modules, "cann_ops_transformer.ops", sparse_emulator)
     vendor.sparse_package.cache_clear()
     yield
     vendor.sparse_package.cache_clear()

@@ -1,7 +1,7 @@
-"""Stands in for the package `cann_ops_transformer`, which only CANN brings.
+"""Stands in for the package `cann_ops_transformer.ops`, which only CANN brings.
 
-It keeps to what the vendor's pages allow on every card, in both passes. Unlike in emulator.py, the
-signatures here are from those pages, and are not the real ones.
+It keeps to what the vendor's pages allow on every card and in every release, in both passes. Unlike
+in emulator.py, the signatures here are from those pages, and are not the real ones.
 """
 
 import math
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.npu.emulator import HALVES, demand, record
+from tests.npu.emulator import HALVES, demand, is_950, record
 
 SHARED = {
     "cmp_residual_kv": None,
@@ -41,7 +41,7 @@ def sparse_flash_mla_metadata(num_heads_q, num_heads_kv, head_dim, **given):
 def sparse_flash_mla_grad_metadata(num_heads_q, num_heads_kv, head_dim, **given):
     call = bound("sparse_flash_mla_grad_metadata", SHARED | dict.fromkeys(SIZES, 0), given)
     call.heads = num_heads_q, num_heads_kv, head_dim
-    return call
+    return call if is_950() else None
 
 
 def sparse_flash_mla(q, **given):
@@ -101,7 +101,7 @@ def check(q, call):
     demand(call.layout_q == call.layout_kv == "BSND", "BSND (no other layout is emulated)")
     demand(q.dtype == near.dtype == far.dtype in HALVES, "operands of one 16-bit type")
     batch, queries, heads, width = q.shape
-    demand(width == 512 and 1 <= heads <= 128, "D = 512, and at most 128 heads")
+    demand(width == 512 and heads in (2, 4, 8, 16, 32, 64, 128), "D = 512, and N = 2, 4, ... 128")
     demand(all(x.shape[::2] == (batch, 1) and x.numel() for x in (near, far)), "one head of keys")
     demand((call.sinks.dtype, call.sinks.shape) == (torch.float32, (heads,)), "float32 sinks [N]")
     window = call.ori_mask_mode, call.ori_win_left, call.ori_win_right, call.cmp_mask_mode
@@ -114,7 +114,10 @@ def check(q, call):
     most = 0 if listed is None else listed.shape[-1]
     if listed is not None:
         wanted = torch.int32, (batch, queries, 1, most)
-        demand((listed.dtype, listed.shape) == wanted and 0 < most <= 8192, "lists [B, S, 1, K]")
+        demand((listed.dtype, listed.shape) == wanted, "lists [B, S, 1, K]")
+        demand(most in (512, 1024), "K = 512 or 1024")
+    if call.operator == "sparse_flash_mla_grad" and not is_950():
+        return demand(made is None, "no metadata for the gradient before the 950")
     demand(made is not None and made.operator == f"{call.operator}_metadata", "its own metadata")
     sizes = batch, queries, near.shape[1], far.shape[1], most
     agrees = all(getattr(made, x) is getattr(call, x) for x in SHARED)

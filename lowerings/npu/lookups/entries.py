@@ -17,13 +17,13 @@ from compile_attn.lowerings.npu.request import Request
 
 WINDOW = 128
 _RATIO_WITH_LIST, _RATIO_WITH_ALL = 4, 128
-_MOST_LISTED = 8192
+_LIST_LENGTHS = (512, 1024)
 _MOST_SLOTS = 2**24  # They are sorted as float32, since the card sorts integers slowly.
 
 
 class Entries(NamedTuple):
     ratio: int
-    listed: Tensor | None  # [batch, queries, 1, most], filled up with -1. None for all.
+    listed: Tensor | None  # [batch, queries, 1, length], filled up with -1. None for all.
 
 
 def entries_of(request: Request) -> Entries | None:
@@ -53,8 +53,9 @@ def entries_of(request: Request) -> Entries | None:
         most = int(chosen.max() * fits)  # One wait tells both.
         if most and ratio == _RATIO_WITH_ALL:
             return Entries(ratio, None)
-        if 0 < most <= _MOST_LISTED:
-            n = torch.arange(most, device=device)
+        length = next((x for x in _LIST_LENGTHS if x >= most), None)
+        if most and length and most in (length, near // ratio):  # A shorter list must hold all.
+            n = torch.arange(length, device=device)
             listed = slot.gather(3, (window + n).clamp(max=keys - 1).expand(batch, 1, -1, -1))
             return Entries(ratio, BSND.pack(torch.where(n < chosen, listed - near, -1).int()))
     return None

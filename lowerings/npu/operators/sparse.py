@@ -14,7 +14,7 @@ from compile_attn.lowerings.npu.lookups.entries import WINDOW, Entries
 from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Given, Gradients, Rows
 
-_WIDTH, _MOST_HEADS = 512, 128
+_WIDTH, _HEADS = 512, (2, 4, 8, 16, 32, 64, 128)
 _BAND, _CAUSAL = 4, 3  # Mask modes.
 
 
@@ -24,7 +24,7 @@ def suits(request: Request) -> bool:
     return (
         request.lookup.values_are_keys
         and [(*x.shape[:2], x.shape[3]) for x in pools] == [(batch, 1, _WIDTH)] * 2
-        and heads <= _MOST_HEADS
+        and heads in _HEADS
         and call.spec.has_sink
         and not (call.spec.wants_statistics and call.spec.wants_true_maxima)
         and not request.menu.dropout
