@@ -29,6 +29,8 @@ def _need_of_the_host(request: Request) -> str | None:
         return "each query's keys"
     if request.menu.dropout:
         return "the seed of dropout"
-    if not faint_rows.has_closed_form(request, not request.band.leaves_each_row_a_key):
+    may_have_empty_rows = not request.band.leaves_each_row_a_key
+    is_copied = not request.call.spec.wants_statistics  # Only forward copies the keys first.
+    if not faint_rows.has_closed_form(request, may_have_empty_rows, is_copied):
         return "the fully masked rows"
     return None

@@ -80,8 +80,11 @@ def _without(left_out: Tensor | None, cotangents: Cotangents, result: Result) ->
     return Given(rows, filled(cotangents.d_out), d_log_sum)
 
 
-def has_closed_form(request: Request, may_have_empty_rows: bool) -> bool:
-    """Whether only rows with no key need care, and all their keys have the same score."""
+def has_closed_form(request: Request, may_have_empty_rows: bool, is_copied: bool = False) -> bool:
+    """Whether only rows with no key need care, and all their keys have the same score.
+
+    `is_copied` says that keys which are looked up will be put in order first.
+    """
     spec, floor = request.call.spec, request.menu.floor
     bias_may_hide = request.menu.bias is not None and not request.alibi
     if floor is None or bias_may_hide or spec.learned_reads:
@@ -89,7 +92,7 @@ def has_closed_form(request: Request, may_have_empty_rows: bool) -> bool:
     if not may_have_empty_rows:
         in_float16 = request.call.q.dtype == torch.float16
         return floor.value <= (_OUT_OF_REACH_IN_FLOAT16 if in_float16 else _SWALLOWS_SCORES)
-    averages_v = floor.value <= _SWALLOWS_SCORES and not spec.lookup
+    averages_v = floor.value <= _SWALLOWS_SCORES and (is_copied or not spec.lookup)
     return floor.value == -math.inf or averages_v
 
 
