@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 from compile_attn import lowerings
 from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, Outputs, Result
 from compile_attn._ir.serial import dumps, load_spec
+from compile_attn._torch.operators import is_transformed
+from compile_attn.lowerings.tiled.whole import differentiable
 
 _Compute = Callable[[str, str, list[Tensor], list[int]], list[Tensor]]
 
@@ -34,7 +37,7 @@ def differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
 
 def refuse(ctx: Any, d_outputs: list[Tensor]) -> NoReturn:
     """The gradient of `attention_backward`. Without one, PyTorch would take it to be zero."""
-    raise NotImplementedError("compile_attn's fused attention has no second derivative")
+    raise NotImplementedError("compile_attn::attention_backward has no derivative of its own")
 
 
 def track(
@@ -68,8 +71,10 @@ def _gradients(
     call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
     if not call.spec.wants_statistics:
         raise RuntimeError("this attention was fused under torch.no_grad(), and has no gradient")
+    if torch.is_grad_enabled() or is_transformed([x for x in d_outputs if x is not None]):
+        return _through_plain_operators(call, d_outputs, is_needed)
     given = Outputs.unlisted(call.spec, d_outputs)
-    d_outs = [x for x in given.outs if x is not None]  # A second derivative reaches the copy.
+    d_outs = [x for x in given.outs if x is not None]
     d_out = reduce(torch.add, d_outs) if d_outs else torch.zeros_like(out)
     products = torch.addcmul(row_sum.new_zeros(1), d_out, out)  # It widens both with no copy.
     if remainder is not None:
@@ -101,3 +106,22 @@ def _gradients(
         share = (call.sink - row_max[..., None]).exp() / row_sum[..., None]
         gradients[3] = (-share * delta[..., None]).sum_to_size(call.sink.shape).to(call.sink.dtype)
     return [gradients.get(n) for n in range(len(tensors))]
+
+
+def _through_plain_operators(
+    call: Call, d_outputs: Sequence[Tensor], is_needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """For gradients that will be differentiated again, or that are batched or have tangents."""
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        tensors = [x.view_as(x) for x in call.listed()]  # One tensor may play several parts.
+        outputs = differentiable(Call.unpack(call.spec, tensors, call.sizes)).listed()
+    pairs = zip(outputs, d_outputs, strict=True)
+    roots, seeds = zip(
+        *((x, d) for x, d in pairs if d is not None and x.requires_grad), strict=True
+    )
+    leaves = list(compress(tensors, is_needed))
+    found = iter(
+        torch.autograd.grad(roots, leaves, seeds, create_graph=keeps_graph, allow_unused=True)
+    )
+    return [next(found) if needs else None for needs in is_needed]

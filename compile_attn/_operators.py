@@ -13,6 +13,7 @@ from compile_attn._ir.call import Call, Cotangents, PlanCall, Result
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.serial import load_plan_spec, load_spec
 from compile_attn._torch.operators import Operator, offer_direct_call, precede_autograd
+from compile_attn.lowerings.tiled.whole import differentiable
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
 BACKEND_ARGUMENT = 1
@@ -46,6 +47,12 @@ def _attention_with_tangents(
 ) -> list[Tensor]:
     """Only PyTorch's own operators pass them on."""
     return _attention(spec, "tiled", tensors, sizes)
+
+
+def _attention_composite(
+    spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
+    return differentiable(Call.unpack(load_spec(spec), tensors, sizes)).listed()
 
 
 def _attention_fake(
@@ -129,6 +136,8 @@ torch.library.register_autograd(
     "compile_attn::attention", _autograd.differentiate, setup_context=_autograd.save, lib=_library
 )
 torch.library.register_autograd("compile_attn::attention_backward", _autograd.refuse, lib=_library)
-precede_autograd(_library, "attention", _attention, _attention_with_tangents)
-precede_autograd(_library, "attention_backward", _attention_backward, None)
-precede_autograd(_library, "snapshot", Tensor.clone, Tensor.clone)
+precede_autograd(_library, "attention", _attention, _attention_with_tangents, _attention_composite)
+precede_autograd(_library, "attention_backward", _attention_backward, None, None)
+precede_autograd(_library, "snapshot", Tensor.clone, Tensor.clone, Tensor.clone)
+# Under vmap the composite runs, which reads no plan.
+_library.impl("tile_plan", _tile_plan_fake, "FuncTorchBatchedDecomposition")

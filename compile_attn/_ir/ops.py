@@ -118,13 +118,13 @@ OPS: dict[str, Op] = {
     "minimum": Op("minimum({}, {})", torch.minimum, _share_ties, _rising("minimum")),
     "clamp_min": Op(
         "maximum({}, {})",
-        torch.maximum,
+        torch.clamp_min,
         lambda g, y, x, low: _to_value_or_bound(g, low, x),
         _rising("maximum"),
     ),
     "clamp_max": Op(
         "minimum({}, {})",
-        torch.minimum,
+        torch.clamp_max,
         lambda g, y, x, high: _to_value_or_bound(g, x, high),
         _rising("minimum"),
     ),
@@ -145,7 +145,7 @@ OPS: dict[str, Op] = {
         torch.nn.functional.logsigmoid,
         lambda g, y, x: (g * apply("sigmoid", -x),),
     ),
-    "detach": Op("{}", lambda x: x),
+    "detach": Op("{}", Tensor.detach),
     "where": Op(
         "where({}, {}, {})",
         torch.where,

@@ -75,11 +75,16 @@ def is_composite(op: Operator) -> bool:
 
 
 def precede_autograd(
-    library: Any, name: str, compute: Callable[..., Any], with_tangents: Callable[..., Any] | None
+    library: Any,
+    name: str,
+    compute: Callable[..., Any],
+    with_tangents: Callable[..., Any] | None,
+    composite: Callable[..., Any] | None,
 ) -> None:
     """Plain tensors with no gradient go straight to `compute`, which saves a second dispatch.
 
-    Those with tangents go to `with_tangents`, since PyTorch's autograd would silently drop them.
+    PyTorch's autograd would silently drop tangents, so such tensors go to `with_tangents` if they
+    have some. `composite` is made of PyTorch's own operators, for all else that it cannot do.
     """
     op, keys = getattr(getattr(torch.ops, library.ns), name).default, torch._C.DispatchKey
 
@@ -91,19 +96,27 @@ def precede_autograd(
         def kernel(keyset: Any, *args: Any) -> Any:
             has_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
             is_idle = not has_gradient and keyset.raw_repr() == plain
-            if not (_in_forward_mode() and any(map(_has_tangent, tree_leaves(args)))):
-                return compute(*args) if is_idle else general.call_boxed(keyset, *args)
-            if is_idle and with_tangents:
-                return with_tangents(*args)
-            raise NotImplementedError(
-                "compile_attn's fused attention has no forward-mode derivative under torch.func, "
-                "under a compiler, or together with gradients"
-            )
+            if is_idle and not _in_forward_mode():
+                return compute(*args)
+            if not is_transformed([x for x in tree_leaves(args) if isinstance(x, Tensor)]):
+                return general.call_boxed(keyset, *args)
+            if handler := with_tangents if is_idle else composite:
+                return handler(*args)
+            raise NotImplementedError(f"{library.ns}::{name} has no derivative of its own")
 
         library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
 
     for device in ("CPU", "CUDA", "PrivateUse1"):
         register(device)
+    if composite:
+        library.impl(name, composite, "FuncTorchBatchedDecomposition")
+
+
+def is_transformed(tensors: Sequence[Tensor]) -> bool:
+    """Whether any has a tangent, is batched, or is being differentiated by `torch.func`."""
+    functorch = torch._C._functorch
+    tests = [functorch.is_functorch_wrapped_tensor, functorch.is_legacy_batchedtensor]
+    return any(test(x) for test in tests + [_has_tangent] * _in_forward_mode() for x in tensors)
 
 
 def _in_forward_mode() -> bool:

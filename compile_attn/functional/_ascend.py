@@ -23,6 +23,7 @@ from compile_attn.functional._ascend_scores import (
     part_of_pse,
     spec_of,
 )
+from compile_attn.functional._checks import checked_number
 from compile_attn.functional._site import Site
 
 # The vendor's statistics of a row with no key.
@@ -83,7 +84,7 @@ def npu_fusion_attention(
         atten_mask=atten_mask,
         sink=sink,
         seed=drawn,
-        scale=scale,
+        scale=checked_number("scale", scale),
         keep_prob=keep_prob,
         pre_tokens=_either("pre_tokens and pre_tockens", pre_tokens, pre_tockens, UNLIMITED),
         next_tokens=_either("next_tokens and next_tockens", next_tokens, next_tockens, UNLIMITED),
@@ -156,7 +157,7 @@ def npu_fusion_attention_grad(
         atten_mask=atten_mask,
         sink=sink,
         seed=query.new_zeros((), dtype=torch.int64) + seed if keep_prob < 1 else None,
-        scale=_either("scale and scale_value", scale, scale_value, 1.0),
+        scale=_either("scale and scale_value", checked_number("scale", scale), scale_value, 1.0),
         keep_prob=keep_prob,
         pre_tokens=_either("pre_tokens and pre_tockens", pre_tokens, pre_tockens, UNLIMITED),
         next_tokens=_either("next_tokens and next_tockens", next_tokens, next_tockens, UNLIMITED),

@@ -95,14 +95,15 @@ def part_of_pse(
 
 
 def _biased(site: Site, options: Options, packing: Packing, piece: Piece) -> Expr:
-    pse, scaled = options.pse, site.product * options.scale
+    scale = site.scale(options.scale)
+    pse, scaled = options.pse, site.product * scale
     if pse is None:
         return scaled
     if options.pse_type < _SLOPES:
         bias = _stored_bias(site, pse, options, packing, piece)
         if options.pse_type == _AFTER_SCALE:
             return scaled + bias
-        return (site.product + bias) * options.scale
+        return (site.product + bias) * scale
     check_shape("pse", pse, [(packing.heads,), (packing.sequences, packing.heads)])
     slopes = part_of_pse(pse, options, packing, piece, site.q.shape[2])
     [first_query], [first_key] = options.q_start_idx or [0], options.kv_start_idx or [0]

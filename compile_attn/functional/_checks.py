@@ -36,6 +36,8 @@ def check_tensor(
 ) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if torch.jit.is_tracing():  # It would turn every size into a tensor.
+        raise RuntimeError("compile_attn's functions do not run under jit.trace: use torch.export")
     if not _has_any_shape(x, shapes):
         raise ValueError(f"{name} must have the shape {_shown(shapes)}, not {_shown([x.shape])}")
     if x.dtype not in dtypes:

@@ -42,6 +42,10 @@ class Site:
     def gather(self, tensor: Tensor, place: Sequence[Expr]) -> Expr:
         return self._load("gather", tensor, place)
 
+    def scale(self, number: float) -> Expr | float:
+        factor = scale_of(self.q, number)
+        return self.read(factor) if isinstance(factor, Tensor) else factor
+
     def dropout(self, keep_prob: float, seed: Tensor) -> Expr:
         key, (_, heads, queries, _) = self.read(seed.view(1, 1, 1, 1)), self.q.shape
         kept = is_kept(keep_prob, key, self.size(heads), self.size(queries))

@@ -36,6 +36,8 @@ def objection(request: Request) -> str | None:
             return f"Ascend takes 1 to {most:,} {name}, and the call has {size:,}"
     if call.sink is not None and call.sink.numel() != call.sink.shape[1]:
         return "Ascend takes one sink for each head, and this one differs from row to row"
+    if call.spec.isolates and not request.documents:
+        return "Ascend keeps packed sequences apart only in its layout TND, which this call misses"
     may_vary = call.spec.wants_statistics and not torch.are_deterministic_algorithms_enabled()
     if call.spec.is_deterministic and may_vary:
         return "Ascend repeats its gradients only under torch.use_deterministic_algorithms"

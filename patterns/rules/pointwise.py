@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from compile_attn._ir.calculus import reads_learned
 from compile_attn._ir.expr import FALSE, Expr, apply, cast, const, narrow, node, where
 from compile_attn._ir.ops import CLAMP_STOPS_TIES, DRAWS
 from compile_attn.patterns.axes import At, identify
@@ -100,12 +101,16 @@ def _arithmetic(describer: Describer, value: Value, at: At) -> Expr:
 def _clamp(describer: Describer, value: Value, at: At) -> Expr:
     dtype = torch.int64 if value.dtype == torch.bool else value.dtype
     x = describer.operand(value.source, at, dtype)
-    for side, extreme in (("min", "maximum"), ("max", "minimum")):
-        if (bound := value.arguments.get(side)) is not None:
-            shares_ties = CLAMP_STOPS_TIES and isinstance(bound, Value) and dtype.is_floating_point
-            x = apply(
-                extreme if shares_ties else f"clamp_{side}", x, describer.operand(bound, at, dtype)
-            )
+    given = {side: y for side in ("min", "max") if (y := value.arguments.get(side)) is not None}
+    bounds = {side: describer.operand(bound, at, dtype) for side, bound in given.items()}
+    if len(bounds) == 2 and reads_learned(low := bounds["min"]) and not CLAMP_STOPS_TIES:
+        # PyTorch gives the lower bound no gradient where it equals the upper one.
+        bounds["min"] = where(apply("eq", low, bounds["max"]), apply("detach", low), low)
+    for side, bound in bounds.items():
+        shares_ties = (
+            CLAMP_STOPS_TIES and isinstance(given[side], Value) and dtype.is_floating_point
+        )
+        x = apply(f"{side}imum" if shares_ties else f"clamp_{side}", x, bound)
     return describer.stored(value, x)
 
 

@@ -176,6 +176,7 @@ def with_scale(q, k, v, scale):
         functional.attention_prefill(q, k, v, None, metadata)[0],
         functional.attn_decoding_one_step(q[:1, :1], k[:1], v[:1], None, scale, ends),
         functional.npu_sparse_attn_shared_kv(q, k[:, :7, 0], None, None, None, scale, 1),
+        functional.npu_fusion_attention(q, k, v, HEADS, "BSND", scale=scale)[0],
     )
 
 

@@ -1,4 +1,4 @@
-"""Each way to differentiate a function gives the right values, or an error that says why not."""
+"""Each way to differentiate a function gives the right values."""
 
 from functools import partial
 
@@ -8,9 +8,11 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import compile_attn
 from compile_attn.functional import _site, flash_attn_func
 from tests.functional.test_compiled import PROGRAMS, assert_close, results
 from tests.functional.test_flash import dense as dense_operands
+from tests.programs.case import causal, logits
 
 TRAINABLE = ["dense", "packed", "prefill", "gated"]
 
@@ -52,19 +54,66 @@ def test_a_snapshot_keeps_its_tangent():
         assert_close(tuple(forward_ad.unpack_dual(copy)), (x, tangent))
 
 
-def test_tangents_that_would_be_lost_are_refused():
-    qkv = tuple(dense_operands(grad=False))
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        torch.func.jvp(flash_attn_func, qkv, qkv)
-
-    out = flash_attn_func(*dense_operands())
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
-        out.backward(forward_ad.make_dual(torch.ones_like(out), torch.ones_like(out)))
+def second_derivative(f, q, k, v):
+    q = q.detach().requires_grad_()
+    [first] = torch.autograd.grad(f(q, q[:, :, :2] + k, v).sin().sum(), q, create_graph=True)
+    return first, *torch.autograd.grad(first.square().sum(), q)
 
 
-def test_a_second_derivative_is_refused_once_it_is_taken():
-    qkv = dense_operands()
-    first = torch.autograd.grad(flash_attn_func(*qkv).sum(), qkv, create_graph=True)
-    assert_close(first, torch.autograd.grad(flash_attn_func(*qkv).sum(), qkv))
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        torch.autograd.grad(first[0].square().sum(), qkv)
+def batched_gradients(f, q, k, v):
+    out = f(q := q.detach().requires_grad_(), k, v)
+    return torch.autograd.grad(out, q, torch.stack([out, out.cos()]), is_grads_batched=True)
+
+
+def tangent_of_a_gradient(f, q, k, v):
+    out = f(q := q.detach().requires_grad_(), k, v)
+    with forward_ad.dual_level():
+        seed = forward_ad.make_dual(out.detach(), out.detach().cos())
+        return tuple(forward_ad.unpack_dual(*torch.autograd.grad(out, q, seed)))
+
+
+TRANSFORMS = {
+    "second derivative": second_derivative,
+    "batched gradients": batched_gradients,
+    "tangent of a gradient": tangent_of_a_gradient,
+    "grad": lambda f, *qkv: torch.func.grad(lambda *x: f(*x).sin().sum(), (0, 1, 2))(*qkv),
+    "jvp": lambda f, *qkv: torch.func.jvp(f, qkv, tuple(x.cos() for x in qkv)),
+    "vmap": lambda f, q, k, v: torch.vmap(f, (0, None, None))(torch.stack([q, -q]), k, v),
+    "hessian": lambda f, q, k, v: torch.func.hessian(lambda x: f(q * x, k, v).sin().sum())(
+        v.mean()
+    ),
+}
+
+
+def written_out(q, k, v):
+    q, k, v = (x.transpose(1, 2).repeat_interleave(4 // x.shape[2], 1) for x in (q, k, v))
+    return (causal(3 * torch.tanh(logits(q, k) / 3)).softmax(-1) @ v).transpose(1, 2)
+
+
+class WrittenOut(torch.nn.Module):
+    forward = staticmethod(written_out)
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("source", ["function", "exported program"])
+def test_every_transform_agrees_with_the_plain_program(source, name):
+    qkv = dense_operands(7, 7, grad=False)
+    fused = partial(flash_attn_func, causal=True, softcap=3.0)
+    if source != "function":
+        fused = compile_attn.fuse_exported(torch.export.export(WrittenOut(), qkv), "tiled").module()
+        assert "compile_attn.attention" in fused.code
+    assert_close(*(TRANSFORMS[name](f, *qkv) for f in (fused, written_out)))
+
+
+@pytest.mark.parametrize("name", TRAINABLE)
+def test_gradients_that_keep_their_graph_are_the_same(name):
+    function, make_inputs = PROGRAMS[name]
+    inputs = make_inputs(7)
+    leaves = [x for x in inputs if getattr(x, "requires_grad", False)]
+
+    def gradients(**options):
+        found = function(*inputs)
+        total = (found[0] if isinstance(found, tuple) else found).square().sum()
+        return torch.autograd.grad(total, leaves, **options)
+
+    assert_close(gradients(create_graph=True), gradients())

@@ -144,6 +144,11 @@ def test_the_newer_positional_order_is_refused_with_its_cause(rest):
         functional.flash_attn_with_kvcache(q, cache, cache, *[None] * 4, 3, None, *rest)
 
 
+def test_jit_trace():
+    with pytest.raises(RuntimeError, match=r"use torch\.export"):
+        torch.jit.trace(lambda q: functional.flash_attn_func(q, q, q), ones(2, 5, 4, 8))
+
+
 def test_no_metadata():
     with refusal("metadata must be a MetaData"):
         functional.attention_prefill(*[ones(2, 5, 4, 8)] * 3, None, None)

@@ -1,6 +1,7 @@
 """A mask that holds packed documents becomes TND, with no mask stored."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -121,3 +122,16 @@ def test_dropout_is_replayed(calls, monkeypatch):
 def test_a_950_takes_no_sink_in_float32(on_a_950, calls):
     compare_by_ids(j < i, has_sink=True)
     assert {x.sink for x in calls} == {None}
+
+
+@pytest.mark.parametrize("has_slopes", [False, True])
+def test_a_nan_stays_in_its_packed_sequence(calls, monkeypatch, has_slopes):
+    monkeypatch.setattr(_site, "BACKEND", "npu")
+    q, k, v = Maker(DEVICE, torch.float32).qkv(12, order="lhd", grad=False)
+    ends = torch.tensor([0, 5, 10], dtype=torch.int32, device=DEVICE)
+    slopes = torch.ones(3, device=DEVICE) if has_slopes else None
+    v[7] = v[11] = math.nan
+    with pytest.warns(UserWarning, match="TND") if has_slopes else nullcontext():
+        out = flash_attn_varlen_func(q, k, v, ends, ends, 5, 5, alibi_slopes=slopes)
+    assert out.isnan().flatten(1).any(1).tolist() == [False] * 5 + [True] * 5 + [False] * 2
+    assert len(calls) == (not has_slopes)

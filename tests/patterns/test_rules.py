@@ -131,3 +131,14 @@ def test_a_score_at_the_bound_of_a_clamp_has_eagers_gradient(bound):
         return tuple(x.requires_grad_() for x in whole)
 
     assert check(program, inputs).sites == 1
+
+
+def test_a_clamp_whose_bounds_meet_or_cross_has_eagers_gradient():
+    def program(q, k, v, low, high):
+        return (q @ k.mT).clamp(low, high).softmax(-1) @ v
+
+    def inputs(m):
+        whole = (x.detach().round() for x in (*m.qkv(9, d=4), *m.many(2, 3, 9, 9)))
+        return tuple(x.requires_grad_() for x in whole)
+
+    assert check(program, inputs).sites == 1

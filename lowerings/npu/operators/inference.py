@@ -21,7 +21,7 @@ def suits(request: Request) -> bool:
     call = request.call
     batch, heads, _, keys = request.extents
     width = call.q.shape[3]
-    if call.spec.wants_statistics or request.menu.dropout:
+    if call.spec.wants_statistics or request.menu.dropout or call.spec.isolates:
         return False
     return (
         batch <= _MOST_BATCH
