@@ -161,6 +161,25 @@ def test_a_program_that_release_0_1_saved_gives_its_results_and_gradients():
     assert_same(run(saved.module(), tensors()), run(formula, tensors()))
 
 
+def test_a_program_that_was_saved_in_version_3():
+    """It has a site with a remainder, on the back end "triton", and packed sequences."""
+
+    def formula(q, k, v, bias, ends):
+        is_second = torch.arange(12) >= ends[1]
+        apart = (q @ k.mT / 4).masked_fill(is_second[:, None] != is_second, -torch.inf)
+        packed = (apart.softmax(-1) @ v)[0].transpose(0, 1)
+        return causal(q @ k.mT / 4 + bias).softmax(-1) @ v, packed
+
+    def tensors():
+        m = Maker("cpu", torch.float16)
+        return *m.qkv(12, b=1, h=2, d=16), m.randn(12, 12), m.ints([0, 3, 12], torch.int32)
+
+    saved = torch.export.load(Path(__file__).with_name("exported_v3.pt2"))
+    assert targets(saved).count(ATTENTION) == 2
+    got, wanted = run(saved.module(), tensors()), run(formula, tensors())
+    torch.testing.assert_close(got, wanted, atol=1e-2, rtol=1e-2)
+
+
 def test_a_loaded_program_is_fused_too(tmp_path):
     n = Dim("n")
     shapes = (({2: n}, {2: n}, {2: n}, {0: n, 1: n}),)
