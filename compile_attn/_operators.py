@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -119,6 +121,11 @@ def _tile_plan_fake(
     return PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes).new_plan()
 
 
+def _with_lists(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTInductor passes None for an empty list. No argument of ours is optional."""
+    return lambda *args: kernel(*[[] if x is None else x for x in args])
+
+
 ALL: list[Operator] = []
 for _name, _real, _fake, _tracked in (
     ("attention", _attention, _attention_fake, partial(_autograd.track, _attention)),
@@ -126,7 +133,7 @@ for _name, _real, _fake, _tracked in (
     ("tile_plan", _tile_plan, _tile_plan_fake, _tile_plan),
     ("snapshot", Tensor.clone, lambda x: torch.empty_like(x), None),
 ):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    _library.impl(_name, _with_lists(_real), "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
     ALL.append(getattr(torch.ops.compile_attn, _name).default)
     offer_direct_call(ALL[-1], _real, _tracked)
@@ -136,8 +143,10 @@ torch.library.register_autograd(
     "compile_attn::attention", _autograd.differentiate, setup_context=_autograd.save, lib=_library
 )
 torch.library.register_autograd("compile_attn::attention_backward", _autograd.refuse, lib=_library)
-precede_autograd(_library, "attention", _attention, _attention_with_tangents, _attention_composite)
-precede_autograd(_library, "attention_backward", _attention_backward, None, None)
+precede_autograd(
+    _library, "attention", _with_lists(_attention), _attention_with_tangents, _attention_composite
+)
+precede_autograd(_library, "attention_backward", _with_lists(_attention_backward), None, None)
 precede_autograd(_library, "snapshot", Tensor.clone, Tensor.clone, Tensor.clone)
 # Under vmap the composite runs, which reads no plan.
 _library.impl("tile_plan", _tile_plan_fake, "FuncTorchBatchedDecomposition")
