@@ -14,7 +14,7 @@ from contextlib import contextmanager, redirect_stdout
 from compile_attn import __version__
 from compile_attn._cli import bench, explain, verify
 from compile_attn._cli.models import is_script
-from compile_attn._cli.output import CommandError, first_line
+from compile_attn._cli.output import CommandError, first_line, is_out_of_memory
 
 _STATUS = """exit status:
   0  all attention is fused (explain), results agree (verify), ours is no slower (bench)
@@ -40,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         logging.getLogger("compile_attn").debug("the command failed", exc_info=error)
         cause = str(error) if isinstance(error, CommandError) else first_line(error)
+        if is_out_of_memory(error) and not isinstance(error, CommandError):
+            cause = f"out of memory ({cause}); lower --batch, --length or --layers"
         print(f"compile-attn: error: {cause}", file=sys.stderr)
         return 2
     text = json.dumps(result.document, indent=1) if args.json else result.text

@@ -58,8 +58,8 @@ def _of_config(args: argparse.Namespace) -> Report:
     config = models.read_config(args)
     try:
         report = _of_hollow_model(config, args, args.dtype or "bfloat16")
-    except CommandError:  # Some models run only in float32, and experts compile only in bfloat16.
-        if args.dtype:
+    except CommandError as error:  # Some models need float32, and experts need bfloat16.
+        if args.dtype or "device-side assert" in str(error):  # That leaves the device unusable.
             raise
         report = _of_hollow_model(config, args, "float32")
     transformers = models.import_transformers()

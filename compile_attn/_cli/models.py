@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import inspect
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compile_attn._cli.output import CommandError, first_line
+from compile_attn._cli.output import CommandError, first_line, is_out_of_memory
 
 _DEFAULT_LENGTH = 512
+_RESERVED_POSITIONS = 2  # Some models count from two.
 
 
 def is_script(name: str) -> bool:
@@ -37,9 +39,12 @@ def import_transformers() -> Any:
 def device_of(args: argparse.Namespace) -> torch.device:
     name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise CommandError(f"cannot use the device {name!r}: {first_line(error)}") from error
+    if device.type == "meta":
+        raise CommandError("cannot use the device 'meta': masks and positions need real data")
+    return device
 
 
 def read_config(args: argparse.Namespace) -> Any:
@@ -61,9 +66,9 @@ def read_config(args: argparse.Namespace) -> Any:
 
 def from_config(config: Any, args: argparse.Namespace, dtype: torch.dtype) -> nn.Module:
     torch.manual_seed(0)
-    options = _options(args, dtype)
+    options, device = _options(args, dtype), device_of(args)
     try:
-        with device_of(args):
+        with device:
             return import_transformers().AutoModel.from_config(config, **options).eval()
     except Exception as error:
         raise CommandError(f"cannot build {args.model}: {first_line(error)}") from error
@@ -92,13 +97,49 @@ def inputs_for(model: Any, args: argparse.Namespace) -> dict[str, Any]:
         try:
             with torch.no_grad():
                 model(**inputs)
+            if (device := device_of(args)).type != "cpu":  # A kernel's assertion comes late.
+                torch.get_device_module(device).synchronize(device)
             return inputs
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             errors.append(first_line(error))
+            if "device-side assert" in errors[-1]:  # The device is of no more use.
+                break
+    raise CommandError(_why_not(model, args, errors))
+
+
+def _why_not(model: Any, args: argparse.Namespace, errors: list[str]) -> str:
+    """Names the option that is the likely cause."""
     cause = errors[0] if errors else "it takes no tokens, images or audio"
-    raise CommandError(
-        f"{args.model} does not run on made-up inputs ({cause}); call it from a script instead"
+    if errors and _is_too_long(model, args):
+        positions = _positions(model.config, is_decoder=True)
+        return (
+            f"{args.model} does not run with --length {args.length} ({cause}); its config has"
+            f" {positions} positions, so try --length {positions - _RESERVED_POSITIONS}"
+        )
+    if model.dtype != torch.float32 and re.search("dtype|scalar type|Half|BFloat16", cause):
+        dtype = str(model.dtype).removeprefix("torch.")
+        return f"{args.model} does not run in {dtype} ({cause}); try --dtype float32"
+    given = [f"--{name}" for name in ("length", "layers", "attn") if errors and vars(args)[name]]
+    other = f"leave out {' or '.join(given)}, or " if given else ""
+    return (
+        f"{args.model} does not run on made-up inputs ({cause}); {other}call it from a script"
+        " instead"
     )
+
+
+def _positions(config: Any, is_decoder: bool) -> int:
+    """The most tokens that the config allows, or 0. With rotary positions, more will run."""
+    text = config.get_text_config()
+    limit = getattr(text, "max_target_positions", None) if is_decoder else None
+    limit = limit or getattr(text, "max_position_embeddings", None) or 0
+    return limit if limit >= 8 else 0
+
+
+def _is_too_long(model: Any, args: argparse.Namespace) -> bool:
+    positions = _positions(model.config, is_decoder=True)
+    return positions > 0 and (args.length or 0) > positions - _RESERVED_POSITIONS
 
 
 def _options(args: argparse.Namespace, dtype: torch.dtype) -> dict[str, Any]:
@@ -129,12 +170,11 @@ def _attempts(model: Any, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         return torch.randn(batch, *shape, generator=generator).to(device, model.dtype)
 
     def tokens(prefix: str = "") -> dict[str, Tensor]:
-        text = config.get_text_config()
-        limit = getattr(text, "max_target_positions", None) if prefix else None
-        limit = limit or getattr(text, "max_position_embeddings", None) or -1
-        # Some models count positions from two.
-        length = args.length or (_DEFAULT_LENGTH if limit < 8 else min(_DEFAULT_LENGTH, limit - 2))
-        ids = torch.randint(3, min(text.vocab_size, 1000), (batch, length), generator=generator)
+        positions = _positions(config, is_decoder=bool(prefix))
+        room = positions - _RESERVED_POSITIONS if positions else _DEFAULT_LENGTH
+        shape = (batch, args.length or min(_DEFAULT_LENGTH, room))
+        length, words = shape[1], min(config.get_text_config().vocab_size, 1000)
+        ids = torch.randint(min(3, words - 1), words, shape, generator=generator)
         mask = torch.ones_like(ids)
         mask[1:][-1:, (3 * length + 3) // 4 :] = 0  # The last of several is padded.
         return {f"{prefix}input_ids": ids.to(device), f"{prefix}attention_mask": mask.to(device)}

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 
 @dataclass(frozen=True)
 class Result:
@@ -26,6 +28,12 @@ def first_line(error: BaseException) -> str:
     # A first line that ends in a colon only announces the cause.
     text = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])
     return f"{type(error).__name__}: {text[:300]}".removesuffix(": ")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, PyTorch raises a plain RuntimeError."""
+    kinds = (MemoryError, torch.OutOfMemoryError)
+    return isinstance(error, kinds) or "can't allocate memory" in str(error)
 
 
 @contextmanager

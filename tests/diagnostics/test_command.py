@@ -39,6 +39,10 @@ def command(capsys):
     return run
 
 
+def small(kind, **settings):
+    return json.dumps({"model_type": kind, **TINY, **settings})
+
+
 def folder_of(path, kind, **settings):
     transformers.AutoConfig.for_model(kind, **settings).save_pretrained(path)
     return path
@@ -64,6 +68,8 @@ def test_a_huge_model_needs_only_its_config(command, tmp_path):
     [
         ("t5", dict(d_model=32, d_ff=32, num_layers=1, num_heads=2), 3),
         ("deberta", TINY, 1),  # It does not run in bfloat16.
+        ("gpt2", dict(vocab_size=3, **TINY), 1),
+        ("llama", dict(max_position_embeddings=16, **TINY), 1),  # Rotary positions have no end.
         ("vit", dict(image_size=32, **TINY), 1),
         ("clip", dict(text_config=TINY, vision_config=TINY | {"image_size": 64}), 2),
     ],
@@ -129,8 +135,13 @@ def test_bench_shows_the_memory_that_is_saved(command, tmp_path):
         ("{ not json", [], "cannot read the config"),
         ('{"model_type": "no_such_kind"}', [], "no_such_kind"),
         ('{"model_type": "bert", "num_attention_heads": 7}', [], "heads"),
-        ('{"model_type": "bert"}', ["--layers=1", "--length=600"], "made-up inputs"),
-        ('{"model_type": "bert"}', ["--device=abacus"], "cannot use the device"),
+        ('{"model_type": "bert"}', ["--layers=1", "--length=600", "--device=cpu"], "512 positions"),
+        (small("gpt2", n_positions=32), ["--length=99", "--device=cpu"], "try --length 30"),
+        (small("roberta"), ["--length=511", "--device=cpu"], "with --length 511"),
+        (small("deberta"), ["--dtype=bfloat16", "--device=cpu"], "try --dtype float32"),
+        (small("gpt2"), [f"--batch={2**45}"], "lower --batch"),
+        (small("gpt2"), ["--device=meta"], "error: cannot use the device 'meta'"),
+        ('{"model_type": "bert"}', ["--device=abacus"], "error: cannot use the device"),
         ('{"model_type": "bert"}', ["--html=nowhere/x.html"], "no folder nowhere"),
     ],
 )
