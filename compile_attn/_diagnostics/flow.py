@@ -68,9 +68,9 @@ class Flow(Bystander):
         inputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         origins = [self.origin_of(x) or Origin(Kind.OTHER, 0) for x in inputs]
         for out in tree_leaves(result):
-            if (memory := memory_of(out)) is not None and (
-                origin := self._follow(op, origins, out)
-            ):
+            if (memory := memory_of(out)) is None or out.is_nested:  # That has no shape.
+                continue
+            if origin := self._follow(op, origins, out):
                 self._origins[memory] = origin
         return result
 

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_attn._torch.fakes import restoring_modes
 from compile_attn._torch.operators import Operator, arguments_of, tree_leaves, written_arguments
-from compile_attn._torch.watching import Bystander, is_compiled, set_version, version_of
+from compile_attn._torch.watching import Bystander, is_compiled, is_wrapper, set_version, version_of
 
 _CONTAINERS = (list, tuple, set, deque)
 _UNDECLARED_WRITES = ("running_mean", "running_var")  # The schemas of batch norm hide them.
@@ -50,7 +50,7 @@ def stand_ins(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], d
 
 
 def memory_of(x: object) -> torch.UntypedStorage | None:
-    if not isinstance(x, Tensor) or type(x) not in (Tensor, torch.nn.Parameter):
+    if not isinstance(x, Tensor) or is_wrapper(x):
         return None
     return x.untyped_storage() if x.layout == torch.strided else None
 
@@ -58,19 +58,20 @@ def memory_of(x: object) -> torch.UntypedStorage | None:
 class _Journal(Bystander):
     """Copies memory that is older than itself, just before the first write to it."""
 
+    sees_inside_subclasses = True
+
     def __init__(self) -> None:
         super().__init__()
         self._needs_no_copy = WeakIdKeyDictionary()
-        self._copies: list[tuple[Tensor, int | None, torch.UntypedStorage, Any]] = []
+        self._undo: list[tuple[Tensor, int | None, Callable[[], object]]] = []
 
     def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         written = written_arguments(op)
         if written or "norm" in op.__name__:
             given = arguments_of(op, args, kwargs)
             for x in tree_leaves([given.get(n) for n in (*written, *_UNDECLARED_WRITES)]):
-                if (memory := memory_of(x)) is not None and memory not in self._needs_no_copy:
-                    self._needs_no_copy[memory] = True
-                    self._copies.append((x, version_of(x), memory, memory.clone()))
+                if isinstance(x, Tensor):
+                    self._copy(x)
         result = op(*args, **kwargs)
         if not (written or op.is_view):
             read = {id(memory_of(x)) for x in tree_leaves((args, kwargs))}
@@ -79,11 +80,30 @@ class _Journal(Bystander):
                     self._needs_no_copy[memory] = True
         return result
 
+    def _copy(self, x: Tensor) -> None:
+        memory = memory_of(x)
+        if (owner := x if memory is None else memory) not in self._needs_no_copy:
+            self._needs_no_copy[owner] = True
+            restore = _restore_tensor if memory is None else _restore_memory
+            self._undo.append((x, version_of(x), partial(restore, owner, owner.clone())))
+
     def roll_back(self) -> None:
-        for tensor, version, memory, copy in self._copies:
-            memory[: len(copy)].copy_(copy)
+        for tensor, version, restore in reversed(self._undo):
+            restore()
             if version is not None:  # A backward pass that is still to come relies on it.
                 set_version(tensor, version)
+
+
+def _restore_memory(memory: Any, copy: Any) -> None:
+    memory[: len(copy)].copy_(copy)
+
+
+def _restore_tensor(x: Any, copy: Any) -> None:
+    """For a sparse or MKLDNN tensor, which shows no storage."""
+    with torch.inference_mode(x.is_inference()), torch.no_grad():
+        if not (x.is_sparse or x.is_mkldnn):  # A compressed layout must have as many entries.
+            x.resize_as_sparse_(copy)
+        x.copy_(copy)
 
 
 def _reachable(roots: Sequence[object]) -> list[object]:

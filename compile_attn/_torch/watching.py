@@ -17,7 +17,7 @@ import torch._dynamo
 from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from compile_attn._torch.operators import Operator, is_composite
+from compile_attn._torch.operators import Operator, is_composite, tree_leaves
 
 CompiledModule = torch._dynamo.OptimizedModule
 
@@ -121,6 +121,7 @@ class Bystander(TorchDispatchMode):
     """A dispatch mode that sees compiled code run, and does not stop Dynamo from compiling it."""
 
     supports_higher_order_operators = True
+    sees_inside_subclasses = False  # Whether it gets the operators on a wrapper's inner tensors.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -132,13 +133,27 @@ class Bystander(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(op, Operator) or op.namespace == "prim":
             return op(*args, **kwargs)
-        if is_composite(op):  # As under inference_mode.
+        if types and self.sees_inside_subclasses:
+            return NotImplemented
+        # As under inference_mode. Other tensors may have their own kernel, even for `dim`.
+        if is_composite(op) and all(map(_is_ordinary, tree_leaves((args, kwargs)))):
             with self:
                 return op.decompose(*args, **kwargs)
         return self.run(op, args, kwargs)
 
     def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+def is_wrapper(x: Tensor) -> bool:
+    """Whether `x` is of a subclass that handles operators itself, as jagged tensors do."""
+    return torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+
+
+def _is_ordinary(x: object) -> bool:
+    if not isinstance(x, Tensor):
+        return True
+    return not (is_wrapper(x) or x.is_nested or x.is_quantized) and x.layout == torch.strided
 
 
 def version_of(x: Tensor) -> int | None:

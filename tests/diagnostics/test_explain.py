@@ -246,3 +246,21 @@ def test_generate_within_a_compiled_function_is_compiled_with_it():
 def test_what_is_no_model_is_refused():
     with pytest.raises(TypeError, match="a module or a function"):
         compile_attn.explain("gpt2")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_attention_on_nested_tensors_beside_a_plain_site(layout, mode):
+    def program(x, parts):
+        out = (x @ x.mT).softmax(-1) @ x
+        torch._dynamo.graph_break()
+        nested = torch.nested.nested_tensor(parts, layout=layout).transpose(1, 2)
+        nested = nested if layout == torch.jagged else nested.contiguous()
+        return out, F.scaled_dot_product_attention(nested, nested, nested)
+
+    with mode():
+        x = torch.randn(2, 5, 8, device=DEVICE)
+        parts = [torch.randn(n, 2, 8, device=DEVICE) for n in (3, 7)]
+        report = compile_attn.explain(program)(x, parts)
+    ours = [site for site in report.sites if site.fused and site.backend != "pytorch"]
+    assert [site.shapes["query"][-2:] for site in ours] == [(5, 8)]

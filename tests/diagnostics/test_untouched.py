@@ -55,6 +55,30 @@ def test_buffers_weights_inputs_and_random_state(fail):
     assert after[1] == before[1]
 
 
+class Labelled(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("wrap", "values_of"),
+    [
+        (lambda x: x.as_subclass(Labelled), lambda x: x.as_subclass(torch.Tensor)),
+        (lambda x: torch.nested.as_nested_tensor(x[None], layout=torch.jagged), lambda x: x[0]),
+        (lambda x: torch.nested.nested_tensor([x]), lambda x: x[0]),
+        (torch.Tensor.to_sparse_coo, torch.Tensor.to_dense),
+        (torch.Tensor.to_sparse_csr, torch.Tensor.to_dense),
+    ],
+    ids=["subclass", "jagged", "nested", "coo", "csr"],
+)
+def test_other_kinds_of_tensor(wrap, values_of, mode):
+    values = torch.randn(4, 6, device=DEVICE)
+    with mode():
+        held = [wrap(values.clone())]
+        compile_attn.explain(lambda held: held[0].mul_(2))(held)
+        assert torch.equal(values_of(held[0]), values)
+
+
 def test_a_cache_of_keys_and_values():
     case = zoo.build("llama", DEVICE)
     cache, tokens = transformers.DynamicCache(), case.inputs["input_ids"]
