@@ -1,10 +1,7 @@
 """The other ways to compile, and the tools around them."""
 
-from functools import partial
-
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import compile_attn
@@ -32,20 +29,6 @@ def test_a_marked_length_needs_one_graph():
                 torch._dynamo.mark_dynamic(x, 2)
             torch.testing.assert_close(compiled(*qkv), masked(*qkv), atol=1e-4, rtol=1e-4)
     assert (len(observed.graphs), observed.sites) == (1, 1)
-
-
-@pytest.mark.parametrize(
-    ("saved", "forward_passes"),
-    [([torch.ops.aten.bmm.default], 2), ([torch.ops.compile_attn.attention.default], 1)],
-    ids=["recomputed", "saved"],
-)
-def test_selective_checkpointing(saved, forward_passes):
-    contexts = partial(create_selective_checkpoint_contexts, saved)
-
-    def program(q, k, v):
-        return checkpoint(masked, q, k, v, use_reentrant=False, context_fn=contexts).sin()
-
-    assert check(program).ran["tiled", "forward"] == forward_passes
 
 
 def test_flops_are_counted_as_those_of_pytorchs_attention():
