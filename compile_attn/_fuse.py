@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import fx
 
-from compile_attn import _checkpoint_policy, _shared_dropout, lowerings, patterns
+from compile_attn import _checkpoint_policy, _shared_dropout, _stock_patterns, lowerings, patterns
 from compile_attn._exclusion import is_excluded
 from compile_attn.patterns.refusal import Reason
 
@@ -26,6 +26,7 @@ def fuse_attention(graph: fx.GraphModule, backend: str) -> list[patterns.Outcome
     outcomes = list(patterns.rewrite(graph, policy))
     _shared_dropout.keep_off_the_vendors_stream(graph, backend)
     _checkpoint_policy.extend_to_fused_calls(outcomes)
+    _stock_patterns.mark_excluded(x.node for x in outcomes)
     for outcome in outcomes:
         location, refusal = outcome.location, outcome.refusal
         if outcome.call is not None:

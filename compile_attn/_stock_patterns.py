@@ -1,25 +1,33 @@
-"""Turns off Inductor's own attention patterns, which change the result of some programs."""
+"""Lets Inductor's own SDPA patterns rewrite the sites that we leave, where the result stays."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from torch import fx
 
+from compile_attn._exclusion import is_excluded
+from compile_attn._stock_match import MatchedSite, Mismatch, read_match
+from compile_attn._stock_sdpa import CorrectedSdpa, keep_layouts
 from compile_attn._torch.compiler import (
     CustomGraphPass,
     current_joint_pass,
     inductor_attention_patterns,
+    rename,
+    with_replacement_traced_in,
 )
+
+_log = logging.getLogger("compile_attn")
 
 
 class WithoutStockPatterns(CustomGraphPass):
-    """Runs the user's passes over the joint graph. While it is set, those patterns never match."""
+    """Runs the user's passes over the joint graph. While it is set, each match is checked."""
 
     def __init__(self, passes: Sequence[Callable[[fx.Graph], None]]) -> None:
         self._passes = passes
@@ -27,7 +35,7 @@ class WithoutStockPatterns(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         # Inductor registers its patterns lazily, just before this pass.
         for pattern in inductor_attention_patterns():
-            pattern.extra_check = _UnlessTurnedOff(pattern.extra_check)
+            pattern.extra_check = _Checked(pattern.extra_check)
         for custom_pass in self._passes:
             custom_pass(graph)
 
@@ -37,13 +45,39 @@ class WithoutStockPatterns(CustomGraphPass):
         return (_source_digest(), *theirs) if all(theirs) else None
 
 
+def mark_excluded(sites: Iterable[fx.Node]) -> None:
+    """Names excluded sites as such. AOTAutograd's cache key has names, but no stack traces."""
+    for node in filter(is_excluded, sites):
+        rename(node, f"excluded_{node.name}")
+
+
 @dataclass(frozen=True)
-class _UnlessTurnedOff:
+class _Checked:
+    """A pattern's `extra_check`, which also traces its replacement."""
+
     check: Callable[[Any], bool]
 
     def __call__(self, match: Any) -> bool:
-        is_off = isinstance(current_joint_pass(), WithoutStockPatterns)
-        return not is_off and self.check(match)
+        if not isinstance(current_joint_pass(), WithoutStockPatterns):
+            return self.check(match)
+        result = match.output_nodes()[0]
+        if is_excluded(result):
+            return False
+        try:
+            return self._rewrite(match, read_match(result, match.kwargs))
+        except Exception as error:  # A replacement raises on shapes that it did not expect.
+            unexpected = None if isinstance(error, Mismatch) else error
+            _log.debug("held back Inductor's SDPA rewrite: %s", error, exc_info=unexpected)
+            return False
+
+    def _rewrite(self, match: Any, site: MatchedSite) -> bool:
+        if not with_replacement_traced_in(self.check, partial(CorrectedSdpa, site))(match):
+            return False
+        replacement = match.replacement_graph.graph
+        keep_layouts(replacement, match.output_nodes())
+        # Where SDPA has no kernel, the mask's correction would cost time for nothing.
+        targets = (str(node.target) for node in replacement.nodes)
+        return not site.is_masked or any("scaled_dot_product" in name for name in targets)
 
 
 @cache

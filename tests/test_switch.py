@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch._inductor import config
 
 import compile_attn
@@ -97,20 +96,6 @@ def test_the_dynamo_backend_needs_no_global_state():
         torch.compile(CASE.fn)(*inputs())
     torch.testing.assert_close(got, CASE.fn(*inputs()), atol=1e-4, rtol=1e-4)
     assert (len(observed.graphs), observed.sites) == (2, 1)
-
-
-def test_inductors_attention_patterns_are_off_only_while_we_are_on():
-    def textbook(q, k, v):
-        return torch.matmul(q, k.transpose(-2, -1)).div(3.0).softmax(dim=-1).matmul(v)
-
-    matches = []
-    for switch in (compile_attn.enable, compile_attn.disable):
-        switch()
-        counters.clear()
-        with mock.patch.object(lowerings, "serves", return_value=False), observe():
-            torch.compile(textbook)(*CASE.make_inputs("cpu", torch.float32))
-        matches.append(counters["inductor"]["fuse_attention"] > 0)
-    assert matches == [False, True]
 
 
 @pytest.mark.parametrize("wrong", ["cuda", "Triton", None, ["auto"]])

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 InductorBackend: Any = torch._TorchCompileInductorWrapper
@@ -43,3 +47,25 @@ def inductor_attention_patterns() -> Iterator[Any]:
 
     for entries in patterns.patterns.values():
         yield from (entry for entry in entries if name_of_search(entry.extra_check))
+
+
+def with_replacement_traced_in(
+    check: Any, context: Callable[[dict[str, Any]], AbstractContextManager[Any]]
+) -> Callable[[Any], bool]:
+    """A copy of a pattern's `extra_check`. `context` gets the replacement's arguments by name."""
+    cells = dict(zip(check.__code__.co_freevars, check.__closure__, strict=True))
+    original = cells["replace_fn"].cell_contents
+    names = list(inspect.signature(original).parameters)
+
+    def replacement(*args: Any) -> Any:
+        with context(dict(zip(names, args, strict=True))):
+            return original(*args)
+
+    cells["replace_fn"] = CellType(replacement)
+    return FunctionType(check.__code__, check.__globals__, closure=tuple(cells.values()))
+
+
+def rename(node: fx.Node, name: str) -> None:
+    node._rename(name)
+    if module := node.graph.owning_module:
+        module.recompile()

@@ -1,0 +1,121 @@
+"""The SDPA call that Inductor writes for a matched site, with the program's own scale and mask.
+
+SDPA differs from a written softmax on fully masked rows. It gives zeros for a row of -inf. For a
+row of `finfo.min` it gives zeros on CUDA, and elsewhere gradients that are too large.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from compile_attn._stock_match import Fill, MatchedSite, Mismatch, absorbing
+from compile_attn._torch.operators import arguments_of, tree_leaves
+from compile_attn.patterns.axes import hint, memory_order
+
+aten = torch.ops.aten
+
+_SDPA = aten.scaled_dot_product_attention
+
+
+class CorrectedSdpa(TorchFunctionMode):
+    """Replaces the SDPA call while Inductor traces a replacement on these `inputs`."""
+
+    def __init__(self, site: MatchedSite, inputs: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._site, self._inputs = site, inputs
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func not in (_SDPA, _SDPA.default, F.scaled_dot_product_attention):
+            return func(*args, **(kwargs or {}))
+        given = arguments_of(_SDPA.default, args, kwargs or {})
+        q, k, v = given["query"], given["key"], given["value"]
+        scale = self._site.scale or given["scale"] or q.shape[-1] ** -0.5
+        options = {"dropout_p": given["dropout_p"], "scale": scale}
+        if self._site.is_masked:
+            return self._masked(q, k, v, options)
+        return _SDPA(q, k, v, **options)
+
+    def _masked(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        site, width = self._site, v.shape[-1]
+        bias, sees_nan = q.new_zeros([1] * q.dim()), None
+        if site.fill:
+            filled = _filled(site.fill, self._inputs[site.fill.mask], q.shape[0])
+            bias = torch.where(filled, q.new_full([], site.fill.value, dtype=site.fill.dtype), bias)
+            # A fill discards the NaN score of such a key, and SDPA's added mask would not.
+            is_finite = k.isfinite().all(-1, keepdim=True)
+            k = torch.where(is_finite, k, 0)
+            sees_nan = (~(filled | is_finite.mT)).any(-1, keepdim=True)
+        if site.bias:
+            bias = bias + self._inputs[site.bias.mask]
+        bias = bias.to(site.dtype)
+        row_max = bias.amax(-1, keepdim=True)
+        has_key = row_max.isfinite()
+        # In these rows the program's scores are overwritten or rounded away.
+        is_masked = row_max.abs() >= absorbing(site.dtype) if site.bias else row_max < 0
+        if site.bias is None:
+            q = torch.where(is_masked, 0, q)
+        elif site.bias.may_absorb or site.fill:
+            q, k, v = _without_scores(q, k, v, is_masked, site)
+        bias = torch.where(has_key, bias - row_max, 0).to(q.dtype).contiguous()
+        out = _SDPA(q, k, v, bias, **options)[..., :width]
+        if sees_nan is not None:
+            out = torch.where(sees_nan, math.nan, out)
+        empty = torch.where(site.empty_rows_are_zero & (row_max == -math.inf), 0, math.nan)
+        return torch.where(has_key, out, empty.to(out.dtype))
+
+
+def _filled(fill: Fill, mask: Tensor, batch: int) -> Tensor:
+    if fill.equals is not None:
+        mask = (mask == fill.equals).reshape(batch, 1, 1, -1)
+    return mask if fill.fills_true else ~mask
+
+
+def _without_scores(
+    q: Tensor, k: Tensor, v: Tensor, rows: Tensor, site: MatchedSite
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Operands whose scores are zero in `rows`. An added mask still passes the gradient there."""
+    if not (torch.is_grad_enabled() and q.requires_grad):
+        return torch.where(rows, 0, q), k, v
+    if site.fill:
+        raise Mismatch("a fill blocks the gradient of only some keys in a row")
+    # A second half of head_dim takes the product away again, and has no gradient.
+    q = torch.cat([q, torch.where(rows, -q.detach(), 0)], -1)
+    return q, torch.cat([k, k.detach()], -1), F.pad(v, (0, v.shape[-1]))
+
+
+def keep_layouts(replacement: fx.Graph, matched: Sequence[fx.Node | None]) -> None:
+    """Gives the results and gradients of a replacement the strides of the `matched` ones.
+
+    The caller of a nested compile region was traced with those. It may also overwrite the result,
+    which SDPA's backward reads, so that is always copied. Inductor drops the copy where it can.
+    """
+    [output] = replacement.find_nodes(op="output")
+
+    def call(op: Any, x: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
+        with replacement.inserting_before(output), x.meta["val"].fake_mode:
+            node = replacement.call_function(op, (x, *args), kwargs)
+            node.meta["val"] = op(x.meta["val"], *args, **kwargs)
+        return node
+
+    for old, new in zip(matched, tree_leaves(output.args), strict=True):
+        if old is None or (old is not matched[0] and _strides_of(old) == _strides_of(new)):
+            continue
+        order = memory_order(old.meta["val"].stride())
+        x = call(aten.permute.default, new, order)
+        x = call(aten.clone.default, x, memory_format=torch.contiguous_format)
+        x = call(aten.permute.default, x, [order.index(dim) for dim in range(len(order))])
+        output.replace_input_with(new, x)
+
+
+def _strides_of(node: fx.Node) -> list[int]:
+    x = node.meta["val"]
+    return [hint(step) for size, step in zip(x.shape, x.stride(), strict=True) if hint(size) != 1]
