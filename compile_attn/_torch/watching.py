@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_attn._torch.operators import Operator, is_composite, tree_leaves
@@ -132,6 +133,8 @@ class Bystander(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, Operator) or op.namespace == "prim":
+            return op(*args, **kwargs)
+        if FakeTensor in types:  # As when DTensor works out a result's shape.
             return op(*args, **kwargs)
         if types and self.sees_inside_subclasses:
             return NotImplemented
