@@ -26,7 +26,7 @@ from compile_attn._torch.compiler import (
 _log = logging.getLogger("compile_attn")
 
 
-class WithoutStockPatterns(CustomGraphPass):
+class CheckedStockPatterns(CustomGraphPass):
     """Runs the user's passes over the joint graph. While it is set, each match is checked."""
 
     def __init__(self, passes: Sequence[Callable[[fx.Graph], None]]) -> None:
@@ -58,7 +58,7 @@ class _Checked:
     check: Callable[[Any], bool]
 
     def __call__(self, match: Any) -> bool:
-        if not isinstance(current_joint_pass(), WithoutStockPatterns):
+        if not isinstance(current_joint_pass(), CheckedStockPatterns):
             return self.check(match)
         result = match.output_nodes()[0]
         if is_excluded(result):

@@ -10,7 +10,7 @@ from torch import fx
 
 from compile_attn import _strict, lowerings
 from compile_attn._fuse import fuse_attention
-from compile_attn._stock_patterns import WithoutStockPatterns
+from compile_attn._stock_patterns import CheckedStockPatterns
 from compile_attn._torch.compiler import (
     InductorBackend,
     lookup_backend,
@@ -81,7 +81,7 @@ def _compile(
     outcomes = fuse_attention(graph, backend)
     if _is_strict and (complaint := _strict.complaint_about(outcomes)):
         return _raising(complaint)
-    inductor = with_joint_pass(inductor, WithoutStockPatterns)
+    inductor = with_joint_pass(inductor, CheckedStockPatterns)
     run = _run_inductor if _is_hooked else InductorBackend.__call__
     return run(inductor, graph, inputs, **options)
 

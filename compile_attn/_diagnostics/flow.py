@@ -63,15 +63,19 @@ class Flow(Bystander):
             return Origin(Kind.PARAMETER, 0)
         return None if (memory := memory_of(x)) is None else self._origins.get(memory)
 
+    def set_origin(self, x: Tensor, origin: Origin) -> None:
+        if (memory := memory_of(x)) is not None:
+            self._origins[memory] = origin
+
     def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         inputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         origins = [self.origin_of(x) or Origin(Kind.OTHER, 0) for x in inputs]
         for out in tree_leaves(result):
-            if (memory := memory_of(out)) is None or out.is_nested:  # That has no shape.
+            if memory_of(out) is None or out.is_nested:  # That has no shape.
                 continue
             if origin := self._follow(op, origins, out):
-                self._origins[memory] = origin
+                self.set_origin(out, origin)
         return result
 
     def _follow(self, op: Operator, origins: list[Origin], out: Tensor) -> Origin | None:

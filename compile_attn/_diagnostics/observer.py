@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from compile_attn import _switch
 from compile_attn._diagnostics import sites
 from compile_attn._diagnostics.breaks import Breaks
-from compile_attn._diagnostics.flow import Flow, is_within_a_graph
+from compile_attn._diagnostics.flow import Flow, Origin, is_within_a_graph
 from compile_attn._diagnostics.places import Place, Places, moved
 from compile_attn._diagnostics.report import Report, Site
 from compile_attn._fuse import fuse_attention
@@ -32,6 +32,7 @@ from compile_attn._torch.watching import (
     original_of,
 )
 from compile_attn.patterns import meshes
+from compile_attn.patterns.emission.builder import MADE_FROM
 from compile_attn.patterns.refusal import Reason
 
 GENERATE_WARNING = (
@@ -109,10 +110,15 @@ class Observer:
     def _run(self, module: fx.GraphModule, graph: _Graph, *inputs: Any) -> Any:
         interpreter = fx.Interpreter(module)
         interpreter.extra_traceback, run_node = False, interpreter.run_node
+        origins: dict[str, Origin | None] = {}
 
         def note_and_run(node: fx.Node) -> Any:
             self._running = (graph, node)
-            return run_node(node)
+            if isinstance(result := run_node(node), Tensor):
+                if origin := origins.get(node.meta.get(MADE_FROM, "")):
+                    self._flow.set_origin(result, origin)
+                origins[node.name] = self._flow.origin_of(result)
+            return result
 
         if (running := self.places.running_module()) != graph.module:
             graph.others[running] = None

@@ -14,6 +14,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 _CONTEXT_FN = "_checkpoint_context_fn"
 
 
+def has_policy(body: fx.GraphModule) -> bool:
+    return _CONTEXT_FN in body.meta
+
+
 def wrap_policy(body: fx.Graph, wrap: Callable[[Any], Any]) -> bool:
     """Wraps the policy anew for each run of a checkpoint's body. False if it has no policy."""
     meta: dict[str, Any] = getattr(body.owning_module, "meta", {})

@@ -29,6 +29,11 @@ def safe_softmax(x: Tensor) -> Tensor:
     return torch.ops.aten._safe_softmax(x, -1)
 
 
+def assert_async(condition: Tensor, message: str) -> None:
+    """Raises `RuntimeError` on a CPU. Another device asserts, so that the host does not wait."""
+    torch.ops.aten._assert_async.msg(condition, message)
+
+
 def has_hint(number: torch.SymFloat) -> bool:
     """Whether its value in the call that is being traced is known."""
     return number.node.hint is not None

@@ -9,6 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from compile_attn._torch.operators import assert_async
+
 Shape = Sequence[int | str]  # A name stands for any size.
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -143,8 +145,7 @@ def check_longest(name: str, x: object) -> None:
 
 
 def assert_all(conditions: Tensor, message: str) -> None:
-    """Raises `RuntimeError` on a CPU. Another device asserts, so that the host does not wait."""
-    torch.ops.aten._assert_async.msg(conditions.all(), message)
+    assert_async(conditions.all(), message)
 
 
 def assert_boundaries(name: str, boundaries: Tensor, tokens: int) -> None:

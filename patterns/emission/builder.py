@@ -23,6 +23,7 @@ from compile_attn.patterns.values import Step, Trace, Value
 
 aten = torch.ops.aten
 
+MADE_FROM = "compile_attn_made_from"  # Leads diagnostics from a copy to the user's tensor.
 _INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 _SIZE_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -162,6 +163,7 @@ class Builder:
             for dim in (n for n, stride in enumerate(value.strides) if same(stride, 0)):
                 x = self.call(aten.slice.Tensor, x, dim, 0, 1)
         found = pointwise(x)
+        found.meta[MADE_FROM] = whole.name
         return found if x is whole else self.call(aten.expand.default, found, list(value.shape))
 
     def tensor(self, value: Value) -> fx.Node:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from torch import fx
 
+from compile_attn._torch.checkpoints import has_policy
 from compile_attn._torch.nodes import is_transparent, makes_new_symbols
 from compile_attn.patterns.values import Step, Trace
 
@@ -25,6 +26,8 @@ def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[Non
         for node in graph.nodes
     }
     yield
+    if has_policy(trace.module):  # It is asked about the replaced nodes. AOTAutograd drops them.
+        return
     needed = {value.memory for value in trace.values if value.memory.placeholder}
     checks = set(filter(_only_checks_metadata, graph.nodes))
     for node in reversed(graph.nodes):

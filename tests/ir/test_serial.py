@@ -35,7 +35,7 @@ def test_version_1_still_loads():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 4}, "version 4"),
+        ({"version": 5}, "version 5"),
         ({"nodes": [["index", "int64", "i; import os"]]}, "unknown operator"),
         ({"nodes": [["const", "float32", "exit()"]]}, "cannot read"),
         ({"nodes": []}, "cannot read"),

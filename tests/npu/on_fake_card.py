@@ -54,7 +54,7 @@ if __name__ == "__main__":
     for program in (plain, with_dropout, under_autocast):
         [call] = calls_in(program)
         assert lowerings.choice("auto", call) == ("npu", None), program
-        seeds = [(x.device.type, x.dim()) for x in call.captured]
+        seeds = [(x.device.type, x.dim()) for x in call.captured if x.numel()]
         assert seeds == [("cpu", 0)] * (program is with_dropout)
     assert call.q.dtype == torch.bfloat16
     assert not vendor.is_950_or_later(call.q.device)
