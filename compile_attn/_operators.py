@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compile_attn import _autograd, _repeats, lowerings
-from compile_attn._ir.call import Call, Cotangents, PlanCall, Result
+from compile_attn import _autograd
+from compile_attn._ir.call import Call, PlanCall
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.serial import load_plan_spec, load_spec
-from compile_attn._torch.operators import Operator, offer_direct_call, precede_autograd
+from compile_attn._torch.operators import offer_direct_call, precede_autograd
+from compile_attn.lowerings import dispatch
 from compile_attn.lowerings.tiled.whole import differentiable
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
@@ -27,8 +27,6 @@ _SCHEMAS = (
     "snapshot(Tensor x) -> Tensor",
 )
 
-_Computed = tuple[list[Tensor], lowerings.Repeat | None]
-
 _library = torch.library.Library("compile_attn", "DEF")
 for _schema in _SCHEMAS:
     # Inductor then passes views as they are, and lays out the rest as eager would.
@@ -36,12 +34,9 @@ for _schema in _SCHEMAS:
 
 
 def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    def compute() -> _Computed:
-        call = Call.unpack(load_spec(spec), tensors, sizes)
-        outputs = call.new_outputs()
-        return outputs.listed(), lowerings.run(backend, call, lambda x: x.forward(call, outputs))
-
-    return _repeats.run((spec, backend, *sizes), tensors, compute)
+    outputs = _attention_fake(spec, backend, tensors, sizes)
+    dispatch.forward(spec, backend, len(tensors)).run([*tensors, *outputs], sizes)
+    return outputs
 
 
 def _attention_with_tangents(
@@ -71,16 +66,10 @@ def _attention_backward(
     cotangents: list[Tensor],
     wanted: list[int],
 ) -> list[Tensor]:
-    def compute() -> _Computed:
-        call = Call.unpack(load_spec(spec), tensors, sizes)
-        gradients = call.new_gradients(wanted)
-        given = Cotangents(*cotangents[:4])
-        if result := cotangents[4:]:
-            call = replace(call, result=Result.unlisted(*result))
-        repeat = lowerings.run(backend, call, lambda x: x.backward(call, given, gradients))
-        return gradients.listed(), repeat
-
-    return _repeats.run((spec, backend, tuple(wanted), *sizes), tensors + cotangents, compute)
+    gradients = _attention_backward_fake(spec, backend, tensors, sizes, cotangents, wanted)
+    backward = dispatch.backward(spec, backend, len(tensors), len(cotangents), tuple(wanted))
+    backward.run([*tensors, *cotangents, *gradients], sizes)
+    return gradients
 
 
 def _attention_backward_fake(
@@ -91,7 +80,7 @@ def _attention_backward_fake(
     cotangents: list[Tensor],
     wanted: list[int],
 ) -> list[Tensor]:
-    return Call.unpack(load_spec(spec), tensors, sizes).new_gradients(wanted).listed()
+    return Call.unpack(load_spec(spec), tensors, sizes).new_gradients(wanted)
 
 
 def _tile_plan(
@@ -102,12 +91,9 @@ def _tile_plan(
     shape: list[int],
     device: torch.device,
 ) -> Tensor:
-    def compute() -> _Computed:
-        call = PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes)
-        plan = call.new_plan()
-        return [plan], lowerings.run(backend, call, lambda x: x.plan(call, plan))
-
-    return _repeats.run((spec, backend, device, *shape, *sizes), tensors, compute)[0]
+    plan = _tile_plan_fake(spec, backend, tensors, sizes, shape, device)
+    dispatch.plan(spec, backend, len(tensors)).run([*tensors, plan], [*sizes, *shape])
+    return plan
 
 
 def _tile_plan_fake(
@@ -126,7 +112,6 @@ def _with_lists(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: kernel(*[[] if x is None else x for x in args])
 
 
-ALL: list[Operator] = []
 for _name, _real, _fake, _tracked in (
     ("attention", _attention, _attention_fake, partial(_autograd.track, _attention)),
     ("attention_backward", _attention_backward, _attention_backward_fake, None),
@@ -135,8 +120,7 @@ for _name, _real, _fake, _tracked in (
 ):
     _library.impl(_name, _with_lists(_real), "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)
-    ALL.append(getattr(torch.ops.compile_attn, _name).default)
-    offer_direct_call(ALL[-1], _real, _tracked)
+    offer_direct_call(getattr(torch.ops.compile_attn, _name).default, _real, _tracked)
 
 torch.library.register_autograd("compile_attn::snapshot", lambda ctx, g: g, lib=_library)
 torch.library.register_autograd(

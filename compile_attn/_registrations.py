@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from compile_attn import _flops, _operators, _uncaptured, lowerings
+import compile_attn._operators  # noqa: F401  # It defines them.
+from compile_attn import _flops, _uncaptured, lowerings
 from compile_attn._torch import operators, post_grad
 
 
@@ -58,13 +59,14 @@ def _register_flops(counter: Any) -> None:
     counter.register_flop_formula(ops.attention_backward, get_raw=True)(_flops.of_backward)
 
 
-def _register_direct_calls(code_generation: Any) -> None:
-    for op in _operators.ALL:
-        operators.have_inductor_call_directly(op, code_generation)
+def _register_lowerings(_: Any) -> None:
+    from compile_attn import _inductor
+
+    _inductor.register()
 
 
 _once_imported(operators.BACKEND_REGISTRY, lambda x: x.register_backend(_backend, "compile_attn"))
-_once_imported(operators.CUSTOM_CODE_GENERATION, _register_direct_calls)
+_once_imported(operators.LOWERINGS, _register_lowerings)
 _once_imported("torch.utils.flop_counter", _register_flops)
 if lowerings.has_torch_npu():
     _once_imported(post_grad.POST_GRAD_PASSES, _uncaptured.register)

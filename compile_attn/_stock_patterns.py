@@ -13,6 +13,7 @@ from typing import Any
 from torch import fx
 
 from compile_attn._exclusion import is_excluded
+from compile_attn._shared_plans import share_plans
 from compile_attn._stock_match import MatchedSite, Mismatch, read_match
 from compile_attn._stock_sdpa import CorrectedSdpa, keep_layouts
 from compile_attn._torch.compiler import (
@@ -22,12 +23,13 @@ from compile_attn._torch.compiler import (
     rename,
     with_replacement_traced_in,
 )
+from compile_attn.lowerings import dispatch
 
 _log = logging.getLogger("compile_attn")
 
 
 class CheckedStockPatterns(CustomGraphPass):
-    """Runs the user's passes over the joint graph. While it is set, each match is checked."""
+    """Runs our pass and the user's over the joint graph. While it is set, each match is checked."""
 
     def __init__(self, passes: Sequence[Callable[[fx.Graph], None]]) -> None:
         self._passes = passes
@@ -36,6 +38,7 @@ class CheckedStockPatterns(CustomGraphPass):
         # Inductor registers its patterns lazily, just before this pass.
         for pattern in inductor_attention_patterns():
             pattern.extra_check = _Checked(pattern.extra_check)
+        share_plans(graph)
         for custom_pass in self._passes:
             custom_pass(graph)
 
@@ -85,4 +88,5 @@ def _source_digest() -> str:
     """Cached graphs hold what the fake kernels and the autograd formula said at the time."""
     package = Path(__file__).parent
     files = sorted([*package.glob("*.py"), *package.glob("_ir/*.py"), *package.glob("_torch/*.py")])
+    files.append(Path(dispatch.__file__))  # Their code calls it.
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol, cast
 
@@ -16,14 +16,11 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
-from compile_attn._ir.spec import PlanSpec, Spec
+from compile_attn.lowerings.program import Variant
 
 BACKENDS = ("auto", "triton", "tiled", "npu")
 
-# Does a step again, on tensors that look the same: the operator's arguments, then its results.
-Repeat = Callable[[list[Tensor]], None]
-
-_unbuildable: set[Spec | PlanSpec] = set()
+_unbuildable: set[Hashable] = set()
 
 
 class BuildError(Exception):
@@ -36,17 +33,20 @@ class Choice(NamedTuple):
 
 
 class Lowering(Protocol):
-    """The functions that compute write into tensors that they are given."""
+    """The functions that compute write into tensors that they are given.
+
+    One that returns a `Variant` has that run in its place, for all later calls of the same kind.
+    """
 
     def objection(self, call: Call | PlanCall) -> str | None: ...
 
-    def plan(self, call: PlanCall, plan: Tensor) -> Repeat | None: ...
+    def plan(self, call: PlanCall, plan: Tensor) -> Variant | None: ...
 
-    def forward(self, call: Call, outputs: Outputs) -> Repeat | None: ...
+    def forward(self, call: Call, outputs: Outputs) -> Variant | None: ...
 
     def backward(
         self, call: Call, cotangents: Cotangents, gradients: InputGradients
-    ) -> Repeat | None: ...
+    ) -> Variant | None: ...
 
 
 def serves(backend: str, device: torch.device) -> bool:
@@ -98,8 +98,8 @@ def has_torch_npu() -> bool:
 
 
 def run(
-    backend: str, call: Call | PlanCall, step: Callable[[Lowering], Repeat | None]
-) -> Repeat | None:
+    backend: str, call: Call | PlanCall, step: Callable[[Lowering], Variant | None]
+) -> Variant | None:
     """Have the first lowering that can, do `step`."""
     try:
         return step(choose(backend, call))
@@ -131,6 +131,17 @@ def choice(backend: str, call: Call | PlanCall) -> Choice:
     if backend == "auto" and device.type == "cpu" and _load("cpu_library").objection(call) is None:
         return Choice("cpu_library")
     return Choice("tiled")
+
+
+def check_cache_lengths(checked: Tensor, tensors: Sequence[Tensor | None], *rest: object) -> bool:
+    """Fills `checked` by Triton's kernel for that. False if there is none."""
+    if not has_triton() or check_cache_lengths in _unbuildable:
+        return False
+    try:
+        importlib.import_module(f"{__name__}.triton").check_cache_lengths(checked, tensors, *rest)
+    except BuildError:
+        _unbuildable.add(check_cache_lengths)
+    return check_cache_lengths not in _unbuildable
 
 
 def _warn_of_fallback(cause: str) -> None:

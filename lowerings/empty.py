@@ -11,7 +11,7 @@ from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, Pla
 
 def objection(call: Call | PlanCall) -> str | None:
     shape = call.shape if isinstance(call, PlanCall) else (*call.q.shape[:3], call.keys)
-    return None if 0 in shape else "there are scores"
+    return None if not all(shape) else "there are scores"
 
 
 def plan(call: PlanCall, plan: Tensor) -> None:

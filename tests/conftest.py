@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, settings
 from torch._inductor import config as inductor_config
 
 import compile_attn
-from compile_attn import _repeats, lowerings
+from compile_attn import lowerings
+from compile_attn.lowerings import dispatch
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -46,4 +47,4 @@ def fresh_compiler():
     yield
     compile_attn.disable()
     torch.compiler.reset()
-    _repeats.forget()
+    dispatch.forget()

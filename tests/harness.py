@@ -16,9 +16,9 @@ import torch._functorch.config
 import torch._inductor.compile_fx as inductor
 
 import compile_attn
-from compile_attn import _repeats
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch.fakes import hint_of
+from compile_attn.lowerings import dispatch
 from tests.programs.case import Maker
 
 HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
@@ -109,7 +109,7 @@ def observe(codegen=False):
         return call
 
     torch.compiler.reset()
-    _repeats.forget()
+    dispatch.forget()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(inductor, "_compile_fx_inner", compile_graph))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))

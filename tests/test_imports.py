@@ -25,7 +25,7 @@ def imported_by(folder):
     ("folder", "forbidden"),
     [
         ("patterns", r"compile_attn\.(?!patterns|_ir|_torch)|triton|transformers"),
-        ("lowerings", r"compile_attn\.(?!lowerings|_ir)|torch\.fx|transformers"),
+        ("lowerings", r"compile_attn\.(?!lowerings|_ir|_torch\.host)|torch\.fx|transformers"),
         ("lowerings/tiled", r".*(triton|npu\b)"),
         ("compile_attn/functional", r"compile_attn\.(?!functional|lowerings$|_ir|_torch)"),
         ("compile_attn/_ir", r"compile_attn\.(?!_ir)|torch\.fx|triton"),

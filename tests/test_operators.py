@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -106,7 +108,8 @@ def test_inductor_copies_neither_strided_inputs_nor_the_result():
     with torch.no_grad():
         qkv = torch.randn(2, 50, 192, device=DEVICE)
         _, [code] = torch._inductor.utils.run_and_get_code(torch.compile(layer), qkv)
-    assert "compile_attn.attention.default.directly(" in code
+    call = code.partition("def call(")[2]
+    assert re.search(r"attention_\w+\(\[", call) and "version" not in call  # It passes no Spec.
     assert "fused" not in code  # As Inductor names its own kernels.
 
 

@@ -63,16 +63,16 @@ class Result(NamedTuple):
     has_all_keys: bool = False  # Else `out` may be from more, as in ring attention.
 
     def listed(self) -> list[Tensor]:
-        """As the operator takes it, after the `Cotangents`."""
+        """As the operator takes it, after the `Cotangents`. A second `out` stands for None."""
         if not self.has_all_keys:
             return [self.out]
-        return [self.out, self.out.new_empty(0) if self.d_log_sum is None else self.d_log_sum]
+        return [self.out, self.out if self.d_log_sum is None else self.d_log_sum]
 
     @classmethod
     def unlisted(cls, out: Tensor, d_log_sum: Tensor | None = None) -> Result:
         if d_log_sum is None:
             return cls(out)
-        return cls(out, d_log_sum if d_log_sum.dim() > 1 else None, has_all_keys=True)
+        return cls(out, d_log_sum if d_log_sum.ndim < out.ndim else None, has_all_keys=True)
 
     @property
     def slack(self) -> float:
@@ -178,16 +178,28 @@ class Call:
         remainder = self.v.new_empty_strided(shape, strides) if self.spec.keeps_remainder else None
         return Outputs(tuple(outs), row_max, torch.empty_like(row_max), weights, remainder)
 
-    def new_gradients(self, wanted: Collection[int]) -> InputGradients:
+    def new_gradients(self, wanted: Collection[int]) -> list[Tensor]:
         """Room for the gradients of the tensors at these places in the operator's list."""
-        operands = [
-            *enumerate((self.q, self.k, self.v)),
-            *enumerate(self.further, self.first_captured - len(self.further)),
+        tensors, first = self.listed(), self.first_captured
+        return [
+            torch.empty_like(tensors[n]) if n < first else tensors[n].new_empty(tensors[n].shape)
+            for n in sorted(wanted)
         ]
-        q, k, v, *further = (torch.empty_like(x) if n in wanted else None for n, x in operands)
-        slots = [n - self.first_captured for n in wanted if n >= self.first_captured]
-        reads = {n: self.captured[n].new_empty(self.captured[n].shape) for n in slots}
-        return InputGradients(q, k, v, reads, further)
+
+    def gradients_in(self, listed: Sequence[Tensor], wanted: Collection[int]) -> InputGradients:
+        """The inverse of `InputGradients.listed`."""
+        found, first = dict(zip(sorted(wanted), listed, strict=True)), self.first_captured
+        q, k, v, *further = map(found.get, (0, 1, 2, *range(first - len(self.further), first)))
+        return InputGradients(
+            q, k, v, {n - first: x for n, x in found.items() if n >= first}, further
+        )
+
+    def places_of(self, gradients: InputGradients) -> list[int]:
+        """In the operator's list, of the tensors that have one of these gradients."""
+        first = self.first_captured
+        places = (0, 1, 2, *range(first - len(self.further), first))
+        pairs = zip(places, (*gradients[:3], *gradients.further), strict=False)
+        return [n for n, x in pairs if x is not None] + [first + slot for slot in gradients.reads]
 
 
 @dataclass(frozen=True, slots=True)

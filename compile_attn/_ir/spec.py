@@ -49,6 +49,10 @@ class PlanSpec:
         return self.hidden.indices | self.clear.indices
 
     @cached_property
+    def captures(self) -> int:
+        return _count_captured(self.hidden, self.clear)
+
+    @cached_property
     def tile_tests(self) -> tuple[Expr, Expr]:
         """Whether a whole tile is hidden, and whether it is clear."""
         return throughout_tile(self.hidden), throughout_tile(self.clear)
@@ -118,6 +122,12 @@ class Spec:
             return None
         return PlanSpec(self.masking.hidden, self.masking.clear)
 
+    @cached_property
+    def captures(self) -> int:
+        """How many captured tensors its formulas read. A call may have more, for autograd."""
+        places = (self.lookup.page, self.lookup.slot) if self.lookup else ()
+        return _count_captured(self.score, self.weight, *places)
+
     def count_keys(self, k: torch.Tensor, sizes: Sequence[int]) -> int:
         if self.lookup is None:
             return k.shape[2]
@@ -172,3 +182,7 @@ class Spec:
 
 def _is_learned(x: Expr) -> bool:
     return x.op in LOADS and x.value.learned
+
+
+def _count_captured(*formulas: Expr) -> int:
+    return max((x.value.number + 1 for x in walk(*formulas) if x.op in LOADS), default=0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, reduce
 from operator import or_
 from typing import Any, TypeAlias
@@ -17,7 +16,7 @@ from torch.utils._pytree import tree_map as tree_map
 Operator: TypeAlias = torch._ops.OpOverload
 
 BACKEND_REGISTRY = "torch._dynamo.backends.registry"
-CUSTOM_CODE_GENERATION = "torch._inductor.codegen.custom_extern_kernel_codegen"
+LOWERINGS = "torch._inductor.lowering"
 
 # What nn.MultiheadAttention and nn.TransformerEncoderLayer call for inference.
 native_attention = torch._native_multi_head_attention
@@ -155,7 +154,7 @@ def _plain_keys() -> int:
 def offer_direct_call(
     op: Operator, compute: Callable[..., Any], tracked: Callable[..., Any] | None
 ) -> None:
-    """For callers with plain tensors, as Inductor's code has. It yields to what is watching.
+    """For callers with plain tensors. It yields to what is watching.
 
     `tracked` stands in for `compute` while gradients are on.
     """
@@ -171,16 +170,3 @@ def offer_direct_call(
 
 def direct_call(op: Operator) -> Callable[..., Any]:
     return vars(op)["directly"]
-
-
-def have_inductor_call_directly(op: Operator, code_generation: Any) -> None:
-    def write_call(node: Any, writeline: Any) -> None:
-        from torch._inductor.virtualized import V
-
-        node.python_kernel_name += ".directly"
-        V.graph.wrapper_code.generate_fallback_kernel(node)
-
-    # Without this table the call is only slower, and an error here would break PyTorch's import.
-    with suppress(AttributeError, TypeError):
-        entry = code_generation.CustomCodegen(write_call)
-        code_generation.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = entry

@@ -12,9 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compile_attn._torch.operators import share_memory
+from compile_attn import lowerings
+from compile_attn._torch.operators import are_plain, share_memory
 from compile_attn.functional._attend import Attended, Options, Paging, Reach, attend
 from compile_attn.functional._checks import INTEGERS, as_int, assert_all, check_tensor
+
+_TOO_LONG = "cache_seqlens is out of range: with the new keys, it exceeds the cache"
+_NO_SUCH_PAGE = " is out of range of the cache"
 
 
 @dataclass(frozen=True)
@@ -75,10 +79,9 @@ def checked_lengths(
     checked: Tensor | int | None = as_int(lengths)
     if checked is None:
         checked = check_tensor("cache_seqlens", lengths, [(q.shape[0],)], INTEGERS, q.device)
-        assert_all(
-            checked <= cache.capacity - new,
-            "cache_seqlens is out of range: with the new keys, it exceeds the cache",
-        )
+        if (at_once := _checked_at_once(checked, q, cache, new, left, leftpad)) is not None:
+            return at_once
+        assert_all(checked <= cache.capacity - new, _TOO_LONG)
         checked = checked[:, None].long()
         checked = checked.where(checked >= 0, -new) if new else checked
     elif not 0 <= checked <= cache.capacity - new:
@@ -95,6 +98,22 @@ def checked_lengths(
     return checked
 
 
+def _checked_at_once(
+    lengths: Tensor, q: Tensor, cache: Cache, new: int, left: int, leftpad: Tensor | None
+) -> Tensor | None:
+    """In one launch, where no compiler fuses the checks. A decoding step waits for the host."""
+    tensors = (lengths, cache.table, leftpad)
+    if torch.compiler.is_compiling() or not (lengths.is_cuda and len(lengths) and cache.capacity):
+        return None
+    if not are_plain([x for x in tensors if x is not None]):
+        return None
+    checked = lengths.new_empty((len(lengths), 1), dtype=torch.int64)
+    window = cache.capacity if left < 0 else q.shape[1] + min(left, cache.capacity)
+    rest = (new, window, *cache.k.shape[:2], cache.capacity)
+    messages = (_TOO_LONG, cache.table_name + _NO_SUCH_PAGE)
+    return checked if lowerings.check_cache_lengths(checked, tensors, *rest, *messages) else None
+
+
 def assert_pages(cache: Cache, first: Tensor | None, stop: Tensor) -> None:
     """The pages exist that hold the slots from `first` to before `stop`, as [sequences, 1]."""
     if cache.table is None or cache.capacity == 0:
@@ -105,7 +124,7 @@ def assert_pages(cache: Cache, first: Tensor | None, stop: Tensor) -> None:
     if first is not None:
         is_used &= (starts + page_size > first) & (first < stop)
     used = cache.table * is_used
-    assert_all(used.clamp(0, pages - 1) == used, f"{cache.table_name} is out of range of the cache")
+    assert_all(used.clamp(0, pages - 1) == used, cache.table_name + _NO_SUCH_PAGE)
 
 
 def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:

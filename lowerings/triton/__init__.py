@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 import torch
+from torch import Tensor
 
-from compile_attn._ir.call import Call, PlanCall
-from compile_attn.lowerings.triton import stacked
+from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn.lowerings import BuildError, dispatch, empty
+from compile_attn.lowerings.program import Variant
+from compile_attn.lowerings.triton import passes, stacked
 from compile_attn.lowerings.triton.effort import MAX_EFFORT, effort_of
-from compile_attn.lowerings.triton.passes import backward, forward, plan
+from compile_attn.lowerings.triton.kernels.cache_lengths import check_lengths
+from compile_attn.lowerings.triton.launcher import strided
+from compile_attn.lowerings.triton.launches import Launches
 from compile_attn.lowerings.triton.printer import MAX_SIZE
-from compile_attn.lowerings.triton.targets import target_of
-
-__all__ = ["backward", "forward", "objection", "plan"]
+from compile_attn.lowerings.triton.targets import options_of, start, target_of
 
 
 def objection(call: Call | PlanCall) -> str | None:
@@ -32,7 +39,7 @@ def objection(call: Call | PlanCall) -> str | None:
             return "the Triton kernels sum a table's gradient in no fixed order"
         if effort_of(call.spec) > MAX_EFFORT:
             return "the formulas are so long that Triton would take many minutes to compile them"
-    if max(map(abs, (*lengths, *call.sizes))) > MAX_SIZE:
+    if not all(-MAX_SIZE <= n <= MAX_SIZE for n in (*lengths, *call.sizes)):
         return f"the Triton kernels take lengths up to {MAX_SIZE:,}"
     target = target_of(device)
     if target.is_too_old:
@@ -40,3 +47,49 @@ def objection(call: Call | PlanCall) -> str | None:
     if target.is_interpreter and any(x.dtype == torch.bfloat16 for x in tensors):
         return "Triton's interpreter has no bfloat16"
     return None
+
+
+def plan(call: PlanCall, plan: Tensor) -> Variant:
+    unpack = partial(dispatch.unpack_plan, call.spec)
+    return _run(passes.plan, unpack, [*call.captured, plan], [*call.sizes, *call.shape])
+
+
+def forward(call: Call, outputs: Outputs) -> Variant:
+    inputs = call.listed()
+    unpack = partial(dispatch.unpack_forward, call.spec, len(inputs))
+    return _run(passes.forward, unpack, [*inputs, *outputs.listed()], call.sizes)
+
+
+def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> Variant:
+    inputs, given = call.listed(), [*cotangents, *(call.result.listed() if call.result else ())]
+    wanted = call.places_of(gradients)
+    unpack = partial(dispatch.unpack_backward, call.spec, len(inputs), len(given), wanted)
+    return _run(passes.backward, unpack, [*inputs, *given, *gradients.listed()], call.sizes)
+
+
+def _run(
+    step: Callable[..., None],
+    unpack: Callable[..., tuple[Any, ...]],
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+) -> Variant:
+    """Plans a pass for all calls of this kind, and runs it for this one."""
+    program = Launches(tensors, sizes)
+    program.require(torch.are_deterministic_algorithms_enabled)
+    call, *rest = unpack(program.tensors, program.sizes)
+    # Asked again, so that the program refuses a later call which would get another answer.
+    empty.objection(call)
+    objection(call)
+    step(program, call, *rest)
+    return program.finish(tensors, sizes)
+
+
+def check_cache_lengths(checked: Tensor, tensors: Sequence[Tensor | None], *rest: object) -> None:
+    """The arguments are those of `check_lengths`."""
+    args = (checked, *(None if x is None else strided(x) for x in tensors), *rest)
+    options = options_of(warps=1, debug=True, sanitize_overflow=False)  # Else it asserts nothing.
+    try:
+        with torch.cuda.device(checked.get_device()):
+            start(check_lengths, checked.device, options, len(checked), *args)
+    except Exception as error:
+        raise BuildError(str(error)) from error

@@ -1,27 +1,29 @@
-"""Starts a compiled kernel through NVIDIA's driver, with arguments that were packed once.
+"""Starts a compiled kernel through NVIDIA's driver, in a few microseconds.
 
-Triton's own launcher converts every argument and encodes every descriptor anew. Here only the
-addresses change. That relies on how Triton lays its arguments out, so it is for proven releases.
+Triton's launcher converts every argument and builds every TMA descriptor in Python. `driver.c`
+takes them as plain integers. Their order comes from the kernel's signature, and is checked against
+the parameters of its PTX, so nothing here depends on a release of Triton.
 """
 
 from __future__ import annotations
 
-import ctypes
+import logging
+import re
 import struct
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_uint32, c_uint64, c_void_p
-from functools import cache, partial
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 import torch
-import triton
-from torch import Tensor
 
+from compile_attn.lowerings.symbolic import Scratch
 from compile_attn.lowerings.triton import targets
 
-_NUMBERS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
-_MAP_BYTES = 128
+_BYTES = {"i1": 1, "u1": 1, "i32": 4, "u32": 4, "fp32": 4, "i64": 8, "u64": 8}
+_DESCRIPTOR_BYTES = (128, 4, 4, 4, 4, 8, 8, 8, 8)  # With its sizes and strides.
+_MOST_CELLS, _MOST_MAPS = 500, 16  # What driver.c has room for.
 _MAP_TYPES = {
     torch.uint8: 0,
     torch.int8: 0,
@@ -31,131 +33,74 @@ _MAP_TYPES = {
     torch.float32: 7,
     torch.bfloat16: 9,
 }
-_PROMOTE_128_BYTES = 2
+
+_log = logging.getLogger("compile_attn.kernels")
 
 
-class TensorMap(NamedTuple):
-    descriptor: Any
-    form: dict[str, Any]  # As the compiler chose it.
+class Parameter(NamedTuple):
+    form: Sequence[int]  # As driver.c reads it.
+    cells: Sequence[object]  # Integers, or their source.
+    sizes: Sequence[int]  # In bytes, as the PTX must declare it.
 
 
-def parameters(compiled: Any, args: Sequence[Any]) -> Iterator[Tensor | TensorMap | bytes]:
-    """Those of the kernel's binary, in order."""
-    forms = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
-
-    def flat(kind: Any, x: Any) -> Iterator[Tensor | TensorMap | bytes]:
-        if isinstance(kind, tuple):
-            for pair in zip(kind, x, strict=True):
-                yield from flat(*pair)
-        elif kind.startswith("tensordesc"):
-            yield TensorMap(x, next(forms))
-            yield from (struct.pack("i", size) for size in x.shape)
-            yield from (struct.pack("q", stride) for stride in x.strides)
-        elif kind != "constexpr":
-            yield x if kind.startswith("*") else struct.pack(_NUMBERS[kind], x)
-
-    yield from flat(tuple(compiled.src.signature.values()), args)
-    yield from [bytes(8)] * 2  # No scratch memory, and none for a profiler.
+def parameters_of(compiled: Any, args: Sequence[Any]) -> list[Parameter] | None:
+    """None if the kernel takes more than its signature says, or needs more than a plain launch."""
+    metadata = compiled.metadata
+    maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
+    found = list(_flat(tuple(compiled.src.signature.values()), tuple(args), maps))
+    header = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    declared = re.findall(r"\.param .*?\.[ubf](\d+) .*?(?:\[(\d+)\])?,?\n", header)
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+    # Pointers to scratch memory come last. No kernel of ours has any.
+    found += [Parameter([0], [0], [8])] * (len(sizes) - sum(len(x.sizes) for x in found))
+    needs_more = metadata.global_scratch_size or metadata.profile_scratch_size
+    fits = len(sizes) <= _MOST_CELLS and sizes.count(128) <= _MOST_MAPS
+    is_as_declared = [size for x in found for size in x.sizes] == sizes
+    return found if is_as_declared and fits and not needs_more else None
 
 
-def preparation(
-    compiled: Any, programs: int, device: torch.device
-) -> Callable[[Sequence[Any], Sequence[Any]], Launch] | None:
-    """None unless the kernel can be started in this way."""
-    if not (_drives(device) and targets.is_proven_release() and programs):
-        return None
-    needs_scratch = compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size
-    return None if needs_scratch else partial(Launch, compiled, programs, device.index)
+def form_of(compiled: Any, parameters: Sequence[Parameter], device: int) -> bytes:
+    """The first argument of `launch` in driver.c."""
+    threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
+    kernel = [compiled.function, device, threads, shared, len(parameters)]
+    return array("q", kernel + [x for parameter in parameters for x in parameter.form]).tobytes()
 
 
-class Launch:
-    def __init__(
-        self, compiled: Any, programs: int, device: int, args: Sequence[Any], live: Sequence[Any]
-    ) -> None:
-        """The tensors in `args` are among `live`, and will be found at the same places again."""
-        self._compiled, self._device, self._lock = compiled, device, threading.Lock()
-        found, places = list(parameters(compiled, args)), [id(x) for x in live]
-        self._cells = (c_uint64 * len(found))()
-        self._room = ctypes.create_string_buffer(
-            _MAP_BYTES * (1 + sum(isinstance(x, TensorMap) for x in found))
-        )
-        first_map = -(-ctypes.addressof(self._room) // _MAP_BYTES) * _MAP_BYTES
-        self._addresses: list[tuple[int, int]] = []  # A cell, and the place of its tensor.
-        self._maps: list[tuple[int, int, c_void_p]] = []
-        self._pointers = (c_void_p * len(found))()
-        self._is_sound = True
-        for n, x in enumerate(found):
-            self._pointers[n] = ctypes.addressof(self._cells) + 8 * n
-            if isinstance(x, bytes):
-                self._cells[n] = int.from_bytes(x, "little")
-            elif isinstance(x, Tensor):
-                self._addresses.append((n, places.index(id(x))))
-            else:
-                self._pointers[n] = first_map + _MAP_BYTES * len(self._maps)
-                tensor_map = c_void_p(self._pointers[n])
-                self._maps.append((n, places.index(id(x.descriptor.base)), tensor_map))
-                self._is_sound &= _encode(tensor_map, x)
-        threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
-        self._grid = (c_void_p(compiled.function), programs, 1, 1, threads, 1, 1, shared)
-
-    def start(self, live: Sequence[Any]) -> bool:
-        """False if nothing ran. Triton then sets the thread's context, or says what is wrong."""
-        if not self._is_sound or torch.cuda.current_device() != self._device:
-            return False
-        cuda, cells, stream = _library(), self._cells, _stream(self._device)
-        with self._lock:
-            for cell, place in self._addresses:
-                cells[cell] = live[place].data_ptr()
-            for cell, place, tensor_map in self._maps:  # Their cells hold the last addresses.
-                if (address := live[place].data_ptr()) != cells[cell]:
-                    if cuda.cuTensorMapReplaceAddress(tensor_map, c_void_p(address)):
-                        return False
-                    cells[cell] = address
-            return not cuda.cuLaunchKernel(*self._grid, stream, self._pointers, None)
+def address_of(buffer: Any) -> object:
+    return f"{buffer}.data_ptr()" if isinstance(buffer, Scratch) else buffer.data_ptr()
 
 
-def clear(x: Tensor) -> Tensor:
-    """Fill a contiguous tensor with zeros, in half the host's time that PyTorch takes."""
-    if _drives(device := x.device) and torch.cuda.current_device() == device.index:
-        start, size = c_void_p(x.data_ptr()), ctypes.c_size_t(x.nbytes)
-        if not _library().cuMemsetD8Async(start, 0, size, _stream(device.index)):
-            return x
-    return x.zero_()
-
-
-@cache
-def _drives(device: torch.device) -> bool:
+def module_for(device: torch.device) -> Any:
+    """The compiled driver.c. None for another vendor's device, or if it cannot be built."""
     is_nvidia = device.type == "cuda" and targets.target_of(device).vendor == "nvidia"
-    return is_nvidia and _library() is not None
-
-
-def _stream(device: int) -> c_void_p:
-    return c_void_p(triton.runtime.driver.active.get_current_stream(device))
-
-
-def _encode(target: c_void_p, tensor_map: TensorMap) -> bool:
-    """The driver counts dimensions from the innermost, and strides in bytes."""
-    x, form = tensor_map
-    rank, size = len(x.shape), x.base.element_size()
-    return not _library().cuTensorMapEncodeTiled(
-        target,
-        _MAP_TYPES[x.base.dtype],
-        rank,
-        c_void_p(x.base.data_ptr()),
-        (c_uint64 * rank)(*reversed(x.shape)),
-        (c_uint64 * rank)(*(size * stride for stride in reversed(x.strides[:-1]))),
-        (c_uint32 * rank)(*reversed(form["block_size"])),
-        (c_uint32 * rank)(*[1] * rank),
-        0,  # Not interleaved.
-        form["swizzle"],
-        _PROMOTE_128_BYTES,
-        0,  # Zeros lie beyond the ends.
-    )
+    return _module() if is_nvidia else None
 
 
 @cache
-def _library() -> Any:
+def _module() -> Any:
     try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
+        from triton.runtime.build import compile_module_from_src
+
+        source = files(__package__).joinpath("driver.c").read_text()
+        return targets.with_a_cache_that_works(
+            lambda: compile_module_from_src(source, "compile_attn_driver")
+        )
+    except Exception as error:  # Triton's own launcher is only slower.
+        _log.debug("kernels start through Triton's launcher", exc_info=error)
         return None
+
+
+def _flat(kind: Any, x: Any, maps: Iterator[dict[str, Any]]) -> Iterator[Parameter]:
+    if isinstance(kind, tuple):
+        for pair in zip(kind, x, strict=True):
+            yield from _flat(*pair, maps)
+    elif kind.startswith("tensordesc"):
+        chosen, base = next(maps), x.base
+        form = [1, _MAP_TYPES[base.dtype], base.element_size(), chosen["swizzle"]]
+        cells = [address_of(base), *base.shape, *x.strides]
+        yield Parameter(form + list(chosen["block_size"]), cells, _DESCRIPTOR_BYTES)
+    elif kind.startswith("*"):
+        yield Parameter([0], [address_of(x)], [8])
+    elif kind != "constexpr":
+        cell = struct.unpack("i", struct.pack("f", x))[0] if kind == "fp32" else x
+        yield Parameter([0], [cell], [_BYTES[kind]])

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import next_power_of_2
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from compile_attn._ir.call import Call, Outputs
 from compile_attn.lowerings import BuildError
+from compile_attn.lowerings.symbolic import next_power_of_2
 from compile_attn.lowerings.triton import targets, tiles
 from compile_attn.lowerings.triton.codegen import Formulas, attention_formulas
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, Config, Strided
-from compile_attn.lowerings.triton.tape import Tape
+from compile_attn.lowerings.triton.launches import Descriptor, Launches
 from compile_attn.lowerings.triton.tiles import Tiles
 
 
@@ -26,8 +26,15 @@ def strided(x: Tensor) -> Strided:
     return Strided(x, x.stride())
 
 
-def broadcast(x: Tensor, shape: Sequence[int]) -> Strided:
-    return Strided(x, x.expand(shape).stride())
+def broadcast(x: Tensor) -> Strided:
+    """With four strides, which are zero where it has a size of one."""
+    pairs = zip(x.shape, x.stride(), strict=True)
+    return Strided(x, (0,) * (4 - x.ndim) + tuple(0 if size == 1 else step for size, step in pairs))
+
+
+def head_dims(call: Call) -> tuple[int, int]:
+    """Of the keys and of the values. Kernels are built for them."""
+    return int(call.q.shape[3]), int(call.v.shape[3])
 
 
 def results_of(outputs: Outputs) -> tuple[Any, ...]:
@@ -52,19 +59,22 @@ class _Descriptor(TensorDescriptor):
 
 
 class Launcher:
-    def __init__(
-        self, call: Call, results: Sequence[Tensor], cotangents: Sequence[Tensor] = ()
-    ) -> None:
+    def __init__(self, program: Launches, call: Call, d_out: Tensor | None = None) -> None:
         q, k, v = call.q, call.k, call.v
-        self.operands = (q, k, v, *cotangents[:1])
-        self.tape = Tape(q.device, [*call.listed(), *cotangents, *results])
+        self.program, self.head_dims = program, head_dims(call)
+        self.operands: Sequence[Tensor] = (q, k, v) if d_out is None else (q, k, v, d_out)
         self.target = targets.target_of(q.device)
         self.is_float32 = torch.float32 in (q.dtype, v.dtype)
+        if self.is_float32:  # It is slow to read.
+            program.require(_float32_precision)
         self.precision = _precision(self.target, self.is_float32)
         may_use_ptx = self.target.vendor == "nvidia" and not self.is_float32
         self.formulas: Formulas = attention_formulas(call.spec, may_use_ptx)
         _, heads, queries, _ = q.shape
-        captured, sizes = tuple(map(strided, call.captured)), tuple(call.sizes)
+        read = list(call.captured[: call.spec.captures])
+        if d_out is not None and call.spec.returned_weights:
+            read.append(call.captured[-1])
+        captured, sizes = tuple(map(strided, read)), tuple(call.sizes)
         self.arguments = CallArguments(
             heads, heads // k.shape[1], queries, call.keys, captured, (sizes,), call.plan
         )
@@ -82,7 +92,7 @@ class Launcher:
 
         `tiled_like` names the kernel whose tile sizes it has, if it has none of its own.
         """
-        widths = (self.operands[0].shape[3], self.operands[2].shape[3])
+        widths = self.head_dims
         can_describe = self.target.is_hopper and not self.is_float32
         descriptors = can_describe and all(map(is_aligned, self.operands))
         work = tiles.Work(
@@ -92,7 +102,7 @@ class Launcher:
         def attempt(size: Tiles) -> None:
             config = _config(size, widths, self.precision, descriptors, isolates)
             args = (*self._describe(size, config), *rest, self.formulas, config)
-            self.tape.launch(kernel, programs(size), args, size.warps, stages=size.stages)
+            self.program.launch(kernel, programs(size), args, size.warps, stages=size.stages)
 
         sizes = tiles.candidates(tiled_like or kernel.__name__, self.target, work)
         with_first_that_fits(sizes, attempt)
@@ -108,7 +118,10 @@ class Launcher:
             (size.rows, value_width),
         )
         pairs = zip(self.operands, blocks, strict=False)
-        return [_Descriptor(x, x.shape, mapped_strides(x), [1, 1, *block]) for x, block in pairs]
+        return [
+            Descriptor(x, mapped_strides(x), partial(_Descriptor, block_shape=[1, 1, *block]))
+            for x, block in pairs
+        ]
 
 
 @cache
@@ -122,8 +135,11 @@ def _precision(target: targets.Target, is_float32: bool) -> str:
     """Three TF32 products keep float32's accuracy on tensor cores, as in PyTorch's own kernel."""
     if target.vendor != "nvidia":
         return "ieee"  # Most AMD cards refuse TF32, even where the operands have 16 bits.
-    is_exact = is_float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    return "tf32x3" if is_exact else "tf32"
+    return "tf32x3" if is_float32 and _float32_precision() != "tf32" else "tf32"
+
+
+def _float32_precision() -> str:
+    return str(torch.backends.cuda.matmul.fp32_precision)
 
 
 def mapped_strides(x: Tensor) -> tuple[int, ...]:
@@ -136,4 +152,4 @@ def is_aligned(x: Tensor) -> bool:
     """As the copy engine wants it."""
     b, h, n, d = mapped_strides(x)
     is_whole = ((b | h | n) * x.element_size() | x.data_ptr()) % 16 == 0
-    return d == 1 and is_whole and min(b, h, n) > 0
+    return d == 1 and is_whole and all(step > 0 for step in (b, h, n))

@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from compile_attn._ir.call import (
-    REMAINDER_GAIN,
     Call,
     Cotangents,
     InputGradients,
@@ -21,7 +19,7 @@ from compile_attn._ir.call import (
 )
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.plan import PlanShape
-from compile_attn.lowerings import Repeat
+from compile_attn.lowerings.symbolic import cdiv, least, next_power_of_2
 from compile_attn.lowerings.triton import hopper, stacked
 from compile_attn.lowerings.triton.codegen import plan_formulas
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
@@ -30,46 +28,48 @@ from compile_attn.lowerings.triton.kernels import mending, planning
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.deltas import row_deltas
 from compile_attn.lowerings.triton.kernels.weights import write_weights
-from compile_attn.lowerings.triton.launcher import Launcher, broadcast, results_of, strided
-from compile_attn.lowerings.triton.tape import Tape
+from compile_attn.lowerings.triton.launcher import (
+    Launcher,
+    broadcast,
+    head_dims,
+    results_of,
+    strided,
+)
+from compile_attn.lowerings.triton.launches import Launches
 from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles
 
 _TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
 _PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer than that.
 
 
-def plan(call: PlanCall, plan: Tensor) -> Repeat | None:
+def plan(program: Launches, call: PlanCall, plan: Tensor) -> None:
     shape, captured = call.shape, tuple(map(strided, call.captured))
     arguments = CallArguments(
         shape.heads, 1, shape.queries, shape.keys, captured, (tuple(call.sizes),), plan
     )
     args, heads = (arguments, plan_formulas(call.spec)), shape.batch * shape.heads
-    tape = Tape(plan.device, [*call.captured, plan])
     if call.spec.reads_whole_tiles:
-        tape.launch(planning.classify_tiles, heads * shape.rows * shape.columns, args)
+        program.launch(planning.classify_tiles, heads * shape.rows * shape.columns, args)
     else:
         rows, columns, warps = (_PATCH, _PATCH, 4) if shape.rows > 1 else (1, _PATCH, 2)
         patches = cdiv(shape.rows, rows) * cdiv(shape.columns, columns)
-        tape.launch(planning.classify_patches, heads * patches, (*args, rows, columns), warps)
+        program.launch(planning.classify_patches, heads * patches, (*args, rows, columns), warps)
         if patches == 1:
-            return tape.finish()
+            return
     scan, columns, warps = _scanning(shape)
     programs = heads * (shape.rows + cdiv(shape.columns, columns))
-    tape.launch(planning.list_runs, programs, (*args, scan, columns), warps)
-    return tape.finish()
+    program.launch(planning.list_runs, programs, (*args, scan, columns), warps)
 
 
 def _scanning(shape: PlanShape) -> tuple[int, int, int]:
     """Tiles at once, columns and warps of a program. Each further scan waits for memory again."""
     if shape.rows == 1:
         return 128, 64, 4
-    return (64, 1, 1) if max(shape.rows, shape.columns) < 64 else (256, 1, 4)
+    return (64, 1, 1) if shape.rows < 64 and shape.columns < 64 else (256, 1, 4)
 
 
-def forward(call: Call, outputs: Outputs) -> Repeat | None:
-    launcher, sink = Launcher(call, outputs.listed()), None
-    if call.sink is not None:
-        sink = broadcast(call.sink, (*call.q.shape[:3], 1))
+def forward(program: Launches, call: Call, outputs: Outputs) -> None:
+    launcher, sink = Launcher(program, call), None if call.sink is None else broadcast(call.sink)
     if stacked.is_needed(call) and stacked.fills_the_card(launcher, call):
         hopper.run(_SHARED_KEYS, launcher, call, sink, outputs)
     elif stacked.is_needed(call) or stacked.is_faster(call):
@@ -85,7 +85,6 @@ def forward(call: Call, outputs: Outputs) -> Repeat | None:
             partial(_squares, outputs.weights.shape),
             (strided(outputs.weights), outputs.row_max, outputs.row_sum, launcher.arguments),
         )
-    return launcher.tape.finish()
 
 
 def _portable_forward(
@@ -107,34 +106,27 @@ def _mend(launcher: Launcher, kernel: Any, operand: Tensor, rest: Sequence[Any])
     launcher.run(kernel, lambda _: programs, rest, tiled_like=namesake, isolates=True)
 
 
-def _forward_evidence(_: None, sink: Strided | None, outputs: Outputs) -> list[Tensor]:
-    """A remainder by itself differs between kernels."""
-    out, remainder = outputs.outs[0], outputs.remainder
-    unrounded = out if remainder is None else out + remainder / REMAINDER_GAIN
-    return [unrounded, outputs.row_max + outputs.row_sum.log()]
+_FORWARD = hopper.Pass("forward", _portable_forward)
+_SHARED_KEYS = hopper.Pass("shared_keys", stacked.forward, "sharing")
 
 
-_FORWARD = hopper.Pass("forward", _portable_forward, _forward_evidence)
-_SHARED_KEYS = hopper.Pass("shared_keys", stacked.forward, _forward_evidence, "sharing")
-
-
-def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> Repeat | None:
-    result = call.result
-    launcher = Launcher(
-        call, gradients.listed(), [*cotangents, *(result.listed() if result else ())]
-    )
-    tape, faint = launcher.tape, None
-    rows = RowArguments(*(tape.do(Tensor.contiguous, x) for x in cotangents[1:]))
+def backward(
+    program: Launches, call: Call, cotangents: Cotangents, gradients: InputGradients
+) -> None:
+    launcher, result, faint = Launcher(program, call, cotangents.d_out), call.result, None
+    rows = RowArguments(*map(program.contiguous, cotangents[1:]))
     # Returned weights are rounded too, and have no remainder.
     if result and (not call.spec.keeps_remainder or call.spec.returned_weights):
         rows = _with_exact_deltas(launcher, call, result, rows)
     if stacked.is_needed(call):
         hopper.run(_SHARED_GRADIENTS, launcher, call, rows, gradients)
-        return tape.finish()
+        return
     if launcher.formulas.revisits:
         batch, heads, queries, _ = call.q.shape
-        faint = tape.empty(batch, heads, 2, dtype=torch.int32)
-        tape.launch(backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries))
+        faint = program.empty(batch, heads, 2, dtype=torch.int32)
+        program.launch(
+            backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries)
+        )
     if call.must_repeat or launcher.formulas.returns_weights:
         sums = _portable_backward(launcher, call, rows, faint, gradients)
     else:
@@ -143,18 +135,17 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> R
         _mend_gradients(launcher, call, rows, faint, gradients)
     for slot, gradient in gradients.reads.items():
         if slot in sums:
-            tape.do(_sum_into, gradient, sums[slot])
+            program.call(_sum_into, gradient, sums[slot])
         else:
             _dense_gradient(launcher, rows, faint, call.spec.learned_reads[slot], gradient)
-    return tape.finish()
 
 
 def _with_exact_deltas(
     launcher: Launcher, call: Call, result: Result, rows: RowArguments
 ) -> RowArguments:
-    tape, (batch, heads, queries, _) = launcher.tape, call.q.shape
-    d_log_sum = None if result.d_log_sum is None else tape.do(Tensor.contiguous, result.d_log_sum)
-    deltas = tape.empty(batch, heads, queries)
+    program, (batch, heads, queries, _) = launcher.program, call.q.shape
+    d_log_sum = None if result.d_log_sum is None else program.contiguous(result.d_log_sum)
+    deltas = program.empty(batch, heads, queries)
     rest = (rows, d_log_sum, deltas, launcher.arguments, min(result.slack, 1.0))
     if stacked.is_needed(call):
         stacked.deltas(launcher, call, rest)
@@ -188,7 +179,7 @@ def _in_rounds(
     call: Call, d_k: Strided | None, d_v: Strided | None
 ) -> list[tuple[Strided | None, Strided | None]]:
     """Together if the registers allow it, and else one at a time."""
-    is_wide = max(call.k.shape[3], call.v.shape[3]) > MAX_WIDTH_OF_TWO_SUMS
+    is_wide = max(head_dims(call)) > MAX_WIDTH_OF_TWO_SUMS
     return [(d_k, None), (None, d_v)] if is_wide else [(d_k, d_v)]
 
 
@@ -209,10 +200,10 @@ def _portable_backward(
     key_heads, keys = call.k.shape[1:3]
 
     def room(gradient: Tensor | None, like: Tensor) -> Strided:
-        return strided(launcher.tape.do(torch.empty_like, like) if gradient is None else gradient)
+        return strided(launcher.program.empty_like(like) if gradient is None else gradient)
 
     def room_for_sums(slots: Sequence[int], *shape: int) -> dict[int, Tensor]:
-        return {slot: launcher.tape.empty(batch, heads, *shape) for slot in slots}
+        return {slot: launcher.program.empty(batch, heads, *shape) for slot in slots}
 
     wanted = gradients.reads.keys()
     sums: dict[int, Tensor] = {}
@@ -236,18 +227,8 @@ def _portable_backward(
     return sums
 
 
-def _backward_evidence(
-    sums: dict[int, Tensor], rows: RowArguments, faint: Tensor | None, gradients: InputGradients
-) -> list[Tensor]:
-    """In one piece, since some gradients cancel to nothing but rounding."""
-    parts = [*gradients[:3], *(sums.get(slot) for slot in gradients.reads)]
-    return [torch.cat([rows.delta.new_zeros(0), *(x.flatten() for x in parts if x is not None)])]
-
-
-_BACKWARD = hopper.Pass("backward", _portable_backward, _backward_evidence)
-_SHARED_GRADIENTS = hopper.Pass(
-    "shared_gradients", stacked.backward, lambda _, rows, gradients: gradients.listed(), "sharing"
-)
+_BACKWARD = hopper.Pass("backward", _portable_backward)
+_SHARED_GRADIENTS = hopper.Pass("shared_gradients", stacked.backward, "sharing")
 
 
 def _dense_gradient(
@@ -259,15 +240,15 @@ def _dense_gradient(
     shape = (batch // shared_by[0], heads // shared_by[1], queries, launcher.arguments.keys)
     target, copies = gradient, 0
     if leaf.op == "gather":
-        copies = min(64, 1 << (_TABLE_COPIES_NUMEL // gradient.numel() // 2).bit_length())
-        target = launcher.tape.zeros(copies, *gradient.shape)
+        copies = int(least(64, next_power_of_2(_TABLE_COPIES_NUMEL // gradient.numel() // 2 + 1)))
+        target = launcher.program.zeros(copies, *gradient.shape)
     launcher.run(
         backward_kernels.backward_dense,
         partial(_squares, shape),
         (rows, strided(target), shared_by, faint, launcher.arguments, which, copies),
     )
     if copies:
-        launcher.tape.do(_sum_into, gradient, target)
+        launcher.program.call(_sum_into, gradient, target)
 
 
 def _squares(shape: Sequence[int], size: Tiles) -> int:

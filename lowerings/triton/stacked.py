@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from compile_attn._ir.call import Call, InputGradients, Outputs
+from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
 from compile_attn.lowerings.triton import tiles
 from compile_attn.lowerings.triton.kernels.arguments import (
     Pools,
@@ -32,17 +31,20 @@ from compile_attn.lowerings.triton.kernels.stacked_forward import (
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
     broadcast,
+    head_dims,
     results_of,
     strided,
     with_first_that_fits,
 )
+from compile_attn.lowerings.triton.launches import Count
 from compile_attn.lowerings.triton.tiles import Tiles
 
 MAX_WIDTH = 576
+_MOST_ROWS = 256  # No stack has more.
 
 
 def is_needed(call: Call) -> bool:
-    return call.spec.lookup is not None or max(_widths(call)) > tiles.MAX_WIDTH
+    return call.spec.lookup is not None or max(head_dims(call)) > tiles.MAX_WIDTH
 
 
 def is_faster(call: Call) -> bool:
@@ -54,12 +56,16 @@ def is_faster(call: Call) -> bool:
 def objection(call: Call) -> str | None:
     """For a call that needs these kernels."""
     spec = call.spec
-    if max(_widths(call)) > MAX_WIDTH:
+    if max(head_dims(call)) > MAX_WIDTH:
         return f"the Triton kernels take head sizes up to {MAX_WIDTH}"
     kernel = "the Triton kernel for indexed or wide keys"
     if spec.returned_weights or (spec.learns_tables and spec.wants_statistics):
         return f"{kernel} gives neither the weights nor a table's gradient"
-    if spec.wants_statistics and call.q.element_size() > 2 and max(_widths(call)) > tiles.MAX_WIDTH:
+    if (
+        spec.wants_statistics
+        and call.q.element_size() > 2
+        and max(head_dims(call)) > tiles.MAX_WIDTH
+    ):
         return f"{kernel} has no room for such gradients in float32"
     if spec.wants_statistics and call.must_repeat:
         return f"{kernel} sums their gradients in no fixed order"
@@ -85,16 +91,16 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
 def _attend_in_splits(
     launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs, splits: int
 ) -> None:
-    tape, (batch, heads, queries, _), width = launcher.tape, call.q.shape, call.v.shape[3]
+    program, (batch, heads, queries, _), width = launcher.program, call.q.shape, head_dims(call)[1]
     rows = (batch * splits, heads, queries)
-    remainder = tape.empty(*rows, width) if call.spec.keeps_remainder else None
-    accs, tops, totals = tape.empty(*rows, width), tape.empty(*rows), tape.empty(*rows)
+    remainder = program.empty(*rows, width) if call.spec.keeps_remainder else None
+    accs, tops, totals = program.empty(*rows, width), program.empty(*rows), program.empty(*rows)
     parts = Outputs((accs,), tops, totals, remainder=remainder)
     _attend(launcher, call, sink, parts, SPLIT, splits)
     programs = batch * heads * queries * cdiv(width, MERGED_FEATURES.value)
-    padded = max(8, next_power_of_2(splits))
-    rest = (splits, launcher.arguments, launcher.formulas, width, padded)
-    tape.launch(
+    padded = int(most(8, next_power_of_2(splits)))
+    rest = (Count(splits), launcher.arguments, launcher.formulas, width, padded)
+    program.launch(
         merge_splits,
         programs,
         (tuple(parts.listed()), *results_of(outputs), *rest),
@@ -115,8 +121,9 @@ def _attend(
     mode: tl.constexpr,
     splits: int = 1,
 ) -> None:
-    given = (strided(call.q), pools_of(launcher, call), sink, *results_of(outputs), splits)
-    _run(stacked_forward, launcher, call, (*given, launcher.arguments, mode), splits)
+    given = (strided(call.q), pools_of(launcher, call), sink, *results_of(outputs))
+    count = Count(splits) if mode is SPLIT else 1
+    _run(stacked_forward, launcher, call, (*given, count, launcher.arguments, mode), splits)
 
 
 def deltas(launcher: Launcher, call: Call, rest: Sequence[Any]) -> None:
@@ -125,33 +132,33 @@ def deltas(launcher: Launcher, call: Call, rest: Sequence[Any]) -> None:
 
 
 def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients) -> None:
-    tape, pools = launcher.tape, pools_of(launcher, call)
-    d_q = tape.do(torch.empty_like, call.q) if gradients.q is None else gradients.q
-    k_sums = v_sums = [tape.zeros(*pool.k.shape) for pool in call.pools]
+    program, pools = launcher.program, pools_of(launcher, call)
+    d_q = program.empty_like(call.q) if gradients.q is None else gradients.q
+    k_sums = v_sums = [program.zeros(*pool.k.shape) for pool in call.pools]
     if not launcher.formulas.values_are_keys:
-        v_sums = [tape.zeros(*pool.v.shape) for pool in call.pools]
+        v_sums = [program.zeros(*pool.v.shape) for pool in call.pools]
     d_pools = Pools(tuple(map(strided, k_sums)), tuple(map(strided, v_sums)), pools.extents)
-    formulas, whole = launcher.formulas, (*call.q.shape[:3], call.keys)
-    read_sums = {n: tape.zeros(*call.captured[n].shape) for n in call.spec.learned_reads}
+    formulas = launcher.formulas
+    read_sums = {n: program.zeros(*call.captured[n].shape) for n in call.spec.learned_reads}
     d_reads = tuple(
-        tuple(broadcast(read_sums[n], whole) for n in slots)
+        tuple(broadcast(read_sums[n]) for n in slots)
         for slots in (formulas.by_row, formulas.by_column, formulas.dense)
     )
     given = (strided(call.q), pools, strided(launcher.operands[3]), rows, strided(d_q), d_pools)
     _run(stacked_backward, launcher, call, (*given, d_reads, launcher.arguments))
     for slot, d_read in gradients.reads.items():
-        tape.do(Tensor.copy_, d_read, read_sums[slot])
+        program.call(Tensor.copy_, d_read, read_sums[slot])
     for targets, *sums in zip(gradients.pools, k_sums, v_sums, strict=True):
         for gradient, total in zip(targets, sums, strict=True):
             if gradient is not None:
-                tape.do(Tensor.copy_, gradient, total)
+                program.call(Tensor.copy_, gradient, total)
 
 
 def pools_of(launcher: Launcher, call: Call) -> Pools:
     def aligned(x: Tensor) -> Strided:
         """The kernel takes one step between features for all pools."""
         is_odd = call.further and x.stride(3) != 1
-        return strided(launcher.tape.do(Tensor.contiguous, x) if is_odd else x)
+        return strided(launcher.program.contiguous(x) if is_odd else x)
 
     k, v = (tuple(map(aligned, side)) for side in zip(*call.pools, strict=True))
     return Pools(k, v, tuple((pool.k.shape[0], pool.k.shape[2]) for pool in call.pools))
@@ -161,13 +168,9 @@ def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], split
     def attempt(size: Tiles) -> None:
         config, stacks = _configure(launcher, call, size)
         given = (*args, launcher.formulas, config)
-        launcher.tape.launch(kernel, stacks * splits, given, size.warps, stages=size.stages)
+        launcher.program.launch(kernel, stacks * splits, given, size.warps, stages=size.stages)
 
     with_first_that_fits(_candidates(kernel.__name__, launcher, call), attempt)
-
-
-def _widths(call: Call) -> tuple[int, int]:
-    return call.q.shape[3], call.v.shape[3]
 
 
 def _most_in_stack(call: Call) -> tuple[int, int]:
@@ -175,12 +178,16 @@ def _most_in_stack(call: Call) -> tuple[int, int]:
     spec, (_, heads, queries, _) = call.spec, call.q.shape
     members = 1 if spec.plan and "h" in spec.plan.indices else heads // call.k.shape[1]
     queries = 1 if spec.lookup and spec.lookup.is_by_query else queries
-    return next_power_of_2(members), next_power_of_2(queries)
+    return _rows_for(members), _rows_for(queries)
+
+
+def _rows_for(count: int) -> int:
+    return int(least(next_power_of_2(count), _MOST_ROWS))
 
 
 def _candidates(kernel: str, launcher: Launcher, call: Call) -> list[Tiles]:
     members, queries = _most_in_stack(call)
-    work = tiles.Work(max(_widths(call)), members * queries, launcher.is_float32, False)
+    work = tiles.Work(max(head_dims(call)), members * queries, launcher.is_float32, False)
     return tiles.stack_candidates(kernel, launcher.target, work, call.plan is not None)
 
 
@@ -191,8 +198,8 @@ def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[StackConfig
     queries = min(queries, size.rows // members)
     batch, _, length, _ = call.q.shape
     parts = call.k.shape[1] * cdiv(launcher.arguments.group, members)
-    fields = (size.rows, members, queries, size.columns, size.stages, *_widths(call))
-    piece = tiles.piece_of(max(_widths(call)), call.spec.lookup is not None)
+    fields = (size.rows, members, queries, size.columns, size.stages, *head_dims(call))
+    piece = tiles.piece_of(max(head_dims(call)), call.spec.lookup is not None)
     return _config(*fields, piece, launcher.precision), batch * parts * cdiv(length, queries)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -16,8 +16,6 @@ import triton
 import triton.language as tl
 
 from compile_attn.lowerings import BuildError
-
-PROVEN_RELEASES = ("3.6.",)  # Of Triton. The tests have passed on a GPU with these.
 
 
 @dataclass(frozen=True)
@@ -39,15 +37,6 @@ class Target:
         return self.vendor == "nvidia" and self.capability < 80
 
 
-class Launched(NamedTuple):
-    start: Callable[..., None]  # Runs the kernel again, on arguments that look the same.
-    compiled: Any = None  # None in the interpreter.
-
-
-def is_proven_release() -> bool:
-    return triton.__version__.startswith(PROVEN_RELEASES)
-
-
 @cache
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda" or triton.knobs.runtime.interpret:
@@ -58,28 +47,37 @@ def target_of(device: torch.device) -> Target:
     return Target("nvidia", 10 * card.major + card.minor, card.multi_processor_count)
 
 
-def launch(
-    kernel: Any,
-    programs: int,
-    device: torch.device,
-    args: Sequence[Any],
-    warps: int,
-    stages: int = 1,
-    **options: Any,
-) -> Launched:
-    """Compile and run a kernel. The grid has one axis, because the others end at 65,535."""
-    if target_of(device).is_interpreter:
-        _interpret(kernel, programs, *args)
-        return Launched(partial(_interpret, kernel, programs))
+def options_of(warps: int, stages: int = 1, **options: Any) -> dict[str, Any]:
     # A fused `product * scale - row_max` keeps the rounding error of a huge maximum, and then
     # overflows the exponential. The kernels ask for a fused multiply-add where it is safe.
-    options |= {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+    return options | {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+
+
+def build(kernel: Any, device: torch.device, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Compiles a kernel for such arguments, and loads it. The interpreter needs neither."""
+    if target_of(device).is_interpreter:
+        return None
+
+    def compile_and_load() -> Any:
+        compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
+        compiled[(1, 1, 1)]
+        return compiled
+
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            compiled = _with_a_cache_that_works(partial(kernel[(programs,)], *args, **options))
+            return with_a_cache_that_works(compile_and_load)
     except Exception as error:  # Triton, ptxas and the C compiler each raise their own kind.
         raise BuildError(_first_cause(error)) from error
-    return Launched(partial(_start, compiled[(programs, 1, 1)], device.index), compiled)
+
+
+def start(
+    kernel: Any, device: torch.device, options: dict[str, Any], programs: int, *args: Any
+) -> None:
+    """In Triton's own way. The grid has one axis, because the others end at 65,535."""
+    if target_of(device).is_interpreter:
+        _interpret(kernel, programs, *args)
+    else:
+        with_a_cache_that_works(partial(kernel[(programs,)], *args, **options))
 
 
 def _first_cause(error: BaseException) -> str:
@@ -89,7 +87,7 @@ def _first_cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error)[-200:]}"
 
 
-def _with_a_cache_that_works(build_and_run: Callable[[], Any]) -> Any:
+def with_a_cache_that_works(build_and_run: Callable[[], Any]) -> Any:
     """Triton's own may be read-only, or hold an entry that was cut short."""
     try:
         return build_and_run()
@@ -102,13 +100,6 @@ def _with_a_cache_that_works(build_and_run: Callable[[], Any]) -> Any:
 @cache
 def _private_cache() -> TemporaryDirectory[str]:
     return TemporaryDirectory(prefix="compile_attn-")
-
-
-def _start(runner: Callable[..., None], device_index: int | None, *args: Any) -> None:
-    if device_index is None or device_index == torch.cuda.current_device():
-        return runner(*args)
-    with torch.cuda.device(device_index):
-        return runner(*args)
 
 
 _interpreter_lock = threading.Lock()

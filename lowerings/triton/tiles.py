@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from compile_attn.lowerings.symbolic import least, most
 from compile_attn.lowerings.triton.targets import Target
 
 MAX_WIDTH = 256
@@ -125,7 +126,7 @@ def piece_of(width: int, looks_up: bool) -> int:
 def count_splits(stacks: int, keys: int, has_plan: bool, target: Target) -> int:
     """How many programs share the keys of a stack."""
     wanted = target.multiprocessors * (_UNEVEN_PROGRAMS if has_plan else 1)
-    return max(1, min(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT, _MOST_SPLITS))
+    return most(1, least(least(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT), _MOST_SPLITS))
 
 
 def _and_smaller(tiles: Tiles) -> list[Tiles]:

@@ -9,8 +9,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from compile_attn import _repeats
 from compile_attn._fuse import fuse_attention
+from compile_attn.lowerings import dispatch
 from compile_attn.lowerings import triton as lowering
 from compile_attn.lowerings.triton import hopper, targets
 
@@ -79,15 +79,14 @@ def compiling_for(card, portable=True):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(targets, "target_of", lambda device: target),
         mock.patch.object(lowering, "target_of", lambda device: target),
-        mock.patch.object(targets, "PROVEN_RELEASES", (triton.__version__,)),
         mock.patch.object(hopper, "_offer", (lambda *_: None) if portable else hopper._offer),
         mock.patch.object(
             triton.compiler.CompiledKernel, "__del__", lambda self: None, create=True
         ),
     ):
-        _repeats.forget()
+        dispatch.forget()
         yield _started
-        _repeats.forget()
+        dispatch.forget()
 
 
 def fused(graph, _):

@@ -152,8 +152,8 @@ def test_triton_warns_when_it_falls_back(name, cause):
 
 
 def test_a_kernel_that_does_not_build_is_tried_once_and_changes_no_result(monkeypatch):
-    launch = mock.Mock(side_effect=lowerings.BuildError("ptxas crashed"))
-    monkeypatch.setattr("compile_attn.lowerings.triton.targets.launch", launch)
+    build = mock.Mock(side_effect=lowerings.BuildError("ptxas crashed"))
+    monkeypatch.setattr("compile_attn.lowerings.triton.targets.build", build)
     monkeypatch.setattr(lowerings, "_unbuildable", set())
     compile_attn.enable("triton")
     case = BY_NAME["matmul_divide"]
@@ -161,7 +161,7 @@ def test_a_kernel_that_does_not_build_is_tried_once_and_changes_no_result(monkey
     with observe(), pytest.warns(UserWarning, match="ptxas crashed"):
         got = run(torch.compile(case.fn), inputs)
     torch.testing.assert_close(got, run(case.fn, inputs), atol=1e-4, rtol=1e-4)
-    assert launch.call_count == 1
+    assert build.call_count == 1
 
 
 def test_auto_picks_by_device():

@@ -44,7 +44,7 @@ def test_the_pairs_are_the_same(mask, cheaper_ops):
     call = CallArguments(1, 1, 64, 8, tuple(map(strided, captured)), ((),), None)
     got = torch.empty(1, 1, 64, 8, dtype=torch.bool, device=DEVICE)
     formulas = codegen.build(codegen.Formulas, [source], None, {})
-    targets.launch(evaluate, 1, got.device, (got, call, formulas), warps=4)
+    targets.start(evaluate, got.device, targets.options_of(warps=4), 1, got, call, formulas)
 
     whole = Window(*(slice(0, size) for size in got.shape))
     assert torch.equal(got, Evaluator(whole, captured, [], got.device)(mask))

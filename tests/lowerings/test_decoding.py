@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
+from compile_attn.lowerings import dispatch
 from compile_attn.lowerings.triton import targets, tiles
 from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, run
 from tests.programs.case import Maker, grid, logits
@@ -19,16 +20,17 @@ N, HEADS = (700, 6) if DEVICE == "cuda" else (400, 3)  # The interpreter is slow
 @contextmanager
 def split_into(count):
     """Yields the names of the kernels that are started."""
-    names, launch = [], targets.launch
+    names, build = [], targets.build
 
     def spy(kernel, *args, **options):
-        launched = launch(kernel, *args, **options)
+        compiled = build(kernel, *args, **options)
         names.append(kernel.__name__)
-        return launched
+        return compiled
 
+    dispatch.forget()
     with (
         mock.patch.object(tiles, "count_splits", lambda *_: count),
-        mock.patch.object(targets, "launch", spy),
+        mock.patch.object(targets, "build", spy),
     ):
         yield names
 

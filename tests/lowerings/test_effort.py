@@ -36,12 +36,12 @@ def with_terms(function, count):
 def test_hoppers_kernels_take_the_shorter_formulas(function, count, train, kernel):
     with (
         compiling_for(CARDS["sm_90"], portable=False),
-        mock.patch.object(targets, "launch") as launch,
+        mock.patch.object(targets, "build") as build,
         torch.set_grad_enabled(train),
     ):
         program = torch.compile(with_terms(function, count), backend=fused)
         program(*Maker("cpu", torch.float16).qkv(256, d=64))
-    assert {call.args[0].__name__ for call in launch.call_args_list} == {"classify_patches", kernel}
+    assert {call.args[0].__name__ for call in build.call_args_list} == {"classify_patches", kernel}
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import math
 import subprocess
 import sys
-import warnings
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -13,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
-from compile_attn import _repeats
 from compile_attn.functional import flash_attn_func, flash_attn_varlen_func
-from compile_attn.lowerings.triton import hopper, targets
+from compile_attn.lowerings import dispatch
+from compile_attn.lowerings.triton import targets
 from tests.harness import DEVICE, check, observe, run
 from tests.lowerings.test_lookup import compare
 from tests.programs import BY_NAME
@@ -31,15 +30,15 @@ N = 400
 @contextmanager
 def fast_kernels():
     """Yields the names of the Hopper kernels that are started. A mock would keep their tensors."""
-    names, launch = set(), targets.launch
+    names, build = set(), targets.build
 
     def spy(kernel, *args, **options):
-        launched = launch(kernel, *args, **options)
+        compiled = build(kernel, *args, **options)
         names.update([kernel.__name__] * kernel.__name__.startswith("hopper"))
-        return launched
+        return compiled
 
-    _repeats.forget()
-    with mock.patch.object(targets, "launch", spy):
+    dispatch.forget()
+    with mock.patch.object(targets, "build", spy):
         yield names
 
 
@@ -341,15 +340,6 @@ def test_deterministic_gradients_repeat_bit_for_bit():
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert names == {"hopper_forward"}
-
-
-def test_an_untried_triton_must_agree_with_the_portable_kernels(monkeypatch):
-    monkeypatch.setattr(targets, "PROVEN_RELEASES", ())
-    monkeypatch.setattr(hopper, "_verdicts", {})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "compile_attn")
-        check_fast(gated, lambda m: (*m.qkv(N, h=4, hk=2, d=64), m.randn(2, 4, N)))
-    assert list(hopper._verdicts.values()) == [True, True]
 
 
 def test_results_survive_while_another_process_uses_the_card():

@@ -1,4 +1,4 @@
-"""The Hopper kernels compile as they were meant to, and give way where they cannot be trusted."""
+"""The Hopper kernels compile as they were meant to, and give way where they do not build."""
 
 import re
 import subprocess
@@ -9,13 +9,12 @@ from unittest import mock
 
 import pytest
 import torch
-import triton
 
 from compile_attn._ir.call import Outputs
 from compile_attn.functional import _site
 from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton import driver, hopper, passes, targets
-from compile_attn.lowerings.triton.targets import PROVEN_RELEASES
+from compile_attn.lowerings.triton.launches import Launches
 from tests.lowerings import test_lookup
 from tests.lowerings.offline import CARDS, compiling_for, training_step
 from tests.lowerings.test_offline import everything, plain
@@ -26,31 +25,24 @@ N = 160
 
 def compiled_kernels(program, inputs, **options):
     """Those made for Hopper, by name."""
-    kernels, launch = {}, targets.launch
+    kernels, build, launch = {}, targets.build, Launches.launch
 
-    def spy(kernel, programs, device, args, *rest, **settings):
-        launched = launch(kernel, programs, device, args, *rest, **settings)
-        kernels[kernel.__name__] = launched.compiled
-        if triton.__version__.startswith(PROVEN_RELEASES):
-            assert_packed_as_declared(launched.compiled, args)
-        return launched
+    def note(kernel, *rest):
+        kernels[kernel.__name__] = build(kernel, *rest)
+
+    def spy(program, kernel, programs, args, *rest, **settings):
+        launch(program, kernel, programs, args, *rest, **settings)
+        assert driver.parameters_of(kernels[kernel.__name__], args), "it would start slowly"
 
     with (
         compiling_for(CARDS["sm_90"], portable=False),
-        mock.patch.object(targets, "launch", spy),
+        mock.patch.object(targets, "build", note),
+        mock.patch.object(Launches, "launch", spy),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("error", "compile_attn")
         training_step(program, inputs, **options)
     return {name: x for name, x in kernels.items() if name.startswith("hopper")}
-
-
-def assert_packed_as_declared(kernel, args):
-    header = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
-    found = re.findall(r"\.param .*?\.[ubf](\d+) .*?(?:\[(\d+)\])?,?\n", header)
-    sizes = {bytes: len, driver.TensorMap: lambda x: 128}
-    packed = [sizes.get(type(x), lambda x: 8)(x) for x in driver.parameters(kernel, args)]
-    assert packed == [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
 def assert_sound(kernel):
@@ -108,10 +100,10 @@ def test_shared_keys(monkeypatch):
 def test_other_calls_take_the_portable_kernels(dtype, queries, width, value_width):
     with (
         compiling_for(CARDS["sm_90"], portable=False),
-        mock.patch.object(targets, "launch") as launch,
+        mock.patch.object(targets, "build") as build,
     ):
         training_step(plain, Maker("cpu", dtype).qkv(queries, d=width, dv=value_width))
-    started = {call.args[0].__name__ for call in launch.call_args_list}
+    started = {call.args[0].__name__ for call in build.call_args_list}
     assert started == {
         "classify_patches",
         "forward",
@@ -138,38 +130,25 @@ assert gl.static_range is tl.static_range
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def run_thrice(monkeypatch, fast):
-    """On an untried Triton. The portable pass returns ones."""
-    monkeypatch.setattr(targets, "PROVEN_RELEASES", ())
-    monkeypatch.setattr(hopper, "_verdicts", {})
+@pytest.mark.parametrize("error", [BuildError("ptxas crashed"), TypeError("a new argument")])
+def test_a_kernel_that_fails_is_tried_once_and_leaves_no_step(monkeypatch, error):
+    steps, hopper_card = ["earlier"], targets.Target("nvidia", 90)
+
+    def fail(*_):
+        steps.append("zero its sums")
+        raise error
+
+    fast = mock.Mock(side_effect=fail)
+    monkeypatch.setattr(hopper, "_unbuildable", set())
     monkeypatch.setattr(hopper, "_offer", lambda *_: fast)
-    portable = mock.Mock(return_value=torch.ones(4))
-    step = hopper.Pass("forward", portable, lambda result: [result])
+    step = hopper.Pass("forward", lambda *_: steps.append("portable"))
     call = SimpleNamespace(spec=None, q=torch.empty(1, 1, 1, 64))
-    launcher = SimpleNamespace(tape=SimpleNamespace(), target=targets.Target("nvidia", 90))
-    return [hopper.run(step, launcher, call) for _ in range(3)], portable.call_count
-
-
-def test_a_kernel_that_agrees_is_compared_once(monkeypatch):
-    results, portable_runs = run_thrice(monkeypatch, lambda *_: torch.full((4,), 1.001))
-    assert portable_runs == 1
-    assert [bool(x.eq(1).all()) for x in results] == [True, False, False]
-
-
-@pytest.mark.parametrize(
-    ("behaviour", "cause"),
-    [
-        ({"return_value": torch.full((4,), 1.1)}, "result differs"),
-        ({"return_value": torch.tensor([1, 1, 1, torch.nan])}, "result differs"),
-        ({"side_effect": BuildError("ptxas crashed")}, "ptxas crashed"),
-        ({"side_effect": TypeError("a new argument")}, "a new argument"),
-    ],
-)
-def test_a_kernel_that_fails_is_tried_once_and_changes_no_result(monkeypatch, behaviour, cause):
-    fast = mock.Mock(**behaviour)
-    with pytest.warns(UserWarning, match=cause) as caught:
-        results, _ = run_thrice(monkeypatch, fast)
-    assert all(x.eq(1).all() for x in results)
+    program = SimpleNamespace(steps=steps)
+    launcher = SimpleNamespace(program=program, target=hopper_card, head_dims=(64, 64))
+    with pytest.warns(UserWarning, match=str(error)) as caught:
+        for _ in range(2):
+            hopper.run(step, launcher, call)
+    assert steps == ["earlier", "portable", "portable"]
     assert fast.call_count == len(caught) == 1
 
 

@@ -12,8 +12,9 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import clear_caches
 
 import compile_attn
-from compile_attn import _repeats, _stock_patterns, lowerings
+from compile_attn import _stock_patterns, lowerings
 from compile_attn._ir.expr import index
+from compile_attn.lowerings import dispatch
 from tests.harness import DEVICE, run
 from tests.lowerings import test_plan
 from tests.lowerings.offline import CARDS, compiling_for
@@ -29,7 +30,7 @@ def step(train=False):
     torch.compiler.reset()
     clear_caches()
     counters.clear()
-    _repeats.forget()
+    dispatch.forget()
     with mock.patch.object(lowerings, "choose", wraps=lowerings.choose) as choose:
         got, wanted = (
             run(f, Maker(DEVICE, torch.float32).qkv(20), train)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from operator import methodcaller
+from functools import cache, partial
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -19,6 +17,7 @@ from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn._ir.expr import walk
 from compile_attn._ir.plan import BLOCK
+from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
 from compile_attn.lowerings.triton.hopper import tiles
 from compile_attn.lowerings.triton.hopper.formulas import dense_reads, staged_formulas
 from compile_attn.lowerings.triton.hopper.kernels.backward import hopper_backward
@@ -29,11 +28,13 @@ from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Stride
 from compile_attn.lowerings.triton.kernels.memory import scale_rows
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
+    head_dims,
     is_aligned,
     mapped_strides,
     results_of,
     strided,
 )
+from compile_attn.lowerings.triton.launches import Count, Descriptor
 
 _DENSE_TENSORS = 2
 _REGISTERS = 504  # For one thread of each of the three warpgroups, together.
@@ -65,15 +66,16 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
     q, k, v = call.q, call.k, call.v
     if q.dtype != v.dtype or q.dtype not in (torch.float16, torch.bfloat16):
         return "the operands do not have 16 bits"
-    if q.shape[2] <= HALF or 0 in (q.numel(), v.numel()):
+    key_dim, value_dim = head_dims(call)
+    if q.shape[2] <= HALF or 0 in (key_dim, value_dim):
         return "one of the two consumers would have no queries"
-    width = tiles.padded(q.shape[3])
-    if width != tiles.padded(v.shape[3]) or width > tiles.MAX_WIDTH[kernel]:
+    width = tiles.padded(key_dim)
+    if width != tiles.padded(value_dim) or width > tiles.MAX_WIDTH[kernel]:
         return "no pipeline has these head sizes"
     dense = [call.captured[x.value.number] for x in dense_reads(call.spec.score)]
     if len(dense) > _DENSE_TENSORS or dense_reads(call.spec.weight):
         return "there are too many dense tensors, or one after the softmax"
-    if (q.shape[3] | v.shape[3]) % 8 or not all(map(is_aligned, (*operands, *dense))):
+    if (key_dim | value_dim) % 8 or not all(map(is_aligned, (*operands, *dense))):
         return "the copy engine cannot address a tensor"
     if any(x.shape[2:] != (q.shape[2], k.shape[2]) or x.element_size() > 4 for x in dense):
         return "a dense tensor is broadcast, or has 64 bits"
@@ -87,7 +89,9 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
 
 def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
     q, k, v = call.q, call.k, call.v
-    queue = _queue(launcher, call, q, 4 * k.shape[2] * k.shape[3] // launcher.arguments.group)
+    queue = _queue(
+        launcher, call, q, 4 * head_dims(call)[0] * k.shape[2] // launcher.arguments.group
+    )
 
     def blocks(step: int, width: int) -> list[tuple[int, int]]:
         half, streamed = (HALF, width), (step, width)
@@ -107,14 +111,14 @@ def backward(
 ) -> dict[int, Tensor]:
     """Writes the gradients of q, k and v. Returns those that are learned by row or by column."""
     q, k, v, formulas = call.q, call.k, call.v, staged_formulas(call.spec)
-    batch, heads, queries, width = q.shape
+    (batch, heads, queries, _), width = q.shape, head_dims(call)[0]
     queue = _queue(launcher, call, k, 8 * queries * width * launcher.arguments.group)
-    tape = launcher.tape
-    q_sums = tape.zeros(*q.shape)
-    sums = {n: tape.zeros(batch, heads, queries, 1) for n in formulas.by_row}
-    sums |= {n: tape.zeros(batch, heads, 1, k.shape[2]) for n in formulas.by_column}
-    d_k = tape.do(torch.empty_like, k) if gradients.k is None else gradients.k
-    d_v = tape.do(torch.empty_like, v) if gradients.v is None else gradients.v
+    program = launcher.program
+    q_sums = program.zeros(batch, heads, queries, width)
+    sums = {n: program.zeros(batch, heads, queries, 1) for n in formulas.by_row}
+    sums |= {n: program.zeros(batch, heads, 1, k.shape[2]) for n in formulas.by_column}
+    d_k = program.empty_like(k) if gradients.k is None else gradients.k
+    d_v = program.empty_like(v) if gradients.v is None else gradients.v
 
     def blocks(step: int, width: int) -> list[tuple[int, int]]:
         half, whole, streamed = (HALF, width), (BLOCK, width), (step, width)
@@ -137,7 +141,7 @@ def backward(
             together,
             padded,
         )
-        tape.launch(scale_rows, batch * heads * cdiv(queries, together), args)
+        program.launch(scale_rows, batch * heads * cdiv(queries, together), args)
     return sums
 
 
@@ -151,16 +155,16 @@ def _run(
     rest: Sequence[Any],
 ) -> None:
     """`blocks` gives the tile of each tensor in `described`, from the step and the width."""
-    pipeline, width = _pipeline(kernel.__name__, call), tiles.padded(call.q.shape[3])
+    pipeline, width = _pipeline(kernel.__name__, call), tiles.padded(head_dims(call)[0])
     assert pipeline is not None
     pairs = zip(described, blocks(pipeline.step, width), strict=True)
     descriptors = [None if x is None else _describe(x, *block) for x, block in pairs]
     fixes_shift = kernel is hopper_forward and _may_fix_shift(call)
-    constants = (staged_formulas(call.spec), _config(pipeline, call.v.shape[3], fixes_shift))
+    constants = (staged_formulas(call.spec), _config(pipeline, head_dims(call)[1], fixes_shift))
     batch, heads, length, _ = resident.shape
-    programs = min(batch * heads * cdiv(length, BLOCK), launcher.target.multiprocessors)
+    programs = least(batch * heads * cdiv(length, BLOCK), launcher.target.multiprocessors)
     args = (*descriptors, *rest, *constants)
-    launcher.tape.launch(kernel, programs, args, maxnreg=_REGISTERS // 3)
+    launcher.program.launch(kernel, programs, args, maxnreg=_REGISTERS // 3)
 
 
 def _pipeline(kernel: str, call: Call) -> Pipeline | None:
@@ -170,7 +174,7 @@ def _pipeline(kernel: str, call: Call) -> Pipeline | None:
         sum(x.primitive_bitwidth // 8 for x in formulas.key_types),
         sum(call.captured[n].element_size() for n in formulas.staged_slots),
     )
-    return tiles.choose(kernel, tiles.padded(call.q.shape[3]), staged)
+    return tiles.choose(kernel, tiles.padded(head_dims(call)[0]), staged)
 
 
 def _may_fix_shift(call: Call) -> bool:
@@ -193,22 +197,22 @@ def _config(pipeline: Pipeline, value_width: int, fixes_shift: bool) -> Config:
 
 def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int) -> Queue:
     """The counter is new each time, so that streams and graph replays never share one."""
-    taken = None if call.plan is None else launcher.tape.zeros(1, dtype=torch.int32)
+    taken = None if call.plan is None else launcher.program.zeros(1, dtype=torch.int32)
     batch, heads, length, _ = resident.shape
     # Heads that go together must fill the card, or the last long blocks would run alone.
-    least = launcher.target.multiprocessors * BLOCK // length + 1
-    together = max(_CACHED_BYTES // max(1, streamed_bytes), next_power_of_2(least))
-    return Queue(taken, batch * heads, min(batch * heads, together))
+    filling = launcher.target.multiprocessors * BLOCK // length + 1
+    together = most(_CACHED_BYTES // most(1, streamed_bytes), next_power_of_2(filling))
+    return Queue(taken, Count(batch * heads), Count(least(batch * heads, together)))
 
 
 def _dense(launcher: Launcher, call: Call) -> list[Tensor | None]:
     tensors = [call.captured[n] for n in staged_formulas(call.spec).staged_slots]
-    as_bytes = methodcaller("view", torch.uint8)
-    found = [launcher.tape.do(as_bytes, x) if x.dtype == torch.bool else x for x in tensors]
+    found = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in tensors]
     return [*found, *[None] * (_DENSE_TENSORS - len(found))]
 
 
-def _describe(x: Tensor, rows: int, columns: int) -> _Descriptor:
+def _describe(x: Tensor, rows: int, columns: int) -> Descriptor:
     size = x.element_size()
     layout = gl.NVMMASharedLayout(min(128, size * columns), 8 * size, 4)
-    return _Descriptor(x, x.shape, mapped_strides(x), [1, 1, rows, columns], layout)
+    make = partial(_Descriptor, block_shape=[1, 1, rows, columns], layout=layout)
+    return Descriptor(x, mapped_strides(x), make)

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 
 import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call, InputGradients, Outputs
+from compile_attn.lowerings.symbolic import least
 from compile_attn.lowerings.triton import stacked
 from compile_attn.lowerings.triton.codegen import attention_formulas
 from compile_attn.lowerings.triton.hopper.kernels import language
 from compile_attn.lowerings.triton.hopper.kernels.shared_gradients import hopper_shared_gradients
 from compile_attn.lowerings.triton.hopper.kernels.shared_keys import ROWS, WIDTH, hopper_shared_keys
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
-from compile_attn.lowerings.triton.launcher import Launcher, results_of, strided
+from compile_attn.lowerings.triton.launcher import Launcher, head_dims, results_of, strided
+from compile_attn.lowerings.triton.launches import Count
 
 
 def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
-    spec, (_, heads, _, width) = call.spec, call.q.shape
+    spec, heads, width = call.spec, call.q.shape[1], head_dims(call)[0]
     if not (spec.lookup and spec.lookup.values_are_keys) or width != WIDTH.value:
         return "the keys are not the values, or have another width"
     if spec.isolates:
@@ -36,12 +40,12 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
 
 
 def shared_keys(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
-    blocks = call.q.shape[:3].numel() // ROWS.value
+    blocks = math.prod(call.q.shape[:3]) // ROWS.value
     formulas = attention_formulas(call.spec, True, constant=language.constant)
     operands = (strided(call.q), stacked.pools_of(launcher, call), sink)
-    args = (*operands, *results_of(outputs), blocks, launcher.arguments, formulas)
-    programs = min(blocks, launcher.target.multiprocessors)
-    launcher.tape.launch(hopper_shared_keys, programs, args, maxnreg=128)
+    args = (*operands, *results_of(outputs), Count(blocks), launcher.arguments, formulas)
+    programs = least(blocks, launcher.target.multiprocessors)
+    launcher.program.launch(hopper_shared_keys, programs, args, maxnreg=128)
     if formulas.revisits:
         stacked.mend(launcher, call, sink, outputs)
 
@@ -49,15 +53,16 @@ def shared_keys(launcher: Launcher, call: Call, sink: Strided | None, outputs: O
 def shared_gradients(
     launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients
 ) -> None:
-    tape, formulas = launcher.tape, attention_formulas(call.spec, True, constant=language.constant)
-    d_q = tape.do(torch.empty_like, call.q) if gradients.q is None else gradients.q
-    sums = [tape.zeros(*pool.k.shape) for pool in call.pools]
+    program = launcher.program
+    formulas = attention_formulas(call.spec, True, constant=language.constant)
+    d_q = program.empty_like(call.q) if gradients.q is None else gradients.q
+    sums = [program.zeros(*pool.k.shape) for pool in call.pools]
     operands = (strided(call.q), stacked.pools_of(launcher, call), strided(launcher.operands[3]))
     args = (*operands, rows, strided(d_q), tuple(map(strided, sums)), launcher.arguments, formulas)
-    tape.launch(hopper_shared_gradients, rows.delta.numel() // ROWS.value, args, warps=8)
+    program.launch(hopper_shared_gradients, rows.delta.numel() // ROWS.value, args, warps=8)
     for (gradient, _), total in zip(gradients.pools, sums, strict=True):
         if gradient is not None:
-            tape.do(_copy_in_order, gradient, total)
+            program.call(_copy_in_order, gradient, total)
 
 
 def _copy_in_order(gradient: Tensor, sums: Tensor) -> None:
@@ -68,4 +73,4 @@ def _copy_in_order(gradient: Tensor, sums: Tensor) -> None:
 def _is_aligned(x: Tensor) -> bool:
     """So that Triton can tell, which knows only multiples of 16."""
     *outer, inner = x.stride()
-    return inner == 1 and math.gcd(x.data_ptr(), *outer) % 16 == 0
+    return inner == 1 and reduce(or_, outer, x.data_ptr()) % 16 == 0

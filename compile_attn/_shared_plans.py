@@ -1,0 +1,55 @@
+"""Lets layers that each spell out the same mask share it, and its plan.
+
+AOTAutograd merges equal nodes only in a graph that has a backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+
+import torch
+from torch import fx
+
+from compile_attn._torch.nodes import makes_new_symbols
+from compile_attn._torch.operators import Operator, name_of
+
+
+def share_plans(graph: fx.Graph) -> None:
+    """`graph` is one of AOTAutograd's, so nothing in it is edited in place."""
+    plans = graph.find_nodes(op="call_function", target=torch.ops.compile_attn.tile_plan.default)
+    if len(plans) < 2 or any("tangents" in x.name for x in graph.find_nodes(op="placeholder")):
+        return
+    # Two results must not come to share their memory.
+    returned = _reached_from(graph.output_node().all_input_nodes, _may_alias)
+    candidates = _reached_from(plans, _is_pure) - returned
+    first: dict[Hashable, fx.Node] = {}
+    for node in [x for x in graph.nodes if x in candidates and _is_pure(x)]:
+        # As text, which tells 0 from 0.0 and False. Nodes have names of their own.
+        key = (node.target, repr(node.args), repr(node.kwargs))
+        if first.setdefault(key, node) is not node:
+            node.replace_all_uses_with(first[key])
+            graph.erase_node(node)
+
+
+def _reached_from(nodes: Iterable[fx.Node], is_passed: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes if is_passed(node) else []
+    return found
+
+
+def _may_alias(node: fx.Node) -> bool:
+    """Inductor drops a copy, a cast or a sum with zero where it can."""
+    if not isinstance(node.target, Operator):
+        return True
+    return node.target.namespace != "compile_attn" and len(node.all_input_nodes) == 1
+
+
+def _is_pure(node: fx.Node) -> bool:
+    op = node.target
+    if not isinstance(op, Operator) or op.namespace not in ("aten", "prims", "compile_attn"):
+        return False
+    is_drawn = torch.Tag.nondeterministic_seeded in op.tags or "inductor" in name_of(op)
+    return not (is_drawn or "empty" in name_of(op) or makes_new_symbols(node) or node.is_impure())

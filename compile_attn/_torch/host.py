@@ -1,0 +1,23 @@
+"""What each launch asks of PyTorch, in the ways that cost the host least."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+is_profiling = torch.autograd._profiler_enabled
+
+
+@cache
+def allocator_for(
+    device: torch.device,
+) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
+    """It takes a shape, strides and a type. A GPU must be the current one."""
+    if device.type == "cuda":
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )

@@ -1,0 +1,83 @@
+"""Inductor's lowerings, and a node for a call that fills buffers which Inductor has allocated."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from compile_attn._torch.operators import Operator, arguments_of, tree_leaves
+
+
+class Launch(NamedTuple):
+    """The generated code runs `function([*inputs, *results], sizes)`."""
+
+    function: str  # As source, which the module evaluates once when it is loaded.
+    inputs: Sequence[Any]
+    sizes: Sequence[Any]
+
+
+def lower(op: Operator, module: str, launch_of: Callable[..., Launch]) -> None:
+    """`launch_of` takes the operator's arguments, and its source may name what is in `module`."""
+    fall_back = lowering.fallback_handler(op)
+
+    def lowered(*args: Any, **kwargs: Any) -> Any:
+        examples = V.graph.current_node.meta["val"]
+        is_python = not (V.graph.cpp_wrapper or getattr(V.graph, "fx_wrapper", False))
+        if not (is_python and tree_leaves(examples)[0].device.type in ("cpu", "cuda")):
+            return fall_back(*args, **kwargs)
+        results = [_allocate(x) for x in tree_leaves(examples)]
+        _Call(str(op._opname), module, launch_of(**arguments_of(op, args, kwargs)), results)
+        return results[0] if isinstance(examples, Tensor) else results
+
+    lowering.add_needs_realized_inputs(op)
+    lowering.add_layout_constraint(op, lowering.constrain_to_fake_tensors)
+    lowering.register_lowering(op, type_promotion_kind=None)(lowered)
+
+
+def lower_as_copy(op: Operator) -> None:
+    """Into a buffer of its own, by the kernel that computes the operand if there is one."""
+
+    def lowered(x: Any) -> Any:
+        copy = lowering.clone(x)
+        copy.realize()
+        return copy
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lowered)
+
+
+def _allocate(like: Tensor) -> Any:
+    shape, strides = (ir.convert_shape_to_inductor(x) for x in (like.shape, like.stride()))
+    return lowering.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+
+
+class _Call(ir.ExternKernel):
+    def __init__(self, name: str, module: str, launch: Launch, results: Sequence[Any]) -> None:
+        realized = [self.realize_input(x) for x in (*launch.inputs, *results)]
+        layout = ir.NoneLayout(device=results[0].get_device())
+        super().__init__(None, layout, self.unwrap_storage(realized), tuple(launch.sizes))
+        self._callee = f"{name}_{hashlib.sha256(launch.function.encode()).hexdigest()[:8]}"
+        self._definition = f"import {module}; {self._callee} = {module}.{launch.function}"
+        self.mutation_outputs = [ir.MutationOutput(layout, x, self) for x in results]
+        V.graph.register_operation(self)
+
+    def get_outputs(self) -> list[Any]:
+        return list(self.mutation_outputs)
+
+    def get_device(self) -> torch.device | None:
+        return self.layout.get_device()
+
+    def codegen(self, wrapper: Any) -> None:
+        root = wrapper
+        while parent := getattr(root, "parent_wrapper", None):  # Of a subgraph or a partition.
+            root = parent
+        if self._definition not in root.header.getvalue():
+            root.header.writeline(self._definition)
+        tensors = ", ".join(x.codegen_reference() for x in self.inputs)  # type: ignore[union-attr]
+        sizes = ", ".join(map(wrapper.val_to_arg_str, self.constant_args))
+        wrapper.writeline(f"{self._callee}([{tensors}], [{sizes}])")
