@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 from suites.problem import WORKLOADS, replayed_time
 
-from compile_attn._fuse import fuse_attention
+from compile_attn._integration.fuse import fuse_attention
 from compile_attn.lowerings import BuildError
 from compile_attn.lowerings import triton as lowering
 from compile_attn.lowerings.triton import hopper, tiles

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from compile_attn import functional
     from compile_attn._diagnostics.explain import explain
     from compile_attn._diagnostics.report import Report
-    from compile_attn._exclusion import exclude
     from compile_attn._export import fuse_exported
-    from compile_attn._strict import UnfusedAttentionError
+    from compile_attn._integration.exclusion import exclude
+    from compile_attn._integration.strict import UnfusedAttentionError
     from compile_attn._switch import disable, enable
 
 __all__ = [
@@ -34,10 +34,10 @@ __version__ = "0.1.0"
 # These load PyTorch's compiler, which takes seconds, so each waits for its first use.
 _MODULES = {
     "Report": "_diagnostics.report",
-    "UnfusedAttentionError": "_strict",
+    "UnfusedAttentionError": "_integration.strict",
     "disable": "_switch",
     "enable": "_switch",
-    "exclude": "_exclusion",
+    "exclude": "_integration.exclusion",
     "explain": "_diagnostics.explain",
     "functional": "functional",
     "fuse_exported": "_export",

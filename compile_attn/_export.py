@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from torch import fx
 from torch.export import ExportedProgram
 
-from compile_attn import _strict, lowerings
-from compile_attn._export_examples import lending_examples
-from compile_attn._fuse import fuse_attention
+from compile_attn import lowerings
+from compile_attn._integration.export_examples import lending_examples
+from compile_attn._integration.fuse import fuse_attention
+from compile_attn._integration.strict import UnfusedAttentionError, complaint_about
 from compile_attn._torch.nodes import OVERWRITTEN_AFTERWARDS
 from compile_attn._torch.operators import tree_leaves
 from compile_attn._torch.releases import require_names
@@ -34,8 +35,8 @@ def fuse_exported(
     _mark_overwritten(module.graph, program)
     with _keeping_names(module.graph, program), lending_examples(module.graph):
         outcomes = fuse_attention(module, backend)
-    if strict and (complaint := _strict.complaint_about(outcomes)):
-        raise _strict.UnfusedAttentionError(complaint)
+    if strict and (complaint := complaint_about(outcomes)):
+        raise UnfusedAttentionError(complaint)
     return ExportedProgram(
         root=module,
         graph=module.graph,

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
-import compile_attn._operators  # noqa: F401  # It defines them.
-from compile_attn import _flops, _uncaptured, lowerings
+import compile_attn._integration.operators  # noqa: F401  # It defines them.
+from compile_attn import lowerings
+from compile_attn._integration import flops
+from compile_attn._integration.npu import uncaptured
 from compile_attn._torch import operators, post_grad
 
 
@@ -55,18 +57,18 @@ def _backend(graph: Any, inputs: Sequence[Any], **settings: Any) -> Any:
 
 def _register_flops(counter: Any) -> None:
     ops = torch.ops.compile_attn
-    counter.register_flop_formula(ops.attention, get_raw=True)(_flops.of_forward)
-    counter.register_flop_formula(ops.attention_backward, get_raw=True)(_flops.of_backward)
+    counter.register_flop_formula(ops.attention, get_raw=True)(flops.of_forward)
+    counter.register_flop_formula(ops.attention_backward, get_raw=True)(flops.of_backward)
 
 
 def _register_lowerings(_: Any) -> None:
-    from compile_attn import _inductor
+    from compile_attn._integration import inductor
 
-    _inductor.register()
+    inductor.register()
 
 
 _once_imported(operators.BACKEND_REGISTRY, lambda x: x.register_backend(_backend, "compile_attn"))
 _once_imported(operators.LOWERINGS, _register_lowerings)
 _once_imported("torch.utils.flop_counter", _register_flops)
 if lowerings.has_torch_npu():
-    _once_imported(post_grad.POST_GRAD_PASSES, _uncaptured.register)
+    _once_imported(post_grad.POST_GRAD_PASSES, uncaptured.register)

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 from torch import fx
 
-from compile_attn import _strict, lowerings
-from compile_attn._fuse import fuse_attention
-from compile_attn._stock_patterns import CheckedStockPatterns
+from compile_attn import lowerings
+from compile_attn._integration.fuse import fuse_attention
+from compile_attn._integration.stock.patterns import CheckedStockPatterns
+from compile_attn._integration.strict import UnfusedAttentionError, complaint_about
 from compile_attn._torch.compiler import (
     InductorBackend,
     lookup_backend,
@@ -41,7 +42,7 @@ def enable(backend: str = "auto", strict: bool = False) -> None:
     lowerings.require(backend)
     if not isinstance(strict, bool):
         raise TypeError(f"compile_attn's strict must be True or False, not {strict!r}")
-    require_names("compiler", "fakes", "nodes", "operators")
+    require_names("compiler", "fakes", "inductor", "nodes", "operators")
     _switch(backend, strict)
 
 
@@ -79,7 +80,7 @@ def _compile(
 ) -> Any:
     # Inductor's caches see the rewritten graph, so no setting of ours can find a stale entry.
     outcomes = fuse_attention(graph, backend)
-    if _is_strict and (complaint := _strict.complaint_about(outcomes)):
+    if _is_strict and (complaint := complaint_about(outcomes)):
         return _raising(complaint)
     inductor = with_joint_pass(inductor, CheckedStockPatterns)
     run = _run_inductor if _is_hooked else InductorBackend.__call__
@@ -90,7 +91,7 @@ def _raising(complaint: str) -> Callable[..., NoReturn]:
     """What runs in place of the graph. Dynamo would wrap, or hide, an earlier error."""
 
     def run(*inputs: Any) -> NoReturn:
-        raise _strict.UnfusedAttentionError(complaint)
+        raise UnfusedAttentionError(complaint)
 
     return run
 

@@ -190,6 +190,10 @@ class Scratch(Buffer):
 
     sizes: tuple[Size | int, ...]
 
+    @property
+    def ndim(self) -> int:
+        return len(self.sizes)
+
     @cached_property
     def shape(self) -> tuple[Size | int, ...]:
         return self.sizes

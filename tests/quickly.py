@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from compile_attn._fuse import fuse_attention
+from compile_attn._integration.fuse import fuse_attention
 from tests import harness
 from tests.harness import DEVICE, RUNS_ALL, Observed
 from tests.programs.case import Maker

@@ -28,6 +28,11 @@ def imported_by(folder):
         ("lowerings", r"compile_attn\.(?!lowerings|_ir|_torch\.host)|torch\.fx|transformers"),
         ("lowerings/tiled", r".*(triton|npu\b)"),
         ("compile_attn/functional", r"compile_attn\.(?!functional|lowerings$|_ir|_torch)"),
+        (
+            "compile_attn/_integration",
+            r"compile_attn\.(?!_integration|patterns|lowerings|_ir|_torch)",
+        ),
+        ("compile_attn/_torch", r"compile_attn\.(?!_torch)"),
         ("compile_attn/_ir", r"compile_attn\.(?!_ir)|torch\.fx|triton"),
     ],
 )

@@ -19,7 +19,7 @@ def real_arguments(name, operator):
             return op(*args, **kwargs or {})
 
     def backend(graph, _):
-        compile_attn._fuse.fuse_attention(graph, "auto")
+        compile_attn._integration.fuse.fuse_attention(graph, "auto")
         return torch.compiler.disable(lambda *inputs: step(graph, inputs))
 
     def step(graph, inputs):

@@ -11,7 +11,8 @@ import torch
 from torch._inductor import config
 
 import compile_attn
-from compile_attn import _fuse, lowerings
+from compile_attn import lowerings
+from compile_attn._integration import fuse
 from tests.harness import DEVICE, observe
 from tests.programs import BY_NAME
 
@@ -114,7 +115,7 @@ def test_asking_for_triton_without_it_says_what_to_install():
 @pytest.mark.parametrize("broken", ["trace", "Recogniser.recognise", "Builder.replace"])
 def test_an_error_in_the_pass_leaves_the_site_and_warns_once(broken, monkeypatch):
     monkeypatch.setattr(f"compile_attn.patterns.{broken}", mock.Mock(side_effect=KeyError("bug")))
-    monkeypatch.setattr(_fuse, "_warned", set())
+    monkeypatch.setattr(fuse, "_warned", set())
     compile_attn.enable()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -18,10 +18,10 @@ from compile_attn._diagnostics.breaks import Breaks
 from compile_attn._diagnostics.flow import Flow, Origin, is_within_a_graph
 from compile_attn._diagnostics.places import Place, Places, moved
 from compile_attn._diagnostics.report import Report, Site
-from compile_attn._fuse import fuse_attention
+from compile_attn._integration.fuse import fuse_attention
+from compile_attn._integration.operators import BACKEND_ARGUMENT
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
-from compile_attn._operators import BACKEND_ARGUMENT
 from compile_attn._torch.nodes import break_after
 from compile_attn._torch.watching import (
     CompiledModule,

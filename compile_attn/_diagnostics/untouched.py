@@ -16,7 +16,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_attn._torch.fakes import restoring_modes
-from compile_attn._torch.operators import Operator, arguments_of, tree_leaves, written_arguments
+from compile_attn._torch.operators import (
+    Operator,
+    arguments_of,
+    is_functorch_wrapper,
+    tree_leaves,
+    written_arguments,
+)
 from compile_attn._torch.watching import Bystander, is_compiled, is_wrapper, set_version, version_of
 
 _CONTAINERS = (list, tuple, set, deque)
@@ -50,7 +56,7 @@ def stand_ins(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], d
 
 
 def memory_of(x: object) -> torch.UntypedStorage | None:
-    if not isinstance(x, Tensor) or is_wrapper(x):
+    if not isinstance(x, Tensor) or is_wrapper(x) or is_functorch_wrapper(x):
         return None
     return x.untyped_storage() if x.layout == torch.strided else None
 

@@ -118,9 +118,14 @@ def precede_autograd(
 
 def is_transformed(tensors: Sequence[Tensor]) -> bool:
     """Whether any has a tangent, is batched, or is being differentiated by `torch.func`."""
+    tests = [is_functorch_wrapper] + [_has_tangent] * _in_forward_mode()
+    return any(test(x) for test in tests for x in tensors)
+
+
+def is_functorch_wrapper(x: Tensor) -> bool:
+    """Whether it is batched, or is being differentiated by `torch.func`. It then has no storage."""
     functorch = torch._C._functorch
-    tests = [functorch.is_functorch_wrapped_tensor, functorch.is_legacy_batchedtensor]
-    return any(test(x) for test in tests + [_has_tangent] * _in_forward_mode() for x in tensors)
+    return functorch.is_functorch_wrapped_tensor(x) or functorch.is_legacy_batchedtensor(x)
 
 
 def _in_forward_mode() -> bool:

@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from compile_attn._fuse import fuse_attention
+from compile_attn._integration.fuse import fuse_attention
 from compile_attn.lowerings import dispatch
 from compile_attn.lowerings import triton as lowering
 from compile_attn.lowerings.triton import hopper, targets

@@ -6,7 +6,7 @@ import torch_npu
 from torch._subclasses import FakeTensorMode
 
 from compile_attn import lowerings
-from compile_attn._fuse import fuse_attention
+from compile_attn._integration.fuse import fuse_attention
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch.nodes import example_of

@@ -192,5 +192,5 @@ def test_an_append_stays_in_place_in_inductors_code():
     out, [code] = run_and_get_code(torch.compile(step), *ours)
     torch.testing.assert_close((out, *ours), (step(*eagers), *eagers))
     shapes = re.findall(r"empty_strided_\w+\(\(([\d, ]*)\)", code)
-    assert "compile_attn.attention" in code and shapes
+    assert "dispatch.forward(" in code and shapes
     assert all(math.prod(map(int, re.findall(r"\d+", x))) < COPY // 2 for x in shapes)

@@ -12,7 +12,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import clear_caches
 
 import compile_attn
-from compile_attn import _stock_patterns, lowerings
+from compile_attn import lowerings
+from compile_attn._integration.stock import patterns
 from compile_attn._ir.expr import index
 from compile_attn.lowerings import dispatch
 from tests.harness import DEVICE, run
@@ -54,7 +55,7 @@ def test_a_cache_that_two_processes_filled_at_once(tmp_path, monkeypatch):
     compile_attn.enable("tiled")
     assert step(train=True) == (True, {"tiled"})
     assert [step(), step()] == [(False, {"tiled"}), (True, {"tiled"})]
-    with mock.patch.object(_stock_patterns, "_source_digest", lambda: "a new release"):
+    with mock.patch.object(patterns, "_source_digest", lambda: "a new release"):
         assert step() == (False, {"tiled"})
     compile_attn.enable("auto")
     assert step() == (False, {"auto"})

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn import _autograd
+from compile_attn._integration import autograd
 from compile_attn._ir.call import Call, PlanCall
 from compile_attn._ir.plan import PlanShape
 from compile_attn._ir.serial import load_plan_spec, load_spec
@@ -113,7 +113,7 @@ def _with_lists(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _real, _fake, _tracked in (
-    ("attention", _attention, _attention_fake, partial(_autograd.track, _attention)),
+    ("attention", _attention, _attention_fake, partial(autograd.track, _attention)),
     ("attention_backward", _attention_backward, _attention_backward_fake, None),
     ("tile_plan", _tile_plan, _tile_plan_fake, _tile_plan),
     ("snapshot", Tensor.clone, lambda x: torch.empty_like(x), None),
@@ -124,9 +124,9 @@ for _name, _real, _fake, _tracked in (
 
 torch.library.register_autograd("compile_attn::snapshot", lambda ctx, g: g, lib=_library)
 torch.library.register_autograd(
-    "compile_attn::attention", _autograd.differentiate, setup_context=_autograd.save, lib=_library
+    "compile_attn::attention", autograd.differentiate, setup_context=autograd.save, lib=_library
 )
-torch.library.register_autograd("compile_attn::attention_backward", _autograd.refuse, lib=_library)
+torch.library.register_autograd("compile_attn::attention_backward", autograd.refuse, lib=_library)
 precede_autograd(
     _library, "attention", _with_lists(_attention), _attention_with_tangents, _attention_composite
 )

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from compile_attn._stock_match import Fill, MatchedSite, Mismatch, absorbing
+from compile_attn._integration.stock.match import Fill, MatchedSite, Mismatch, absorbing
 from compile_attn._torch.operators import arguments_of, tree_leaves
 from compile_attn.patterns.axes import hint, memory_order
 

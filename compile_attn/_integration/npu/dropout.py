@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from compile_attn import lowerings
+from compile_attn._integration.operators import BACKEND_ARGUMENT
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
-from compile_attn._operators import BACKEND_ARGUMENT
 
 
 def keep_off_the_vendors_stream(root: fx.GraphModule, backend: str) -> None:

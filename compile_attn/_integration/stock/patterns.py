@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import fx
 
-from compile_attn._exclusion import is_excluded
-from compile_attn._shared_plans import share_plans
-from compile_attn._stock_match import MatchedSite, Mismatch, read_match
-from compile_attn._stock_sdpa import CorrectedSdpa, keep_layouts
+from compile_attn._integration.exclusion import is_excluded
+from compile_attn._integration.shared_plans import share_plans
+from compile_attn._integration.stock.match import MatchedSite, Mismatch, read_match
+from compile_attn._integration.stock.sdpa import CorrectedSdpa, keep_layouts
 from compile_attn._torch.compiler import (
     CustomGraphPass,
     current_joint_pass,
@@ -86,7 +86,9 @@ class _Checked:
 @cache
 def _source_digest() -> str:
     """Cached graphs hold what the fake kernels and the autograd formula said at the time."""
-    package = Path(__file__).parent
-    files = sorted([*package.glob("*.py"), *package.glob("_ir/*.py"), *package.glob("_torch/*.py")])
+    package = Path(__file__).parents[2]
+    files = sorted(
+        x for name in ("_integration", "_ir", "_torch") for x in (package / name).rglob("*.py")
+    )
     files.append(Path(dispatch.__file__))  # Their code calls it.
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

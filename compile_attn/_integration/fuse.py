@@ -8,8 +8,11 @@ from functools import partial
 
 from torch import fx
 
-from compile_attn import _checkpoint_policy, _shared_dropout, _stock_patterns, lowerings, patterns
-from compile_attn._exclusion import is_excluded
+from compile_attn import lowerings, patterns
+from compile_attn._integration import checkpoint_policy
+from compile_attn._integration.exclusion import is_excluded
+from compile_attn._integration.npu import dropout
+from compile_attn._integration.stock.patterns import mark_excluded
 from compile_attn.patterns.refusal import Reason
 
 _log = logging.getLogger("compile_attn")
@@ -24,9 +27,9 @@ def fuse_attention(graph: fx.GraphModule, backend: str) -> list[patterns.Outcome
         excludes=is_excluded,
     )
     outcomes = list(patterns.rewrite(graph, policy))
-    _shared_dropout.keep_off_the_vendors_stream(graph, backend)
-    _checkpoint_policy.extend_to_fused_calls(outcomes)
-    _stock_patterns.mark_excluded(x.node for x in outcomes)
+    dropout.keep_off_the_vendors_stream(graph, backend)
+    checkpoint_policy.extend_to_fused_calls(outcomes)
+    mark_excluded(x.node for x in outcomes)
     for outcome in outcomes:
         location, refusal = outcome.location, outcome.refusal
         if outcome.call is not None:

@@ -1,0 +1,15 @@
+"""The PyTorch integration: what joins `patterns` and `lowerings` to PyTorch's compiler.
+
+A Dynamo graph goes in, and one that calls our operators comes out. Read in this order:
+
+fuse               the pass over a Dynamo graph, with `exclusion` and `strict`
+operators          the `torch.library` operators that the pass writes into the graph
+autograd           their gradients
+inductor           their lowering to calls in Inductor's generated code
+shared_plans       merges the equal masks of several layers
+checkpoint_policy  makes selective checkpointing treat a fused call like what it replaced
+export_examples    example values for the graphs of `torch.export`
+flops              formulas for PyTorch's FLOP counter
+stock              checks Inductor's own SDPA rewrite, on the sites that we leave
+npu                graph passes that only Ascend needs
+"""
