@@ -139,7 +139,7 @@ class Bystander(TorchDispatchMode):
         if types and self.sees_inside_subclasses:
             return NotImplemented
         # As under inference_mode. Other tensors may have their own kernel, even for `dim`.
-        if is_composite(op) and all(map(_is_ordinary, tree_leaves((args, kwargs)))):
+        if all(map(_is_ordinary, tree_leaves((args, kwargs)))) and is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
         return self.run(op, args, kwargs)

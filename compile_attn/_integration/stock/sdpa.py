@@ -104,6 +104,7 @@ def keep_layouts(replacement: fx.Graph, matched: Sequence[fx.Node | None]) -> No
         with replacement.inserting_before(output), x.meta["val"].fake_mode:
             node = replacement.call_function(op, (x, *args), kwargs)
             node.meta["val"] = op(x.meta["val"], *args, **kwargs)
+            node.meta["tensor_meta"] = None  # Torch 2.11 asserts that the key is there.
         return node
 
     for old, new in zip(matched, tree_leaves(output.args), strict=True):
