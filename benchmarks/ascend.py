@@ -23,14 +23,14 @@ from torch import Tensor
 import compile_attn
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-BATCH, HEADS, WIDTH = 2, 16, 128
+BATCH, HEADS, HEAD_DIM = 2, 16, 128
 WINDOW, DOCUMENT, PAGE = 512, 512, 128
 
 
 def attention_with(edit: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Attention:
     def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         i, j = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
-        return edit(q @ k.mT * WIDTH**-0.5, i[:, None], j).softmax(-1).to(v.dtype) @ v
+        return edit(q @ k.mT * HEAD_DIM**-0.5, i[:, None], j).softmax(-1).to(v.dtype) @ v
 
     return attention
 
@@ -81,11 +81,11 @@ def milliseconds(attention: Attention, operands: list[Tensor], repeats: int) -> 
 
 
 def benchmark(device: str, length: int, repeats: int = 10) -> None:
-    print(f"bfloat16, {BATCH} x {HEADS} heads x {length} x {WIDTH}; training includes backward")
+    print(f"bfloat16, {BATCH} x {HEADS} heads x {length} x {HEAD_DIM}; training includes backward")
     print(f"{'':24}{'eager ms':>10}{'fused ms':>10}")
     compile_attn.enable("npu")
-    whole, step = (BATCH, HEADS, length, WIDTH), (BATCH, HEADS, 1, WIDTH)
-    pages = (BATCH * (length // PAGE), PAGE, HEADS, WIDTH)
+    whole, step = (BATCH, HEADS, length, HEAD_DIM), (BATCH, HEADS, 1, HEAD_DIM)
+    pages = (BATCH * (length // PAGE), PAGE, HEADS, HEAD_DIM)
     edits = (causal, window, left_padded, packed, alibi)
     for name, attention, shapes in (
         *((f"training, {x.__name__}", attention_with(x), [whole] * 3) for x in edits),

@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import compile_attn
 
-HEADS, WIDTH = 8, 64
+HEADS, HEAD_DIM = 8, 64
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def peak_mib(call: Callable[[], object]) -> float:
 
 
 def measure(length: int) -> str:
-    q, k, v = (torch.randn(1, HEADS, length, WIDTH, requires_grad=True) for _ in range(3))
+    q, k, v = (torch.randn(1, HEADS, length, HEAD_DIM, requires_grad=True) for _ in range(3))
     compiled = torch.compile(causal_attention, dynamic=False)
 
     @torch.no_grad()

@@ -27,8 +27,10 @@ CHANGES = [
 def changed(change: dict[str, int]) -> Any:
     """`choose` still makes a pipeline shallower if it does not fit."""
     table = {
-        kernel: {width: replace(pipeline, **change) for width, pipeline in by_width.items()}
-        for kernel, by_width in tiles._TABLE.items()
+        kernel: {
+            head_dim: replace(pipeline, **change) for head_dim, pipeline in by_head_dim.items()
+        }
+        for kernel, by_head_dim in tiles._TABLE.items()
     }
     return mock.patch.object(tiles, "_TABLE", table)
 

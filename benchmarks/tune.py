@@ -58,7 +58,7 @@ GRID = {  # Rows, columns, warps and stages.
         (128, 64, 8, 3),
         (128, 128, 8, 2),
     ],
-    "stacked_forward": [(16, keys, 4, stages) for keys in (32, 64, 128) for stages in (2, 3)],
+    "packed_gqa_forward": [(16, keys, 4, stages) for keys in (32, 64, 128) for stages in (2, 3)],
 }
 
 
@@ -111,7 +111,9 @@ def choosing(sizes: dict[str, Tiles]) -> Iterator[set[str]]:
         asked.add(kernel)
         return [sizes[kernel]] if kernel in sizes else table(kernel, *rest)
 
-    tables = {x: partial(choose, getattr(tiles, x)) for x in ("candidates", "stack_candidates")}
+    tables = {
+        x: partial(choose, getattr(tiles, x)) for x in ("candidates", "packed_gqa_candidates")
+    }
     with portable_kernels(), mock.patch.multiple(tiles, **tables):
         yield asked
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import compile_attn
 
-PAGES, PAGE, HEADS, KEY_HEADS, WIDTH = 64, 16, 8, 2, 64
+PAGES, PAGE, HEADS, KEY_HEADS, HEAD_DIM = 64, 16, 8, 2, 64
 
 
 def step(q: Tensor, new: Tensor, pages: Tensor, table: Tensor, used: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def step(q: Tensor, new: Tensor, pages: Tensor, table: Tensor, used: Tensor) -> 
     page = table.gather(1, used[:, None] // PAGE)[:, 0]
     pages[page, used % PAGE] = new
     k, v = pages[table].flatten(1, 2).repeat_interleave(HEADS // KEY_HEADS, 3).unbind(2)
-    scores = torch.einsum("bhd,bjhd->bhj", q, k) * WIDTH**-0.5
+    scores = torch.einsum("bhd,bjhd->bhj", q, k) * HEAD_DIM**-0.5
     j = torch.arange(k.shape[1], device=q.device)
     scores = scores.masked_fill(j > used[:, None, None], -torch.inf)
     return torch.einsum("bhj,bjhd->bhd", scores.softmax(-1), v)
@@ -23,10 +23,10 @@ def step(q: Tensor, new: Tensor, pages: Tensor, table: Tensor, used: Tensor) -> 
 
 def main() -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        pages = torch.randn(PAGES, PAGE, 2, KEY_HEADS, WIDTH)  # A key, and then its value.
+        pages = torch.randn(PAGES, PAGE, 2, KEY_HEADS, HEAD_DIM)  # A key, and then its value.
         table, used = torch.randperm(PAGES).view(4, -1), torch.tensor([3, 200, 47, 95])
         tokens = [
-            (torch.randn(4, HEADS, WIDTH), torch.randn(4, *pages.shape[2:])) for _ in range(8)
+            (torch.randn(4, HEADS, HEAD_DIM), torch.randn(4, *pages.shape[2:])) for _ in range(8)
         ]
 
     compile_attn.enable(strict=True)

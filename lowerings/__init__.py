@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
 from compile_attn.lowerings.program import Variant
 
 BACKENDS = ("auto", "triton", "tiled", "npu")
@@ -29,7 +29,7 @@ class BuildError(Exception):
 
 class Choice(NamedTuple):
     name: str
-    objection: str | None = None  # Why the device's own kernels do not run the call.
+    unsupported_reason: str | None = None  # Why the device's own kernels do not run the call.
 
 
 class Lowering(Protocol):
@@ -38,9 +38,9 @@ class Lowering(Protocol):
     One that returns a `Variant` has that run in its place, for all later calls of the same kind.
     """
 
-    def objection(self, call: Call | PlanCall) -> str | None: ...
+    def unsupported_reason(self, call: Call | BlockMaskCall) -> str | None: ...
 
-    def plan(self, call: PlanCall, plan: Tensor) -> Variant | None: ...
+    def block_mask(self, call: BlockMaskCall, block_mask: Tensor) -> Variant | None: ...
 
     def forward(self, call: Call, outputs: Outputs) -> Variant | None: ...
 
@@ -67,7 +67,7 @@ def wants_tiled(backend: str, device: torch.device) -> bool:
     return backend == "tiled" or (backend == "auto" and device.type == "cpu")
 
 
-def wants_remainder(backend: str, values: Tensor) -> bool:
+def wants_residual(backend: str, values: Tensor) -> bool:
     """Where backward follows. The tiled lowering needs none, and Ascend's operators take none."""
     is_useless = wants_tiled(backend, values.device) or wants_npu(backend, values.device)
     return values.element_size() < 4 and not is_useless
@@ -98,7 +98,7 @@ def has_torch_npu() -> bool:
 
 
 def run(
-    backend: str, call: Call | PlanCall, step: Callable[[Lowering], Variant | None]
+    backend: str, call: Call | BlockMaskCall, step: Callable[[Lowering], Variant | None]
 ) -> Variant | None:
     """Have the first lowering that can, do `step`."""
     try:
@@ -109,26 +109,34 @@ def run(
         return step(_load("tiled"))
 
 
-def choose(backend: str, call: Call | PlanCall) -> Lowering:
-    if (empty := _load("empty")).objection(call) is None:
+def choose(backend: str, call: Call | BlockMaskCall) -> Lowering:
+    if (empty := _load("empty")).unsupported_reason(call) is None:
         return empty
-    name, objection = choice(backend, call)
-    if objection and backend in ("triton", "npu"):
-        _warn_of_fallback(objection)
+    name, reason = choice(backend, call)
+    if reason and backend in ("triton", "npu"):
+        _warn_of_fallback(reason)
     return _load(name)
 
 
-def choice(backend: str, call: Call | PlanCall) -> Choice:
-    device = call.device if isinstance(call, PlanCall) else call.q.device
+def choice(backend: str, call: Call | BlockMaskCall) -> Choice:
+    device = call.device if isinstance(call, BlockMaskCall) else call.q.device
     if wants_npu(backend, device):
         is_installed = has_torch_npu()
-        objection = _load("npu").objection(call) if is_installed else "torch_npu is not installed"
-        return Choice("tiled", objection) if objection else Choice("npu")
+        reason = (
+            _load("npu").unsupported_reason(call) if is_installed else "torch_npu is not installed"
+        )
+        return Choice("tiled", reason) if reason else Choice("npu")
     wants_triton = backend == "triton" or (backend == "auto" and device.type == "cuda")
     if wants_triton and not (_unbuildable and call.spec in _unbuildable):
-        objection = _load("triton").objection(call) if has_triton() else "Triton is not installed"
-        return Choice("tiled", objection) if objection else Choice("triton")
-    if backend == "auto" and device.type == "cpu" and _load("cpu_library").objection(call) is None:
+        reason = (
+            _load("triton").unsupported_reason(call) if has_triton() else "Triton is not installed"
+        )
+        return Choice("tiled", reason) if reason else Choice("triton")
+    if (
+        backend == "auto"
+        and device.type == "cpu"
+        and _load("cpu_library").unsupported_reason(call) is None
+    ):
         return Choice("cpu_library")
     return Choice("tiled")
 

@@ -14,27 +14,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Outputs, PlanCall
+from compile_attn._ir.call import BlockMaskCall, Call, Outputs
 from compile_attn._ir.expr import Expr, positive_factor
-from compile_attn._ir.masking import FAINT_ROW
+from compile_attn._ir.masking import MASKED_ROW
 from compile_attn._ir.spec import Spec
-from compile_attn.lowerings.tiled import backward, plan
+from compile_attn.lowerings.tiled import backward, block_mask
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.keys import StripKeys, joined
 from compile_attn.lowerings.tiled.strips import Run, Strip, strips
 
-__all__ = ["backward", "forward", "objection", "plan"]
+__all__ = ["backward", "block_mask", "forward", "unsupported_reason"]
 
 
-class _Menu(NamedTuple):
+class _SupportedVariant(NamedTuple):
     """score = product * scale + mask"""
 
     scale: float
     mask: Expr | None
 
 
-def objection(call: Call | PlanCall) -> str | None:
-    if isinstance(call, PlanCall) or _as_menu(call.spec) is None:
+def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
+    if isinstance(call, BlockMaskCall) or _variant_of(call.spec) is None:
         return "the score is not a scaled product plus a mask, or more than the result is wanted"
     operands = (call.q, call.k, call.v)
     if len({(x.dtype, x.shape[3], x.stride(3)) for x in operands}) > 1 or call.q.stride(3) != 1:
@@ -45,23 +45,25 @@ def objection(call: Call | PlanCall) -> str | None:
 
 
 def forward(call: Call, outputs: Outputs) -> None:
-    menu = _as_menu(call.spec)
-    assert menu is not None
+    variant = _variant_of(call.spec)
+    assert variant is not None
     whole = Window.whole(call)
-    pieces: Iterable[Strip] = [Strip(whole, slice(None), (Run(whole.j, is_clear=False),))]
-    if menu.mask is not None and "i" in menu.mask.indices:  # The mask must not be stored whole.
+    pieces: Iterable[Strip] = [Strip(whole, slice(None), (Run(whole.j, is_unmasked=False),))]
+    if (
+        variant.mask is not None and "i" in variant.mask.indices
+    ):  # The mask must not be stored whole.
         pieces = strips(call, by_mask=True)
     for strip in pieces:
         mask = None
-        if menu.mask is not None:
-            mask = _mask_of(call, strip, menu.mask)
-            if call.spec.masking.finite and (mask.amax(-1) <= FAINT_ROW).any():
+        if variant.mask is not None:
+            mask = _mask_of(call, strip, variant.mask)
+            if call.spec.masking.finite and (mask.amax(-1) <= MASKED_ROW).any():
                 strip = strip.with_all_keys(call.keys)  # In a fully masked row, all keys count.
-                mask = _mask_of(call, strip, menu.mask)
+                mask = _mask_of(call, strip, variant.mask)
         rows, (k, v) = strip.window.rows, StripKeys(call, strip).as_stored()
         with torch.autocast("cpu", enabled=False):
             outputs.outs[0][rows] = F.scaled_dot_product_attention(
-                call.q[rows], k[:, :, 0], v[:, :, 0], mask, scale=menu.scale, enable_gqa=True
+                call.q[rows], k[:, :, 0], v[:, :, 0], mask, scale=variant.scale, enable_gqa=True
             )
 
 
@@ -74,7 +76,7 @@ def _mask_of(call: Call, strip: Strip, mask: Expr) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def _as_menu(spec: Spec) -> _Menu | None:
+def _variant_of(spec: Spec) -> _SupportedVariant | None:
     if spec.wants_statistics or spec.has_sink or spec.lookup or not spec.weight.equals(1):
         return None
     scaled, mask = spec.score, None
@@ -82,4 +84,4 @@ def _as_menu(spec: Spec) -> _Menu | None:
         scaled, mask = scaled.args
     scale = positive_factor(scaled)
     product = scaled if scale is None else scaled.args[0]
-    return _Menu(scale or 1.0, mask) if product.op == "product" else None
+    return _SupportedVariant(scale or 1.0, mask) if product.op == "product" else None

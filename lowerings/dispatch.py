@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import Call, Cotangents, Outputs, PlanCall, Result
-from compile_attn._ir.plan import PlanShape
-from compile_attn._ir.serial import load_plan_spec, load_spec
-from compile_attn._ir.spec import PlanSpec, Spec
+from compile_attn._ir.block_mask import BlockMaskShape
+from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, Outputs, Result
+from compile_attn._ir.serial import load_block_mask_spec, load_spec
+from compile_attn._ir.spec import BlockMaskSpec, Spec
 from compile_attn._torch.host import is_profiling
 from compile_attn.lowerings.program import Runner, Variant, merged
 
 _MOST_VARIANTS = 32  # Each can nest the merged function two levels deeper, and Python allows 100.
-_OPERATORS = {"forward": "attention", "backward": "attention_backward", "plan": "tile_plan"}
+_OPERATORS = {"forward": "attention", "backward": "attention_backward", "block_mask": "tile_plan"}
 _generation = 0
 
 
@@ -70,9 +70,9 @@ def backward(spec: str, backend: str, inputs: int, given: int, wanted: tuple[int
 
 
 @lru_cache(maxsize=1024)
-def plan(spec: str, backend: str, inputs: int) -> Pass:
+def block_mask(spec: str, backend: str, inputs: int) -> Pass:
     """The plan's shape follows the sizes."""
-    return Pass("plan", backend, partial(unpack_plan, load_plan_spec(spec)))
+    return Pass("block_mask", backend, partial(unpack_block_mask, load_block_mask_spec(spec)))
 
 
 def forget() -> None:
@@ -101,11 +101,13 @@ def unpack_backward(
     return call, Cotangents(*rest[:4]), call.gradients_in(rest[given:], wanted)
 
 
-def unpack_plan(
-    spec: PlanSpec, tensors: Sequence[Tensor], sizes: Sequence[int]
-) -> tuple[PlanCall, Tensor]:
-    *captured, plan = tensors
-    return PlanCall(spec, PlanShape(*sizes[-4:]), plan.device, captured, sizes[:-4]), plan
+def unpack_block_mask(
+    spec: BlockMaskSpec, tensors: Sequence[Tensor], sizes: Sequence[int]
+) -> tuple[BlockMaskCall, Tensor]:
+    *captured, block_mask = tensors
+    return BlockMaskCall(
+        spec, BlockMaskShape(*sizes[-4:]), block_mask.device, captured, sizes[:-4]
+    ), block_mask
 
 
 def _refuse(tensors: Sequence[Tensor], sizes: Sequence[int]) -> bool:

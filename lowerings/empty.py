@@ -6,16 +6,16 @@ import math
 
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
 
 
-def objection(call: Call | PlanCall) -> str | None:
-    shape = call.shape if isinstance(call, PlanCall) else (*call.q.shape[:3], call.keys)
+def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
+    shape = call.shape if isinstance(call, BlockMaskCall) else (*call.q.shape[:3], call.keys)
     return None if not all(shape) else "there are scores"
 
 
-def plan(call: PlanCall, plan: Tensor) -> None:
-    plan.zero_()
+def block_mask(call: BlockMaskCall, block_mask: Tensor) -> None:
+    block_mask.zero_()
 
 
 def forward(call: Call, outputs: Outputs) -> None:

@@ -113,7 +113,7 @@ class Describer:
         if "softmax" in x.ops or x.ops & ROW_LEAVES:
             return x
         adds_tensor = value.dtype == torch.float16 and x.op == "add" and bool(x.ops & LOADS)
-        return narrow(x, value.dtype) if adds_tensor or find_masks(x).clear is not TRUE else x
+        return narrow(x, value.dtype) if adds_tensor or find_masks(x).unmasked is not TRUE else x
 
     def matrix(self, value: Value, at: At) -> Source:
         """An operand of a product, from before the views, copies and one cast that led up to it."""
@@ -134,7 +134,7 @@ class Describer:
         return value in self.scored
 
     def has_gradient(self, value: Value) -> bool:
-        return value.is_learned and self.step.modes.grad
+        return value.requires_grad and self.step.modes.grad
 
     def varies_with_key(self, at: At) -> bool:
         return not axes_in(*at).isdisjoint(self.keys.atoms)
@@ -191,7 +191,7 @@ class Describer:
             return x.op == "const" or not any(
                 p.op in LOADS or p.dtype.is_floating_point for p in walk(x)
             )
-        tables = [s.value for s in sources_in(x) if s.learned and s.spans is None]
+        tables = [s.value for s in sources_in(x) if s.requires_grad and s.spans is None]
         if tables and torch.are_deterministic_algorithms_enabled():
             return False  # Their gradients are summed in no fixed order,
         if any(2 * table.numel > value.numel for table in tables):
@@ -212,13 +212,13 @@ class Describer:
         origins = list(self._origins(value, at, casts))[::-1]
         for origin, place in sorted(origins, key=lambda x: x[0].holder is None):
             if origin.is_reachable_at(self.step):
-                return Source(origin, place, self._is_learned(origin, place))
+                return Source(origin, place, self._requires_grad(origin, place))
         raise Refusal(Reason.OVERWRITTEN if value.is_plain else Reason.TRANSFORMED)
 
-    def _is_learned(self, value: Value, at: At) -> bool:
+    def _requires_grad(self, value: Value, at: At) -> bool:
         """A dense parameter is a bias also under `no_grad`, so no plan searches it for a mask."""
         is_dense = Source(value, at).spans is not None and self._is_dense(axes_in(*at))
-        return self.has_gradient(value) or (value.is_learned and is_dense)
+        return self.has_gradient(value) or (value.requires_grad and is_dense)
 
     def _origins(self, value: Value, at: At, casts: int) -> Iterator[tuple[Value, At]]:
         yield value, at
@@ -244,7 +244,7 @@ class Describer:
         return const(number, torch.float64 if isinstance(number, float) else torch.int64)
 
     def _is_detached(self, value: Value) -> bool:
-        return self.step.modes.grad and not value.step.modes.grad and value.is_learned
+        return self.step.modes.grad and not value.step.modes.grad and value.requires_grad
 
     def _is_dense(self, axes: set[Axis]) -> bool:
         return not axes.isdisjoint(self.keys.atoms) and not axes.isdisjoint(self.outer[-1].atoms)

@@ -39,7 +39,7 @@ def is_fragile(x: Expr) -> bool:
 
 def wants_table(x: Expr) -> bool:
     if x.op == "read":
-        return x.value.learned or any(map(is_fragile, walk(x)))
+        return x.value.requires_grad or any(map(is_fragile, walk(x)))
     return is_fragile(x)
 
 

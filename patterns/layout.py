@@ -81,7 +81,7 @@ def _scrambles(sources: list[Source], layout: Layout) -> bool:
 
 def _parts_heads(score: Expr, layout: Layout) -> bool:
     """Whether the mask would seem to vary among heads that could share each load of a key."""
-    masked = axes_in(*_masks(score, layout.j), find_masks(score).hidden)
+    masked = axes_in(*_masks(score, layout.j), find_masks(score).masked)
     return (
         bool(layout.group)
         and masked.isdisjoint(layout.group)

@@ -13,5 +13,5 @@ from torch import Tensor, fx
 class Policy:
     backend: str  # It is passed on to the operators.
     serves: Callable[[torch.device], bool]
-    wants_remainder: Callable[[Tensor], bool]  # With these values, where backward follows.
+    wants_residual: Callable[[Tensor], bool]  # With these values, where backward follows.
     excludes: Callable[[fx.Node], bool]

@@ -157,7 +157,7 @@ class Site:
 
     @property
     def has_backward(self) -> bool:
-        return self.step.modes.grad and self.result.value.is_learned
+        return self.step.modes.grad and self.result.value.requires_grad
 
     @property
     def shares_statistics(self) -> bool:

@@ -17,7 +17,7 @@ class Source:
 
     value: Value
     at: At
-    learned: bool = False  # As for the `Slot` that it becomes.
+    requires_grad: bool = False  # As for the `Slot` that it becomes.
     is_copied: bool = False  # Whether the program multiplies a copy of it that it has made.
 
     @property

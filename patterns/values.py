@@ -90,7 +90,7 @@ class Value:
     in_place: bool = False
     is_plain: bool = True  # Of no tensor subclass but DTensor.
     distributed: Any = None  # The fake tensor, if it is a DTensor.
-    is_learned: bool = False  # It would have a gradient, were gradients on.
+    requires_grad: bool = False  # It would have a gradient, were gradients on.
     is_synthetic: bool = False  # Made from numbers and sizes alone.
     escapes: bool = False  # Something that we did not record reads it.
     is_live: bool = False  # It escapes, or leads to a value that does.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from compile_attn._ir.calculus import is_dense, reads_learned
+from compile_attn._ir.calculus import is_dense, requires_grad
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, positive_factor, walk
 from compile_attn._ir.masking import MASKED, conjuncts
@@ -77,7 +77,7 @@ def _holds_mask(term: Expr, call: Call) -> bool:
     (batch, _, queries, _), keys = call.q.shape, call.keys
     window = Window(slice(0, batch), slice(0, 1), slice(queries - 1, queries), slice(0, keys))
     row = Evaluator.on(call, window)(term)
-    is_given = bool(term.ops & LOADS) and not reads_learned(term)
+    is_given = bool(term.ops & LOADS) and not requires_grad(term)
     return is_given and bool((row <= MASKED).any() or not row.any())
 
 
@@ -115,7 +115,7 @@ def _pattern(keep: Expr, call: Call) -> list[str]:
 
 
 def _before_softmax(call: Call) -> Iterator[str]:
-    score = call.spec.masking.bare
+    score = call.spec.masking.unmasked_score
     for x in walk(score):
         if "product" not in x.ops:
             continue
@@ -128,7 +128,7 @@ def _before_softmax(call: Call) -> Iterator[str]:
             terms = (y for y in x.args if "product" not in y.ops and y.indices & {"i", "j"})
             yield from (_bias(y) for y in terms if not _holds_mask(y, call))
         elif x.op in ("mul", "div") and any(
-            "product" not in y.ops and reads_learned(y) for y in x.args
+            "product" not in y.ops and requires_grad(y) for y in x.args
         ):
             yield "learned scale"
 
@@ -144,7 +144,7 @@ def _bias(term: Expr) -> str:
         name = f"bias by {' and '.join(sides)}"
     else:
         name = "bias by distance" if is_dense(term) else "bias by position"
-    return f"learned {name}" if reads_learned(term) else name
+    return f"learned {name}" if requires_grad(term) else name
 
 
 def _after_softmax(weight: Expr) -> Iterator[str]:

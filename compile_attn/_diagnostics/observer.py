@@ -79,7 +79,7 @@ class Observer:
             graph.sites.append(sites.of_outcome(outcome, self.places.of_node(outcome.node, within)))
             if outcome.call is not None:
                 outcome.call.target = self._describing(graph, n, backend, outcome.call)
-        _make_plans_tiled(module)
+        _make_block_masks_tiled(module)
         self._graphs.append(graph)
         return partial(self._run, module, graph)
 
@@ -167,10 +167,10 @@ class Observer:
         return found
 
 
-def _make_plans_tiled(module: fx.GraphModule) -> None:
+def _make_block_masks_tiled(module: fx.GraphModule) -> None:
     """Plain PyTorch builds no kernel, and fills no cache."""
-    plan = torch.ops.compile_attn.tile_plan.default
+    block_mask = torch.ops.compile_attn.tile_plan.default
     for body in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
-        for node in body.graph.find_nodes(op="call_function", target=plan):
+        for node in body.graph.find_nodes(op="call_function", target=block_mask):
             node.update_arg(BACKEND_ARGUMENT, "tiled")
         body.recompile()

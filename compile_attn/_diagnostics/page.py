@@ -8,7 +8,7 @@ from html import escape
 
 from compile_attn._diagnostics.report import FULL, PARTIAL, SKIPPED, Picture, Report
 from compile_attn._diagnostics.summary import Entry, entries, headline
-from compile_attn._ir.plan import BLOCK
+from compile_attn._ir.block_mask import BLOCK
 
 _COLOURS = {SKIPPED: "#e6e8ec", PARTIAL: "#f0a63c", FULL: "#2a62b8"}
 _KINDS = {SKIPPED: "skipped", PARTIAL: "partial", FULL: "full"}

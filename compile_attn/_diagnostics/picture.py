@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from compile_attn._diagnostics.report import FULL, PARTIAL, SKIPPED, Picture
-from compile_attn._ir import plan
+from compile_attn._ir import block_mask
 from compile_attn._ir.call import Call
+from compile_attn.lowerings.tiled.block_masks import kinds_of
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
-from compile_attn.lowerings.tiled.planning import kinds_of
 
 _SIDE = 48  # The most rows or columns that a picture has.
-_SIGNS = {plan.HIDDEN: SKIPPED, plan.PARTIAL: PARTIAL, plan.FULL: FULL}
+_SIGNS = {block_mask.EMPTY: SKIPPED, block_mask.PARTIAL: PARTIAL, block_mask.FULL: FULL}
 
 
 def picture_of(call: Call) -> Picture:
@@ -26,11 +26,11 @@ def picture_of(call: Call) -> Picture:
 
 def _kinds(call: Call) -> Tensor:
     (batch, heads, queries, _), keys = call.q.shape, call.keys
-    shape = call.spec.plan_shape(batch, heads, queries, keys)
-    if call.plan is not None:
-        return kinds_of(call.plan, shape).cpu()
-    kinds = torch.full((1, 1, shape.rows, shape.columns), plan.PARTIAL, device="cpu")
-    kinds[..., : queries // plan.BLOCK, : keys // plan.BLOCK] = plan.FULL
+    shape = call.spec.block_mask_shape(batch, heads, queries, keys)
+    if call.block_mask is not None:
+        return kinds_of(call.block_mask, shape).cpu()
+    kinds = torch.full((1, 1, shape.rows, shape.columns), block_mask.PARTIAL, device="cpu")
+    kinds[..., : queries // block_mask.BLOCK, : keys // block_mask.BLOCK] = block_mask.FULL
     return kinds
 
 

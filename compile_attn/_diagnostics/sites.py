@@ -59,7 +59,7 @@ def as_called(site: Site, call: Call, backend: str) -> Site:
         dtype=_name(call.v.dtype),
         features=features_of(call),
         backend=choice.name,
-        fallback=choice.objection,
+        fallback=choice.unsupported_reason,
         formula=formula_of(call.spec.score, call.sizes),
         memory_saved=0 if call.spec.returned_weights else weights,
         mask=picture_of(call),
@@ -68,7 +68,7 @@ def as_called(site: Site, call: Call, backend: str) -> Site:
 
 def dense_masks(call: Call) -> list[Tensor]:
     masking = call.spec.masking
-    reads = (x for x in walk(masking.hidden, masking.clear) if x.op == "read" and is_dense(x))
+    reads = (x for x in walk(masking.masked, masking.unmasked) if x.op == "read" and is_dense(x))
     return [call.captured[x.value.number] for x in reads]
 
 

@@ -6,7 +6,7 @@ fuse               the pass over a Dynamo graph, with `exclusion` and `strict`
 operators          the `torch.library` operators that the pass writes into the graph
 autograd           their gradients
 inductor           their lowering to calls in Inductor's generated code
-shared_plans       merges the equal masks of several layers
+shared_block_masks       merges the equal masks of several layers
 checkpoint_policy  makes selective checkpointing treat a fused call like what it replaced
 export_examples    example values for the graphs of `torch.export`
 flops              formulas for PyTorch's FLOP counter

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, Outputs, Result
+from compile_attn._ir.call import RESIDUAL_GAIN, Call, Cotangents, Outputs, Result
 from compile_attn._ir.serial import dumps, load_spec
 from compile_attn._torch.operators import is_transformed
 from compile_attn.lowerings.tiled.whole import differentiable
@@ -22,11 +22,11 @@ _Compute = Callable[[str, str, list[Tensor], list[int]], list[Tensor]]
 
 def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.spec, ctx.backend, tensors, ctx.sizes = inputs
-    outs, row_max, row_sum, weights, remainder = Outputs.unlisted(load_spec(ctx.spec), output)
-    ctx.mark_non_differentiable(*(x for x in (row_max, remainder) if x is not None))
+    outs, row_max, row_sum, weights, residual = Outputs.unlisted(load_spec(ctx.spec), output)
+    ctx.mark_non_differentiable(*(x for x in (row_max, residual) if x is not None))
     ctx.set_materialize_grads(False)
     kept = (x.clone() if x.is_inference() else x for x in tensors)  # Eager may not save a mask.
-    ctx.save_for_backward(outs[-1], row_max, row_sum, weights, remainder, *kept)
+    ctx.save_for_backward(outs[-1], row_max, row_sum, weights, residual, *kept)
 
 
 def differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
@@ -67,7 +67,7 @@ def _gradients(
     ctx: Any, d_outputs: Sequence[Tensor], is_needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
-    out, row_max, row_sum, weights, remainder, *tensors = ctx.saved_tensors
+    out, row_max, row_sum, weights, residual, *tensors = ctx.saved_tensors
     call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
     if not call.spec.wants_statistics:
         raise RuntimeError("this attention was fused under torch.no_grad(), and has no gradient")
@@ -77,8 +77,8 @@ def _gradients(
     d_outs = [x for x in given.outs if x is not None]
     d_out = reduce(torch.add, d_outs) if d_outs else torch.zeros_like(out)
     products = torch.addcmul(row_sum.new_zeros(1), d_out, out)  # It widens both with no copy.
-    if remainder is not None:
-        products.addcmul_(d_out, remainder, value=1 / REMAINDER_GAIN)
+    if residual is not None:
+        products.addcmul_(d_out, residual, value=1 / RESIDUAL_GAIN)
     delta, d_log_sum = products.sum(-1), None
     if given.row_sum is not None:
         d_log_sum = given.row_sum * row_sum

@@ -25,6 +25,6 @@ def of_backward(
 
 
 def _products(call: Call, with_keys: int, with_values: int) -> int:
-    batch, heads, queries, width = call.q.shape
+    batch, heads, queries, head_dim = call.q.shape
     pairs = batch * heads * queries * call.keys
-    return 2 * pairs * (with_keys * width + with_values * call.v.shape[3])
+    return 2 * pairs * (with_keys * head_dim + with_values * call.v.shape[3])

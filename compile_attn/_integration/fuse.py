@@ -23,7 +23,7 @@ def fuse_attention(graph: fx.GraphModule, backend: str) -> list[patterns.Outcome
     policy = patterns.Policy(
         backend,
         serves=partial(lowerings.serves, backend),
-        wants_remainder=partial(lowerings.wants_remainder, backend),
+        wants_residual=partial(lowerings.wants_residual, backend),
         excludes=is_excluded,
     )
     outcomes = list(patterns.rewrite(graph, policy))

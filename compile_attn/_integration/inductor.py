@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compile_attn._ir.call import Call
-from compile_attn._ir.serial import load_plan_spec, load_spec
+from compile_attn._ir.serial import load_block_mask_spec, load_spec
 from compile_attn._torch.inductor import Launch, lower, lower_as_copy
 from compile_attn.lowerings import dispatch
 
@@ -19,7 +19,7 @@ def register() -> None:
     ops = torch.ops.compile_attn
     lower(ops.attention.default, dispatch.__name__, _forward)
     lower(ops.attention_backward.default, dispatch.__name__, _backward)
-    lower(ops.tile_plan.default, dispatch.__name__, _plan)
+    lower(ops.tile_plan.default, dispatch.__name__, _block_mask)
     lower_as_copy(ops.snapshot.default)
 
 
@@ -41,11 +41,11 @@ def _backward(
     return Launch(f"backward{settings!r}", [*read, *cotangents], sizes)
 
 
-def _plan(
+def _block_mask(
     spec: str, backend: str, tensors: list[Any], sizes: list[Any], shape: list[Any], device: Any
 ) -> Launch:
-    read = tensors[: load_plan_spec(spec).captures]
-    return Launch(f"plan({spec!r}, {backend!r}, {len(read)})", read, [*sizes, *shape])
+    read = tensors[: load_block_mask_spec(spec).captures]
+    return Launch(f"block_mask({spec!r}, {backend!r}, {len(read)})", read, [*sizes, *shape])
 
 
 def _read_by(text: str, tensors: list[Any]) -> list[Any]:

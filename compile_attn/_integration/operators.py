@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from compile_attn._integration import autograd
-from compile_attn._ir.call import Call, PlanCall
-from compile_attn._ir.plan import PlanShape
-from compile_attn._ir.serial import load_plan_spec, load_spec
+from compile_attn._ir.block_mask import BlockMaskShape
+from compile_attn._ir.call import BlockMaskCall, Call
+from compile_attn._ir.serial import load_block_mask_spec, load_spec
 from compile_attn._torch.operators import offer_direct_call, precede_autograd
 from compile_attn.lowerings import dispatch
 from compile_attn.lowerings.tiled.whole import differentiable
@@ -91,9 +91,9 @@ def _tile_plan(
     shape: list[int],
     device: torch.device,
 ) -> Tensor:
-    plan = _tile_plan_fake(spec, backend, tensors, sizes, shape, device)
-    dispatch.plan(spec, backend, len(tensors)).run([*tensors, plan], [*sizes, *shape])
-    return plan
+    block_mask = _tile_plan_fake(spec, backend, tensors, sizes, shape, device)
+    dispatch.block_mask(spec, backend, len(tensors)).run([*tensors, block_mask], [*sizes, *shape])
+    return block_mask
 
 
 def _tile_plan_fake(
@@ -104,7 +104,9 @@ def _tile_plan_fake(
     shape: list[int],
     device: torch.device,
 ) -> Tensor:
-    return PlanCall(load_plan_spec(spec), PlanShape(*shape), device, tensors, sizes).new_plan()
+    return BlockMaskCall(
+        load_block_mask_spec(spec), BlockMaskShape(*shape), device, tensors, sizes
+    ).new_block_mask()
 
 
 def _with_lists(kernel: Callable[..., Any]) -> Callable[..., Any]:

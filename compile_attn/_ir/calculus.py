@@ -32,8 +32,8 @@ def is_dense(x: Expr) -> bool:
     return {"i", "j"} <= x.indices
 
 
-def reads_learned(x: Expr) -> bool:
-    return any(part.op in LOADS and part.value.learned for part in walk(x))
+def requires_grad(x: Expr) -> bool:
+    return any(part.op in LOADS and part.value.requires_grad for part in walk(x))
 
 
 def throughout_tile(condition: Expr) -> Expr:

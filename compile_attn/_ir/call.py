@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.expr import compute_dtype
-from compile_attn._ir.plan import PlanShape
-from compile_attn._ir.spec import PlanSpec, Spec
+from compile_attn._ir.spec import BlockMaskSpec, Spec
 
-REMAINDER_GAIN = 128.0  # A remainder is stored so much larger, or it would underflow in float16.
+RESIDUAL_GAIN = 128.0  # A remainder is stored so much larger, or it would underflow in float16.
 
 
 class Outputs(NamedTuple):
@@ -25,11 +25,11 @@ class Outputs(NamedTuple):
     weights: Tensor | None = None  # [batch, heads, queries, keys]
     # What the result lost to rounding. In `delta`, all keys of a row would share that error, and
     # it would add up where they and their values have a common part.
-    remainder: Tensor | None = None
+    residual: Tensor | None = None
 
     def listed(self) -> list[Tensor]:
         """As the operator returns them."""
-        found = (self.weights, *self.outs, self.remainder, self.row_max, self.row_sum)
+        found = (self.weights, *self.outs, self.residual, self.row_max, self.row_sum)
         return [x for x in found if x is not None]
 
     @classmethod
@@ -37,8 +37,8 @@ class Outputs(NamedTuple):
         """The inverse of `listed`, also for what stands for the tensors."""
         *outs, row_max, row_sum = listed
         weights = None if spec.returned_weights is None else outs.pop(0)
-        remainder = outs.pop() if spec.keeps_remainder else None
-        return cls(tuple(outs), row_max, row_sum, weights, remainder)
+        residual = outs.pop() if spec.keeps_residual else None
+        return cls(tuple(outs), row_max, row_sum, weights, residual)
 
 
 class Cotangents(NamedTuple):
@@ -112,7 +112,7 @@ class Call:
     k: Tensor  # [batch, heads / group, keys, width], or the first pool.
     v: Tensor  # [batch, heads / group, keys, value width]
     sink: Tensor | None  # Broadcasts to [batch, heads, queries, 1].
-    plan: Tensor | None
+    block_mask: Tensor | None
     further: Sequence[Tensor]  # The k and v of the second pool, then of the third.
     captured: Sequence[Tensor]
     sizes: Sequence[int]
@@ -123,13 +123,13 @@ class Call:
         """`tensors` are in the order of the fields, less those that the Spec does not have."""
         q, k, v, *rest = tensors
         sink = rest.pop(0) if spec.has_sink else None
-        plan = rest.pop(0) if spec.plan else None
+        block_mask = rest.pop(0) if spec.block_mask else None
         count = 2 * (spec.lookup.pools - 1) if spec.lookup else 0
-        return cls(spec, q, k, v, sink, plan, rest[:count], rest[count:], sizes)
+        return cls(spec, q, k, v, sink, block_mask, rest[:count], rest[count:], sizes)
 
     def listed(self) -> list[Tensor]:
         """The inverse of `unpack`."""
-        optional = (x for x in (self.sink, self.plan) if x is not None)
+        optional = (x for x in (self.sink, self.block_mask) if x is not None)
         return [self.q, self.k, self.v, *optional, *self.further, *self.captured]
 
     @property
@@ -143,14 +143,14 @@ class Call:
     @property
     def first_captured(self) -> int:
         """Where the captured tensors start in the operator's list."""
-        return 3 + (self.sink is not None) + (self.plan is not None) + len(self.further)
+        return 3 + (self.sink is not None) + (self.block_mask is not None) + len(self.further)
 
     @property
     def differentiable(self) -> list[int]:
         """The places in the operator's list that backward reaches, other than the sink's."""
         spec, first = self.spec, self.first_captured
         keys = [1, *range(first - len(self.further), first, 2)]
-        places = [first + slot for slot in spec.learned_reads]
+        places = [first + slot for slot in spec.grad_reads]
         if spec.gradients.product:
             places += [0, *keys]
         values_are_keys = spec.lookup and spec.lookup.values_are_keys
@@ -167,16 +167,18 @@ class Call:
 
     def new_outputs(self) -> Outputs:
         batch, heads, queries, _ = self.q.shape
-        width = self.v.shape[-1]
-        inner = (width, heads * width) if self.spec.heads_last else (queries * width, width)
-        shape, strides = (batch, heads, queries, width), (heads * queries * width, *inner, 1)
+        head_dim = self.v.shape[-1]
+        inner = (
+            (head_dim, heads * head_dim) if self.spec.heads_last else (queries * head_dim, head_dim)
+        )
+        shape, strides = (batch, heads, queries, head_dim), (heads * queries * head_dim, *inner, 1)
         row_max = self.q.new_empty(shape[:3], dtype=self.compute_dtype)
         outs = [self.v.new_empty_strided(shape, strides) for _ in range(1 + self.spec.writes_twice)]
         weights = None
         if dtype := self.spec.returned_weights:
             weights = self.q.new_empty(batch, heads, queries, self.keys, dtype=dtype)
-        remainder = self.v.new_empty_strided(shape, strides) if self.spec.keeps_remainder else None
-        return Outputs(tuple(outs), row_max, torch.empty_like(row_max), weights, remainder)
+        residual = self.v.new_empty_strided(shape, strides) if self.spec.keeps_residual else None
+        return Outputs(tuple(outs), row_max, torch.empty_like(row_max), weights, residual)
 
     def new_gradients(self, wanted: Collection[int]) -> list[Tensor]:
         """Room for the gradients of the tensors at these places in the operator's list."""
@@ -203,12 +205,12 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class PlanCall:
-    spec: PlanSpec
-    shape: PlanShape
+class BlockMaskCall:
+    spec: BlockMaskSpec
+    shape: BlockMaskShape
     device: torch.device
     captured: Sequence[Tensor]
     sizes: Sequence[int]
 
-    def new_plan(self) -> Tensor:
+    def new_block_mask(self) -> Tensor:
         return torch.empty(self.shape.numel, dtype=torch.int32, device=self.device)

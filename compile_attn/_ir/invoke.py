@@ -23,38 +23,38 @@ def attend(
     sizes: list[int],
     further: Sequence[Tensor] = (),
     operator: Callable[..., list[Tensor]] | None = None,
-    planner: Callable[..., Tensor] | None = None,
+    mask_builder: Callable[..., Tensor] | None = None,
 ) -> list[Tensor]:
     """`operands` are the query, the key, the value, and the sink if the Spec has one.
 
     `operator` and `planner` stand in for `attention` and `tile_plan`.
     """
-    planned = plan(spec, backend, operands, captured, sizes, planner)
-    tensors = [*operands, *planned, *further, *captured]
+    block_masks = block_mask(spec, backend, operands, captured, sizes, mask_builder)
+    tensors = [*operands, *block_masks, *further, *captured]
     operator = operator or torch.ops.compile_attn.attention.default
     return operator(dumps(spec), backend, tensors, sizes)
 
 
-def plan(
+def block_mask(
     spec: Spec,
     backend: str,
     operands: list[Tensor],
     captured: list[Tensor],
     sizes: list[int],
-    planner: Callable[..., Tensor] | None = None,
+    mask_builder: Callable[..., Tensor] | None = None,
 ) -> list[Tensor]:
     """One, or none if the Spec has no use for it."""
-    if spec.plan is None:
+    if spec.block_mask is None:
         return []
     q, k = operands[:2]
     batch, heads, queries, _ = q.shape
-    planner = planner or torch.ops.compile_attn.tile_plan.default
-    found = planner(
-        dumps(spec.plan),
+    mask_builder = mask_builder or torch.ops.compile_attn.tile_plan.default
+    found = mask_builder(
+        dumps(spec.block_mask),
         backend,
         [x.detach() if x.requires_grad else x for x in captured],
         sizes,
-        list(spec.plan_shape(batch, heads, queries, spec.count_keys(k, sizes))),
+        list(spec.block_mask_shape(batch, heads, queries, spec.count_keys(k, sizes))),
         q.device,
     )
     return [found]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from compile_attn._ir.calculus import is_dense, reads_learned
+from compile_attn._ir.calculus import is_dense, requires_grad
 from compile_attn._ir.expr import (
     FALSE,
     LOADS,
@@ -20,10 +20,10 @@ from compile_attn._ir.expr import (
     with_args,
 )
 
-# A score this low is a mask. Next to a score above FAINT_ROW its weight is exactly zero.
+# A score this low is a mask. Next to a score above MASKED_ROW its weight is exactly zero.
 MASKED = -1e3
 # A finite mask is a value: rows whose largest score is no higher than this visit hidden pairs too.
-FAINT_ROW = MASKED / 2
+MASKED_ROW = MASKED / 2
 # An added mask hides a pair only if no plausible score could lift it again.
 OVERWHELMING = -1e30
 _OVERWHELMING_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
@@ -31,15 +31,15 @@ _OVERWHELMING_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
 
 @dataclass(frozen=True)
 class Masking:
-    bare: Expr  # The score, with its masks removed.
-    clear: Expr = TRUE  # Where `bare` may stand for the score.
-    hidden: Expr = FALSE  # Where the score is at most MASKED, whatever the product.
+    unmasked_score: Expr  # The score, with its masks removed.
+    unmasked: Expr = TRUE  # Where `unmasked_score` may stand for the score.
+    masked: Expr = FALSE  # Where the score is at most MASKED, whatever the product.
     finite: bool = False  # Whether a hidden score may be above -inf.
 
     @property
     def visible(self) -> Expr:
         """As a person would draw it. A mild mask hides nothing, and still shows."""
-        return self.clear if self.hidden is FALSE else ~self.hidden
+        return self.unmasked if self.masked is FALSE else ~self.masked
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def find_masks(score: Expr) -> Masking:
 
 def may_be_mask(term: Expr) -> bool:
     """Whether adding `term` to a score may mask it."""
-    return _MaskFinder().visit_term(term, _Level()).clear is not TRUE
+    return _MaskFinder().visit_term(term, _Level()).unmasked is not TRUE
 
 
 def conjuncts(x: Expr) -> list[Expr]:
@@ -78,8 +78,8 @@ def _is_opaque_mask(x: Expr) -> bool:
         return _is_opaque_mask(x.args[0])
     if x.op == "mul":
         is_huge = x.args[1].op == "const" and abs(x.args[1].value) >= -MASKED
-        return is_huge and not reads_learned(x)
-    return x.op in LOADS and not x.value.learned and x.dtype.is_floating_point
+        return is_huge and not requires_grad(x)
+    return x.op in LOADS and not x.value.requires_grad and x.dtype.is_floating_point
 
 
 class _MaskFinder:
@@ -113,7 +113,7 @@ class _MaskFinder:
                 return self._sum(a, b, level)
             case "sub", (a, b):
                 found = self._sum(a, -b, level)
-                return Masking(x) if found.clear is TRUE else found
+                return Masking(x) if found.unmasked is TRUE else found
             case "mul" | "div", _ if gain := positive_factor(x):
                 return self._through(x, replace(level, alone=level.alone / gain))
             case "maximum" | "clamp_min", (_, low) if (
@@ -127,7 +127,7 @@ class _MaskFinder:
                     )
                 found = self.visit(a, level)
                 # A score is rounded only for the sake of its mask.
-                unrounded = _is_scored(a) and found.clear is not TRUE
+                unrounded = _is_scored(a) and found.unmasked is not TRUE
                 return found if unrounded else self._through(x, level)
             case "cast" | "detach" | "clamp_max" | "minimum" | "log_sigmoid", _:
                 return self._through(x, level)
@@ -136,14 +136,14 @@ class _MaskFinder:
     def _through(self, x: Expr, level: _Level) -> Masking:
         """`x` is low wherever its first argument is."""
         found = self.visit(x.args[0], level)
-        return replace(found, bare=with_args(x, found.bare, *x.args[1:]))
+        return replace(found, unmasked_score=with_args(x, found.unmasked_score, *x.args[1:]))
 
     def _sum(self, a: Expr, b: Expr, level: _Level) -> Masking:
         first, second = self.visit_term(a, level), self.visit_term(b, level)
         return Masking(
-            first.bare + second.bare,
-            first.clear & second.clear,
-            first.hidden | second.hidden,
+            first.unmasked_score + second.unmasked_score,
+            first.unmasked & second.unmasked,
+            first.masked | second.masked,
             first.finite or second.finite,
         )
 
@@ -154,16 +154,19 @@ class _MaskFinder:
             return self.visit(value, level)
 
         condition, chosen, other = x.args[0], branch(x.args[1]), branch(x.args[2])
-        if other.clear is FALSE:
-            bare, clear = chosen.bare, condition & chosen.clear
-        elif chosen.clear is FALSE:
-            bare, clear = other.bare, ~condition & other.clear
+        if other.unmasked is FALSE:
+            unmasked_score, unmasked = chosen.unmasked_score, condition & chosen.unmasked
+        elif chosen.unmasked is FALSE:
+            unmasked_score, unmasked = other.unmasked_score, ~condition & other.unmasked
         else:
-            bare, clear = where(condition, chosen.bare, other.bare), chosen.clear & other.clear
-        if chosen.hidden is TRUE:
-            hidden = condition | other.hidden
-        elif other.hidden is TRUE:
-            hidden = ~condition | chosen.hidden
+            unmasked_score, unmasked = (
+                where(condition, chosen.unmasked_score, other.unmasked_score),
+                chosen.unmasked & other.unmasked,
+            )
+        if chosen.masked is TRUE:
+            masked = condition | other.masked
+        elif other.masked is TRUE:
+            masked = ~condition | chosen.masked
         else:
-            hidden = where(condition, chosen.hidden, other.hidden)
-        return Masking(bare, clear, hidden, chosen.finite or other.finite)
+            masked = where(condition, chosen.masked, other.masked)
+        return Masking(unmasked_score, unmasked, masked, chosen.finite or other.finite)

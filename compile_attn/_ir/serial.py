@@ -12,23 +12,29 @@ import torch
 
 from compile_attn._ir.expr import LOADS, Expr, compute_dtype, const, node, walk
 from compile_attn._ir.ops import OPS
-from compile_attn._ir.spec import AXES, Lookup, PlanSpec, Slot, Spec
+from compile_attn._ir.spec import AXES, BlockMaskSpec, Lookup, Slot, Spec
 
 VERSION = 4
-_READABLE = (1, 2, 3, 4)  # The later ones added `lookup`, `keeps_remainder` and `isolates`.
+_READABLE = (1, 2, 3, 4)  # The later ones added `lookup`, the residual and `isolates`.
+
+# Fields that are stored under another name.
+_STORED_AS = {"keeps_residual": "keeps_remainder", "masked": "hidden", "unmasked": "clear"}
+_FIELD_OF = {stored: field for field, stored in _STORED_AS.items()}
 
 _Loaded = TypeVar("_Loaded")
 _DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if type(x) is torch.dtype}
 
 
 @lru_cache(maxsize=1024)
-def dumps(spec: Spec | PlanSpec) -> str:
+def dumps(spec: Spec | BlockMaskSpec) -> str:
     document = {"version": VERSION, **_document(spec)}
     return json.dumps(document, separators=(",", ":"), default=_encode)
 
 
-def _document(part: Spec | PlanSpec | Lookup) -> dict[str, Any]:
-    fields = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+def _document(part: Spec | BlockMaskSpec | Lookup) -> dict[str, Any]:
+    fields = {
+        _STORED_AS.get(x.name, x.name): getattr(part, x.name) for x in dataclasses.fields(part)
+    }
     formulas = {name: x for name, x in fields.items() if isinstance(x, Expr)}
     numbers = {x: n for n, x in enumerate(walk(*formulas.values()))}
     return {
@@ -44,8 +50,8 @@ def load_spec(text: str) -> Spec:
 
 
 @lru_cache(maxsize=1024)
-def load_plan_spec(text: str) -> PlanSpec:
-    return _load(PlanSpec, text)
+def load_block_mask_spec(text: str) -> BlockMaskSpec:
+    return _load(BlockMaskSpec, text)
 
 
 def _encode(x: torch.dtype | Lookup) -> Any:
@@ -68,11 +74,16 @@ def _restore(kind: Callable[..., _Loaded], document: dict[str, Any]) -> _Loaded:
         nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[_count(n)] for n in args]))
         _check(nodes[-1])
     formulas = {name: nodes[n] for name, n in document["formulas"].items()}
-    restored = kind(**formulas, **{name: _flag(x) for name, x in document["flags"].items()})
+    flags = {name: _flag(x) for name, x in document["flags"].items()}
+    restored = kind(**_by_field(formulas), **_by_field(flags))
     for name, expected in get_type_hints(kind).items():
         if not isinstance(getattr(restored, name), expected):
             raise TypeError(f"its {name} has the wrong type")
     return restored
+
+
+def _by_field(stored: dict[str, Any]) -> dict[str, Any]:
+    return {_FIELD_OF.get(name, name): x for name, x in stored.items()}
 
 
 def _flag(flag: Any) -> int | torch.dtype | Lookup | None:

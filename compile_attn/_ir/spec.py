@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.calculus import backpropagate, is_dense, throughout_tile
 from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, index, node, walk, where
 from compile_attn._ir.masking import Masking, find_masks
-from compile_attn._ir.plan import PlanShape
 
 AXES = ("b", "h", "i", "j")
 
@@ -34,28 +34,28 @@ class Slot(NamedTuple):
     """Which captured tensor a `read` or `gather` refers to."""
 
     number: Any  # Its place in the call. While a call is being built, whatever stands for it.
-    learned: bool = False  # Then only one leaf refers to it.
+    requires_grad: bool = False  # Then only one leaf refers to it.
 
 
 @dataclass(frozen=True)
-class PlanSpec:
+class BlockMaskSpec:
     """The two conditions by which a tile plan sorts tiles."""
 
-    hidden: Expr
-    clear: Expr
+    masked: Expr
+    unmasked: Expr
 
     @cached_property
     def indices(self) -> frozenset[str]:
-        return self.hidden.indices | self.clear.indices
+        return self.masked.indices | self.unmasked.indices
 
     @cached_property
     def captures(self) -> int:
-        return _count_captured(self.hidden, self.clear)
+        return _count_captured(self.masked, self.unmasked)
 
     @cached_property
     def tile_tests(self) -> tuple[Expr, Expr]:
         """Whether a whole tile is hidden, and whether it is clear."""
-        return throughout_tile(self.hidden), throughout_tile(self.clear)
+        return throughout_tile(self.masked), throughout_tile(self.unmasked)
 
     @cached_property
     def reads_whole_tiles(self) -> bool:
@@ -92,16 +92,16 @@ class Gradients:
 
 @dataclass(frozen=True)
 class Spec:
-    """The names of its fields, and those of `Lookup` and `PlanSpec`, are in the saved format."""
+    """Its fields, and those of `Lookup` and `BlockMaskSpec`, are the keys of the stored format."""
 
     score: Expr
     weight: Expr  # A factor after the softmax, such as dropout. It does not use the product.
     has_sink: bool = False  # One more logit joins each row's softmax, and has no value.
     empty_rows_are_zero: bool = False  # Else a row of -inf gives NaN.
-    heads_last: bool = False  # The result lies in memory as [batch, queries, heads, width].
+    heads_last: bool = False  # The result lies in memory as [batch, queries, heads, head_dim].
     # The graph's caller may overwrite the result, so backward gets a copy of its own.
     writes_twice: bool = False
-    keeps_remainder: bool = False  # See `Outputs.remainder`.
+    keeps_residual: bool = False  # See `Outputs.residual`.
     wants_statistics: bool = True  # Else nobody reads the row maxima and sums.
     # Else backward alone reads them, and a row's maximum may be any shift that its sum agrees with.
     wants_true_maxima: bool = True
@@ -116,11 +116,11 @@ class Spec:
         return find_masks(self.score)
 
     @cached_property
-    def plan(self) -> PlanSpec | None:
+    def block_mask(self) -> BlockMaskSpec | None:
         """None where a plan would tell nothing."""
-        if self.masking.hidden is FALSE and self.masking.clear is TRUE:
+        if self.masking.masked is FALSE and self.masking.unmasked is TRUE:
             return None
-        return PlanSpec(self.masking.hidden, self.masking.clear)
+        return BlockMaskSpec(self.masking.masked, self.masking.unmasked)
 
     @cached_property
     def captures(self) -> int:
@@ -134,22 +134,24 @@ class Spec:
         count = self.lookup.keys
         return sizes[count.value] if count.op == "size" else count.value
 
-    def plan_shape(self, batch: int, heads: int, queries: int, keys: int) -> PlanShape:
-        indices = self.plan.indices if self.plan else frozenset()
-        return PlanShape(
+    def block_mask_shape(self, batch: int, heads: int, queries: int, keys: int) -> BlockMaskShape:
+        indices = self.block_mask.indices if self.block_mask else frozenset()
+        return BlockMaskShape(
             batch if "b" in indices else 1, heads if "h" in indices else 1, queries, keys
         )
 
     @cached_property
-    def learned_reads(self) -> dict[int, Expr]:
+    def grad_reads(self) -> dict[int, Expr]:
         """The `read` and `gather` leaves that a gradient reaches, by slot."""
         reached = self.gradients.reads
         leaves = walk(self.score, self.weight)
-        return {x.value.number: x for x in leaves if _is_learned(x) and x.value.number in reached}
+        return {
+            x.value.number: x for x in leaves if _requires_grad(x) and x.value.number in reached
+        }
 
     @cached_property
-    def learns_tables(self) -> bool:
-        return any(x.op == "gather" for x in self.learned_reads.values())
+    def has_table_grads(self) -> bool:
+        return any(x.op == "gather" for x in self.grad_reads.values())
 
     @cached_property
     def d_returned(self) -> Expr:
@@ -163,12 +165,12 @@ class Spec:
         found = self._differentiate(self.score)
         if self.isolates and found.product and "product" in found.product.ops:
             # A soft cap's derivative at a NaN would undo the mask's zero.
-            return replace(found, product=where(self.masking.hidden, 0, found.product))
+            return replace(found, product=where(self.masking.masked, 0, found.product))
         return found
 
     @cached_property
-    def bare_gradients(self) -> Gradients:
-        return self._differentiate(self.masking.bare)
+    def unmasked_gradients(self) -> Gradients:
+        return self._differentiate(self.masking.unmasked_score)
 
     def _differentiate(self, score: Expr) -> Gradients:
         seeds = {
@@ -177,11 +179,13 @@ class Spec:
         }
         reached = backpropagate(seeds)
         product = next((g for x, g in reached.items() if x.op == "product"), None)
-        return Gradients(product, {x.value.number: g for x, g in reached.items() if _is_learned(x)})
+        return Gradients(
+            product, {x.value.number: g for x, g in reached.items() if _requires_grad(x)}
+        )
 
 
-def _is_learned(x: Expr) -> bool:
-    return x.op in LOADS and x.value.learned
+def _requires_grad(x: Expr) -> bool:
+    return x.op in LOADS and x.value.requires_grad
 
 
 def _count_captured(*formulas: Expr) -> int:

@@ -9,7 +9,7 @@ from compile_attn.functional._flash import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
-from compile_attn.functional._flash_stacked import (
+from compile_attn.functional._flash_qkvpacked import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_kvpacked_func,

@@ -75,7 +75,7 @@ def spec_of(site: Site, options: Options, packing: Packing, piece: Piece) -> Spe
     if options.seed is not None:
         weight = site.dropout(options.keep_prob, (options.seed + piece.number) % DRAWS)
     return Spec(
-        where(_hidden(site, options, packing, piece), -math.inf, score),
+        where(_masked(site, options, packing, piece), -math.inf, score),
         weight,
         empty_rows_are_zero=True,
         heads_last=packing.layout != "BNSD",
@@ -132,7 +132,7 @@ def _stored_bias(site: Site, pse: Tensor, options: Options, packing: Packing, pi
     )
 
 
-def _hidden(site: Site, options: Options, packing: Packing, piece: Piece) -> Expr:
+def _masked(site: Site, options: Options, packing: Packing, piece: Piece) -> Expr:
     mask, mode = options.atten_mask, options.sparse_mode
     if mask is None:
         return FALSE
@@ -154,17 +154,17 @@ def _hidden(site: Site, options: Options, packing: Packing, piece: Piece) -> Exp
     is_ahead = j > i + site.size(shift)
     if mode in (_BOTTOM_RIGHT, _BAND_IN_LAST):
         return is_ahead
-    hidden = is_ahead & (j >= _prefix(site, options.prefix or (), packing, piece))
-    return hidden | _stored_mask(site, mask, packing) if mode == _STORED_PREFIX else hidden
+    masked = is_ahead & (j >= _prefix(site, options.prefix or (), packing, piece))
+    return masked | _stored_mask(site, mask, packing) if mode == _STORED_PREFIX else masked
 
 
 def _outside_band(site: Site, options: Options, shift: int) -> Expr:
-    hidden = FALSE
+    masked = FALSE
     if options.pre_tokens < UNLIMITED:
-        hidden |= j < i + site.size(shift - options.pre_tokens)
+        masked |= j < i + site.size(shift - options.pre_tokens)
     if options.next_tokens < UNLIMITED:
-        hidden |= j > i + site.size(shift + options.next_tokens)
-    return hidden
+        masked |= j > i + site.size(shift + options.next_tokens)
+    return masked
 
 
 def _prefix(site: Site, lengths: Sequence[int], packing: Packing, piece: Piece) -> Expr:

@@ -58,7 +58,7 @@ class _Read(NamedTuple):
     name: str
     axes: tuple[str, ...]
     dtype: torch.dtype
-    learned: bool
+    requires_grad: bool
 
 
 class _Form(NamedTuple):
@@ -106,7 +106,7 @@ def evaluate(
     if isinstance(factor, Tensor):
         tensors["scale"] = factor
     captured = list(tensors.values())
-    has_backward = any(map(_site.is_learned, operands + captured))
+    has_backward = any(map(_site.requires_grad, operands + captured))
     form = _Form(
         dtype=compute_dtype(q.dtype),
         reads=tuple(
@@ -114,7 +114,7 @@ def evaluate(
                 name,
                 () if name in _BY_SEQUENCE else _site.axes_of(x),
                 x.dtype,
-                _site.is_learned(x),
+                _site.requires_grad(x),
             )
             for name, x in tensors.items()
         ),
@@ -138,12 +138,12 @@ def evaluate(
 @lru_cache(maxsize=1024)
 def _spec_of(form: _Form) -> Spec:
     given = {name: node("size", torch.int64, value=n) for n, name in enumerate(form.sizes)}
-    for n, (name, axes, dtype, learned) in enumerate(form.reads):
-        given[name] = node("read", compute_dtype(dtype), map(index, axes), Slot(n, learned))
+    for n, (name, axes, dtype, requires_grad) in enumerate(form.reads):
+        given[name] = node("read", compute_dtype(dtype), map(index, axes), Slot(n, requires_grad))
     if "owner" in given:
         given |= _packed_reach(given)
     return Spec(
-        where(_hidden(form, given), -math.inf, _score(form, given)),
+        where(_masked(form, given), -math.inf, _score(form, given)),
         _weight(form, given),
         has_sink=form.has_sink,
         empty_rows_are_zero=True,
@@ -205,7 +205,7 @@ def _score(form: _Form, given: Mapping[str, Expr]) -> Expr:
     return score
 
 
-def _hidden(form: _Form, given: Mapping[str, Expr]) -> Expr:
+def _masked(form: _Form, given: Mapping[str, Expr]) -> Expr:
     """The limits on each side are joined once for a row, so a pair costs two comparisons."""
     position = i + given["shift"]
     firsts = [given["first"]] if "first" in given else []

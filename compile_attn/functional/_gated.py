@@ -44,13 +44,13 @@ def attn_decoding_one_step(
     scale = checked_scale("scale", scale)
     if cu_seqlens is None:
         raise ValueError("cu_seqlens must be given, to say which keys each query sees")
-    (_, sequences, heads, width), (_, tokens, key_heads, _) = q.shape, k.shape
+    (_, sequences, heads, head_dim), (_, tokens, key_heads, _) = q.shape, k.shape
     check_boundaries("cu_seqlens", cu_seqlens, q.device, sequences)
     assert_boundaries("cu_seqlens", cu_seqlens, tokens)
     bias = sink = None
     if g is not None:
         check_tensor("g", g, [(1, tokens, heads), (1, tokens, key_heads)], FLOATS, q.device)
-        gain = (width**-0.5 if scale is None else scale) if do_gate_scale else 1.0
+        gain = (head_dim**-0.5 if scale is None else scale) if do_gate_scale else 1.0
         bias = _sums_after(g[0].T.double() * gain, cu_seqlens).to(compute_dtype(q.dtype))
         bias = bias.repeat_interleave(heads // g.shape[2], 0)[None, :, None]
     if sink_bias is not None:

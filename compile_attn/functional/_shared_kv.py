@@ -36,10 +36,10 @@ def npu_sparse_attn_shared_kv(
     `cmp_ratio` of 4, `cmp_sparse_indices` [batch, queries, chosen] lists each query's entries.
     """
     check_tensor("query", query, [("queries", "batch", "heads", "width")], FLOATS)
-    (queries, batch, heads, width), device = query.shape, query.device
-    if width == 0:
+    (queries, batch, heads, head_dim), device = query.shape, query.device
+    if head_dim == 0:
         raise ValueError("query must have a width of at least 1")
-    check_tensor("ori_kv", ori_kv, [("keys", batch, width)], [query.dtype], device)
+    check_tensor("ori_kv", ori_kv, [("keys", batch, head_dim)], [query.dtype], device)
     _check_mode("ori_mask_mode", ori_mask_mode, _WINDOW_MODE, "a window")
     _check_mode("cmp_mask_mode", cmp_mask_mode, _CAUSAL_MODE, "causal")
     _check_count("ori_win_left", ori_win_left, least=0)
@@ -50,7 +50,7 @@ def npu_sparse_attn_shared_kv(
         sinks = sinks.to(compute_dtype(query.dtype))[None, :, None, None]
     pools, listed = [ori_kv], None
     if cmp_kv is not None:
-        check_tensor("cmp_kv", cmp_kv, [("entries", batch, width)], [query.dtype], device)
+        check_tensor("cmp_kv", cmp_kv, [("entries", batch, head_dim)], [query.dtype], device)
         pools.append(cmp_kv)
         _check_count("cmp_ratio", cmp_ratio, least=1)
         if cmp_ratio == _RATIO_WITH_INDICES:
@@ -123,7 +123,7 @@ def _attend(
         len(pools),
         None if slots is None else _site.axes_of(slots),
         has_sink=sink is not None,
-        has_backward=any(map(_site.is_learned, operands + pools)),
+        has_backward=any(map(_site.requires_grad, operands + pools)),
     )
     count = window + sum(x.shape[2] for x in pools[1:]) if slots is None else slots.shape[3]
     keys = pools[0].shape[2]
@@ -144,15 +144,15 @@ def _spec(
     count, shift, left, window, keys, ratio = (node("size", torch.int64, value=n) for n in range(6))
     if slot_axes is not None:
         slot = node("read", torch.int64, map(index, slot_axes), Slot(0))
-        is_hidden = slot < 0
+        is_masked = slot < 0
     else:
         position, j = index("i") + shift, index("j")
         near, entry = position - left + j, j - window
         slot = where(entry < 0, near, keys + entry)
-        is_hidden = where(entry < 0, (near < 0) | (near >= keys), entry >= (position + 1) // ratio)
+        is_masked = where(entry < 0, (near < 0) | (near >= keys), entry >= (position + 1) // ratio)
     factor = node("read", dtype, value=Slot(int(slot_axes is not None))) if scale is None else scale
     return Spec(
-        where(is_hidden, -math.inf, node("product", dtype) * factor),
+        where(is_masked, -math.inf, node("product", dtype) * factor),
         const(1, dtype),
         has_sink=has_sink,
         empty_rows_are_zero=True,

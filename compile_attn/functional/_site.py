@@ -56,9 +56,9 @@ class Site:
 
     def backward(self, spec: Spec, given: Cotangents, out: Tensor) -> InputGradients:
         operands = [self.q, self.k, self.v]
-        plan = invoke.plan(spec, BACKEND, operands, self._captured, self._sizes)
-        listed = [*operands, *plan, *self._captured]
-        tensors, slots = [x.detach() for x in listed], sorted(spec.learned_reads)
+        block_mask = invoke.block_mask(spec, BACKEND, operands, self._captured, self._sizes)
+        listed = [*operands, *block_mask, *self._captured]
+        tensors, slots = [x.detach() for x in listed], sorted(spec.grad_reads)
         first_captured = len(tensors) - len(self._captured)
         cotangents = [*given, *Result(out).listed()]
         d_q, d_k, d_v, *d_reads = torch.ops.compile_attn.attention_backward(
@@ -73,12 +73,12 @@ class Site:
 
     def _load(self, op: str, tensor: Tensor, place: Sequence[Expr]) -> Expr:
         self._captured.append(tensor)
-        slot = Slot(len(self._captured) - 1, tensor.requires_grad or is_learned(tensor))
+        slot = Slot(len(self._captured) - 1, tensor.requires_grad or requires_grad(tensor))
         x = node(op, compute_dtype(tensor.dtype), place, slot)
         return cast(x, self.product.dtype) if tensor.is_floating_point() else x
 
 
-def is_learned(x: Tensor) -> bool:
+def requires_grad(x: Tensor) -> bool:
     """No guard makes sure that what has no gradient during export has none later."""
     may_be = x.requires_grad or (torch.compiler.is_exporting() and x.is_floating_point())
     return may_be and torch.is_grad_enabled()
@@ -112,9 +112,9 @@ def run(
     further: Sequence[Tensor] = (),
 ) -> Outputs:
     tensors = [*operands, *captured, *further]
-    has_backward = spec.wants_statistics and any(map(is_learned, tensors))
-    if has_backward and lowerings.wants_remainder(BACKEND, operands[2]):
-        spec = _with_remainder(spec)
+    has_backward = spec.wants_statistics and any(map(requires_grad, tensors))
+    if has_backward and lowerings.wants_residual(BACKEND, operands[2]):
+        spec = _with_residual(spec)
     arguments, ops = (spec, BACKEND, operands, captured, sizes, further), torch.ops.compile_attn
     if not are_plain(tensors):
         listed = invoke.attend(*arguments, operator=_unmergeable)
@@ -132,5 +132,5 @@ def _unmergeable(spec: str, backend: str, tensors: list[Tensor], sizes: list[int
 
 
 @lru_cache(maxsize=1024)
-def _with_remainder(spec: Spec) -> Spec:
-    return replace(spec, keeps_remainder=True)
+def _with_residual(spec: Spec) -> Spec:
+    return replace(spec, keeps_residual=True)

@@ -10,55 +10,57 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
-from compile_attn._ir.plan import PARTIAL
+from compile_attn._ir.block_mask import PARTIAL
+from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.npu import capture, limits, readings, routes, vendor
-from compile_attn.lowerings.npu.corrections import faint_rows
-from compile_attn.lowerings.npu.formulas.menu import OffMenu, menu_of
+from compile_attn.lowerings.npu.corrections import masked_rows
+from compile_attn.lowerings.npu.formulas.variants import UnsupportedVariant, variant_of
 from compile_attn.lowerings.npu.lookups import copies
 from compile_attn.lowerings.npu.request import Request
 
-__all__ = ["backward", "forward", "is_capturable", "objection", "plan", "seed_slot"]
+__all__ = ["backward", "block_mask", "forward", "is_capturable", "seed_slot", "unsupported_reason"]
 
 
-def objection(call: Call | PlanCall) -> str | None:
-    device = call.device if isinstance(call, PlanCall) else call.q.device
+def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
+    device = call.device if isinstance(call, BlockMaskCall) else call.q.device
     if not vendor.runs_on(device):
         return f"the tensors are on {device.type}, and not on an Ascend card"
     if not vendor.has_fused_attention(device):
         return "this Ascend card has no fused attention: that takes an Atlas A2 or a later one"
-    if isinstance(call, PlanCall):
+    if isinstance(call, BlockMaskCall):
         return None
     try:
         request = Request.of(call)
-    except OffMenu as cause:
+    except UnsupportedVariant as cause:
         return str(cause)
-    return (None if request.may_wait else capture.objection(request)) or limits.objection(request)
+    return (
+        None if request.may_wait else capture.unsupported_reason(request)
+    ) or limits.unsupported_reason(request)
 
 
 def is_capturable(call: Call) -> bool:
     """Whether a call belongs in a device graph. This looks only at the shapes of its tensors."""
     try:
         return capture.suits(Request.of(call))
-    except OffMenu:  # The tiled lowering never waits for a card.
+    except UnsupportedVariant:  # The tiled lowering never waits for a card.
         return True
 
 
 def seed_slot(spec: Spec) -> int | None:
     """Which captured tensor the vendor would take as the seed of its dropout."""
     try:
-        dropout = menu_of(spec).dropout
-    except OffMenu:
+        dropout = variant_of(spec).dropout
+    except UnsupportedVariant:
         return None
     return None if dropout is None else dropout.seed_slot
 
 
-def plan(call: PlanCall, plan: Tensor) -> None:
+def block_mask(call: BlockMaskCall, block_mask: Tensor) -> None:
     """The vendor skips tiles by itself. This plan promises nothing, should `tiled` read it."""
-    plan.fill_(PARTIAL)
-    if not vendor.is_capturing(plan.device):
-        readings.start(plan)
+    block_mask.fill_(PARTIAL)
+    if not vendor.is_capturing(block_mask.device):
+        readings.start(block_mask)
 
 
 def forward(call: Call, outputs: Outputs) -> None:
@@ -66,11 +68,11 @@ def forward(call: Call, outputs: Outputs) -> None:
         request = Request.of(call)
         if call.spec.lookup and not request.may_wait:  # Every other route reads the places first.
             request = copies.in_order(request)
-        faint_rows.forward(request, outputs, routes.forward)
-        if outputs.remainder is not None:  # The program was exported on another device.
-            outputs.remainder.zero_()
+        masked_rows.forward(request, outputs, routes.forward)
+        if outputs.residual is not None:  # The program was exported on another device.
+            outputs.residual.zero_()
 
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-        faint_rows.backward(Request.of(call), cotangents, gradients, routes.backward)
+        masked_rows.backward(Request.of(call), cotangents, gradients, routes.backward)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from compile_attn.lowerings.npu.corrections import faint_rows
+from compile_attn.lowerings.npu.corrections import masked_rows
 from compile_attn.lowerings.npu.request import Request
 
 
-def objection(request: Request) -> str | None:
+def unsupported_reason(request: Request) -> str | None:
     """Why the vendor cannot run a request that is being captured."""
-    dropout = request.menu.dropout
+    dropout = request.variant.dropout
     if dropout and request.call.captured[dropout.seed_slot].dim() == 0:  # No lowering can help.
         raise RuntimeError(
             "attention with dropout on Ascend takes its seed from the host, so a device graph "
@@ -27,10 +27,10 @@ def suits(request: Request) -> bool:
 def _need_of_the_host(request: Request) -> str | None:
     if request.is_by_query:
         return "each query's keys"
-    if request.menu.dropout:
+    if request.variant.dropout:
         return "the seed of dropout"
     may_have_empty_rows = not request.band.leaves_each_row_a_key
     is_copied = not request.call.spec.wants_statistics  # Only forward copies the keys first.
-    if not faint_rows.has_closed_form(request, may_have_empty_rows, is_copied):
+    if not masked_rows.has_closed_form(request, may_have_empty_rows, is_copied):
         return "the fully masked rows"
     return None

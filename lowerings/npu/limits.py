@@ -24,7 +24,7 @@ _HEAD_DIMS = ("features in a key", "features in a value")
 _MOST_STORED = 2**31  # Elements of a mask or bias. Past it, linear memory is worth more than speed.
 
 
-def objection(request: Request) -> str | None:
+def unsupported_reason(request: Request) -> str | None:
     call = request.call
     for dtype in (call.q.dtype, call.v.dtype, call.compute_dtype):
         if dtype not in _DTYPES:
@@ -53,8 +53,8 @@ def largest_head_dim() -> int:
 def _most_stored(request: Request) -> int:
     """The elements of the mask or of the bias, whichever stores more."""
     shapes = []
-    if not (request.band.hides_nothing or masks.compressed_mode(request)):
+    if not (request.band.masks_nothing or masks.compressed_mode(request)):
         shapes.append(masks.stored_shape(request))
-    if request.menu.bias and not request.alibi:
-        shapes.append(biases.stored_shape(request, request.menu.bias))
+    if request.variant.bias and not request.alibi:
+        shapes.append(biases.stored_shape(request, request.variant.bias))
     return max(map(math.prod, shapes), default=0)

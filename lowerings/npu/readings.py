@@ -20,16 +20,16 @@ class Reading(NamedTuple):
     empty_rows: Tensor | None  # On the device. None if there are none.
 
 
-_by_plan: WeakKeyDictionary[UntypedStorage, dict[Hashable, Reading]] = WeakKeyDictionary()
+_by_block_mask: WeakKeyDictionary[UntypedStorage, dict[Hashable, Reading]] = WeakKeyDictionary()
 
 
-def start(plan: Tensor) -> None:
+def start(block_mask: Tensor) -> None:
     """For a plan that was just made. Any other, such as one that a graph replays, keeps none."""
-    _by_plan[plan.untyped_storage()] = {}
+    _by_block_mask[block_mask.untyped_storage()] = {}
 
 
-def shared(plan: Tensor | None, key: Hashable, read: Callable[[], Reading]) -> Reading:
-    known = {} if plan is None else _by_plan.get(plan.untyped_storage(), {})
+def shared(block_mask: Tensor | None, key: Hashable, read: Callable[[], Reading]) -> Reading:
+    known = {} if block_mask is None else _by_block_mask.get(block_mask.untyped_storage(), {})
     if key not in known:
         known[key] = read()
     return known[key]

@@ -19,7 +19,7 @@ from compile_attn.lowerings.npu import readings, vendor
 from compile_attn.lowerings.npu.arguments.documents import Documents, documents_of, reach_of
 from compile_attn.lowerings.npu.formulas.alibi import Alibi, alibi_of
 from compile_attn.lowerings.npu.formulas.band import Band, band_of
-from compile_attn.lowerings.npu.formulas.menu import Menu, menu_of
+from compile_attn.lowerings.npu.formulas.variants import SupportedVariant, variant_of
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _PAIRS_AT_ONCE = 2**26  # Bounds what a formula's intermediate values take.
@@ -35,16 +35,16 @@ class Extents(NamedTuple):
 @dataclass(frozen=True)
 class Request:
     call: Call
-    menu: Menu
+    variant: SupportedVariant
 
     @classmethod
     def of(cls, call: Call) -> Request:
-        return cls(call, menu_of(call.spec))
+        return cls(call, variant_of(call.spec))
 
-    def restated(self, lookup: Lookup | None, menu: Menu, **tensors: Any) -> Request:
+    def restated(self, lookup: Lookup | None, variant: SupportedVariant, **tensors: Any) -> Request:
         """The same attention, put another way. Only the menu then says what its scores are."""
         spec = replace(self.call.spec, lookup=lookup)
-        return Request(replace(self.call, spec=spec, plan=None, **tensors), menu)
+        return Request(replace(self.call, spec=spec, block_mask=None, **tensors), variant)
 
     def with_operands(self, **operands: Tensor) -> Request:
         """Another q, k or v, of the same lengths. What is known of the formulas is kept."""
@@ -54,7 +54,7 @@ class Request:
 
     def without_dropout(self) -> Request:
         other = copy.copy(self)
-        vars(other)["menu"] = replace(self.menu, dropout=None)
+        vars(other)["menu"] = replace(self.variant, dropout=None)
         return other
 
     @property
@@ -90,7 +90,7 @@ class Request:
     @property
     def has_only_a_shared_mask(self) -> bool:
         """Whether all heads share their mask, and there is no bias."""
-        return "h" not in self.menu.hidden.indices and not self.alibi and not self.dense_bias
+        return "h" not in self.variant.masked.indices and not self.alibi and not self.dense_bias
 
     @property
     def may_hold_documents(self) -> bool:
@@ -108,32 +108,32 @@ class Request:
     @cached_property
     def band(self) -> Band:
         _, _, queries, keys = self.extents
-        return band_of(self.menu.hidden, tuple(self.call.sizes), queries, keys)
+        return band_of(self.variant.masked, tuple(self.call.sizes), queries, keys)
 
     @cached_property
     def alibi(self) -> Alibi | None:
-        bias = self.menu.bias
+        bias = self.variant.bias
         return None if bias is None else alibi_of(bias, tuple(self.call.sizes), self.band)
 
     @cached_property
     def dense_bias(self) -> Expr | None:
         """Where an opaque tensor may be no more than a mask, this waits for the device to tell."""
-        bias = None if self.alibi else self.menu.bias
-        if bias is None or not self.menu.bias_may_be_mask:
+        bias = None if self.alibi else self.variant.bias
+        if bias is None or not self.variant.bias_may_be_mask:
             return bias
-        matters = ~self.menu.hidden & ~apply("eq", bias, 0)
+        matters = ~self.variant.masked & ~apply("eq", bias, 0)
         return bias if self.stored(matters).any() else None
 
     @cached_property
-    def hidden(self) -> Tensor:
-        return self.stored(self.menu.hidden)
+    def masked(self) -> Tensor:
+        return self.stored(self.variant.masked)
 
     @cached_property
     def empty_rows(self) -> Tensor | None:
         """Broadcasts to [batch, heads, queries, 1]. None where there can be none."""
         if self._reading is not None:
             return self._reading.empty_rows
-        return None if self.band.leaves_each_row_a_key else self.hidden.all(-1, keepdim=True)
+        return None if self.band.leaves_each_row_a_key else self.masked.all(-1, keepdim=True)
 
     @property
     def documents(self) -> Documents | None:
@@ -143,13 +143,13 @@ class Request:
     def _reading(self) -> readings.Reading | None:
         if not (self.may_wait and self.may_hold_documents):
             return None
-        key = self.menu.hidden, self.extents._replace(heads=1), *self.call.sizes
-        return readings.shared(self.call.plan, key, self._read_mask)
+        key = self.variant.masked, self.extents._replace(heads=1), *self.call.sizes
+        return readings.shared(self.call.block_mask, key, self._read_mask)
 
     def _read_mask(self) -> readings.Reading:
         """This waits for the device."""
         (batch, _, _, keys), device = self.extents, self.call.q.device
-        reach = self.by_row(self.menu.hidden, reach_of).cpu()
+        reach = self.by_row(self.variant.masked, reach_of).cpu()
         documents = documents_of(reach[:, 0].expand(batch, -1, -1), keys, device)
         is_empty = reach[..., 2:] == 0
         return readings.Reading(documents, is_empty.to(device) if is_empty.any() else None)
@@ -157,12 +157,12 @@ class Request:
     @cached_property
     def row_scale(self) -> Tensor | None:
         """A scale that is not one number known to the host. It goes into the queries."""
-        scale = self.menu.scale
+        scale = self.variant.scale
         return self.stored(scale) if scale.indices or scale.ops & LOADS else None
 
     @cached_property
     def scale(self) -> float:
-        scale = self.menu.scale
+        scale = self.variant.scale
         if self.row_scale is not None:
             return 1.0
         on_host = Evaluator(self.window, (), self.call.sizes, torch.device("cpu"))

@@ -17,10 +17,10 @@ class Rows(NamedTuple):
         """For an operator that was not told of it."""
         if sink is None:
             return self
-        top = self.row_max.maximum(sink)
-        share = self.row_sum * (self.row_max - top).exp()
-        total = share + (sink - top).exp()
-        return Rows(self.out * (share / total), top, total)
+        row_max = self.row_max.maximum(sink)
+        share = self.row_sum * (self.row_max - row_max).exp()
+        row_sum = share + (sink - row_max).exp()
+        return Rows(self.out * (share / row_sum), row_max, row_sum)
 
 
 class Given(NamedTuple):

@@ -5,12 +5,12 @@ It runs every Spec on every device, and is the readable statement of what a Spec
 
 from __future__ import annotations
 
-from compile_attn._ir.call import Call, PlanCall
+from compile_attn._ir.call import BlockMaskCall, Call
 from compile_attn.lowerings.tiled.attention import backward, forward
-from compile_attn.lowerings.tiled.planning import plan
+from compile_attn.lowerings.tiled.block_masks import block_mask
 
-__all__ = ["backward", "forward", "objection", "plan"]
+__all__ = ["backward", "block_mask", "forward", "unsupported_reason"]
 
 
-def objection(call: Call | PlanCall) -> str | None:
+def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
     return None

@@ -11,10 +11,10 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import REMAINDER_GAIN, Call, Cotangents, InputGradients, Outputs, Result
+from compile_attn._ir.block_mask import BLOCK
+from compile_attn._ir.call import RESIDUAL_GAIN, Call, Cotangents, InputGradients, Outputs, Result
 from compile_attn._ir.expr import Expr
-from compile_attn._ir.masking import FAINT_ROW
-from compile_attn._ir.plan import BLOCK
+from compile_attn._ir.masking import MASKED_ROW
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.keys import StripKeys, isolated, joined, matmul, sum_by_key
 from compile_attn.lowerings.tiled.strips import Strip, strips
@@ -49,14 +49,14 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     rows = strip.window.rows
     k, v = StripKeys(call, strip).read()
     scores = _score(call, strip, k, keeps_runs=False)[0]
-    top = scores.amax(-1, keepdim=True)
+    row_max = scores.amax(-1, keepdim=True)
     sink = None if call.sink is None else strip.window.of(call.sink)
     if sink is not None:
-        top = torch.maximum(top, sink)
-    if _must_revisit(call, strip, top):
+        row_max = torch.maximum(row_max, sink)
+    if _must_revisit(call, strip, row_max):
         return _forward_strip(call, strip.with_all_keys(call.keys), outputs)
 
-    shift = top.masked_fill(top == -math.inf, 0)
+    shift = row_max.masked_fill(row_max == -math.inf, 0)
     weights = _exp_(scores.sub_(shift))
     total = weights.sum(-1, keepdim=True)
     if sink is not None:
@@ -67,30 +67,30 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     result = _weigh(call, matmul, weights, v) / divisor
     for out in outputs.outs:
         out[rows] = result
-    if outputs.remainder is not None:
-        outputs.remainder[rows] = (result - outputs.outs[0][rows]) * REMAINDER_GAIN
+    if outputs.residual is not None:
+        outputs.residual[rows] = (result - outputs.outs[0][rows]) * RESIDUAL_GAIN
     if outputs.weights is not None:
         outputs.weights[rows] = weights.div_(divisor)
-    outputs.row_max[rows], outputs.row_sum[rows] = top[..., 0], total[..., 0]
+    outputs.row_max[rows], outputs.row_sum[rows] = row_max[..., 0], total[..., 0]
 
 
 def _backward_strip(call: Call, strip: Strip, cotangents: Cotangents, sums: InputGradients) -> None:
     rows, spec = strip.window.rows, call.spec
     d_out = cotangents.d_out[rows].to(call.compute_dtype)
     statistics = cotangents.row_max, cotangents.log2_sum, cotangents.delta
-    top, log2_sum, delta = (x[rows][..., None] for x in statistics)
+    row_max, log2_sum, delta = (x[rows][..., None] for x in statistics)
     keys = StripKeys(call, strip)
     k, v = keys.read()
     k_sums, v_sums = zip(*sums.pools, strict=True)
     if spec.lookup and spec.lookup.values_are_keys:
         v_sums = k_sums
     scores, runs = _score(call, strip, k, keeps_runs=True)
-    is_hidden = scores == -math.inf if spec.isolates else None
-    probabilities = _exp_(scores.sub_(top).sub_(log2_sum * math.log(2)))
+    is_masked = scores == -math.inf if spec.isolates else None
+    probabilities = _exp_(scores.sub_(row_max).sub_(log2_sum * math.log(2)))
     weights, d_weights = probabilities, matmul(d_out, v.mT)
-    if is_hidden is not None:  # A NaN in the row's statistics, or in a value, stops here.
-        probabilities.masked_fill_(is_hidden, 0)
-        d_weights.masked_fill_(is_hidden, 0)
+    if is_masked is not None:  # A NaN in the row's statistics, or in a value, stops here.
+        probabilities.masked_fill_(is_masked, 0)
+        d_weights.masked_fill_(is_masked, 0)
     if spec.returned_weights:
         d_weights += Evaluator.on(call, strip.window)(spec.d_returned)
     d_factor = None
@@ -136,7 +136,7 @@ class _ScoredRun:
 
     window: Window
     columns: slice  # Within the strip.
-    is_clear: bool
+    is_unmasked: bool
     evaluate: Evaluator
 
 
@@ -146,12 +146,12 @@ def _score(
     """The scores of a strip, and how each run of them came about."""
     products = matmul(call.q[strip.window.rows], k.mT)
     runs, scores, columns = [], [], slice(0, 0)
-    for keys, is_clear in strip.runs:
+    for keys, is_unmasked in strip.runs:
         window = strip.window._replace(j=keys)
         columns = slice(columns.stop, columns.stop + keys.stop - keys.start)
-        run = _ScoredRun(window, columns, is_clear, Evaluator.on(call, window))
+        run = _ScoredRun(window, columns, is_unmasked, Evaluator.on(call, window))
         product = run.evaluate.given["product"] = products[..., run.columns]
-        score = run.evaluate(call.spec.masking.bare if is_clear else call.spec.score)
+        score = run.evaluate(call.spec.masking.unmasked_score if is_unmasked else call.spec.score)
         scores.append(score.expand_as(product))
         runs.append(run)
     # The caller overwrites the scores, and backward may still need what they were made from.
@@ -170,13 +170,13 @@ def _through_formulas(
     spec = call.spec
     d_products = []
     for run in runs:
-        formulas = spec.bare_gradients if run.is_clear else spec.gradients
+        formulas = spec.unmasked_gradients if run.is_unmasked else spec.gradients
         d_score = run.evaluate.given["d_score"] = d_scores[..., run.columns]
         if d_factor is not None:
             run.evaluate.given["d_weight"] = d_factor[..., run.columns]
         for slot in d_reads.keys() & formulas.reads.keys():
             gradient = run.evaluate(formulas.reads[slot])
-            _add_to_read(d_reads[slot], spec.learned_reads[slot], run, gradient)
+            _add_to_read(d_reads[slot], spec.grad_reads[slot], run, gradient)
         reached = formulas.product
         d_products.append(run.evaluate(reached) if reached else torch.zeros_like(d_score))
     return joined(d_products, -1).to(call.compute_dtype)
@@ -196,7 +196,7 @@ def _add_to_read(total: Tensor, leaf: Expr, run: _ScoredRun, gradient: Tensor) -
 def _must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:
     """Whether hidden keys were left out that some row gives weight to."""
     may_count = call.spec.masking.finite and not strip.has_all_keys(call.keys)
-    return may_count and bool((row_max <= FAINT_ROW).any())
+    return may_count and bool((row_max <= MASKED_ROW).any())
 
 
 @contextmanager

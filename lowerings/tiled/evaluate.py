@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.ops import OPS
-from compile_attn._ir.plan import BLOCK
 from compile_attn._ir.spec import AXES
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from compile_attn._ir.block_mask import BLOCK, EMPTY, FULL
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
-from compile_attn._ir.plan import BLOCK, FULL, HIDDEN
+from compile_attn.lowerings.tiled.block_masks import kinds_of
 from compile_attn.lowerings.tiled.evaluate import Window
-from compile_attn.lowerings.tiled.planning import kinds_of
 
 # Scores in one strip. A CPU wants them in its cache; an accelerator wants few launches.
 _CPU_STRIP, _ACCELERATOR_STRIP = 2**20, 2**26
@@ -25,7 +25,7 @@ class Run(NamedTuple):
     """Neighbouring tiles of a strip."""
 
     keys: slice
-    is_clear: bool  # Of masks, so that the bare score holds.
+    is_unmasked: bool  # Of masks, so that the bare score holds.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Strip:
         """The same rows, with the hidden tiles put back."""
         edges = [0, *(x for run in self.runs for x in (run.keys.start, run.keys.stop)), keys]
         gaps = (slice(*x) for x in zip(edges[::2], edges[1::2], strict=True) if x[0] < x[1])
-        runs = sorted((*self.runs, *(Run(x, is_clear=False) for x in gaps)), key=_start_of)
+        runs = sorted((*self.runs, *(Run(x, is_unmasked=False) for x in gaps)), key=_start_of)
         return Strip(self.window._replace(j=slice(0, keys)), self.key_heads, tuple(runs))
 
 
@@ -68,12 +68,14 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
     if by_mask and "h" not in call.spec.score.indices:
         heads_at_once *= key_heads
     kinds = None
-    if call.spec.plan and call.plan is not None and on_cpu:  # Elsewhere, reading it would stall.
-        kinds = kinds_of(call.plan, call.spec.plan_shape(batch, heads, queries, keys))
+    if (
+        call.spec.block_mask and call.block_mask is not None and on_cpu
+    ):  # Elsewhere, reading it would stall.
+        kinds = kinds_of(call.block_mask, call.spec.block_mask_shape(batch, heads, queries, keys))
     batches = _cut(batch, max(1, heads_at_once // key_heads))
     for b, own_heads, i in product(batches, _cut(key_heads, heads_at_once), _cut(queries, rows)):
         h = slice(own_heads.start * group, own_heads.stop * group)
-        runs: tuple[Run, ...] = (Run(slice(0, keys), is_clear=False),)
+        runs: tuple[Run, ...] = (Run(slice(0, keys), is_unmasked=False),)
         if kinds is not None:
             row = slice(i.start // BLOCK, i.start // BLOCK + 1)
             tiles = Window(b, h, row, slice(None)).of(kinds).flatten(0, 2)
@@ -95,19 +97,19 @@ def _cut(size: int, step: int) -> list[slice]:
 
 def _runs(kinds: Tensor, keys: int) -> tuple[Run, ...]:
     """From the kinds of a row of tiles, as [the strip's heads, columns]."""
-    visible = (kinds.amin(0) != HIDDEN).nonzero().flatten().tolist() or [0]
+    visible = (kinds.amin(0) != EMPTY).nonzero().flatten().tolist() or [0]
     are_full = (kinds[:, visible].amax(0) == FULL).tolist()
     runs: list[Run] = []
 
-    def add(first: int, stop: int, is_clear: bool) -> None:
+    def add(first: int, stop: int, is_unmasked: bool) -> None:
         start, stop = first * BLOCK, min(stop * BLOCK, keys)
-        if runs and (runs[-1].keys.stop, runs[-1].is_clear) == (start, is_clear):
+        if runs and (runs[-1].keys.stop, runs[-1].is_unmasked) == (start, is_unmasked):
             start = runs.pop().keys.start
-        runs.append(Run(slice(start, stop), is_clear))
+        runs.append(Run(slice(start, stop), is_unmasked))
 
     for last, column, is_full in zip([visible[0], *visible], visible, are_full, strict=False):
         if 0 < column - last - 1 < _LEAST_GAP:
-            add(last + 1, column, is_clear=False)
+            add(last + 1, column, is_unmasked=False)
         add(column, column + 1, is_full)
     return tuple(runs)
 

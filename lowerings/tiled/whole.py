@@ -38,5 +38,5 @@ def differentiable(call: Call) -> Outputs:
         row_max[..., 0],
         row_sum[..., 0],
         weights.to(spec.returned_weights) if spec.returned_weights else None,
-        torch.zeros_like(out) if spec.keeps_remainder else None,
+        torch.zeros_like(out) if spec.keeps_residual else None,
     )

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, PlanCall
+from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
 from compile_attn.lowerings import BuildError, dispatch, empty
 from compile_attn.lowerings.program import Variant
-from compile_attn.lowerings.triton import passes, stacked
+from compile_attn.lowerings.triton import packed_gqa, passes
 from compile_attn.lowerings.triton.effort import MAX_EFFORT, effort_of
 from compile_attn.lowerings.triton.kernels.cache_lengths import check_lengths
 from compile_attn.lowerings.triton.launcher import strided
@@ -21,10 +21,10 @@ from compile_attn.lowerings.triton.printer import MAX_SIZE
 from compile_attn.lowerings.triton.targets import options_of, start, target_of
 
 
-def objection(call: Call | PlanCall) -> str | None:
+def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
     """Why these kernels cannot run the call, if they cannot."""
     lengths: tuple[int, ...]
-    if isinstance(call, PlanCall):
+    if isinstance(call, BlockMaskCall):
         device, lengths, tensors = call.device, call.shape[2:], call.captured
     else:
         device, lengths = call.q.device, (call.q.shape[2], call.keys)
@@ -33,9 +33,9 @@ def objection(call: Call | PlanCall) -> str | None:
         tensors = (call.q, call.v, *call.captured, *([] if call.sink is None else [call.sink]))
         if call.compute_dtype == torch.float64 or call.q.dtype == torch.float64:
             return "the Triton kernels do not compute in float64"
-        if stacked.is_needed(call) and (cause := stacked.objection(call)):
+        if packed_gqa.is_needed(call) and (cause := packed_gqa.unsupported_reason(call)):
             return cause
-        if call.spec.learns_tables and call.must_repeat:
+        if call.spec.has_table_grads and call.must_repeat:
             return "the Triton kernels sum a table's gradient in no fixed order"
         if effort_of(call.spec) > MAX_EFFORT:
             return "the formulas are so long that Triton would take many minutes to compile them"
@@ -49,9 +49,9 @@ def objection(call: Call | PlanCall) -> str | None:
     return None
 
 
-def plan(call: PlanCall, plan: Tensor) -> Variant:
-    unpack = partial(dispatch.unpack_plan, call.spec)
-    return _run(passes.plan, unpack, [*call.captured, plan], [*call.sizes, *call.shape])
+def block_mask(call: BlockMaskCall, block_mask: Tensor) -> Variant:
+    unpack = partial(dispatch.unpack_block_mask, call.spec)
+    return _run(passes.block_mask, unpack, [*call.captured, block_mask], [*call.sizes, *call.shape])
 
 
 def forward(call: Call, outputs: Outputs) -> Variant:
@@ -78,8 +78,8 @@ def _run(
     program.require(torch.are_deterministic_algorithms_enabled)
     call, *rest = unpack(program.tensors, program.sizes)
     # Asked again, so that the program refuses a later call which would get another answer.
-    empty.objection(call)
-    objection(call)
+    empty.unsupported_reason(call)
+    unsupported_reason(call)
     step(program, call, *rest)
     return program.finish(tensors, sizes)
 

@@ -18,7 +18,7 @@ import torch
 
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.expr import LOADS, Expr, const, positive_factor, walk
-from compile_attn._ir.spec import Gradients, PlanSpec, Spec
+from compile_attn._ir.spec import BlockMaskSpec, Gradients, Spec
 from compile_attn.lowerings.triton.kernels import functions
 from compile_attn.lowerings.triton.printer import Printer
 
@@ -30,9 +30,9 @@ class Formulas:
     """A compile-time argument of the kernels."""
 
     cache_key: str  # Triton keys its caches on this, and on the `repr`.
-    has_plan: bool
-    plan_by_batch: bool
-    plan_by_head: bool
+    has_block_mask: bool
+    mask_by_batch: bool
+    mask_by_head: bool
     classify: Any = None  # -> is the tile hidden, is it clear
     fetch: Any = None  # -> what `score` reads from memory
     score: Any = None  # Of a full tile, it is still to be multiplied by `gain`.
@@ -54,7 +54,7 @@ class Formulas:
     by_column: tuple[int, ...] = ()
     dense: tuple[int, ...] = ()  # With the tables, which may be read at any index.
     returns_weights: bool = False
-    keeps_remainder: bool = False
+    keeps_residual: bool = False
     isolates: bool = False
     may_use_ptx: bool = False  # NVIDIA's instructions for operands of 16 bits.
 
@@ -66,7 +66,7 @@ _Built = TypeVar("_Built", bound=Formulas)
 
 
 @lru_cache(maxsize=1024)
-def plan_formulas(spec: PlanSpec) -> Formulas:
+def block_mask_formulas(spec: BlockMaskSpec) -> Formulas:
     source = function("classify(at, call, FULL: tl.constexpr)", Printer().body(spec.tile_tests))
     return build(Formulas, [source], spec, {})
 
@@ -83,44 +83,44 @@ def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formu
         )
 
     facts, tail = facts_of(spec), "at, call, FULL: tl.constexpr"
-    scores = (without_gain(spec.masking.bare)[0], spec.score)
+    scores = (without_gain(spec.masking.unmasked_score)[0], spec.score)
     source = [
         function(f"fetch({tail})", by_kind(*(Printer().body(_fetched(x)) for x in scores))),
         function(f"score(product, fetched, {tail})", by_kind(*map(score, scores))),
         function(f"weight({tail})", Printer().body(spec.weight)),
         function(
             f"gradients(product, d_score, d_weight, {tail})",
-            by_kind(gradients(spec.bare_gradients), gradients(spec.gradients)),
+            by_kind(gradients(spec.unmasked_gradients), gradients(spec.gradients)),
         ),
         function(f"d_returned({tail})", Printer().body(spec.d_returned)),
         function(
             f"table_indices({tail})",
-            Printer().body([spec.learned_reads[n].args for n in facts["dense"]]),
+            Printer().body([spec.grad_reads[n].args for n in facts["dense"]]),
         ),
     ]
     if lookup := spec.lookup:
         source.append(function(f"place({tail})", Printer().body((lookup.page, lookup.slot))))
         facts |= {"looks_up": True, "values_are_keys": lookup.values_are_keys}
         facts["indirections"] = _count_indirections(lookup.page, lookup.slot)
-    return build(Formulas, source, spec.plan, overrides, **facts, may_use_ptx=may_use_ptx)
+    return build(Formulas, source, spec.block_mask, overrides, **facts, may_use_ptx=may_use_ptx)
 
 
 def facts_of(spec: Spec) -> dict[str, Any]:
     """The fields of `Formulas` that are not functions."""
-    by_row, by_column, dense = _learned_slots(spec)
-    read = walk(spec.masking.bare, spec.weight)
+    by_row, by_column, dense = _grad_slots(spec)
+    read = walk(spec.masking.unmasked_score, spec.weight)
     return {
-        "gain": without_gain(spec.masking.bare)[1],
+        "gain": without_gain(spec.masking.unmasked_score)[1],
         "reads_dense": any(x.op in LOADS and is_dense(x) for x in read),
         "is_weighted": not spec.weight.equals(1),
-        "revisits": spec.masking.finite and spec.plan is not None,
+        "revisits": spec.masking.finite and spec.block_mask is not None,
         "has_sink": spec.has_sink,
         "empty_rows_are_zero": spec.empty_rows_are_zero,
         "by_row": by_row,
         "by_column": by_column,
         "dense": dense,
         "returns_weights": spec.returned_weights is not None,
-        "keeps_remainder": spec.keeps_remainder,
+        "keeps_residual": spec.keeps_residual,
         "isolates": spec.isolates,
     }
 
@@ -135,16 +135,16 @@ def without_gain(score: Expr) -> tuple[Expr, float]:
 def listed_gradients(found: Gradients, spec: Spec) -> tuple[Any, ...]:
     """Of the product, and of the learned reads by row, by column and dense."""
     zero = const(0, torch.float32)
-    reads = (tuple(found.reads.get(n, zero) for n in part) for part in _learned_slots(spec))
+    reads = (tuple(found.reads.get(n, zero) for n in part) for part in _grad_slots(spec))
     return found.product or zero, *reads
 
 
-def _learned_slots(spec: Spec) -> tuple[tuple[int, ...], ...]:
+def _grad_slots(spec: Spec) -> tuple[tuple[int, ...], ...]:
     def sides(slot: int) -> Set[str]:
-        leaf = spec.learned_reads[slot]
+        leaf = spec.grad_reads[slot]
         return {"i", "j"} if leaf.op == "gather" else leaf.indices & {"i", "j"}
 
-    slots = sorted(spec.learned_reads)
+    slots = sorted(spec.grad_reads)
     by_row = tuple(n for n in slots if "j" not in sides(n))
     by_column = tuple(n for n in slots if sides(n) == {"j"})
     return by_row, by_column, tuple(n for n in slots if sides(n) == {"i", "j"})
@@ -165,15 +165,15 @@ def _fetched(score: Expr) -> list[Expr]:
 def build(
     kind: type[_Built],
     sources: Sequence[str],
-    plan: PlanSpec | None,
+    block_mask: BlockMaskSpec | None,
     overrides: Mapping[str, Any],
     **facts: Any,
 ) -> _Built:
     """Define the functions in `sources`, with `overrides` in place of those of the library."""
     facts |= {
-        "has_plan": plan is not None,
-        "plan_by_batch": plan is not None and "b" in plan.indices,
-        "plan_by_head": plan is not None and "h" in plan.indices,
+        "has_block_mask": block_mask is not None,
+        "mask_by_batch": block_mask is not None and "b" in block_mask.indices,
+        "mask_by_head": block_mask is not None and "h" in block_mask.indices,
     }
     source, library = "\n".join(sources), "".join(linecache.getlines(functions.__file__))
     key = "formulas_" + hashlib.sha256(f"{source}{facts}{library}".encode()).hexdigest()[:24]

@@ -39,8 +39,8 @@ def head_dims(call: Call) -> tuple[int, int]:
 
 def results_of(outputs: Outputs) -> tuple[Any, ...]:
     """As the forward kernels take them."""
-    remainder = None if outputs.remainder is None else strided(outputs.remainder)
-    return tuple(map(strided, outputs.outs)), remainder, outputs.row_max, outputs.row_sum
+    residual = None if outputs.residual is None else strided(outputs.residual)
+    return tuple(map(strided, outputs.outs)), residual, outputs.row_max, outputs.row_sum
 
 
 def with_first_that_fits(sizes: Sequence[Tiles], attempt: Callable[[Tiles], None]) -> None:
@@ -76,7 +76,7 @@ class Launcher:
             read.append(call.captured[-1])
         captured, sizes = tuple(map(strided, read)), tuple(call.sizes)
         self.arguments = CallArguments(
-            heads, heads // k.shape[1], queries, call.keys, captured, (sizes,), call.plan
+            heads, heads // k.shape[1], queries, call.keys, captured, (sizes,), call.block_mask
         )
 
     def run(
@@ -92,15 +92,15 @@ class Launcher:
 
         `tiled_like` names the kernel whose tile sizes it has, if it has none of its own.
         """
-        widths = self.head_dims
+        dims = self.head_dims
         can_describe = self.target.is_hopper and not self.is_float32
         descriptors = can_describe and all(map(is_aligned, self.operands))
         work = tiles.Work(
-            max(widths), self.arguments.queries, self.is_float32, self.formulas.reads_dense
+            max(dims), self.arguments.queries, self.is_float32, self.formulas.reads_dense
         )
 
         def attempt(size: Tiles) -> None:
-            config = _config(size, widths, self.precision, descriptors, isolates)
+            config = _config(size, dims, self.precision, descriptors, isolates)
             args = (*self._describe(size, config), *rest, self.formulas, config)
             self.program.launch(kernel, programs(size), args, size.warps, stages=size.stages)
 
@@ -110,12 +110,12 @@ class Launcher:
     def _describe(self, size: Tiles, config: Config) -> list[Any]:
         if not config.descriptors.value:
             return list(map(strided, self.operands))
-        width, value_width = config.padded_width.value, config.padded_value_width.value
+        head_dim, head_dim_v = config.padded_dim.value, config.padded_dim_v.value
         blocks = (
-            (size.rows, width),
-            (size.columns, width),
-            (size.columns, value_width),
-            (size.rows, value_width),
+            (size.rows, head_dim),
+            (size.columns, head_dim),
+            (size.columns, head_dim_v),
+            (size.rows, head_dim_v),
         )
         pairs = zip(self.operands, blocks, strict=False)
         return [
@@ -125,9 +125,9 @@ class Launcher:
 
 
 @cache
-def _config(size: Tiles, widths: tuple[int, int], precision: str, *flags: bool) -> Config:
-    padded = (max(16, next_power_of_2(width)) for width in widths)
-    fields = (size.rows, size.columns, size.stages, *widths, *padded, precision, *flags)
+def _config(size: Tiles, dims: tuple[int, int], precision: str, *flags: bool) -> Config:
+    padded = (max(16, next_power_of_2(head_dim)) for head_dim in dims)
+    fields = (size.rows, size.columns, size.stages, *dims, *padded, precision, *flags)
     return Config(*map(tl.constexpr, fields))
 
 

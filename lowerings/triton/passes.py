@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.call import (
+    BlockMaskCall,
     Call,
     Cotangents,
     InputGradients,
     Outputs,
-    PlanCall,
     Result,
 )
 from compile_attn._ir.expr import Expr
-from compile_attn._ir.plan import PlanShape
 from compile_attn.lowerings.symbolic import cdiv, least, next_power_of_2
-from compile_attn.lowerings.triton import hopper, stacked
-from compile_attn.lowerings.triton.codegen import plan_formulas
+from compile_attn.lowerings.triton import hopper, packed_gqa
+from compile_attn.lowerings.triton.codegen import block_mask_formulas
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
+from compile_attn.lowerings.triton.kernels import block_masks, recompute
 from compile_attn.lowerings.triton.kernels import forward as forward_kernels
-from compile_attn.lowerings.triton.kernels import mending, planning
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.deltas import row_deltas
 from compile_attn.lowerings.triton.kernels.weights import write_weights
@@ -36,32 +36,32 @@ from compile_attn.lowerings.triton.launcher import (
     strided,
 )
 from compile_attn.lowerings.triton.launches import Launches
-from compile_attn.lowerings.triton.tiles import MAX_WIDTH_OF_TWO_SUMS, Tiles
+from compile_attn.lowerings.triton.tiles import MAX_HEAD_DIM_OF_TWO_SUMS, Tiles
 
 _TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
 _PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer than that.
 
 
-def plan(program: Launches, call: PlanCall, plan: Tensor) -> None:
+def block_mask(program: Launches, call: BlockMaskCall, block_mask: Tensor) -> None:
     shape, captured = call.shape, tuple(map(strided, call.captured))
     arguments = CallArguments(
-        shape.heads, 1, shape.queries, shape.keys, captured, (tuple(call.sizes),), plan
+        shape.heads, 1, shape.queries, shape.keys, captured, (tuple(call.sizes),), block_mask
     )
-    args, heads = (arguments, plan_formulas(call.spec)), shape.batch * shape.heads
+    args, heads = (arguments, block_mask_formulas(call.spec)), shape.batch * shape.heads
     if call.spec.reads_whole_tiles:
-        program.launch(planning.classify_tiles, heads * shape.rows * shape.columns, args)
+        program.launch(block_masks.classify_tiles, heads * shape.rows * shape.columns, args)
     else:
         rows, columns, warps = (_PATCH, _PATCH, 4) if shape.rows > 1 else (1, _PATCH, 2)
         patches = cdiv(shape.rows, rows) * cdiv(shape.columns, columns)
-        program.launch(planning.classify_patches, heads * patches, (*args, rows, columns), warps)
+        program.launch(block_masks.classify_patches, heads * patches, (*args, rows, columns), warps)
         if patches == 1:
             return
     scan, columns, warps = _scanning(shape)
     programs = heads * (shape.rows + cdiv(shape.columns, columns))
-    program.launch(planning.list_runs, programs, (*args, scan, columns), warps)
+    program.launch(block_masks.list_runs, programs, (*args, scan, columns), warps)
 
 
-def _scanning(shape: PlanShape) -> tuple[int, int, int]:
+def _scanning(shape: BlockMaskShape) -> tuple[int, int, int]:
     """Tiles at once, columns and warps of a program. Each further scan waits for memory again."""
     if shape.rows == 1:
         return 128, 64, 4
@@ -70,15 +70,15 @@ def _scanning(shape: PlanShape) -> tuple[int, int, int]:
 
 def forward(program: Launches, call: Call, outputs: Outputs) -> None:
     launcher, sink = Launcher(program, call), None if call.sink is None else broadcast(call.sink)
-    if stacked.is_needed(call) and stacked.fills_the_card(launcher, call):
-        hopper.run(_SHARED_KEYS, launcher, call, sink, outputs)
-    elif stacked.is_needed(call) or stacked.is_faster(call):
-        stacked.forward(launcher, call, sink, outputs)
+    if packed_gqa.is_needed(call) and packed_gqa.fills_the_card(launcher, call):
+        hopper.run(_MLA_FORWARD, launcher, call, sink, outputs)
+    elif packed_gqa.is_needed(call) or packed_gqa.is_faster(call):
+        packed_gqa.forward(launcher, call, sink, outputs)
     else:
         hopper.run(_FORWARD, launcher, call, sink, outputs)
         if call.spec.isolates:
             rest = (sink, *results_of(outputs), launcher.arguments)
-            _mend(launcher, mending.mend_forward, call.q, rest)
+            _recompute(launcher, recompute.recompute_forward, call.q, rest)
     if outputs.weights is not None:
         launcher.run(
             write_weights,
@@ -98,46 +98,46 @@ def _portable_forward(
     )
 
 
-def _mend(launcher: Launcher, kernel: Any, operand: Tensor, rest: Sequence[Any]) -> None:
-    """Runs a kernel of `mending`, whose results have the rows of `operand`."""
+def _recompute(launcher: Launcher, kernel: Any, operand: Tensor, rest: Sequence[Any]) -> None:
+    """Runs a kernel of `recompute`, whose results have the rows of `operand`."""
     batch, heads, length, _ = operand.shape
-    programs = batch * heads * cdiv(length, mending.SPAN.value)
-    namesake = kernel.__name__.removeprefix("mend_")
+    programs = batch * heads * cdiv(length, recompute.SPAN.value)
+    namesake = kernel.__name__.removeprefix("recompute_")
     launcher.run(kernel, lambda _: programs, rest, tiled_like=namesake, isolates=True)
 
 
 _FORWARD = hopper.Pass("forward", _portable_forward)
-_SHARED_KEYS = hopper.Pass("shared_keys", stacked.forward, "sharing")
+_MLA_FORWARD = hopper.Pass("mla_forward", packed_gqa.forward, "mla")
 
 
 def backward(
     program: Launches, call: Call, cotangents: Cotangents, gradients: InputGradients
 ) -> None:
-    launcher, result, faint = Launcher(program, call, cotangents.d_out), call.result, None
+    launcher, result, masked_rows = Launcher(program, call, cotangents.d_out), call.result, None
     rows = RowArguments(*map(program.contiguous, cotangents[1:]))
     # Returned weights are rounded too, and have no remainder.
-    if result and (not call.spec.keeps_remainder or call.spec.returned_weights):
+    if result and (not call.spec.keeps_residual or call.spec.returned_weights):
         rows = _with_exact_deltas(launcher, call, result, rows)
-    if stacked.is_needed(call):
-        hopper.run(_SHARED_GRADIENTS, launcher, call, rows, gradients)
+    if packed_gqa.is_needed(call):
+        hopper.run(_MLA_BACKWARD, launcher, call, rows, gradients)
         return
     if launcher.formulas.revisits:
         batch, heads, queries, _ = call.q.shape
-        faint = program.empty(batch, heads, 2, dtype=torch.int32)
+        masked_rows = program.empty(batch, heads, 2, dtype=torch.int32)
         program.launch(
-            backward_kernels.find_faint_rows, batch * heads, (rows.row_max, faint, queries)
+            backward_kernels.find_masked_rows, batch * heads, (rows.row_max, masked_rows, queries)
         )
     if call.must_repeat or launcher.formulas.returns_weights:
-        sums = _portable_backward(launcher, call, rows, faint, gradients)
+        sums = _portable_backward(launcher, call, rows, masked_rows, gradients)
     else:
-        sums = hopper.run(_BACKWARD, launcher, call, rows, faint, gradients)
+        sums = hopper.run(_BACKWARD, launcher, call, rows, masked_rows, gradients)
     if call.spec.isolates:
-        _mend_gradients(launcher, call, rows, faint, gradients)
+        _recompute_gradients(launcher, call, rows, masked_rows, gradients)
     for slot, gradient in gradients.reads.items():
         if slot in sums:
             program.call(_sum_into, gradient, sums[slot])
         else:
-            _dense_gradient(launcher, rows, faint, call.spec.learned_reads[slot], gradient)
+            _dense_gradient(launcher, rows, masked_rows, call.spec.grad_reads[slot], gradient)
 
 
 def _with_exact_deltas(
@@ -147,8 +147,8 @@ def _with_exact_deltas(
     d_log_sum = None if result.d_log_sum is None else program.contiguous(result.d_log_sum)
     deltas = program.empty(batch, heads, queries)
     rest = (rows, d_log_sum, deltas, launcher.arguments, min(result.slack, 1.0))
-    if stacked.is_needed(call):
-        stacked.deltas(launcher, call, rest)
+    if packed_gqa.is_needed(call):
+        packed_gqa.deltas(launcher, call, rest)
     else:
         launcher.run(
             row_deltas,
@@ -159,27 +159,29 @@ def _with_exact_deltas(
     return rows._replace(delta=deltas)
 
 
-def _mend_gradients(
+def _recompute_gradients(
     launcher: Launcher,
     call: Call,
     rows: RowArguments,
-    faint: Tensor | None,
+    masked_rows: Tensor | None,
     gradients: InputGradients,
 ) -> None:
     """Learned tensors need none, since their gradients come from no matrix product."""
     d_q, d_k, d_v = (None if x is None else strided(x) for x in gradients[:3])
     if d_q:
-        _mend(launcher, mending.mend_backward_queries, call.q, (rows, d_q, launcher.arguments))
+        _recompute(
+            launcher, recompute.recompute_backward_queries, call.q, (rows, d_q, launcher.arguments)
+        )
     for results in filter(any, _in_rounds(call, d_k, d_v)):
-        rest = (rows, *results, faint, launcher.arguments)
-        _mend(launcher, mending.mend_backward_keys, call.k, rest)
+        rest = (rows, *results, masked_rows, launcher.arguments)
+        _recompute(launcher, recompute.recompute_backward_keys, call.k, rest)
 
 
 def _in_rounds(
     call: Call, d_k: Strided | None, d_v: Strided | None
 ) -> list[tuple[Strided | None, Strided | None]]:
     """Together if the registers allow it, and else one at a time."""
-    is_wide = max(head_dims(call)) > MAX_WIDTH_OF_TWO_SUMS
+    is_wide = max(head_dims(call)) > MAX_HEAD_DIM_OF_TWO_SUMS
     return [(d_k, None), (None, d_v)] if is_wide else [(d_k, d_v)]
 
 
@@ -191,7 +193,7 @@ def _portable_backward(
     launcher: Launcher,
     call: Call,
     rows: RowArguments,
-    faint: Tensor | None,
+    masked_rows: Tensor | None,
     gradients: InputGradients,
 ) -> dict[int, Tensor]:
     """Writes the gradients of q, k and v. Returns those that are learned by row or by column."""
@@ -222,17 +224,17 @@ def _portable_backward(
             launcher.run(
                 backward_kernels.backward_keys,
                 lambda size: batch * key_heads * cdiv(keys, size.columns),
-                (rows, *results, d_reads, faint, arguments),
+                (rows, *results, d_reads, masked_rows, arguments),
             )
     return sums
 
 
 _BACKWARD = hopper.Pass("backward", _portable_backward)
-_SHARED_GRADIENTS = hopper.Pass("shared_gradients", stacked.backward, "sharing")
+_MLA_BACKWARD = hopper.Pass("mla_backward", packed_gqa.backward, "mla")
 
 
 def _dense_gradient(
-    launcher: Launcher, rows: RowArguments, faint: Tensor | None, leaf: Expr, gradient: Tensor
+    launcher: Launcher, rows: RowArguments, masked_rows: Tensor | None, leaf: Expr, gradient: Tensor
 ) -> None:
     which = launcher.formulas.dense.index(leaf.value.number)
     batch, heads, queries = rows.delta.shape
@@ -245,7 +247,7 @@ def _dense_gradient(
     launcher.run(
         backward_kernels.backward_dense,
         partial(_squares, shape),
-        (rows, strided(target), shared_by, faint, launcher.arguments, which, copies),
+        (rows, strided(target), shared_by, masked_rows, launcher.arguments, which, copies),
     )
     if copies:
         launcher.program.call(_sum_into, gradient, target)

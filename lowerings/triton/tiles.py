@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from compile_attn.lowerings.symbolic import least, most
 from compile_attn.lowerings.triton.targets import Target
 
-MAX_WIDTH = 256
-MAX_WIDTH_OF_TWO_SUMS = 128  # Past it, the gradients of k and v do not both fit in registers.
+MAX_HEAD_DIM = 256
+MAX_HEAD_DIM_OF_TWO_SUMS = 128  # Past it, the gradients of k and v do not both fit in registers.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Work:
-    width: int  # The larger of the two head sizes.
+    head_dim: int  # The larger of the two head sizes.
     queries: int
     is_float32: bool
     reads_dense: bool
@@ -59,26 +59,26 @@ _OTHERS = {
 }
 # With heads as rows. A narrow stack waits for memory: alone on its multiprocessor it wants long
 # loads, and where a plan makes lengths differ, many small programs.
-_NARROW_STACK = {
+_NARROW_PACK = {
     64: Tiles(16, 128, 4, 3),
     128: Tiles(16, 128, 4, 3),
     256: Tiles(16, 64, 4, 3),
     576: Tiles(16, 32, 4, 3),
 }
-_UNEVEN_NARROW_STACK = {
+_UNEVEN_NARROW_PACK = {
     64: Tiles(16, 128, 4, 2),
     128: Tiles(16, 128, 4, 2),
     256: Tiles(16, 32, 4, 2),
     576: Tiles(16, 32, 4, 2),
 }
-_STACK = {
+_PACK = {
     64: Tiles(64, 64, 4, 3),
     128: Tiles(64, 64, 4, 3),
     256: Tiles(64, 32, 4, 3),
     576: Tiles(64, 64, 8, 2),
 }
 # With 64 rows or columns, Triton 3.6 can build a kernel that reads past its shared memory.
-_STACK_BACKWARD = {
+_PACK_BACKWARD = {
     64: Tiles(32, 32, 4, 2),
     128: Tiles(32, 32, 4, 2),
     256: Tiles(32, 32, 8, 2),
@@ -102,31 +102,33 @@ def candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
     return _and_smaller(tiles)
 
 
-def stack_candidates(kernel: str, target: Target, work: Work, has_plan: bool) -> list[Tiles]:
+def packed_gqa_candidates(
+    kernel: str, target: Target, work: Work, has_block_mask: bool
+) -> list[Tiles]:
     """`work.queries` is the most rows that a stack can use."""
-    width = min(n for n in _NARROW_STACK if n >= work.width)
-    tiles = (_STACK if kernel == "stacked_forward" else _STACK_BACKWARD)[width]
-    if kernel == "stacked_forward" and work.queries < tiles.rows:
-        narrow = _UNEVEN_NARROW_STACK if has_plan else _NARROW_STACK
-        tiles = replace(narrow[width], rows=work.queries)
+    head_dim = min(n for n in _NARROW_PACK if n >= work.head_dim)
+    tiles = (_PACK if kernel == "packed_gqa_forward" else _PACK_BACKWARD)[head_dim]
+    if kernel == "packed_gqa_forward" and work.queries < tiles.rows:
+        narrow = _UNEVEN_NARROW_PACK if has_block_mask else _NARROW_PACK
+        tiles = replace(narrow[head_dim], rows=work.queries)
     if work.is_float32:
-        tiles = Tiles(32, 32, 4, 2) if width <= 128 else Tiles(16, 16, 4, 1)
+        tiles = Tiles(32, 32, 4, 2) if head_dim <= 128 else Tiles(16, 16, 4, 1)
     if target.is_interpreter:
         tiles = _INTERPRETER
     return _and_smaller(replace(tiles, rows=max(_SMALLEST, min(tiles.rows, work.queries))))
 
 
-def piece_of(width: int, looks_up: bool) -> int:
+def piece_of(head_dim: int, looks_up: bool) -> int:
     """The narrower a load, the fewer keys each thread has to find."""
-    if width > MAX_WIDTH:
+    if head_dim > MAX_HEAD_DIM:
         return 128
-    return 64 if looks_up else MAX_WIDTH
+    return 64 if looks_up else MAX_HEAD_DIM
 
 
-def count_splits(stacks: int, keys: int, has_plan: bool, target: Target) -> int:
+def count_splits(packs: int, keys: int, has_block_mask: bool, target: Target) -> int:
     """How many programs share the keys of a stack."""
-    wanted = target.multiprocessors * (_UNEVEN_PROGRAMS if has_plan else 1)
-    return most(1, least(least(wanted // stacks, keys // _LEAST_KEYS_IN_SPLIT), _MOST_SPLITS))
+    wanted = target.multiprocessors * (_UNEVEN_PROGRAMS if has_block_mask else 1)
+    return most(1, least(least(wanted // packs, keys // _LEAST_KEYS_IN_SPLIT), _MOST_SPLITS))
 
 
 def _and_smaller(tiles: Tiles) -> list[Tiles]:
@@ -137,17 +139,17 @@ def _and_smaller(tiles: Tiles) -> list[Tiles]:
 
 
 def _preferred(kernel: str, target: Target, work: Work) -> Tiles:
-    width = min(n for n in _FLOAT32 if n >= work.width)
+    head_dim = min(n for n in _FLOAT32 if n >= work.head_dim)
     if target.is_interpreter:
         return _INTERPRETER
     if work.is_float32:
-        return _FLOAT32[width]
+        return _FLOAT32[head_dim]
     if kernel == "write_weights":
         return _WRITING
     if not target.is_hopper:
-        return _OTHERS[kernel][width]
-    tiles = _HOPPER[kernel][width]
-    return _HOPPER_READING_DENSE.get((kernel, width), tiles) if work.reads_dense else tiles
+        return _OTHERS[kernel][head_dim]
+    tiles = _HOPPER[kernel][head_dim]
+    return _HOPPER_READING_DENSE.get((kernel, head_dim), tiles) if work.reads_dense else tiles
 
 
 def _smaller(tiles: Tiles) -> Tiles:

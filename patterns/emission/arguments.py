@@ -23,9 +23,9 @@ class Arguments:
         for x in walk(formula):
             args = [done[arg] for arg in x.args]
             if x.op in LOADS:
-                number = _place_in(self._slots, x if x.value.learned else x.value.number)
+                number = _place_in(self._slots, x if x.value.requires_grad else x.value.number)
                 self.tensors[number : number + 1] = [x.value.number]
-                done[x] = node(x.op, x.dtype, args, Slot(number, x.value.learned))
+                done[x] = node(x.op, x.dtype, args, Slot(number, x.value.requires_grad))
             elif x.op == "size":
                 done[x] = node("size", x.dtype, value=_place_in(self.sizes, x.value))
             else:

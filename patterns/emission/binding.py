@@ -80,7 +80,10 @@ class Binder:
             return builder.snapshot(value)
         if builder.has_backward and not value.is_synthetic:
             longest = max(hint(extent(layout.i)), hint(extent(layout.j)))
-            if not value.is_learned and value.numel <= hint(extent(layout.b + layout.h)) * longest:
+            if (
+                not value.requires_grad
+                and value.numel <= hint(extent(layout.b + layout.h)) * longest
+            ):
                 return builder.snapshot(value)  # Inductor might compute it anew, from the inputs.
             given = value.memory.placeholder
             if given is not None and not value.is_overwritten:
@@ -99,7 +102,7 @@ class Binder:
         return leaves[0] if is_plain and self._builder.may_change(source.value) else None
 
     def _as_bits(self, condition: Expr, read: Expr) -> Expr:
-        builder, source = self._builder, replace(read.value, learned=False)
+        builder, source = self._builder, replace(read.value, requires_grad=False)
 
         def keep(x: fx.Node) -> fx.Node:
             given = {read: converted(builder, x, read.dtype)}
@@ -130,7 +133,9 @@ class Binder:
 
     def _read(self, x: Expr, tensor: fx.Node) -> Expr:
         source: Source = x.value
-        if self._layout.lines_up(source) or (source.learned and self._is_worth_expanding(source)):
+        if self._layout.lines_up(source) or (
+            source.requires_grad and self._is_worth_expanding(source)
+        ):
             used = (
                 name
                 for name, axes in self._layout.dimensions.items()
@@ -140,9 +145,9 @@ class Binder:
                 "read",
                 x.dtype,
                 map(index, used),
-                Slot(self._lined_up(source, tensor), source.learned),
+                Slot(self._lined_up(source, tensor), source.requires_grad),
             )
-        return node("gather", x.dtype, map(self.bind, x.args), Slot(tensor, source.learned))
+        return node("gather", x.dtype, map(self.bind, x.args), Slot(tensor, source.requires_grad))
 
     def _is_worth_expanding(self, source: Source) -> bool:
         """A gathered tensor has a slower gradient, but needs no copy of queries by keys."""
@@ -156,7 +161,7 @@ class Binder:
     def _by_distance(self, x: Expr, distance: Distance) -> Expr:
         formula, dimensions, place = by_distance(x, distance, self._outer + self._layout.j)
         table = InGraph(self._builder, dimensions, self._device).expanded(formula)
-        slot = Slot(table, x.op == "read" and x.value.learned)
+        slot = Slot(table, x.op == "read" and x.value.requires_grad)
         return node("gather", x.dtype, map(self.bind, place), slot)
 
     def _table(self, x: Expr) -> Expr:
@@ -202,5 +207,5 @@ def _is_saved_by_a_library_kernel(value: Value) -> bool:
     """Whether `scaled_dot_product_attention` saves it as its mask. A learned one it may not."""
     views = (x for x in value.users if x.name in VIEWS and x.memory is value.memory)
     kernels = (x for x in value.users if x.name.startswith("_scaled_dot_product"))
-    is_saved = any(x.step.modes.grad for x in kernels) and not value.is_learned
+    is_saved = any(x.step.modes.grad for x in kernels) and not value.requires_grad
     return is_saved or any(map(_is_saved_by_a_library_kernel, views))

@@ -14,7 +14,7 @@ from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import Part
 from compile_attn.patterns.sources import Source
 
-_MAX_WIDTH = 256  # Wider heads have no fast kernel.
+_MAX_HEAD_DIM = 256  # Wider heads have no fast kernel.
 
 
 def with_biases_as_features(part: Part) -> Part:
@@ -48,7 +48,7 @@ def _is_sum_of(x: Expr, biases: list[Source], part: Part) -> bool:
     features = [each.features for each in part.products]
     features += [key_axes_of(bias, part) for bias in (*part.biases, *biases)]
     is_plain_sum = [y.op for y in summands(x)] == ["read"] * len(biases)
-    fits = sum(hint(extent(axes)) for axes in features) <= _MAX_WIDTH
+    fits = sum(hint(extent(axes)) for axes in features) <= _MAX_HEAD_DIM
     return is_plain_sum and fits and all(_suits(bias, part) for bias in biases)
 
 

@@ -159,7 +159,7 @@ class Builder:
     def mapped(self, pointwise: Callable[[fx.Node], fx.Node], value: Value) -> fx.Node:
         """`pointwise` of the value, which is not computed anew along dimensions that it repeats."""
         whole = x = self._holder(value)
-        if not value.is_learned and value.distributed is None:
+        if not value.requires_grad and value.distributed is None:
             for dim in (n for n, stride in enumerate(value.strides) if same(stride, 0)):
                 x = self.call(aten.slice.Tensor, x, dim, 0, 1)
         found = pointwise(x)

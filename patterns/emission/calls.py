@@ -11,7 +11,7 @@ from torch import fx
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.invoke import TOKEN
 from compile_attn._ir.serial import dumps
-from compile_attn._ir.spec import Lookup, PlanSpec, Spec
+from compile_attn._ir.spec import BlockMaskSpec, Lookup, Spec
 from compile_attn.patterns.axes import atoms, extent, memory_order, size_expr
 from compile_attn.patterns.emission.arguments import Arguments
 from compile_attn.patterns.emission.binding import Binder
@@ -51,8 +51,8 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     if softmax.sink is not None:
         tensors.append(_sink(softmax.sink, layout, builder, device))
     score, weight = binder.bind(softmax.score), binder.bind(part.term.factor)
-    if (plan := Spec(score, weight).plan) and not is_distributed:
-        tensors.append(_plan(plan, layout, builder, policy.backend, device))
+    if (block_mask := Spec(score, weight).block_mask) and not is_distributed:
+        tensors.append(_block_mask(block_mask, layout, builder, policy.backend, device))
     arguments = Arguments()
     is_final = part.term.result is OUT and softmax.excerpt is None
     returned = next((x.value.dtype for x in site.byproducts if x.kind == "weights"), None)
@@ -63,7 +63,7 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
         empty_rows_are_zero=softmax.empty_rows_are_zero or softmax.excerpt is not None,
         heads_last=_wants_heads_last(site.result, layout),
         writes_twice=builder.has_backward and is_final and _leaves_the_graph(result),
-        keeps_remainder=builder.has_backward and policy.wants_remainder(builder.example(pools[1])),
+        keeps_residual=builder.has_backward and policy.wants_residual(builder.example(pools[1])),
         wants_statistics=builder.has_backward or bool(site.byproducts) or not is_final,
         wants_true_maxima=bool(site.byproducts) or not is_final,
         returned_weights=returned,
@@ -99,11 +99,11 @@ def _sink(logit: Expr, layout: Layout, builder: Builder, device: torch.device) -
     return x if builder.example(x).dim() else builder.call(aten.view.default, x, [1] * 4)
 
 
-def _plan(
-    spec: PlanSpec, layout: Layout, builder: Builder, backend: str, device: torch.device
+def _block_mask(
+    spec: BlockMaskSpec, layout: Layout, builder: Builder, backend: str, device: torch.device
 ) -> fx.Node:
     arguments = Arguments()
-    numbered = PlanSpec(arguments.number(spec.hidden), arguments.number(spec.clear))
+    numbered = BlockMaskSpec(arguments.number(spec.masked), arguments.number(spec.unmasked))
     told_apart = spec.indices | {"i", "j"}
     return builder.call(
         torch.ops.compile_attn.tile_plan.default,

@@ -84,13 +84,13 @@ def _result(part: Part, parts: tuple[Part, ...]) -> Expr:
     own = {leaf: _of(part, leaf) for leaf in (OUT, ROW_MAX, ROW_SUM)}
     if excerpt := part.term.softmax.excerpt:
         peers = [x for x in parts if (other := x.term.softmax.excerpt) and other.row == excerpt.row]
-        top = reduce(lambda a, b: apply("maximum", a, b), (_of(x, ROW_MAX) for x in peers))
-        shift = where(apply("eq", top, -math.inf), 0, top)
+        row_max = reduce(lambda a, b: apply("maximum", a, b), (_of(x, ROW_MAX) for x in peers))
+        shift = where(apply("eq", row_max, -math.inf), 0, row_max)
         sums = {x: _of(x, ROW_SUM) * apply("exp", _of(x, ROW_MAX) - shift) for x in peers}
         divisor = total = reduce(Expr.__add__, sums.values())
         if part.term.softmax.empty_rows_are_zero:
             divisor = where(apply("eq", total, 0), 1, total)
-        own = {OUT: own[OUT] * (sums[part] / divisor), ROW_MAX: top, ROW_SUM: total}
+        own = {OUT: own[OUT] * (sums[part] / divisor), ROW_MAX: row_max, ROW_SUM: total}
     return substitute(part.term.result, own)
 
 
@@ -99,10 +99,10 @@ def _statistics(site: Site, part: Part, builder: Builder) -> tuple[fx.Node, fx.N
     dimensions = [*((axis,) for axis in site.outer), part.keys]
     device, score = site.result.value.device, part.term.softmax.score
     logits = InGraph(builder, dimensions, device).expanded(score)
-    top = builder.call(aten.amax.default, builder.call(aten.detach.default, logits), [-1], True)
+    row_max = builder.call(aten.amax.default, builder.call(aten.detach.default, logits), [-1], True)
     shift = where(apply("eq", ROW_MAX, -math.inf), 0, ROW_MAX)
-    in_graph = InGraph(builder, dimensions, device, {score: logits, ROW_MAX: top})
-    return top, builder.call(
+    in_graph = InGraph(builder, dimensions, device, {score: logits, ROW_MAX: row_max})
+    return row_max, builder.call(
         aten.sum.dim_IntList, in_graph(apply("exp", score - shift)), [-1], True
     )
 
@@ -119,6 +119,6 @@ def _byproduct(byproduct: Byproduct, results: Results, builder: Builder) -> fx.N
         x = builder.call(aten.masked_fill.Scalar, results.row_sum, is_empty, math.nan)
     else:  # Backward reads it, so the program gets a copy that it may overwrite.
         x = builder.call(torch.ops.compile_attn.snapshot.default, results.row_max)
-    if not byproduct.value.is_learned:  # The values may still be.
+    if not byproduct.value.requires_grad:  # The values may still be.
         x = builder.call(aten.detach.default, x)
     return restore(builder, x, dimensions, Source(byproduct.value, byproduct.at))

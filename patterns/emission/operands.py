@@ -18,7 +18,7 @@ from compile_attn.patterns.sources import Source
 
 aten = torch.ops.aten
 
-_IDLE_WIDTH = 8  # Of the values that stand in where only the row statistics are wanted.
+_IDLE_HEAD_DIM = 8  # Of the values that stand in where only the row statistics are wanted.
 
 
 def operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[fx.Node]:
@@ -61,7 +61,7 @@ def operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[f
     for pool in part.places.pools if part.places else [in_order]:
         k = joined([*(by_key(pool, x.key, x.features) for x in pool.products), *codes])
         if pool.values is None:
-            idle = builder.call(aten.slice.Tensor, k, -1, 0, _IDLE_WIDTH)
+            idle = builder.call(aten.slice.Tensor, k, -1, 0, _IDLE_HEAD_DIM)
             v = builder.call(aten.detach.default, idle)
         else:
             v = converted(builder, by_key(pool, pool.values, pool.features), site.values_dtype)

@@ -13,8 +13,8 @@ from itertools import accumulate
 
 import torch
 
+from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.expr import Expr, apply, index, where
-from compile_attn._ir.plan import BLOCK
 from compile_attn.patterns.axes import (
     Axes,
     Axis,
@@ -62,7 +62,7 @@ class _Keys:
 def lister_for(candidate: Candidate, site: Site) -> Callable[..., Describer] | None:
     """With which to read the candidate again, if there is a chance that it chooses its keys."""
     seeds = {x for x in candidate.upstream if x.name == "cat" or is_filled_by_indices(x)}
-    if not seeds and _width(site.parts[0]) <= _WIDE:
+    if not seeds and _head_dim(site.parts[0]) <= _WIDE:
         return None
     return partial(Lister, masks=candidate.derived_from(seeds))
 
@@ -132,19 +132,21 @@ def _queries(part: Part) -> object:
     return tuple(found)
 
 
-def _width(part: Part) -> int:
+def _head_dim(part: Part) -> int:
     return sum(hint(extent(product.features)) for product in part.products)
 
 
 def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Layout) -> bool:
     visible = [run for own in runs for run in own if run.kind != "faint"]
-    kinds, width = {run.kind for run in visible}, _width(parts[0])
+    kinds, head_dim = {run.kind for run in visible}, _head_dim(parts[0])
     is_by_query = not axes_in(*(run.key for run in visible)).isdisjoint(layout.i)
     if "list" not in kinds and not ("band" in kinds and is_by_query and layout.group):
         return False
     read = sources_in(*(x for run in visible for x in (run.score, run.factor)))
-    is_plain = not any(x.learned for x in read) and not torch.are_deterministic_algorithms_enabled()
-    if site.has_backward and not is_plain and width <= _WIDE:
+    is_plain = (
+        not any(x.requires_grad for x in read) and not torch.are_deterministic_algorithms_enabled()
+    )
+    if site.has_backward and not is_plain and head_dim <= _WIDE:
         return False  # Only the dense kernels give such gradients.
 
     def reach(part: Part, own: list[Run]) -> int:
@@ -155,11 +157,11 @@ def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Lay
 
     chosen, dense = sum(extent(run.columns) for run in visible), sum(map(reach, parts, runs))
     rows = hint(extent(layout.group)) if is_by_query else _STACK
-    cost = chosen * max(rows, _STACK) * (1 if width > _WIDE else 2)
+    cost = chosen * max(rows, _STACK) * (1 if head_dim > _WIDE else 2)
     if hint(cost) <= rows * dense:
         return True
     # With dynamic shapes this guards, since a long sequence may follow a short one.
-    total = cost * extent(layout.b + layout.key_heads + layout.i) * width
+    total = cost * extent(layout.b + layout.key_heads + layout.i) * head_dim
     return ("list" in kinds or len(parts) > 1) and at_most(total, _NEGLIGIBLE)
 
 

@@ -121,7 +121,11 @@ def _above_minus_infinity(score: Expr) -> _Visible:
 
 def _above(floor: Expr, score: Expr) -> _Visible:
     masking = find_masks(score)
-    return _Visible() if score is floor else _Visible(conjuncts(masking.clear), masking.bare)
+    return (
+        _Visible()
+        if score is floor
+        else _Visible(conjuncts(masking.unmasked), masking.unmasked_score)
+    )
 
 
 def _floor_of(scores: list[Expr], dtype: torch.dtype) -> Expr | None:
@@ -132,14 +136,16 @@ def _floor_of(scores: list[Expr], dtype: torch.dtype) -> Expr | None:
     floors = set()
     for score in scores:
         masking = find_masks(score)
-        if masking.hidden is TRUE:
+        if masking.masked is TRUE:
             floors.add(score)
             continue
-        floors |= {assuming(score, x, False) for x in conjuncts(masking.clear)}
-        biases = (x for x in walk(masking.bare) if x.op == "read" and x.dtype.is_floating_point)
+        floors |= {assuming(score, x, False) for x in conjuncts(masking.unmasked)}
+        biases = (
+            x for x in walk(masking.unmasked_score) if x.op == "read" and x.dtype.is_floating_point
+        )
         if any(x.indices for x in biases):  # They may be as low as a mask.
             return None
-    if len(floors) != 1 or find_masks(floor := floors.pop()).hidden is not TRUE:
+    if len(floors) != 1 or find_masks(floor := floors.pop()).masked is not TRUE:
         return None
     limit = max(OVERWHELMING, 0.9 * torch.finfo(dtype).min)
     return floor if any(x.op == "const" and x.value <= limit for x in walk(floor)) else None

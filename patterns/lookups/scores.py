@@ -37,13 +37,13 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 def strict_conditions(score: Expr) -> list[Expr]:
     """Where any of these fails, the score is -inf."""
-    found = dict.fromkeys(conjuncts(find_masks(score).clear))
+    found = dict.fromkeys(conjuncts(find_masks(score).unmasked))
     return [x for x in found if is_void(assuming(score, x, False))]
 
 
 def unmasked(score: Expr, conditions: list[Expr]) -> Expr:
     """The score where the conditions hold."""
     masking = find_masks(score)
-    if set(conditions) >= set(conjuncts(masking.clear)):
-        return masking.bare
+    if set(conditions) >= set(conjuncts(masking.unmasked)):
+        return masking.unmasked_score
     return reduce(lambda x, condition: assuming(x, condition, True), conditions, score)

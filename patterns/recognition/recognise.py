@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from compile_attn.patterns.axes import axes_in, extent, hint
-from compile_attn.patterns.limits import MAX_HEAD_SIZE, MAX_STEPS
+from compile_attn.patterns.limits import MAX_HEAD_DIM, MAX_STEPS
 from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
 from compile_attn.patterns.lookups.indexed import with_indexed_keys
 from compile_attn.patterns.recognition.candidates import Candidate
@@ -108,9 +108,9 @@ def _check_tensors(contraction: Value) -> None:
 
 def _check_part(site: Site, part: Part) -> None:
     term = part.term
-    widths = (sum(hint(extent(x.features)) for x in part.products), hint(extent(site.features)))
-    if min(widths) == 0 or max(widths) > MAX_HEAD_SIZE:
-        raise Refusal(Reason.SIZE, f"head sizes of {widths[0]} and {widths[1]}")
+    head_dims = (sum(hint(extent(x.features)) for x in part.products), hint(extent(site.features)))
+    if min(head_dims) == 0 or max(head_dims) > MAX_HEAD_DIM:
+        raise Refusal(Reason.SIZE, f"head sizes of {head_dims[0]} and {head_dims[1]}")
     if not part.keys:
         is_alone = len(site.parts) == 1
         raise Refusal(Reason.ONE_KEY) if is_alone else Refusal(Reason.SIZE, "a stretch has one key")

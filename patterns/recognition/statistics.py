@@ -18,8 +18,8 @@ def find_statistics(describer: Describer, term: Term) -> Iterator[Byproduct]:
     if term.softmax.sink is not None or not term.is_normalised:
         return
     inside = {element.value for element in describer.described.values()}
-    top = node("row_max", score.dtype, value=score)
-    tops = [apply("detach", top), *([] if describer.step.modes.grad else [top])]
+    row_max = node("row_max", score.dtype, value=score)
+    tops = [apply("detach", row_max), *([] if describer.step.modes.grad else [row_max])]
     kinds: dict[Expr, set[str]] = {apply("exp", score - x): {"row_sum"} for x in tops}
     kinds[score] = {"row_lse", "row_max"}
     seen = set()

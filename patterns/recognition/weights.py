@@ -123,16 +123,21 @@ class WeightsReader:
         if (denominator.op, extra.op) == ("add", "exp"):
             return _term_of(Softmax(score, extra.args[0]))
         term = _term_of(Softmax(score))
-        top = node("row_max", score.dtype, value=term.softmax.score)
-        is_from_top = term.shift in (top, apply("detach", top))  # Then the sum is at least one.
+        row_max = node("row_max", score.dtype, value=term.softmax.score)
+        is_from_max = term.shift in (
+            row_max,
+            apply("detach", row_max),
+        )  # Then the sum is at least one.
         if extra.op == "const" and denominator.op == "add" and extra.value > 0:
             if term.shift is None:
                 return _term_of(Softmax(score, const(math.log(extra.value), extra.dtype)))
             # The kernel's maximum has no gradient. The program's has one as small as `extra`.
             is_negligible = extra.value <= _NEGLIGIBLE and extra.dtype == torch.float32
-            if is_from_top and (is_negligible or term.shift is not top or not self.has_backward):
+            if is_from_max and (
+                is_negligible or term.shift is not row_max or not self.has_backward
+            ):
                 return replace(term, result=OUT * (ROW_SUM / (ROW_SUM + extra)))
-        elif extra.op == "const" and denominator.op != "add" and is_from_top and extra.value < 1:
+        elif extra.op == "const" and denominator.op != "add" and is_from_max and extra.value < 1:
             return term
         raise Refusal(Reason.NOT_A_SOFTMAX, "something other than a sink joins the sum")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from compile_attn._ir.calculus import reads_learned
+from compile_attn._ir.calculus import requires_grad
 from compile_attn._ir.expr import Expr, substitute, walk, where
 from compile_attn.patterns.axes import Position, Span, lies_within, shifted, with_position
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, ROW_LEAVES
@@ -51,4 +51,4 @@ def _has_finite_derivative(x: Expr) -> bool:
 
 
 def _has_gradient(x: Expr) -> bool:
-    return x.dtype.is_floating_point and ("product" in x.ops or reads_learned(x))
+    return x.dtype.is_floating_point and ("product" in x.ops or requires_grad(x))

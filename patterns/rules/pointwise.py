@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from compile_attn._ir.calculus import reads_learned
+from compile_attn._ir.calculus import requires_grad
 from compile_attn._ir.expr import FALSE, Expr, apply, cast, const, narrow, node, where
 from compile_attn._ir.ops import CLAMP_STOPS_TIES, DRAWS
 from compile_attn.patterns.axes import At, identify
@@ -103,7 +103,7 @@ def _clamp(describer: Describer, value: Value, at: At) -> Expr:
     x = describer.operand(value.source, at, dtype)
     given = {side: y for side in ("min", "max") if (y := value.arguments.get(side)) is not None}
     bounds = {side: describer.operand(bound, at, dtype) for side, bound in given.items()}
-    if len(bounds) == 2 and reads_learned(low := bounds["min"]) and not CLAMP_STOPS_TIES:
+    if len(bounds) == 2 and requires_grad(low := bounds["min"]) and not CLAMP_STOPS_TIES:
         # PyTorch gives the lower bound no gradient where it equals the upper one.
         bounds["min"] = where(apply("eq", low, bounds["max"]), apply("detach", low), low)
     for side, bound in bounds.items():

@@ -65,10 +65,10 @@ def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
 
 
 def _usual_scale(query: Tensor) -> float:
-    width = query.shape[-1]
-    if not agree(width, hint(width)):
+    head_dim = query.shape[-1]
+    if not agree(head_dim, hint(head_dim)):
         raise Refusal(Reason.SIZE, "the head size varies, and the scale with it")
-    return hint(width) ** -0.5
+    return hint(head_dim) ** -0.5
 
 
 def _attention(
@@ -138,7 +138,7 @@ def _native_attention(*given: Any, **named: Any) -> tuple[Tensor, Tensor | None]
 
 def _native_encoder_layer(*given: Any, **named: Any) -> Tensor:
     args = in_schema_order(native_encoder_layer, given, named)
-    x, width, heads, *projections, uses_gelu, norm_first, eps = args[:10]
+    x, head_dim, heads, *projections, uses_gelu, norm_first, eps = args[:10]
     first_norm, second_norm, up, down, (mask, mask_type) = (
         args[n : n + 2] for n in range(10, 20, 2)
     )
@@ -152,7 +152,7 @@ def _native_encoder_layer(*given: Any, **named: Any) -> Tensor:
         return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)
 
     for block, (gain, bias) in ((attend, first_norm), (feed_forward, second_norm)):
-        norm = partial(F.layer_norm, normalized_shape=[width], weight=gain, bias=bias, eps=eps)
+        norm = partial(F.layer_norm, normalized_shape=[head_dim], weight=gain, bias=bias, eps=eps)
         x = x + block(norm(x)) if norm_first else norm(x + block(x))
     return x
 
@@ -172,7 +172,7 @@ def _self_attention(
     )
     scores = q @ k.mT * _usual_scale(q)
     if mask is not None:
-        hidden = mask[:, None, None] if mask_type == _KEY_PADDING else mask
-        scores = scores.masked_fill(hidden != 0, -math.inf)
+        masked = mask[:, None, None] if mask_type == _KEY_PADDING else mask
+        scores = scores.masked_fill(masked != 0, -math.inf)
     weights = scores.softmax(-1)
     return F.linear((weights @ v).transpose(1, 2).flatten(2), *out_projection), weights

@@ -55,8 +55,8 @@ class Recorder(TorchDispatchMode):
 
     def hold(self, tensor: Tensor) -> None:
         """The current node returned `tensor`."""
-        if tensor.requires_grad and not self.value_of(tensor).is_learned:  # A new leaf.
-            self.forget(tensor, is_learned=True)
+        if tensor.requires_grad and not self.value_of(tensor).requires_grad:  # A new leaf.
+            self.forget(tensor, requires_grad=True)
         self.value_of(tensor).holder = self._holders.setdefault(id(tensor), self.steps[-1])
 
     def memory_of(self, tensor: Tensor) -> Memory:
@@ -64,9 +64,9 @@ class Recorder(TorchDispatchMode):
             storage_id(tensor) if is_plain_fake(tensor) else id(tensor), Memory()
         )
 
-    def introduce(self, tensor: Tensor, is_learned: bool) -> Value:
+    def introduce(self, tensor: Tensor, requires_grad: bool) -> Value:
         """A tensor whose origin we do not see."""
-        return self._new(tensor, next(self._clock), is_learned=is_learned)
+        return self._new(tensor, next(self._clock), requires_grad=requires_grad)
 
     def value_of(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._current:
@@ -80,7 +80,7 @@ class Recorder(TorchDispatchMode):
             if written is not None:
                 written.escapes = True
         return self._new(
-            tensor, value.memory.write_times[-1], is_learned=_is_differentiable(tensor)
+            tensor, value.memory.write_times[-1], requires_grad=_is_differentiable(tensor)
         )
 
     def tensor_of(self, value: Value) -> Tensor | None:
@@ -99,13 +99,13 @@ class Recorder(TorchDispatchMode):
         """From now on, readers must take `tensor` itself, and cannot compute it in its stead."""
         if (value := self.value_of(tensor)).op is not None:
             value.escapes = True
-            self.introduce(tensor, value.is_learned)
+            self.introduce(tensor, value.requires_grad)
 
-    def forget(self, tensor: Tensor, is_learned: bool) -> None:
+    def forget(self, tensor: Tensor, requires_grad: bool) -> None:
         """Code that we do not see may have changed `tensor`."""
         value = self.value_of(tensor)
         self._write(value.memory, None)
-        self.introduce(tensor, is_learned or value.is_learned)
+        self.introduce(tensor, requires_grad or value.requires_grad)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -199,10 +199,10 @@ class Recorder(TorchDispatchMode):
             arguments=arguments,
             inputs=inputs,
             literal=known_number(tensor) if is_literal else None,
-            is_learned=_is_differentiable(tensor)
+            requires_grad=_is_differentiable(tensor)
             and name != "detach"
             and not is_literal
-            and any(x.is_learned for x in inputs),
+            and any(x.requires_grad for x in inputs),
             is_synthetic=is_literal or (not is_random and all(x.is_synthetic for x in inputs)),
             **facts,
         )

@@ -119,7 +119,7 @@ class _Interpreter:
             self._recorder.expose(tensor).is_returned = True
         if any(step.modes.grad for step in self._recorder.steps):  # Backward then gets copies.
             for tensor in _tensors([self._results[x] for x in inputs if not can_be_saved(x)]):
-                self._recorder.forget(tensor, is_learned=False)
+                self._recorder.forget(tensor, requires_grad=False)
 
     def _stand_in(self, node: fx.Node, may_write: bool) -> Any:
         """Take the result from Dynamo's example, and assume the worst of the node."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tests.harness import DEVICE, cotangent
 from tests.programs.case import Maker
 
-HEADS, KEY_HEADS, WIDTH = 4, 2, 16
+HEADS, KEY_HEADS, HEAD_DIM = 4, 2, 16
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 
 

@@ -17,7 +17,7 @@ import compile_attn
 from compile_attn import functional
 from compile_attn._torch.operators import are_plain
 from compile_attn.functional import MetaData, _formulas, _site
-from tests.functional.plain import HEADS, KEY_HEADS, WIDTH, boundaries, ints, maker, slopes_of
+from tests.functional.plain import HEAD_DIM, HEADS, KEY_HEADS, boundaries, ints, maker, slopes_of
 from tests.functional.test_flash import dense as dense_operands
 from tests.functional.test_flash import packed as packed_operands
 from tests.functional.test_gated import operands as gated_operands
@@ -37,8 +37,8 @@ def program(inputs):
 def caches(*shape):
     """A query, two caches of this shape, and two new keys and values for each of 3 sequences."""
     make = maker()
-    stored = make.many(2, *shape, KEY_HEADS, WIDTH, grad=False)
-    return make.randn(3, 2, HEADS, WIDTH), *stored, *make.many(2, 3, 2, KEY_HEADS, WIDTH)
+    stored = make.many(2, *shape, KEY_HEADS, HEAD_DIM, grad=False)
+    return make.randn(3, 2, HEADS, HEAD_DIM), *stored, *make.many(2, 3, 2, KEY_HEADS, HEAD_DIM)
 
 
 @program(lambda n: (*dense_operands(n, n + 6), slopes_of(HEADS), n - 2, 0.25))
@@ -199,8 +199,8 @@ def test_equal_calls_return_tensors_of_their_own():
 
 
 def test_dropout_is_drawn_anew_and_replayed_in_backward():
-    q, k, _ = dense_operands(WIDTH, WIDTH, hk=HEADS)
-    v = torch.eye(WIDTH, device=DEVICE)[:, None].repeat(2, 1, HEADS, 1).requires_grad_()
+    q, k, _ = dense_operands(HEAD_DIM, HEAD_DIM, hk=HEADS)
+    v = torch.eye(HEAD_DIM, device=DEVICE)[:, None].repeat(2, 1, HEADS, 1).requires_grad_()
     compiled = torch.compile(functional.flash_attn_func, fullgraph=True, backend="aot_eager")
     weights = compiled(q, k, v, 0.5)
     assert not torch.equal(weights, compiled(q, k, v, 0.5))

@@ -8,14 +8,14 @@ import torch
 
 from compile_attn import functional
 from compile_attn._ir import invoke
-from compile_attn._ir.plan import HIDDEN
+from compile_attn._ir.block_mask import EMPTY
 from compile_attn.functional import flash_attn_func, flash_attn_varlen_func
-from compile_attn.lowerings.tiled.planning import kinds_of
+from compile_attn.lowerings.tiled.block_masks import kinds_of
 from tests.functional import plain
 from tests.functional.plain import (
+    HEAD_DIM,
     HEADS,
     KEY_HEADS,
-    WIDTH,
     as_flash,
     assert_agree,
     boundaries,
@@ -37,7 +37,7 @@ QUERIES, KEYS = [5, 0, 9, 1, 3], [7, 4, 4, 6, 0]
 
 
 def dense(queries=7, keys=11, dtype=torch.float32, **sizes):
-    sizes = {"h": HEADS, "hk": KEY_HEADS, "d": WIDTH} | sizes
+    sizes = {"h": HEADS, "hk": KEY_HEADS, "d": HEAD_DIM} | sizes
     return maker(dtype).qkv(queries, keys, order="blhd", **sizes)
 
 
@@ -109,7 +109,7 @@ def test_no_queries_or_no_keys(lengths):
 
 
 def test_an_empty_batch():
-    assert flash_attn_func(*dense(b=0)).shape == (0, 7, HEADS, WIDTH)
+    assert flash_attn_func(*dense(b=0)).shape == (0, 7, HEADS, HEAD_DIM)
 
 
 def test_dropout_is_shown_by_the_signs_of_the_probabilities():
@@ -132,7 +132,7 @@ def test_deterministic_gradients_repeat():
 @pytest.mark.parametrize("compiles", [False, True])
 def test_out_is_written_and_may_be_used_again(compiles):
     call = torch.compile(flash_attn_func, fullgraph=True, backend="aot_eager", disable=not compiles)
-    out = torch.full((2, HEADS, 7, WIDTH), math.nan, device=DEVICE).transpose(1, 2)
+    out = torch.full((2, HEADS, 7, HEAD_DIM), math.nan, device=DEVICE).transpose(1, 2)
     for size in (1.0, 0.5, 2.0):
         qkv = dense(std=size)
         got = call(*qkv, out=out)
@@ -166,13 +166,13 @@ def test_packed_with_few_tokens(queries, keys):
 
 
 def test_packed_sequences_are_one_call_that_skips_the_tiles_between_them(monkeypatch):
-    calls, make_plan = [], invoke.plan
+    calls, make_block_mask = [], invoke.block_mask
 
     def spy(spec, backend, operands, *rest):
-        calls.append((spec, operands + make_plan(spec, backend, operands, *rest)))
+        calls.append((spec, operands + make_block_mask(spec, backend, operands, *rest)))
         return calls[-1][1][len(operands) :]
 
-    monkeypatch.setattr(invoke, "plan", spy)
+    monkeypatch.setattr(invoke, "block_mask", spy)
     lengths = [256, 100, 156]
     q, k, v = qkv = packed(lengths, lengths)
     got = flash_attn_varlen_func(*qkv, *packing(lengths, lengths), causal=True)
@@ -180,7 +180,7 @@ def test_packed_sequences_are_one_call_that_skips_the_tiles_between_them(monkeyp
     assert_agree([got], wanted[:1], qkv)
     [(spec, tensors)] = calls
     assert [x.data_ptr() for x in tensors[:3]] == [x.data_ptr() for x in qkv]
-    is_visited = kinds_of(tensors[3], spec.plan_shape(1, HEADS, 512, 512)) != HIDDEN
+    is_visited = kinds_of(tensors[3], spec.block_mask_shape(1, HEADS, 512, 512)) != EMPTY
     assert is_visited[0, 0].tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
 
 
@@ -220,7 +220,7 @@ def test_packed_queries_with_paged_keys(page_size, mask):
 
 
 def test_stacked_forms():
-    qkv, slopes, lengths = maker().randn(2, 9, 3, HEADS, WIDTH), slopes_of(HEADS), [4, 5]
+    qkv, slopes, lengths = maker().randn(2, 9, 3, HEADS, HEAD_DIM), slopes_of(HEADS), [4, 5]
     options = {"softmax_scale": 0.2, "window_size": (3, 1), "softcap": 2.0, "alibi_slopes": slopes}
     q, k, v = qkv.unbind(2)
     for causal in (False, True):

@@ -8,9 +8,9 @@ import torch
 from compile_attn.functional import flash_attn_with_kvcache
 from tests.functional import plain
 from tests.functional.plain import (
+    HEAD_DIM,
     HEADS,
     KEY_HEADS,
-    WIDTH,
     as_flash,
     assert_agree,
     grid,
@@ -45,7 +45,7 @@ class Store:
 
 def history(make, lengths, **options):
     """The keys and the values of each sequence."""
-    return [[make.randn(n, KEY_HEADS, WIDTH, **options) for n in lengths] for _ in "kv"]
+    return [[make.randn(n, KEY_HEADS, HEAD_DIM, **options) for n in lengths] for _ in "kv"]
 
 
 def joined(sequences, new):
@@ -75,7 +75,7 @@ def rotated(x, cos, sin, positions, interleaved):
 def test_reading_has_gradients(kind, mask, lengths):
     for queries in (1, 11):
         make, store, is_int = maker(), Store(kind), isinstance(lengths, int)
-        q = make.randn(3, queries, HEADS, WIDTH)
+        q = make.randn(3, queries, HEADS, HEAD_DIM)
         ks, vs = history(make, [lengths] * 3 if is_int else lengths)
         options = mask | {"alibi_slopes": slopes_of(3, HEADS), "softcap": 2.0, "softmax_scale": 0.3}
         given = store.arguments | {"cache_seqlens": lengths if is_int else ints(lengths)}
@@ -90,7 +90,10 @@ def test_reading_has_gradients(kind, mask, lengths):
 def test_appending(kind, mask, lengths):
     for queries, new in ((1, 1), (3, 3), (5, 2), (2, 0)):
         make, store, is_int = maker(), Store(kind), isinstance(lengths, int)
-        q, (k, v) = make.randn(3, queries, HEADS, WIDTH), make.many(2, 3, new, KEY_HEADS, WIDTH)
+        q, (k, v) = (
+            make.randn(3, queries, HEADS, HEAD_DIM),
+            make.many(2, 3, new, KEY_HEADS, HEAD_DIM),
+        )
         ks, vs = history(make, [lengths] * 3 if is_int else lengths, grad=False)
         caches, given = [store.of(ks), store.of(vs)], lengths if is_int else ints(lengths)
         options = mask | store.arguments | {"cache_seqlens": given, "return_softmax_lse": True}
@@ -111,7 +114,7 @@ def test_without_lengths_the_whole_cache_is_used():
 
 @grid(
     interleaved=[False, True],
-    pairs=[3, WIDTH // 2],
+    pairs=[3, HEAD_DIM // 2],
     mask=MASKS[:3],
     lengths=[LENGTHS, 6],
     dtype=[torch.float32, torch.bfloat16],
@@ -119,7 +122,7 @@ def test_without_lengths_the_whole_cache_is_used():
 def test_rotary(interleaved, pairs, mask, lengths, dtype):
     make, store, is_int = maker(dtype), Store(5), isinstance(lengths, int)
     starts = [lengths] * 3 if is_int else lengths
-    q, (k, v) = make.randn(3, 3, HEADS, WIDTH), make.many(2, 3, 3, KEY_HEADS, WIDTH)
+    q, (k, v) = make.randn(3, 3, HEADS, HEAD_DIM), make.many(2, 3, 3, KEY_HEADS, HEAD_DIM)
     ks, vs = history(make, starts, grad=False)
     angles = make.randn(CAPACITY, pairs, std=3, grad=False)
     tables, caches = (angles.cos(), angles.sin()), [store.of(ks), store.of(vs)]
@@ -137,7 +140,7 @@ def test_rotary(interleaved, pairs, mask, lengths, dtype):
 @grid(kind=["rows", "indexed rows", 5], mask=MASKS, lengths=[LENGTHS, 6])
 def test_left_padding(kind, mask, lengths):
     make, store, is_int, pads = maker(), Store(kind), isinstance(lengths, int), [4, 0, 6]
-    q, (k, v) = make.randn(3, 4, HEADS, WIDTH), make.many(2, 3, 2, KEY_HEADS, WIDTH)
+    q, (k, v) = make.randn(3, 4, HEADS, HEAD_DIM), make.many(2, 3, 2, KEY_HEADS, HEAD_DIM)
     ks, vs = history(make, [lengths] * 3 if is_int else lengths, grad=False)
     caches = [store.of(with_nan_before(x, pads)) for x in (ks, vs)]
     options = mask | {"alibi_slopes": slopes_of(HEADS)}
@@ -151,7 +154,7 @@ def test_left_padding(kind, mask, lengths):
 @pytest.mark.parametrize("lengths", [[12, 12, 12], 12])
 def test_slots_that_a_window_has_passed_are_unused(lengths):
     make, store = maker(), Store(5)
-    q, (ks, vs) = make.randn(3, 2, HEADS, WIDTH), history(make, [12] * 3)
+    q, (ks, vs) = make.randn(3, 2, HEADS, HEAD_DIM), history(make, [12] * 3)
     caches = [store.of(with_nan_before(x, [7] * 3)) for x in (ks, vs)]
     store.table[:, 0] = -1  # The page was given away.
     given = store.arguments | {"cache_seqlens": lengths if lengths == 12 else ints(lengths)}
@@ -161,7 +164,7 @@ def test_slots_that_a_window_has_passed_are_unused(lengths):
 
 def test_a_cache_of_many_tiles():
     make, store, lengths = maker(), Store(7, capacity=700), [300, 5, 699]
-    q, (k, v) = make.randn(3, 1, HEADS, WIDTH), make.many(2, 3, 1, KEY_HEADS, WIDTH)
+    q, (k, v) = make.randn(3, 1, HEADS, HEAD_DIM), make.many(2, 3, 1, KEY_HEADS, HEAD_DIM)
     ks, vs = history(make, lengths, grad=False)
     given = store.arguments | {"cache_seqlens": ints(lengths)}
     got = flash_attn_with_kvcache(q, store.of(ks), store.of(vs), k, v, **given)
@@ -175,7 +178,7 @@ def test_a_cache_of_many_tiles():
 def test_a_request_that_is_padding_writes_nothing_and_gives_zeros(padding, new):
     kind, length, page = padding
     make, store = maker(), Store(kind)
-    q, (k, v) = make.randn(3, 1, HEADS, WIDTH), make.many(2, 3, new, KEY_HEADS, WIDTH)
+    q, (k, v) = make.randn(3, 1, HEADS, HEAD_DIM), make.many(2, 3, new, KEY_HEADS, HEAD_DIM)
     ks, vs = history(make, LENGTHS, grad=False)
     caches = [store.of(ks), store.of(vs)]
     ks, vs = ([x[0], x[1][:0], x[2]] for x in (joined(ks, k), joined(vs, v)))
@@ -190,7 +193,7 @@ def test_a_request_that_is_padding_writes_nothing_and_gives_zeros(padding, new):
 
 def test_pages_past_a_sequence_may_be_anything():
     make, store = maker(), Store(5)
-    q, (ks, vs) = make.randn(3, 1, HEADS, WIDTH), history(make, [10, 0, 11])
+    q, (ks, vs) = make.randn(3, 1, HEADS, HEAD_DIM), history(make, [10, 0, 11])
     caches = [store.of(ks), store.of(vs)]
     store.table[0, 2:], store.table[1], store.table[2, 3] = -1, 10**6, 2**31 - 1
     got = flash_attn_with_kvcache(q, *caches, cache_seqlens=ints([10, 0, 11]), **store.arguments)
@@ -199,7 +202,7 @@ def test_pages_past_a_sequence_may_be_anything():
 
 @pytest.mark.parametrize("lengths", [4, [4, 4, 4]], ids=str)
 def test_new_keys_may_be_views_of_the_cache(lengths):
-    q, (k_cache, v_cache) = maker().randn(3, 1, HEADS, WIDTH), torch.randn(2, 3, 9, 1, WIDTH)
+    q, (k_cache, v_cache) = maker().randn(3, 1, HEADS, HEAD_DIM), torch.randn(2, 3, 9, 1, HEAD_DIM)
     k_cache, v_cache = k_cache.to(DEVICE), v_cache.to(DEVICE)
     new = k_cache[:, 2:5], k_cache[:, 3:6]
     wanted = [torch.cat([x[:, :4], y], 1) for x, y in zip((k_cache, v_cache), new)]

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from compile_attn.functional import attn_decoding_one_step
 from tests.functional import plain
-from tests.functional.plain import HEADS, KEY_HEADS, WIDTH, assert_agree, boundaries, grid, maker
+from tests.functional.plain import HEAD_DIM, HEADS, KEY_HEADS, assert_agree, boundaries, grid, maker
 
 
 def operands(lengths, gate_heads=HEADS, dtype=torch.float32):
     make, tokens = maker(dtype), sum(lengths)
-    qkv = make.qkv(len(lengths), tokens, b=1, h=HEADS, hk=KEY_HEADS, d=WIDTH, dv=8, order="blhd")
+    qkv = make.qkv(len(lengths), tokens, b=1, h=HEADS, hk=KEY_HEADS, d=HEAD_DIM, dv=8, order="blhd")
     gate = F.logsigmoid(make.randn(1, tokens, gate_heads or HEADS, mean=1, grad=False))
     return *qkv, gate.requires_grad_() if gate_heads else None
 
@@ -39,7 +39,7 @@ def test_every_argument(gate_heads, scale, do_gate_scale, has_sink):
     lengths, sink = [5, 0, 1, 12], maker().randn(HEADS) if has_sink else None
     given = operands(lengths, gate_heads)
     got = attn_decoding_one_step(*given, scale, boundaries(lengths), do_gate_scale, sink_bias=sink)
-    gain = (scale or WIDTH**-0.5) if do_gate_scale else 1.0
+    gain = (scale or HEAD_DIM**-0.5) if do_gate_scale else 1.0
     assert_agree([got], [plain_step(*given, lengths, scale, gain, sink)], [*given, sink])
 
 

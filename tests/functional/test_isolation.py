@@ -47,8 +47,8 @@ def assert_isolated(call, tensors, spoilt, kept, poisons):
             )
 
 
-def packed(tokens, dtype, width=32):
-    q, k, v = (x[0] for x in maker(dtype).qkv(tokens, b=1, h=2, hk=1, d=width, order="blhd"))
+def packed(tokens, dtype, head_dim=32):
+    q, k, v = (x[0] for x in maker(dtype).qkv(tokens, b=1, h=2, hk=1, d=head_dim, order="blhd"))
     return q, k, v, cotangent(q, 0)
 
 
@@ -73,16 +73,18 @@ def test_one_token_of_a_sequence(dtype, lengths, options):
 
 
 @each_setting
-@grid(width=[32, 160], options=[{"causal": True, "dropout_p": 0.2}, {"softcap": 5.0}])
-def test_padding_gets_zeros_whatever_it_holds(dtype, width, options):
+@grid(head_dim=[32, 160], options=[{"causal": True, "dropout_p": 0.2}, {"softcap": 5.0}])
+def test_padding_gets_zeros_whatever_it_holds(dtype, head_dim, options):
     tokens = 1200 if ON_GPU else 100
     ends, padding = boundaries([40, tokens - 49]), slice(tokens - 9, None)
 
     def call(*qkv):
         return flash_attn_varlen_func(*qkv, ends, ends, tokens, tokens, **options)
 
-    poisons = ALL_AT_ONCE + (EACH_ALONE if ON_GPU or width == 32 else [])
-    assert_isolated(call, packed(tokens, dtype, width), [padding] * 4, [slice(None)] * 4, poisons)
+    poisons = ALL_AT_ONCE + (EACH_ALONE if ON_GPU or head_dim == 32 else [])
+    assert_isolated(
+        call, packed(tokens, dtype, head_dim), [padding] * 4, [slice(None)] * 4, poisons
+    )
 
 
 @each_setting

@@ -8,7 +8,7 @@ import torch
 
 from compile_attn.functional import MetaData, attention_decode, attention_prefill
 from tests.functional import plain
-from tests.functional.plain import HEADS, WIDTH, assert_agree, boundaries, grid, ints, maker
+from tests.functional.plain import HEAD_DIM, HEADS, assert_agree, boundaries, grid, ints, maker
 from tests.functional.test_flash import KEYS, QUERIES, dense, packed
 from tests.functional.test_flash_cache import LENGTHS, Store, assert_same, history, joined
 
@@ -87,7 +87,7 @@ def test_prefill_gradients_follow_dropout():
 )
 def test_decode(layout, causal, alibi, kind, new):
     make, store, groups = maker(), Store(kind), 2 if layout == "bsghd" else 1
-    q, (ks, vs) = make.randn(3, 3, HEADS, WIDTH), history(make, LENGTHS, grad=not new)
+    q, (ks, vs) = make.randn(3, 3, HEADS, HEAD_DIM), history(make, LENGTHS, grad=not new)
     metadata, options = metadata_for(layout, causal, alibi, 3, HEADS // groups)
     vars(metadata).update(store.arguments, cache_seqlens=ints(LENGTHS))
     caches = [store.of(ks), store.of(vs)]

@@ -9,7 +9,7 @@ from compile_attn.functional import npu_sparse_attn_shared_kv
 from tests.functional.plain import assert_agree, grid, maker
 from tests.harness import DEVICE, observe
 
-BATCH, HEADS, WIDTH = 2, 3, 16
+BATCH, HEADS, HEAD_DIM = 2, 3, 16
 
 
 def operands(queries=21, keys=21, entries=5, chosen=6, dtype=torch.float32):
@@ -17,8 +17,8 @@ def operands(queries=21, keys=21, entries=5, chosen=6, dtype=torch.float32):
     m = maker(dtype)
     indices = torch.randint(-2, (entries or 0) + 2, (BATCH, queries, chosen), generator=m.rng)
     indices[:, -1:, :1] = 2**31 - 1
-    cmp_kv = None if entries is None else m.randn(entries, BATCH, WIDTH)
-    q, kv = m.randn(queries, BATCH, HEADS, WIDTH), m.randn(keys, BATCH, WIDTH)
+    cmp_kv = None if entries is None else m.randn(entries, BATCH, HEAD_DIM)
+    q, kv = m.randn(queries, BATCH, HEADS, HEAD_DIM), m.randn(keys, BATCH, HEAD_DIM)
     return q, kv, cmp_kv, indices.int().to(DEVICE), m.randn(HEADS, dtype=torch.float32)
 
 
@@ -81,9 +81,9 @@ def test_compiled(ratio):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("query", torch.zeros(21, BATCH, WIDTH)),
-        ("ori_kv", torch.zeros(21, BATCH + 1, WIDTH)),
-        ("cmp_kv", torch.zeros(5, BATCH, WIDTH).half()),
+        ("query", torch.zeros(21, BATCH, HEAD_DIM)),
+        ("ori_kv", torch.zeros(21, BATCH + 1, HEAD_DIM)),
+        ("cmp_kv", torch.zeros(5, BATCH, HEAD_DIM).half()),
         ("cmp_sparse_indices", None),
         ("cmp_sparse_indices", torch.zeros(BATCH, 21, 6)),
         ("sinks", torch.zeros(HEADS + 1)),

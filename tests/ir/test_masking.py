@@ -34,8 +34,8 @@ def mask(fill):
 )
 def test_only_masks_that_leave_no_weight_hide(score, hides, finite):
     found = find_masks(score)
-    assert (found.hidden, found.finite) == (~(j <= i) if hides else FALSE, finite)
+    assert (found.masked, found.finite) == (~(j <= i) if hides else FALSE, finite)
 
 
 def test_a_learned_bias_is_no_mask():
-    assert find_masks(product + node("read", F32, [i, j], Slot(0, True))).clear is TRUE
+    assert find_masks(product + node("read", F32, [i, j], Slot(0, True))).unmasked is TRUE

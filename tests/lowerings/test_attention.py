@@ -111,12 +111,12 @@ def test_huge_scores_in_full_tiles(backend):
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:], ids=str)
 @pytest.mark.parametrize(
-    ("width", "value_width"),
+    ("head_dim", "head_dim_v"),
     some([(1, 3), (64, 64), (40, 72), (128, 128), (256, 136)], interpreted=True),
 )
-def test_head_sizes(width, value_width, dtype):
+def test_head_sizes(head_dim, head_dim_v, dtype):
     def inputs(m):
-        return m.qkv(260, b=1, h=2, d=width, dv=value_width)
+        return m.qkv(260, b=1, h=2, d=head_dim, dv=head_dim_v)
 
     check(BY_NAME["causal_top_left"].fn, inputs, backend="triton", dtype=dtype)
 

@@ -104,7 +104,7 @@ def test_variants(name, queries, splits):
 
     with split_into(splits) as names:
         assert check(program, inputs, backend="triton", dtype=dtype, train=False).sites == 1
-    assert "stacked_forward" in names
+    assert "packed_gqa_forward" in names
     assert ("merge_splits" in names) == (splits > 1)
 
 

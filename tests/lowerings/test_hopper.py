@@ -151,18 +151,18 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_variants(name, width):
+def test_variants(name, head_dim):
     program, more = VARIANTS[name]
-    dtype = torch.float16 if (len(name) + width // 64) % 2 else torch.bfloat16
+    dtype = torch.float16 if (len(name) + head_dim // 64) % 2 else torch.bfloat16
     expected = {"hopper_backward"} if name == "table" else BOTH
-    check_fast(program, lambda m: (*m.qkv(N, h=4, hk=2, d=width), *more(m)), expected, dtype)
+    check_fast(program, lambda m: (*m.qkv(N, h=4, hk=2, d=head_dim), *more(m)), expected, dtype)
 
 
 @pytest.mark.parametrize("program", [unmasked, masked])
 @pytest.mark.parametrize(
-    ("queries", "keys", "width", "value_width"),
+    ("queries", "keys", "head_dim", "head_dim_v"),
     [
         (65, 3, 8, 16),
         (256, 256, 64, 64),
@@ -171,17 +171,17 @@ def test_variants(name, width):
         (300, 300, 256, 136),
     ],
 )
-def test_sizes(program, queries, keys, width, value_width):
+def test_sizes(program, queries, keys, head_dim, head_dim_v):
     def inputs(m):
-        return m.qkv(queries, keys, h=3, hk=1, d=width, dv=value_width)
+        return m.qkv(queries, keys, h=3, hk=1, d=head_dim, dv=head_dim_v)
 
-    check_fast(program, inputs, BOTH if width <= 128 else {"hopper_forward"})
+    check_fast(program, inputs, BOTH if head_dim <= 128 else {"hopper_forward"})
 
 
 @pytest.mark.parametrize("program", [unmasked, masked])
-@pytest.mark.parametrize("width", [64, 128])
-def test_each_program_takes_many_blocks(program, width):
-    check_fast(program, lambda m: m.qkv(700, b=11, h=13, d=width), dynamic=True)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_each_program_takes_many_blocks(program, head_dim):
+    check_fast(program, lambda m: m.qkv(700, b=11, h=13, d=head_dim), dynamic=True)
 
 
 def test_strided_operands_and_merged_heads():
@@ -199,9 +199,11 @@ def test_two_dense_tensors():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width"), [(torch.float16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256)], ids=str
+    ("dtype", "head_dim"),
+    [(torch.float16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256)],
+    ids=str,
 )
-def test_left_padded_rows_see_hidden_tiles(dtype, width):
+def test_left_padded_rows_see_hidden_tiles(dtype, head_dim):
     def program(q, k, v, padding):
         i, j = grid(s := scores(q, k))
         mask = torch.where((j > i) | padding[:, None, None], torch.finfo(dtype).min, 0)
@@ -209,20 +211,20 @@ def test_left_padded_rows_see_hidden_tiles(dtype, width):
 
     def inputs():
         m = Maker(DEVICE, dtype)
-        return *m.qkv(N, b=3, h=48, hk=24, d=width), m.first([0, 140, 300], N)
+        return *m.qkv(N, b=3, h=48, hk=24, d=head_dim), m.first([0, 140, 300], N)
 
     compile_attn.enable("triton")
     with fast_kernels() as names, observe():
         got = run(torch.compile(program), inputs())
     # In float64 such rows keep their scores, so eager in the same type is the only reference.
     torch.testing.assert_close(got, run(program, inputs()), atol=8e-2, rtol=8e-2)
-    assert names == (BOTH if width <= 128 else {"hopper_forward"})
+    assert names == (BOTH if head_dim <= 128 else {"hopper_forward"})
 
 
-@pytest.mark.parametrize("width", [64, 128])
-def test_huge_scores(width):
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_huge_scores(head_dim):
     def inputs(m):
-        return m.randn(1, 1, N, width, grad=False), m.randn(1, 1, N, width)
+        return m.randn(1, 1, N, head_dim, grad=False), m.randn(1, 1, N, head_dim)
 
     check_fast(BY_NAME["logits_near_1e10"].fn, inputs)
 
@@ -266,12 +268,12 @@ def test_the_drop_in_function(deterministic):
     assert names == ({"hopper_forward"} if deterministic else BOTH)
 
 
-@pytest.mark.parametrize("width", [64, 128])
-def test_many_packed_sequences(width):
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_many_packed_sequences(head_dim):
     """So many that the heads go together in greater numbers than the host chose."""
     lengths = [300, 0, 1, 700, 128, 129, 55, 1000] * 5
     ends = torch.tensor([0, *lengths], device=DEVICE).cumsum(0).int()
-    inputs = [Maker(DEVICE, torch.float16).randn(3, sum(lengths), 12, width)]
+    inputs = [Maker(DEVICE, torch.float16).randn(3, sum(lengths), 12, head_dim)]
 
     def packed(operands):
         return flash_attn_varlen_func(*operands, ends, ends, 1000, 1000, causal=True)
@@ -292,7 +294,7 @@ def test_many_packed_sequences(width):
     ids=str,
 )
 def test_wide_keys_that_many_heads_share(monkeypatch, dtype, heads, by_query, keys):
-    shape = {"key_heads": 1, "widths": (512, 512), "lengths": (300, 20), "are_keys": True}
+    shape = {"key_heads": 1, "head_dims": (512, 512), "lengths": (300, 20), "are_keys": True}
     with fast_kernels() as names:
         compare(
             monkeypatch,
@@ -304,15 +306,15 @@ def test_wide_keys_that_many_heads_share(monkeypatch, dtype, heads, by_query, ke
             heads=heads,
             **shape,
         )
-    assert names == {"hopper_shared_keys", "hopper_shared_gradients"}
+    assert names == {"hopper_mla_forward", "hopper_mla_backward"}
 
 
 def test_an_unaligned_tensor_takes_the_portable_kernels():
     check_fast(added, lambda m: (*m.qkv(131, d=64), m.randn(3, 131, 131)), set())
 
 
-@pytest.mark.parametrize("width", [64, 128])
-def test_dropout_drops_the_pairs_that_the_tiled_lowering_drops(width):
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_dropout_drops_the_pairs_that_the_tiled_lowering_drops(head_dim):
     def program(q, k, v):
         return F.dropout(causal(scores(q, k)).softmax(-1), 0.3) @ v
 
@@ -320,7 +322,7 @@ def test_dropout_drops_the_pairs_that_the_tiled_lowering_drops(width):
         compile_attn.enable(backend)
         torch.manual_seed(1)
         with observe():
-            return run(torch.compile(program), Maker(DEVICE, torch.float16).qkv(N, d=width))
+            return run(torch.compile(program), Maker(DEVICE, torch.float16).qkv(N, d=head_dim))
 
     with fast_kernels() as names:
         torch.testing.assert_close(results("triton"), results("tiled"), atol=1e-2, rtol=1e-2)

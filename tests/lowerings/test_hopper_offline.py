@@ -81,13 +81,13 @@ def test_shared_keys(monkeypatch):
     inputs = (m.randn(1, 64, 80, 512), slots, slots + 1, m.randn(1, 64, 1, 1), near, near, far, far)
     monkeypatch.setattr(_site, "BACKEND", "triton")
     kernels = compiled_kernels(test_lookup.fused, inputs, disable=True)
-    assert kernels.keys() == {"hopper_shared_keys", "hopper_shared_gradients"}
+    assert kernels.keys() == {"hopper_mla_forward", "hopper_mla_backward"}
     for kernel in kernels.values():
         assert_sound(kernel)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "queries", "width", "value_width"),
+    ("dtype", "queries", "head_dim", "head_dim_v"),
     [
         (torch.float32, N, 64, 64),
         (torch.float16, 64, 64, 64),
@@ -96,12 +96,12 @@ def test_shared_keys(monkeypatch):
     ],
     ids=str,
 )
-def test_other_calls_take_the_portable_kernels(dtype, queries, width, value_width):
+def test_other_calls_take_the_portable_kernels(dtype, queries, head_dim, head_dim_v):
     with (
         compiling_for(CARDS["sm_90"], portable=False),
         mock.patch.object(targets, "build") as build,
     ):
-        training_step(plain, Maker("cpu", dtype).qkv(queries, d=width, dv=value_width))
+        training_step(plain, Maker("cpu", dtype).qkv(queries, d=head_dim, dv=head_dim_v))
     started = {call.args[0].__name__ for call in build.call_args_list}
     assert started - {"row_deltas"} == {
         "classify_patches",
@@ -117,10 +117,10 @@ import torch
 import triton
 from compile_attn._ir.expr import index
 from compile_attn._ir.serial import dumps
-from compile_attn._ir.spec import PlanSpec
+from compile_attn._ir.spec import BlockMaskSpec
 import compile_attn._integration.operators
 
-spec = PlanSpec(index("i") < index("j"), index("j") <= index("i"))
+spec = BlockMaskSpec(index("i") < index("j"), index("j") <= index("i"))
 torch.ops.compile_attn.tile_plan(dumps(spec), "triton", [], [], [1, 1, 8, 8], torch.device("cpu"))
 import triton.language as tl
 from triton.experimental.gluon import language as gl

@@ -49,16 +49,22 @@ def copied(q, pages, slots, sink, *pools):
 
 
 def compare(monkeypatch, backend, dtype, *, by_query=False, queries=3, keys=150, **shape):
-    def inputs(dtype, heads=6, key_heads=2, widths=(32, 32), lengths=(40,), are_keys=False):
+    def inputs(dtype, heads=6, key_heads=2, head_dims=(32, 32), lengths=(40,), are_keys=False):
         m, pools = Maker(DEVICE, dtype), []
         for length in lengths:
-            k = m.randn(3, length, key_heads, widths[0]).transpose(1, 2)
-            pools += [k, k if are_keys else m.randn(3, key_heads, length, widths[1])]
+            k = m.randn(3, length, key_heads, head_dims[0]).transpose(1, 2)
+            pools += [k, k if are_keys else m.randn(3, key_heads, length, head_dims[1])]
         places = (2, 1, queries if by_query else 1, keys)
         generator = torch.Generator().manual_seed(0)
         pages = torch.randint(-1, 4, places, generator=generator).to(DEVICE)
         slots = torch.randint(-3, sum(lengths) + 3, places, generator=generator).to(DEVICE)
-        return m.randn(2, heads, queries, widths[0]), pages, slots, m.randn(1, heads, 1, 1), *pools
+        return (
+            m.randn(2, heads, queries, head_dims[0]),
+            pages,
+            slots,
+            m.randn(1, heads, 1, 1),
+            *pools,
+        )
 
     monkeypatch.setattr(_site, "BACKEND", backend)
     with observe() as observed:
@@ -74,7 +80,7 @@ def compare(monkeypatch, backend, dtype, *, by_query=False, queries=3, keys=150,
     "shape",
     [
         {},
-        {"lengths": (40, 1, 9), "widths": (24, 40)},
+        {"lengths": (40, 1, 9), "head_dims": (24, 40)},
         {"lengths": (30, 20), "are_keys": True, "heads": 20, "key_heads": 1},
     ],
     ids=["one pool", "three pools", "values are keys"],
@@ -88,9 +94,9 @@ def test_several_blocks_of_queries(monkeypatch, backend):
     compare(monkeypatch, backend, torch.float32, queries=140, heads=2, key_heads=1)
 
 
-@pytest.mark.parametrize(("dtype", "width"), zip(KERNEL_DTYPES[1:], [576, 512]), ids=str)
-def test_wide_shared_keys(monkeypatch, dtype, width):
-    shape = {"heads": 48, "key_heads": 1, "widths": (width, width), "lengths": (30, 20)}
+@pytest.mark.parametrize(("dtype", "head_dim"), zip(KERNEL_DTYPES[1:], [576, 512]), ids=str)
+def test_wide_shared_keys(monkeypatch, dtype, head_dim):
+    shape = {"heads": 48, "key_heads": 1, "head_dims": (head_dim, head_dim), "lengths": (30, 20)}
     compare(monkeypatch, "triton", dtype, by_query=True, queries=2, are_keys=True, **shape)
 
 

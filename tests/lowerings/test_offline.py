@@ -35,7 +35,7 @@ def assert_fits(started, card, names):
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "width"),
+    ("card", "dtype", "head_dim"),
     [
         *((card, torch.float16, 64) for card in cards("sm_89", "sm_100", "sm_120", "gfx90a")),
         *((card, torch.bfloat16, 64) for card in cards("gfx1100")),
@@ -44,9 +44,9 @@ def assert_fits(started, card, names):
     ],
     ids=str,
 )
-def test_causal(card, dtype, width):
+def test_causal(card, dtype, head_dim):
     with compiling_for(CARDS[card]) as started:
-        training_step(plain, Maker("cpu", dtype).qkv(160, d=width))
+        training_step(plain, Maker("cpu", dtype).qkv(160, d=head_dim))
     assert_fits(started, CARDS[card], KERNELS | ({"row_deltas"} if dtype.itemsize == 4 else set()))
 
 
@@ -62,7 +62,7 @@ def test_all_features_at_once(card):
     )
     with compiling_for(CARDS[card]) as started:
         training_step(everything, (*m.qkv(160, h=4, hk=2, d=128), *more))
-    others = {"classify_tiles", "list_runs", "backward_dense", "find_faint_rows"}
+    others = {"classify_tiles", "list_runs", "backward_dense", "find_masked_rows"}
     assert_fits(started, CARDS[card], KERNELS - {"classify_patches"} | others)
 
 
@@ -90,7 +90,7 @@ def test_a_paged_cache(card, monkeypatch):
             q, k, v, cache_seqlens=m.ints([9]), block_table=m.ints([[0, 0]])
         )
         out.backward(torch.ones_like(out))
-    stacked = {"stacked_forward", "merge_splits", "stacked_backward"}
+    stacked = {"packed_gqa_forward", "merge_splits", "packed_gqa_backward"}
     assert_fits(started, CARDS[card], stacked | {"classify_patches"})
 
 
@@ -102,8 +102,8 @@ def test_packed_sequences(card, monkeypatch):
     with compiling_for(CARDS[card]) as started:
         out = flash_attn_varlen_func(*qkv, ends, ends, 90, 90, 0.1)
         out.backward(torch.ones_like(out))
-    mending = {"mend_forward", "mend_backward_queries", "mend_backward_keys"}
-    assert_fits(started, CARDS[card], KERNELS | mending)
+    recompute = {"recompute_forward", "recompute_backward_queries", "recompute_backward_keys"}
+    assert_fits(started, CARDS[card], KERNELS | recompute)
 
 
 @pytest.mark.parametrize("card", cards("sm_89"))
@@ -114,7 +114,7 @@ def test_packed_queries_on_pages_in_float32(card, monkeypatch):
     with compiling_for(CARDS[card]) as started:
         out = flash_attn_varlen_func(q, *pages, ends, ends, 3, 3, block_table=m.ints([[0], [1]]))
         out.backward(torch.ones_like(out))
-    stacked = {"stacked_forward", "stacked_deltas", "stacked_backward"}
+    stacked = {"packed_gqa_forward", "packed_gqa_deltas", "packed_gqa_backward"}
     assert_fits(started, CARDS[card], stacked | {"classify_patches"})
 
 
@@ -127,7 +127,7 @@ def test_decoding_splits_its_keys(card):
     q, k, v = m.randn(1, 4, 1, 128), m.randn(1, 1, 2048, 128), m.randn(1, 1, 2048, 128)
     with compiling_for(CARDS[card]) as started, torch.no_grad():
         torch.compile(decode, backend=fused)(q, k, v)
-    assert_fits(started, CARDS[card], {"stacked_forward", "merge_splits"})
+    assert_fits(started, CARDS[card], {"packed_gqa_forward", "merge_splits"})
 
 
 @slow
@@ -152,7 +152,7 @@ def test_a_run_time_size_of_one():
     m = Maker("cpu", torch.float16)
     with compiling_for(CARDS["sm_90"]) as started:  # The size is the table's last index.
         training_step(program, (*m.qkv(40, b=3), m.randn(2, grad=False)), dynamic=True)
-    assert_fits(started, CARDS["sm_90"], KERNELS | {"find_faint_rows"})
+    assert_fits(started, CARDS["sm_90"], KERNELS | {"find_masked_rows"})
 
 
 @slow

@@ -28,9 +28,9 @@ each_setting = pytest.mark.parametrize(("backend", "dtype"), SETTINGS, ids=str)
 NO_FLOOR = 1e-9  # The usual one would hide the rounding of the weights.
 
 
-def with_common_part(m, queries=200, keys=200, heads=2, width=32):
-    keys_and_values = m.many(2, 1, 1, keys, width, mean=8)
-    return m.randn(1, heads, queries, width, std=0.5), *keys_and_values
+def with_common_part(m, queries=200, keys=200, heads=2, head_dim=32):
+    keys_and_values = m.many(2, 1, 1, keys, head_dim, mean=8)
+    return m.randn(1, heads, queries, head_dim, std=0.5), *keys_and_values
 
 
 def weigh(scores):
@@ -43,8 +43,8 @@ def plain(q, k, v):
 
 
 def masked_twice(q, k, v):
-    is_hidden = torch.arange(k.shape[2], device=k.device) % 5 == 0
-    return weigh(logits(q, k).masked_fill(is_hidden, -math.inf)).masked_fill(is_hidden, 0) @ v
+    is_masked = torch.arange(k.shape[2], device=k.device) % 5 == 0
+    return weigh(logits(q, k).masked_fill(is_masked, -math.inf)).masked_fill(is_masked, 0) @ v
 
 
 def with_sink(q, k, v):
@@ -110,12 +110,12 @@ def test_programs(program, backend, dtype):
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:], ids=str)
 @pytest.mark.parametrize(
-    ("queries", "width", "splits"),
+    ("queries", "head_dim", "splits"),
     [(40, 32, 1), (200, 72, 1), (200, 128, 1), (200, 256, 1), (8, 32, 1), (8, 32, 3), (8, 320, 2)],
 )
-def test_each_forward_kernel(queries, width, splits, dtype):
+def test_each_forward_kernel(queries, head_dim, splits, dtype):
     def inputs(m):
-        return with_common_part(m, queries, keys=400, width=width)
+        return with_common_part(m, queries, keys=400, head_dim=head_dim)
 
     with mock.patch.object(tiles, "count_splits", return_value=splits):
         assert check(plain, inputs, backend="triton", dtype=dtype, floor=NO_FLOOR).sites == 1
@@ -131,11 +131,11 @@ def test_values_so_small_that_their_rounding_errors_underflow(backend):
 
 
 def test_the_tiled_lowering_gives_a_remainder_where_it_stands_in_for_a_kernel(monkeypatch):
-    monkeypatch.setattr(lowerings, "wants_remainder", lambda *_: True)
+    monkeypatch.setattr(lowerings, "wants_residual", lambda *_: True)
     monkeypatch.setattr(tiled, "backward", triton.backward)
     options = {"dtype": torch.float16, "floor": NO_FLOOR, "lowering": ANY_LOWERING}
     observed = check(plain, with_common_part, backend="tiled", **options)
-    assert [spec.keeps_remainder for spec in observed.specs] == [True]
+    assert [spec.keeps_residual for spec in observed.specs] == [True]
 
 
 def check_function(function, program, inputs, dtype):
@@ -250,7 +250,7 @@ def test_training_gives_the_result_of_inference(backend, dtype):
     with observe() as observed:
         program, inputs = torch.compile(plain), with_common_part(Maker(DEVICE, dtype))
         results = [run(program, inputs, train)["output 0"] for train in (True, False)]
-    assert [spec.keeps_remainder for spec in observed.specs] == [backend == "triton", False]
+    assert [spec.keeps_residual for spec in observed.specs] == [backend == "triton", False]
     assert torch.equal(*results)
 
 
@@ -269,6 +269,6 @@ def test_a_call_of_version_2_has_no_remainder_and_keeps_its_gradients(backend, d
         return out
 
     def inputs(m):
-        return with_common_part(m, heads=1, width=16)
+        return with_common_part(m, heads=1, head_dim=16)
 
     check_function(saved, plain, inputs, dtype)

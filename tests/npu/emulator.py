@@ -157,7 +157,7 @@ def read_fusion_operands(call):
     return q, k, v, key_heads
 
 
-def hidden_pairs(call, batch, heads, queries, keys):
+def masked_pairs(call, batch, heads, queries, keys):
     mask, mode, before, after = call.atten_mask, call.sparse_mode, call.pre_tokens, call.next_tokens
     demand(0 <= mode <= 6, "sparse_mode 0 to 6 (7 and 8 are not emulated)")
     if mask is None:
@@ -187,9 +187,9 @@ def hidden_pairs(call, batch, heads, queries, keys):
     demand(len(call.prefix or ()) == batch <= 32, "a prefix for each of at most 32 sequences")
     demand(all(max(keys - queries, 0) <= n <= keys for n in call.prefix), "prefixes in range")
     past_prefix = torch.arange(keys) >= torch.tensor(call.prefix).view(-1, 1, 1, 1)
-    hidden = (ahead_of_corner > 0) & past_prefix
-    demand(mode == 6 or (mask == hidden).all(), "a mask that agrees with the prefixes")
-    return hidden
+    masked = (ahead_of_corner > 0) & past_prefix
+    demand(mode == 6 or (mask == masked).all(), "a mask that agrees with the prefixes")
+    return masked
 
 
 def biased_scores(call, q, k):
@@ -214,8 +214,8 @@ def biased_scores(call, q, k):
 
 
 def masked_scores(call, q, k):
-    hidden = hidden_pairs(call, *q.shape[:3], k.shape[2])
-    return biased_scores(call, q, k).masked_fill(hidden, LOWEST), hidden
+    masked = masked_pairs(call, *q.shape[:3], k.shape[2])
+    return biased_scores(call, q, k).masked_fill(masked, LOWEST), masked
 
 
 def draw_bits(count, rate, seed, offset):
@@ -249,7 +249,7 @@ def fusion_attention(call):
     if call.input_layout == "TND":
         return packed_attention(call)
     q, k, v, _ = read_fusion_operands(call)
-    scores, hidden = masked_scores(call, q, k)
+    scores, masked = masked_scores(call, q, k)
     top, sink = scores.amax(-1, keepdim=True), torch.tensor(-math.inf)
     if call.sink is not None:
         demand((call.sink.dtype, call.sink.shape) == (torch.float32, (call.head_num,)), "sink [N]")
@@ -264,7 +264,7 @@ def fusion_attention(call):
         seed, count = seed if is_950() else int(torch.randint(2**31, ())), scores.numel()
         bits = redrawn_bits(call, count, seed)
     out = rounded(weights * dropout_factors(call, bits, scores.shape), call) @ v / total
-    is_empty = hidden.all(-1, keepdim=True)
+    is_empty = masked.all(-1, keepdim=True)
     out = out.masked_fill(is_empty, 0 if call.inner_precise == 2 else math.nan)
     statistics = (x.masked_fill(is_empty, math.nan).repeat(1, 1, 1, 8) for x in (top, total))
     out = from_bnsd(out, call.input_layout, call.query)
@@ -317,8 +317,8 @@ def sequences(call):
         own = changed(call, **operands, value=call.value[None, j], input_layout="BSND")
         own.actual_seq_qlen = own.actual_seq_kvlen = None
         own.first_pair, own.all_pairs = sum(pairs[:n]), sum(pairs)
-        hidden = hidden_pairs(own, 1, call.head_num, *sizes[n])
-        demand(not hidden.all(-1).any(), "a key for each row with TND")
+        masked = masked_pairs(own, 1, call.head_num, *sizes[n])
+        demand(not masked.all(-1).any(), "a key for each row with TND")
         yield own, i
 
 
@@ -380,14 +380,14 @@ def infer_attention(call):
     demand(call.sparse_mode == 0, "sparse_mode 0 (no other is emulated)")
     if call.block_table is None:
         demand(call.actual_seq_lengths_kv is None, "lengths only with pages (as emulated)")
-        hidden = torch.tensor(False)
+        masked = torch.tensor(False)
     else:
-        call, hidden = unpaged(call)
+        call, masked = unpaged(call)
     q, k, v, key_heads = read_operands(call, call.num_heads)
-    (batch, heads, queries, width), keys = q.shape, k.shape[2]
+    (batch, heads, queries, head_dim), keys = q.shape, k.shape[2]
     demand((call.num_key_value_heads or heads) == key_heads >= heads / 64, "groups of at most 64")
     demand(batch <= 65536 and keys <= 262144, "B up to 65536 and KV_S up to 262144")
-    demand(width <= 512 and width % 16 == 0, "D up to 512, in steps of 16")
+    demand(head_dim <= 512 and head_dim % 16 == 0, "D up to 512, in steps of 16")
     demand(call.inner_precise < (2 if queries == 1 else 4), "inner_precise 0 or 1 with one query")
     scores = q @ k.mT * call.scale
     if (pse := call.pse_shift) is not None:
@@ -397,8 +397,8 @@ def infer_attention(call):
     if (mask := call.atten_mask) is not None:
         demand(mask.dtype in (torch.bool, torch.int8, torch.uint8), "a mask of bool or bytes")
         demand(mask.shape == (batch, 1, queries, keys), "a B1SS mask that covers all blocks")
-        hidden = hidden | mask.bool()
-    scores = scores.masked_fill(hidden, -math.inf)
+        masked = masked | mask.bool()
+    scores = scores.masked_fill(masked, -math.inf)
     log_sum = scores.logsumexp(-1, keepdim=True).nan_to_num(math.nan, neginf=math.nan)
     out = from_bnsd(scores.softmax(-1) @ v, call.input_layout, call.query)
     return out, log_sum if call.softmax_lse_flag else torch.zeros(1)

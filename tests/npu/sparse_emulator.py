@@ -100,8 +100,10 @@ def check(q, call):
     demand(near is not None and far is not None and call.sinks is not None, "both pools, and sinks")
     demand(call.layout_q == call.layout_kv == "BSND", "BSND (no other layout is emulated)")
     demand(q.dtype == near.dtype == far.dtype in HALVES, "operands of one 16-bit type")
-    batch, queries, heads, width = q.shape
-    demand(width == 512 and heads in (2, 4, 8, 16, 32, 64, 128), "D = 512, and N = 2, 4, ... 128")
+    batch, queries, heads, head_dim = q.shape
+    demand(
+        head_dim == 512 and heads in (2, 4, 8, 16, 32, 64, 128), "D = 512, and N = 2, 4, ... 128"
+    )
     demand(all(x.shape[::2] == (batch, 1) and x.numel() for x in (near, far)), "one head of keys")
     demand((call.sinks.dtype, call.sinks.shape) == (torch.float32, (heads,)), "float32 sinks [N]")
     window = call.ori_mask_mode, call.ori_win_left, call.ori_win_right, call.cmp_mask_mode
@@ -121,5 +123,5 @@ def check(q, call):
     demand(made is not None and made.operator == f"{call.operator}_metadata", "its own metadata")
     sizes = batch, queries, near.shape[1], far.shape[1], most
     agrees = all(getattr(made, x) is getattr(call, x) for x in SHARED)
-    agrees &= tuple(getattr(made, x) for x in SIZES) == sizes and made.heads == (heads, 1, width)
+    agrees &= tuple(getattr(made, x) for x in SIZES) == sizes and made.heads == (heads, 1, head_dim)
     demand(agrees, "metadata that was made with the same arguments")

@@ -6,7 +6,7 @@ from tests.npu.emulator import FORWARD
 
 
 def test_each_timed_program_reaches_the_vendor(emulated, calls, capsys, monkeypatch):
-    for name in ("HEADS", "WIDTH", "WINDOW", "DOCUMENT", "PAGE"):
+    for name in ("HEADS", "HEAD_DIM", "WINDOW", "DOCUMENT", "PAGE"):
         monkeypatch.setattr(ascend, name, 2 if name == "HEADS" else 16)
     with observe():
         ascend.benchmark("cpu", length=48, repeats=1)

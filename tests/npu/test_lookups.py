@@ -8,7 +8,7 @@ import torch
 from compile_attn._ir.expr import cast, const, index, where
 from compile_attn._ir.spec import Lookup
 from compile_attn.functional import _site
-from compile_attn.lowerings.npu.corrections import faint_rows
+from compile_attn.lowerings.npu.corrections import masked_rows
 from compile_attn.lowerings.npu.lookups import runs
 from tests.harness import DEVICE, cotangent
 from tests.lowerings import test_lookup as anywhere
@@ -27,7 +27,7 @@ def count(n):
 @pytest.mark.parametrize(
     "shape",
     [
-        {"lengths": (40, 1, 9), "widths": (24, 40)},
+        {"lengths": (40, 1, 9), "head_dims": (24, 40)},
         {"lengths": (30, 20), "are_keys": True, "heads": 20, "key_heads": 1},
     ],
     ids=["three pools", "values are keys"],
@@ -139,7 +139,7 @@ def test_other_pages_are_copied(calls, options, wanted):
 
 
 def test_a_device_graph_gets_a_copy_and_no_wait(calls, capturing, monkeypatch):
-    monkeypatch.setattr(faint_rows, "_rows_to_redo", None)
+    monkeypatch.setattr(masked_rows, "_rows_to_redo", None)
     compare_paged(fill=LOWEST)
     assert [(x.operator, x.block_table) for x in calls] == [(INFERENCE, None)]
     with (

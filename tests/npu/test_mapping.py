@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
-from compile_attn.lowerings.npu.corrections import faint_rows
+from compile_attn.lowerings.npu.corrections import masked_rows
 from tests.harness import DEVICE, check, cotangent, observe, run
 from tests.npu.emulator import INFERENCE, LOWEST, UNLIMITED
 from tests.programs import BY_NAME
@@ -36,7 +36,7 @@ def biased(bias):
 @pytest.fixture
 def searches():
     """Counts the searches for faint rows, each of which waits for the device."""
-    with mock.patch.object(faint_rows, "_rows_to_redo", wraps=faint_rows._rows_to_redo) as spy:
+    with mock.patch.object(masked_rows, "_rows_to_redo", wraps=masked_rows._rows_to_redo) as spy:
         yield spy
 
 

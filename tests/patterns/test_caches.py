@@ -14,14 +14,14 @@ from tests.programs import BY_NAME
 from tests.programs.case import INF, Maker, causal, grid, logits
 from tests.quickly import check, observe
 
-PAGES, PAGE, HEADS, WIDTH = 11, 8, 2, 16
+PAGES, PAGE, HEADS, HEAD_DIM = 11, 8, 2, 16
 TABLE = [[7, 2, 9, 0], [7, 5, -1, -11], [3, -2, 10, 1]]
-COPY = 3 * 4 * PAGE * HEADS * WIDTH
+COPY = 3 * 4 * PAGE * HEADS * HEAD_DIM
 
 
 def cache(m, queries=1, grad=False):
-    pools = m.many(2, PAGES, PAGE, HEADS, WIDTH, grad=False)
-    q = m.randn(3, 2 * HEADS, queries, WIDTH, grad=grad)
+    pools = m.many(2, PAGES, PAGE, HEADS, HEAD_DIM, grad=False)
+    q = m.randn(3, 2 * HEADS, queries, HEAD_DIM, grad=grad)
     return q, *pools, m.ints(TABLE, torch.int32), m.ints([32, 25, 11])
 
 
@@ -46,7 +46,7 @@ def slots_of(table):
 
 
 def by_gather(x, table):
-    places = slots_of(table)[..., None, None].expand(-1, -1, HEADS, WIDTH)
+    places = slots_of(table)[..., None, None].expand(-1, -1, HEADS, HEAD_DIM)
     return x.flatten(0, 1).expand(len(table), -1, -1, -1).gather(1, places)
 
 
@@ -63,13 +63,15 @@ def by_key(x, table):
 
 SPELLINGS = {
     "pages": by_page,
-    "index_select": lambda x, t: x.index_select(0, t.flatten() % PAGES).view(3, -1, HEADS, WIDTH),
+    "index_select": lambda x, t: x.index_select(0, t.flatten() % PAGES).view(
+        3, -1, HEADS, HEAD_DIM
+    ),
     "gather": by_gather,
     "take_along_dim": lambda x, t: x.flatten(0, 1)[None].take_along_dim(
         slots_of(t)[..., None, None], 1
     ),
-    "embedding": lambda x, t: F.embedding(t % PAGES, x.flatten(1)).view(3, -1, HEADS, WIDTH),
-    "flat slots": lambda x, t: x.view(-1, HEADS * WIDTH)[slots_of(t)].unflatten(-1, (HEADS, -1)),
+    "embedding": lambda x, t: F.embedding(t % PAGES, x.flatten(1)).view(3, -1, HEADS, HEAD_DIM),
+    "flat slots": lambda x, t: x.view(-1, HEADS * HEAD_DIM)[slots_of(t)].unflatten(-1, (HEADS, -1)),
     "page and slot of each key": by_key,
     "table of tables": lambda x, t: by_page(x, t[t[:, 1] % 3]),
     "cut within a page": lambda x, t: by_page(x, t)[:, 3:30],

@@ -33,7 +33,7 @@ def with_terms(count):
 
 
 @pytest.mark.parametrize(
-    ("program", "width", "cause"),
+    ("program", "head_dim", "cause"),
     [
         (with_steps(before=50), 8, None),
         (with_steps(after=20), 8, None),
@@ -48,9 +48,9 @@ def with_terms(count):
         (with_terms(168), 8, "500 steps"),
     ],
 )
-def test_limit(program, width, cause):
+def test_limit(program, head_dim, cause):
     compile_attn.enable(strict=True)
-    q = torch.randn(1, 2, 20, width, device=DEVICE) / width
+    q = torch.randn(1, 2, 20, head_dim, device=DEVICE) / head_dim
     with observe() as observed:
         if cause:
             with pytest.raises(compile_attn.UnfusedAttentionError, match=rf"{cause}.*\[size\]"):

@@ -116,5 +116,5 @@ def test_gradients_repeat_on_request(name):
             first, second = (run(compiled, inputs(Maker(DEVICE, torch.float32))) for _ in range(2))
     finally:
         torch.use_deterministic_algorithms(False)
-    assert not observed.specs[0].learns_tables
+    assert not observed.specs[0].has_table_grads
     torch.testing.assert_close(first, second, atol=0, rtol=0)

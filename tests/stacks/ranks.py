@@ -24,17 +24,19 @@ from compile_attn import lowerings
 from tests.harness import cotangent, observe
 from tests.programs.case import Maker, causal, grid, logits
 
-RANKS, HEADS, WIDTH, N = 2, 4, 8, 24
+RANKS, HEADS, HEAD_DIM, N = 2, 4, 8, 24
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.q, self.k, self.v, self.out = (nn.Linear(HEADS * WIDTH, HEADS * WIDTH) for _ in "qkvo")
+        self.q, self.k, self.v, self.out = (
+            nn.Linear(HEADS * HEAD_DIM, HEADS * HEAD_DIM) for _ in "qkvo"
+        )
 
     def forward(self, x):
         q, k, v = (
-            f(x).unflatten(-1, (-1, WIDTH)).transpose(1, 2) for f in (self.q, self.k, self.v)
+            f(x).unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2) for f in (self.q, self.k, self.v)
         )
         return x + self.out((causal(logits(q, k)).softmax(-1) @ v).transpose(1, 2).flatten(2))
 
@@ -45,7 +47,7 @@ def whole(x):
 
 def assert_trains_alike(distribute, splits_the_batch):
     torch.manual_seed(0)
-    eager, x = nn.Sequential(Block(), Block()), torch.randn(4, N, HEADS * WIDTH)
+    eager, x = nn.Sequential(Block(), Block()), torch.randn(4, N, HEADS * HEAD_DIM)
     model = distribute(copy.deepcopy(eager))
     (wanted := eager(x).square().mean()).backward()
     with observe() as observed:
@@ -120,7 +122,7 @@ def everything(mesh, dims, key_heads, batch=2):
     m = Maker("cpu", torch.float32)
     keep = m.first([N, 9][:batch], N)[:, None, None]
     learned = m.randn(HEADS, N, N), m.randn(HEADS, 1, 1, mean=1, std=0.1), m.randn(HEADS, 1, 1)
-    tensors = (*m.qkv(N, b=batch, h=HEADS, hk=key_heads, d=WIDTH), keep, *learned)
+    tensors = (*m.qkv(N, b=batch, h=HEADS, hk=key_heads, d=HEAD_DIM), keep, *learned)
     [call] = assert_shards_alike(mesh, with_everything, tensors, dims).calls("attention")
     assert call.args[2][0].meta["val"].numel() == tensors[0].numel() // RANKS
 
@@ -135,7 +137,7 @@ def dtensors_by_head(mesh):
 
 def dtensors_by_head_in_a_batch(mesh):
     """The product folds the batch into the heads, whose shares then do not lie in order."""
-    tensors = Maker("cpu", torch.float32).qkv(N, b=3, h=HEADS, d=WIDTH)
+    tensors = Maker("cpu", torch.float32).qkv(N, b=3, h=HEADS, d=HEAD_DIM)
     program = lambda q, k, v: causal(q @ k.mT).softmax(-1) @ v  # noqa: E731
     assert_shards_alike(mesh, program, tensors, (1, 1, 1))
 
@@ -146,24 +148,24 @@ def dtensors_by_head_on_one_key(mesh):
 
 def dtensors_count_heads_across_ranks(mesh):
     m = Maker("cpu", torch.float32)
-    tensors = (*m.qkv(N, b=1, h=HEADS, d=WIDTH), m.randn(6))
+    tensors = (*m.qkv(N, b=1, h=HEADS, d=HEAD_DIM), m.randn(6))
     assert_shards_alike(mesh, by_head_and_table, tensors, (1, 1, 1, None))
 
 
-def dtensors_keep_their_remainder(mesh):
+def dtensors_keep_their_residual(mesh):
     """As on a GPU. Without it, the gradient would be off by more than its own size."""
 
     def program(q, k, v):
         return logits(q, k).softmax(-1) @ v
 
     m = Maker("cpu", torch.bfloat16)
-    tensors = m.randn(2, HEADS, N, WIDTH, std=0.5), *m.many(2, 2, HEADS, N, WIDTH, mean=16)
+    tensors = m.randn(2, HEADS, N, HEAD_DIM, std=0.5), *m.many(2, 2, HEADS, N, HEAD_DIM, mean=16)
     given = [distribute_tensor(x.detach(), mesh, [Shard(0)]).requires_grad_() for x in tensors]
     with observe() as observed, mock.patch.object(lowerings, "wants_tiled", return_value=False):
         out = torch.compile(program, fullgraph=True)(*given).full_tensor()
         out.backward(cotangent(out, 0))
     (wanted := program(*(x.double() for x in tensors))).backward(cotangent(wanted, 0))
-    assert [spec.keeps_remainder for spec in observed.specs] == [True]
+    assert [spec.keeps_residual for spec in observed.specs] == [True]
     assert (whole(given[0].grad) - tensors[0].grad).norm() < 0.02 * tensors[0].grad.norm()
 
 
@@ -175,7 +177,7 @@ def explain_shows_a_ranks_share(mesh):
 
 
 def dtensors_by_query_are_left_alone(mesh):
-    tensors = Maker("cpu", torch.float32).qkv(N, d=WIDTH)
+    tensors = Maker("cpu", torch.float32).qkv(N, d=HEAD_DIM)
     program = lambda q, k, v: F.softmax(q @ k.mT, -1) @ v  # noqa: E731
     assert_shards_alike(mesh, program, tensors, (2, None, None), sites=0)
 
@@ -189,7 +191,7 @@ CHECKS = [
     *[dtensors_by_head_in_a_batch] * (torch.__version__ >= "2.13"),  # Before, eager refuses it.
     dtensors_by_head_on_one_key,
     dtensors_count_heads_across_ranks,
-    dtensors_keep_their_remainder,
+    dtensors_keep_their_residual,
     dtensors_by_query_are_left_alone,
     explain_shows_a_ranks_share,
 ]

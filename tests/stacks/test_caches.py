@@ -17,7 +17,7 @@ from compile_attn._integration.stock import patterns
 from compile_attn._ir.expr import index
 from compile_attn.lowerings import dispatch
 from tests.harness import DEVICE, run
-from tests.lowerings import test_plan
+from tests.lowerings import test_block_mask
 from tests.lowerings.offline import CARDS, compiling_for
 from tests.programs.case import Maker, causal, logits
 
@@ -77,12 +77,12 @@ def cut_short(paths):
 
 @pytest.mark.parametrize("fault", ["unwritable", "cut short"])
 def test_kernels_are_built_whatever_the_state_of_tritons_cache(fault, tmp_path, monkeypatch):
-    from compile_attn.lowerings.triton.kernels.planning import classify_patches
+    from compile_attn.lowerings.triton.kernels.block_masks import classify_patches
 
     def build():
         classify_patches.device_caches.clear()
         with compiling_for(CARDS["sm_80"]) as started:
-            test_plan.build("triton", index("j") < 7, [], 1, 1)
+            test_block_mask.build("triton", index("j") < 7, [], 1, 1)
         return [kernel.name for kernel in started]
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path / "cache"))

@@ -112,9 +112,9 @@ def test_it_assumes_nothing_of_a_dynamic_size_that_export_did_not():
     def program(q, k, v, keep):
         return nn.functional.scaled_dot_product_attention(q, k, v, keep)
 
-    def tensors(width):
+    def tensors(head_dim):
         m = Maker(DEVICE, torch.float32)
-        return *m.qkv(20, d=width, grad=False), m.keep(20, 20)
+        return *m.qkv(20, d=head_dim, grad=False), m.keep(20, 20)
 
     shapes = (({3: Dim.AUTO}, {3: Dim.AUTO}, {3: Dim.AUTO}, None),)
     fused = compile_attn.fuse_exported(export(Wrapped(program), tensors(16), dynamic_shapes=shapes))

@@ -18,8 +18,11 @@ from compile_attn._torch.post_grad import define_uncaptured, visit_calls
 
 _library = torch.library.Library("compile_attn", "FRAGMENT")
 _ops = torch.ops.compile_attn
-_PASSES, _PLAN = (_ops.attention.default, _ops.attention_backward.default), _ops.tile_plan.default
-_TWINS: dict[Any, Any] = {op: define_uncaptured(_library, op) for op in (*_PASSES, _PLAN)}
+_PASSES, _BLOCK_MASK = (
+    (_ops.attention.default, _ops.attention_backward.default),
+    _ops.tile_plan.default,
+)
+_TWINS: dict[Any, Any] = {op: define_uncaptured(_library, op) for op in (*_PASSES, _BLOCK_MASK)}
 
 
 def register(post_grad_passes: Any) -> None:
@@ -32,7 +35,7 @@ def _mark(node: fx.Node) -> None:
     if _is_capturable(*site):
         return
     # Layers share what was read of a mask only through a plan that is made anew in each step.
-    for x in (node, *(x for x in node.all_input_nodes if x.target is _PLAN)):
+    for x in (node, *(x for x in node.all_input_nodes if x.target is _BLOCK_MASK)):
         x.target = _TWINS[x.target]
 
 

@@ -45,7 +45,7 @@ class CorrectedSdpa(TorchFunctionMode):
         return _SDPA(q, k, v, **options)
 
     def _masked(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        site, width = self._site, v.shape[-1]
+        site, head_dim = self._site, v.shape[-1]
         bias, sees_nan = q.new_zeros([1] * q.dim()), None
         if site.fill:
             filled = _filled(site.fill, self._inputs[site.fill.mask], q.shape[0])
@@ -66,7 +66,7 @@ class CorrectedSdpa(TorchFunctionMode):
         elif site.bias.may_absorb or site.fill:
             q, k, v = _without_scores(q, k, v, is_masked, site)
         bias = torch.where(has_key, bias - row_max, 0).to(q.dtype).contiguous()
-        out = _SDPA(q, k, v, bias, **options)[..., :width]
+        out = _SDPA(q, k, v, bias, **options)[..., :head_dim]
         if sees_nan is not None:
             out = torch.where(sees_nan, math.nan, out)
         empty = torch.where(site.empty_rows_are_zero & (row_max == -math.inf), 0, math.nan)

@@ -28,12 +28,12 @@ class Documents(NamedTuple):
         return int(self.queries.lengths @ self.keys.lengths)
 
 
-def reach_of(hidden: Tensor) -> Tensor:
+def reach_of(masked: Tensor) -> Tensor:
     """Each row's first visible key, the one past its last, and their number."""
-    keys = hidden.shape[-1]
-    j = torch.arange(keys, dtype=torch.int32, device=hidden.device)
-    first, stop = torch.where(hidden, keys, j).amin(-1), torch.where(hidden, 0, j + 1).amax(-1)
-    return torch.stack([first, stop, keys - hidden.sum(-1, dtype=torch.int32)], -1)
+    keys = masked.shape[-1]
+    j = torch.arange(keys, dtype=torch.int32, device=masked.device)
+    first, stop = torch.where(masked, keys, j).amin(-1), torch.where(masked, 0, j + 1).amax(-1)
+    return torch.stack([first, stop, keys - masked.sum(-1, dtype=torch.int32)], -1)
 
 
 def documents_of(reach: Tensor, keys: int, device: torch.device) -> Documents | None:

@@ -14,7 +14,7 @@ from compile_attn.lowerings.npu.request import Request
 
 def backward_arguments(request: Request) -> dict[str, Any]:
     """The seed is the graph's, so that a checkpoint replays it. One on the device costs a wait."""
-    if (dropout := request.menu.dropout) is None:
+    if (dropout := request.variant.dropout) is None:
         return {}
     seed = int(request.call.captured[dropout.seed_slot]) or 1  # Zero would ask for the default.
     return {"keep_prob": dropout.keep_prob, "seed": seed}

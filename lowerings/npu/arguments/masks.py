@@ -40,7 +40,7 @@ def compressed_mode(request: Request) -> Mode | None:
     """None where the mask has to be stored, or hides nothing."""
     band = request.band
     shift = band.keys - band.queries
-    if band.hides_nothing or not band.is_whole_mask:
+    if band.masks_nothing or not band.is_whole_mask:
         return None
     if band.prefix:
         return Mode.PREFIX if request.extents.batch <= _MOST_PREFIXES else None
@@ -64,9 +64,9 @@ def mask_arguments(request: Request) -> MaskArguments:
             return MaskArguments(_triangle(device), mode, shift - band.low, band.high - shift)
         case Mode() as mode:
             return MaskArguments(_triangle(device), mode)
-    if band.hides_nothing:
+    if band.masks_nothing:
         return MaskArguments()
-    mask = request.hidden.expand(stored_shape(request)).contiguous()
+    mask = request.masked.expand(stored_shape(request)).contiguous()
     if band.prefix:
         return MaskArguments(mask)
     # Beside a stored mask, the band only says which tiles to skip.
@@ -76,7 +76,7 @@ def mask_arguments(request: Request) -> MaskArguments:
 
 
 def stored_shape(request: Request) -> tuple[int, int, int, int]:
-    batch, heads, _, _ = request.shape_of(request.menu.hidden)
+    batch, heads, _, _ = request.shape_of(request.variant.masked)
     return request.extents if heads > 1 else request.extents._replace(batch=batch, heads=1)
 
 

@@ -47,7 +47,7 @@ class Band:
         return self.high >= self.keys - 1
 
     @property
-    def hides_nothing(self) -> bool:
+    def masks_nothing(self) -> bool:
         return self.is_whole_mask and self.is_open_below and self.is_open_above
 
     @property
@@ -57,9 +57,9 @@ class Band:
 
 
 @lru_cache(maxsize=1024)
-def band_of(hidden: Expr, sizes: tuple[int, ...], queries: int, keys: int) -> Band:
+def band_of(masked: Expr, sizes: tuple[int, ...], queries: int, keys: int) -> Band:
     everything = Band(queries, keys, 1 - queries, keys - 1)
-    conditions = conjuncts(~hidden)
+    conditions = conjuncts(~masked)
     if len(conditions) == 1 and (band := _with_prefix(everything, conditions[0], sizes)):
         return band
     band = everything

@@ -12,7 +12,7 @@ from compile_attn.lowerings.tiled.keys import Keys
 
 def in_order(request: Request) -> Request:
     k, v = (x[:, :, 0] for x in _keys(request).as_stored())
-    return request.restated(None, request.menu, k=k, v=v, further=())
+    return request.restated(None, request.variant, k=k, v=v, further=())
 
 
 def put_back(request: Request, d_q: Tensor, d_k: Tensor, d_v: Tensor) -> Gradients:

@@ -32,18 +32,18 @@ def entries_of(request: Request) -> Entries | None:
     near, far = (pool.k.shape[2] for pool in request.call.pools)
     if queries > near or near + far >= _MOST_SLOTS:
         return None
-    is_hidden, device = request.hidden.expand(batch, 1, queries, keys), request.call.q.device
+    is_masked, device = request.masked.expand(batch, 1, queries, keys), request.call.q.device
     page, slot = request.stored(request.lookup.page), request.stored(request.lookup.slot)
     # Each row now has its window first, then its entries, then what is hidden.
-    slot = torch.where(is_hidden, math.inf, slot.float()).sort().values
+    slot = torch.where(is_masked, math.inf, slot.float()).sort().values
     is_own = page == torch.arange(batch, device=device).view(-1, 1, 1, 1)
     is_repeated = (slot[..., 1:] == slot[..., :-1]) & slot[..., 1:].isfinite()
 
     stop = torch.arange(near - queries + 1, near + 1, device=device)[:, None]
     window = stop.clamp(max=WINDOW)
     has_window = _count((slot >= stop - window) & (slot < stop)) == window
-    is_sound = (is_own | is_hidden).all() & ~is_repeated.any() & has_window.all()
-    chosen = _count(~is_hidden) - window
+    is_sound = (is_own | is_masked).all() & ~is_repeated.any() & has_window.all()
+    chosen = _count(~is_masked) - window
     for ratio in (x for x in (_RATIO_WITH_LIST, _RATIO_WITH_ALL) if 1 <= near // x <= far):
         finished = stop // ratio
         # The vendor's kernels take each list to be as long as it can be.

@@ -50,7 +50,7 @@ def _of_size(request: Request, size: int) -> Pages | None:
     pages, _, slots, _ = call.k.shape
     page, slot = (request.stored(x)[:, 0, 0] for x in (request.lookup.page, request.lookup.slot))
     is_inside = (page >= 0) & (page < pages) & (slot >= 0) & (slot < slots)
-    is_seen = ~request.hidden.all(2)[:, 0].expand(batch, keys)
+    is_seen = ~request.masked.all(2)[:, 0].expand(batch, keys)
     place, j = page * slots + slot, torch.arange(keys, device=k.device)
 
     # Each stretch of `size` keys claims a page. All that is seen of it must lie there, in order.
@@ -58,7 +58,7 @@ def _of_size(request: Request, size: int) -> Pages | None:
     table = claimed.view(batch, -1, size).amax(2)
     is_right = is_inside & (place == table[:, j // size] * size + j % size)
     stops = torch.where(is_seen, j + 1, 0).amax(1)
-    flags = (is_right | ~is_seen).all(), (request.hidden & (j < stops.view(-1, 1, 1, 1))).any()
+    flags = (is_right | ~is_seen).all(), (request.masked & (j < stops.view(-1, 1, 1, 1))).any()
     # A sequence with no key is given one. Its result is replaced anyway.
     is_whole, needs_mask, *lengths = torch.cat([torch.stack(flags), stops.clamp(min=1)]).tolist()
     # The vendor refuses a cache with fewer pages than the sequences would need if none were shared.
@@ -69,10 +69,10 @@ def _of_size(request: Request, size: int) -> Pages | None:
 
 def _viewed(pool: Tensor, size: int) -> Tensor | None:
     """In one of the vendor's two layouts, if that takes no copy."""
-    _, heads, slots, width = pool.shape
+    _, heads, slots, head_dim = pool.shape
     if pool.is_contiguous() and size == slots:
         return pool
     by_token = pool.transpose(1, 2)
-    if by_token.is_contiguous() and slots % size == 0 and heads * width <= _MOST_FEATURES:
-        return by_token.view(-1, size, heads * width)
+    if by_token.is_contiguous() and slots % size == 0 and heads * head_dim <= _MOST_FEATURES:
+        return by_token.view(-1, size, heads * head_dim)
     return None

@@ -27,7 +27,7 @@ def as_mask(request: Request) -> Request | None:
     slot = request.stored(lookup.slot).expand(batch, 1, queries, keys)
     slot = slot.where((slot >= 0) & (slot < slots), slots)  # One more slot stands for the zeros.
     counts = slot.new_zeros(batch, 1, queries, slots + 1, dtype=torch.int32)
-    counts.scatter_add_(3, slot, (~request.hidden).int().expand_as(slot))
+    counts.scatter_add_(3, slot, (~request.masked).int().expand_as(slot))
 
     repeats = counts.amax((0, 1, 2)).long()
     listed = torch.repeat_interleave(repeats)
@@ -35,10 +35,10 @@ def as_mask(request: Request) -> Request | None:
         return None
     earlier = torch.arange(len(listed), device=slot.device) - (repeats.cumsum(0) - repeats)[listed]
     captured = list(call.captured)
-    hidden = capture(counts[..., listed] <= earlier, "bij", captured)
+    masked = capture(counts[..., listed] <= earlier, "bij", captured)
     own_slot = capture(listed.view(1, 1, 1, -1), "j", captured)
     return request.restated(
         replace(lookup, keys=const(len(listed), torch.int64), slot=own_slot),
-        replace(request.menu, hidden=hidden, bias=None),
+        replace(request.variant, masked=masked, bias=None),
         captured=captured,
     )

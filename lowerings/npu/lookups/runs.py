@@ -62,19 +62,19 @@ def backward(
 
 
 def _split(request: Request) -> Iterator[tuple[_Runs, Request]]:
-    call, lookup, menu = request.call, request.lookup, request.menu
+    call, lookup, variant = request.call, request.lookup, request.variant
     for number, runs in enumerate(_find(request)):
         captured = list(call.captured)
         b, first = (capture(x[:, :1, None, None], "b", captured) for x in runs)
         at_first, at_each = {"b": b, "i": first}, {"b": b, "i": first + index("i")}
-        if menu.dropout:  # Else calls of one shape would drop the same pairs.
-            captured[menu.dropout.seed_slot] = captured[menu.dropout.seed_slot] + number
+        if variant.dropout:  # Else calls of one shape would drop the same pairs.
+            captured[variant.dropout.seed_slot] = captured[variant.dropout.seed_slot] + number
         page, slot = (_moved(x, at_first) for x in (lookup.page, lookup.slot))
-        scale, hidden = (_moved(x, at_each) for x in (menu.scale, menu.hidden))
-        bias = menu.bias and _moved(menu.bias, at_each)
+        scale, masked = (_moved(x, at_each) for x in (variant.scale, variant.masked))
+        bias = variant.bias and _moved(variant.bias, at_each)
         own = request.restated(
             replace(lookup, page=page, slot=slot),
-            replace(menu, scale=scale, bias=bias, hidden=hidden),
+            replace(variant, scale=scale, bias=bias, masked=masked),
             q=runs.take(call.q),
             captured=captured,
         )

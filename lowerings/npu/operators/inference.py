@@ -13,23 +13,23 @@ from compile_attn.lowerings.npu.lookups.pages import Pages
 from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Rows
 
-_MOST_BATCH, _MOST_KEYS, _MOST_WIDTH, _MOST_IN_GROUP = 65_536, 262_144, 512, 64
-_WIDTH_STEP = 16
+_MOST_BATCH, _MOST_KEYS, _MAX_HEAD_DIM, _MOST_IN_GROUP = 65_536, 262_144, 512, 64
+_HEAD_DIM_STEP = 16
 
 
 def suits(request: Request) -> bool:
     call = request.call
     batch, heads, _, keys = request.extents
-    width = call.q.shape[3]
-    if call.spec.wants_statistics or request.menu.dropout or call.spec.isolates:
+    head_dim = call.q.shape[3]
+    if call.spec.wants_statistics or request.variant.dropout or call.spec.isolates:
         return False
     return (
         batch <= _MOST_BATCH
         and keys <= _MOST_KEYS
         and heads <= _MOST_IN_GROUP * call.k.shape[1]
-        and width == call.v.shape[3] <= _MOST_WIDTH
-        and width % _WIDTH_STEP == 0
-        and "h" not in request.menu.hidden.indices
+        and head_dim == call.v.shape[3] <= _MAX_HEAD_DIM
+        and head_dim % _HEAD_DIM_STEP == 0
+        and "h" not in request.variant.masked.indices
         and biases.working_dtype(request) != torch.float32
         and not biases.needs_fusion_attention(request)
     )
@@ -64,9 +64,9 @@ def _score_arguments(request: Request, pages: Pages | None) -> dict[str, Any]:
     batch, _, queries, keys = request.extents
     to_whole_pages = (0, -keys % pages.size if pages else 0)
     arguments: dict[str, Any] = {}
-    needs_mask = pages.needs_mask if pages else not request.band.hides_nothing
+    needs_mask = pages.needs_mask if pages else not request.band.masks_nothing
     if needs_mask:
-        mask = F.pad(request.hidden.expand(batch, 1, queries, keys), to_whole_pages, value=True)
+        mask = F.pad(request.masked.expand(batch, 1, queries, keys), to_whole_pages, value=True)
         arguments["atten_mask"] = mask.contiguous()
         arguments["inner_precise"] = vendor.WITH_EMPTY_ROWS if queries > 1 else 0
     if (bias := biases.bias_arguments(request, biases.working_dtype(request)).pse) is not None:

@@ -14,7 +14,7 @@ from compile_attn.lowerings.npu.lookups.entries import WINDOW, Entries
 from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Given, Gradients, Rows
 
-_WIDTH, _HEADS = 512, (2, 4, 8, 16, 32, 64, 128)
+_HEAD_DIM, _HEADS = 512, (2, 4, 8, 16, 32, 64, 128)
 _BAND, _CAUSAL = 4, 3  # Mask modes.
 
 
@@ -23,11 +23,11 @@ def suits(request: Request) -> bool:
     pools = [pool.k for pool in call.pools]
     return (
         request.lookup.values_are_keys
-        and [(*x.shape[:2], x.shape[3]) for x in pools] == [(batch, 1, _WIDTH)] * 2
+        and [(*x.shape[:2], x.shape[3]) for x in pools] == [(batch, 1, _HEAD_DIM)] * 2
         and heads in _HEADS
         and call.spec.has_sink
         and not (call.spec.wants_statistics and call.spec.wants_true_maxima)
-        and not request.menu.dropout
+        and not request.variant.dropout
         and vendor.sparse_package() is not None
         and request.has_only_a_shared_mask
         and biases.working_dtype(request) != torch.float32
@@ -72,7 +72,7 @@ def _arguments(
     metadata = divide_work(
         heads,
         1,
-        _WIDTH,
+        _HEAD_DIM,
         batch_size=batch,
         max_seqlen_q=queries,
         max_seqlen_ori_kv=length,

@@ -47,11 +47,11 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
 
 def _offer(step: Pass, launcher: Launcher, call: Call) -> Any:
     name, module = step.name, import_module(f"{__name__}.{step.module}")
-    objection = module.objection(f"hopper_{name}", call, launcher.operands)
-    if objection is None and effort_of(call.spec) > MAX_HOPPER_EFFORT:
-        objection = "its formulas would take minutes to compile"
-    if objection:
-        _log.debug("the Hopper kernel leaves a %s pass to the portable ones: %s", name, objection)
+    reason = module.unsupported_reason(f"hopper_{name}", call, launcher.operands)
+    if reason is None and effort_of(call.spec) > MAX_HOPPER_EFFORT:
+        reason = "its formulas would take minutes to compile"
+    if reason:
+        _log.debug("the Hopper kernel leaves a %s pass to the portable ones: %s", name, reason)
         return None
     return getattr(module, name)
 

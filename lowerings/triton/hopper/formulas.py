@@ -43,9 +43,10 @@ def dense_reads(*formulas: Expr) -> list[Expr]:
 @lru_cache(maxsize=1024)
 def staged_formulas(spec: Spec) -> StagedFormulas:
     facts = codegen.facts_of(spec)
-    scores = cheapened((codegen.without_gain(spec.masking.bare)[0], spec.score))
+    scores = cheapened((codegen.without_gain(spec.masking.unmasked_score)[0], spec.score))
     gradients = [
-        cheapened(codegen.listed_gradients(x, spec)) for x in (spec.bare_gradients, spec.gradients)
+        cheapened(codegen.listed_gradients(x, spec))
+        for x in (spec.unmasked_gradients, spec.gradients)
     ]
     d_gain = positive_factor(gradients[0][0])
     if d_gain and d_gain == positive_factor(gradients[1][0]):
@@ -83,7 +84,7 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
     return codegen.build(
         StagedFormulas,
         source,
-        spec.plan,
+        spec.block_mask,
         {"constant": language.constant, "select_once": language.select_once},
         **facts,
         may_use_ptx=True,

@@ -13,17 +13,17 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn._ir.expr import walk
-from compile_attn._ir.plan import BLOCK
 from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
 from compile_attn.lowerings.triton.hopper import tiles
 from compile_attn.lowerings.triton.hopper.formulas import dense_reads, staged_formulas
 from compile_attn.lowerings.triton.hopper.kernels.backward import hopper_backward
 from compile_attn.lowerings.triton.hopper.kernels.forward import hopper_forward
 from compile_attn.lowerings.triton.hopper.kernels.work import Queue
-from compile_attn.lowerings.triton.hopper.tiles import HALF, Pipeline
+from compile_attn.lowerings.triton.hopper.tiles import HALF, PipelineConfig
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.memory import scale_rows
 from compile_attn.lowerings.triton.launcher import (
@@ -52,25 +52,25 @@ class Config:
     dense_stages: tl.constexpr
     registers: tl.constexpr
     spare_registers: tl.constexpr
-    width: tl.constexpr  # Of all operands, padded.
-    value_width: tl.constexpr
+    head_dim: tl.constexpr  # Of all operands, padded.
+    head_dim_v: tl.constexpr
     fixes_shift: tl.constexpr
 
 
 class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
-        """`objection` has made these checks."""
+        """`unsupported_reason` has made these checks."""
 
 
-def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
+def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
     q, k, v = call.q, call.k, call.v
     if q.dtype != v.dtype or q.dtype not in (torch.float16, torch.bfloat16):
         return "the operands do not have 16 bits"
     key_dim, value_dim = head_dims(call)
     if q.shape[2] <= HALF or 0 in (key_dim, value_dim):
         return "one of the two consumers would have no queries"
-    width = tiles.padded(key_dim)
-    if width != tiles.padded(value_dim) or width > tiles.MAX_WIDTH[kernel]:
+    head_dim = tiles.padded(key_dim)
+    if head_dim != tiles.padded(value_dim) or head_dim > tiles.MAX_HEAD_DIM[kernel]:
         return "no pipeline has these head sizes"
     dense = [call.captured[x.value.number] for x in dense_reads(call.spec.score)]
     if len(dense) > _DENSE_TENSORS or dense_reads(call.spec.weight):
@@ -79,7 +79,7 @@ def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None
         return "the copy engine cannot address a tensor"
     if any(x.shape[2:] != (q.shape[2], k.shape[2]) or x.element_size() > 4 for x in dense):
         return "a dense tensor is broadcast, or has 64 bits"
-    gathers = (x for x in walk(call.spec.masking.bare) if x.op == "gather")
+    gathers = (x for x in walk(call.spec.masking.unmasked_score) if x.op == "gather")
     if kernel == "hopper_forward" and any(map(is_dense, gathers)):
         return "the portable kernel looks up a table faster"
     if _pipeline(kernel, call) is None:
@@ -93,8 +93,8 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
         launcher, call, q, 4 * head_dims(call)[0] * k.shape[2] // launcher.arguments.group
     )
 
-    def blocks(step: int, width: int) -> list[tuple[int, int]]:
-        half, streamed = (HALF, width), (step, width)
+    def blocks(step: int, head_dim: int) -> list[tuple[int, int]]:
+        half, streamed = (HALF, head_dim), (step, head_dim)
         return [half, streamed, streamed, *[(BLOCK, step)] * _DENSE_TENSORS, half, half]
 
     described = (q, k, v, *_dense(launcher, call), *(*outputs.outs, None)[:2])
@@ -106,30 +106,30 @@ def backward(
     launcher: Launcher,
     call: Call,
     rows: RowArguments,
-    faint: Tensor | None,
+    masked_rows: Tensor | None,
     gradients: InputGradients,
 ) -> dict[int, Tensor]:
     """Writes the gradients of q, k and v. Returns those that are learned by row or by column."""
     q, k, v, formulas = call.q, call.k, call.v, staged_formulas(call.spec)
-    (batch, heads, queries, _), width = q.shape, head_dims(call)[0]
-    queue = _queue(launcher, call, k, 8 * queries * width * launcher.arguments.group)
+    (batch, heads, queries, _), head_dim = q.shape, head_dims(call)[0]
+    queue = _queue(launcher, call, k, 8 * queries * head_dim * launcher.arguments.group)
     program = launcher.program
-    q_sums = program.zeros(batch, heads, queries, width)
+    q_sums = program.zeros(batch, heads, queries, head_dim)
     sums = {n: program.zeros(batch, heads, queries, 1) for n in formulas.by_row}
     sums |= {n: program.zeros(batch, heads, 1, k.shape[2]) for n in formulas.by_column}
     d_k = program.empty_like(k) if gradients.k is None else gradients.k
     d_v = program.empty_like(v) if gradients.v is None else gradients.v
 
-    def blocks(step: int, width: int) -> list[tuple[int, int]]:
-        half, whole, streamed = (HALF, width), (BLOCK, width), (step, width)
+    def blocks(step: int, head_dim: int) -> list[tuple[int, int]]:
+        half, whole, streamed = (HALF, head_dim), (BLOCK, head_dim), (step, head_dim)
         dense = [(step, BLOCK)] * _DENSE_TENSORS
         return [streamed, whole, whole, streamed, *dense, (HALF, HALF), half, half]
 
     described = (q, k, v, launcher.operands[3], *_dense(launcher, call), q_sums, d_k, d_v)
-    rest = (tuple(sums.values()), rows, faint, queue, launcher.arguments)
+    rest = (tuple(sums.values()), rows, masked_rows, queue, launcher.arguments)
     _run(hopper_backward, launcher, call, k, described, blocks, rest)
     if gradients.q is not None:
-        padded = tiles.padded(width)
+        padded = tiles.padded(head_dim)
         together = _SCALED_AT_ONCE // padded
         args = (
             q_sums,
@@ -137,7 +137,7 @@ def backward(
             formulas.d_gain,
             heads,
             queries,
-            width,
+            head_dim,
             together,
             padded,
         )
@@ -155,9 +155,9 @@ def _run(
     rest: Sequence[Any],
 ) -> None:
     """`blocks` gives the tile of each tensor in `described`, from the step and the width."""
-    pipeline, width = _pipeline(kernel.__name__, call), tiles.padded(head_dims(call)[0])
+    pipeline, head_dim = _pipeline(kernel.__name__, call), tiles.padded(head_dims(call)[0])
     assert pipeline is not None
-    pairs = zip(described, blocks(pipeline.step, width), strict=True)
+    pairs = zip(described, blocks(pipeline.step, head_dim), strict=True)
     descriptors = [None if x is None else _describe(x, *block) for x, block in pairs]
     fixes_shift = kernel is hopper_forward and _may_fix_shift(call)
     constants = (staged_formulas(call.spec), _config(pipeline, head_dims(call)[1], fixes_shift))
@@ -167,7 +167,7 @@ def _run(
     launcher.program.launch(kernel, programs, args, maxnreg=_REGISTERS // 3)
 
 
-def _pipeline(kernel: str, call: Call) -> Pipeline | None:
+def _pipeline(kernel: str, call: Call) -> PipelineConfig | None:
     formulas = staged_formulas(call.spec)
     staged = tiles.StagedBytes(
         sum(x.primitive_bitwidth // 8 for x in formulas.query_types),
@@ -183,21 +183,23 @@ def _may_fix_shift(call: Call) -> bool:
     A bias may rise steeply along the keys. Its peak is then on the diagonal, which comes first
     only if the mask cuts through it.
     """
-    bare, hidden = call.spec.masking.bare, call.spec.masking.hidden
-    starts_high = "j" not in bare.indices or (is_dense(hidden) and not dense_reads(hidden))
+    unmasked_score, masked = call.spec.masking.unmasked_score, call.spec.masking.masked
+    starts_high = "j" not in unmasked_score.indices or (
+        is_dense(masked) and not dense_reads(masked)
+    )
     return starts_high and call.v.dtype == torch.bfloat16 and not call.spec.wants_true_maxima
 
 
 @cache
-def _config(pipeline: Pipeline, value_width: int, fixes_shift: bool) -> Config:
-    spare, width = _REGISTERS - 2 * pipeline.registers, tiles.padded(value_width)
-    fields = (*vars(pipeline).values(), spare, width, value_width, fixes_shift)
+def _config(pipeline: PipelineConfig, head_dim_v: int, fixes_shift: bool) -> Config:
+    spare, head_dim = _REGISTERS - 2 * pipeline.registers, tiles.padded(head_dim_v)
+    fields = (*vars(pipeline).values(), spare, head_dim, head_dim_v, fixes_shift)
     return Config(*map(tl.constexpr, fields))
 
 
 def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int) -> Queue:
     """The counter is new each time, so that streams and graph replays never share one."""
-    taken = None if call.plan is None else launcher.program.zeros(1, dtype=torch.int32)
+    taken = None if call.block_mask is None else launcher.program.zeros(1, dtype=torch.int32)
     batch, heads, length, _ = resident.shape
     # Heads that go together must fill the card, or the last long blocks would run alone.
     filling = launcher.target.multiprocessors * BLOCK // length + 1

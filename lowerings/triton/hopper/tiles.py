@@ -8,16 +8,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from compile_attn._ir.plan import BLOCK
+from compile_attn._ir.block_mask import BLOCK
 
 HALF = BLOCK // 2  # The rows of one consumer.
-NOTES = 4
+STATE_STAGES = 4
 _SHARED_MEMORY = 227 * 1024 - 1024  # Less barriers, tickets, and what Triton adds.
-MAX_WIDTH = {"hopper_forward": 256, "hopper_backward": 128}
+MAX_HEAD_DIM = {"hopper_forward": 256, "hopper_backward": 128}
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class PipelineConfig:
     step: int  # Keys in a forward step, queries in a backward step.
     stages: int  # Steps in shared memory at a time,
     blocks: int  # and blocks,
@@ -36,21 +36,24 @@ class StagedBytes(NamedTuple):
 # By kernel and padded width.
 _TABLE = {
     "hopper_forward": {
-        64: Pipeline(128, 3, 3, 2, 232),
-        128: Pipeline(128, 2, 2, 2, 240),
-        256: Pipeline(64, 2, 1, 2, 240),
+        64: PipelineConfig(128, 3, 3, 2, 232),
+        128: PipelineConfig(128, 2, 2, 2, 240),
+        256: PipelineConfig(64, 2, 1, 2, 240),
     },
-    "hopper_backward": {64: Pipeline(128, 2, 1, 1, 240), 128: Pipeline(64, 2, 1, 2, 240)},
+    "hopper_backward": {
+        64: PipelineConfig(128, 2, 1, 1, 240),
+        128: PipelineConfig(64, 2, 1, 2, 240),
+    },
 }
 
 
-def padded(width: int) -> int:
-    return max(64, 1 << (width - 1).bit_length())
+def padded(head_dim: int) -> int:
+    return max(64, 1 << (head_dim - 1).bit_length())
 
 
-def choose(kernel: str, width: int, staged: StagedBytes) -> Pipeline | None:
+def choose(kernel: str, head_dim: int, staged: StagedBytes) -> PipelineConfig | None:
     """The table's pipeline, or a shallower one that leaves room for what the formulas read."""
-    pipeline = _TABLE[kernel][width]
+    pipeline = _TABLE[kernel][head_dim]
     changes = [
         {},
         {"blocks": min(2, pipeline.blocks)},
@@ -60,19 +63,25 @@ def choose(kernel: str, width: int, staged: StagedBytes) -> Pipeline | None:
     ]
     for change in changes:
         pipeline = replace(pipeline, **change)
-        if _shared_memory(kernel, pipeline, width, staged) <= _SHARED_MEMORY:
+        if _shared_memory(kernel, pipeline, head_dim, staged) <= _SHARED_MEMORY:
             return pipeline
     return None
 
 
-def _shared_memory(kernel: str, pipeline: Pipeline, width: int, staged: StagedBytes) -> int:
-    step, row = pipeline.step, 2 * width
+def _shared_memory(
+    kernel: str, pipeline: PipelineConfig, head_dim: int, staged: StagedBytes
+) -> int:
+    step, row = pipeline.step, 2 * head_dim
     both = 2 * pipeline.stages * step * row + pipeline.dense_stages * BLOCK * step * staged.pair
     if kernel == "hopper_forward":
         return (
             both
             + pipeline.blocks * BLOCK * (row + 4)
-            + NOTES * (BLOCK * staged.query + step * staged.key)
+            + STATE_STAGES * (BLOCK * staged.query + step * staged.key)
         )
-    notes = NOTES * (step * staged.query + BLOCK * staged.key) + pipeline.stages * step * 8
-    return both + 2 * pipeline.blocks * BLOCK * row + notes + 4 * BLOCK * step + 8 * HALF * HALF
+    step_states = (
+        STATE_STAGES * (step * staged.query + BLOCK * staged.key) + pipeline.stages * step * 8
+    )
+    return (
+        both + 2 * pipeline.blocks * BLOCK * row + step_states + 4 * BLOCK * step + 8 * HALF * HALF
+    )

@@ -18,7 +18,7 @@ class CallArguments(NamedTuple):
     keys: Any
     captured: Any  # A tuple of Strided.
     sizes: Any  # ((size, ...),). Less deep, Triton 3.6 loses a size that it specialises to 1.
-    plan: Any
+    block_mask: Any
 
 
 class RowArguments(NamedTuple):
@@ -53,17 +53,17 @@ class Config:
     rows: tl.constexpr
     columns: tl.constexpr
     stages: tl.constexpr
-    width: tl.constexpr  # Of a query or key.
-    value_width: tl.constexpr
-    padded_width: tl.constexpr
-    padded_value_width: tl.constexpr
+    head_dim: tl.constexpr  # Of a query or key.
+    head_dim_v: tl.constexpr
+    padded_dim: tl.constexpr
+    padded_dim_v: tl.constexpr
     precision: tl.constexpr  # Of a float32 dot.
     descriptors: tl.constexpr  # Whether operands are tensor descriptors, or Strided.
     isolates: tl.constexpr  # Whether products are guarded; see `isolation.py`.
 
 
 @dataclass(frozen=True, eq=False)
-class StackConfig:
+class PackedGqaConfig:
     """The same for a kernel whose rows are some heads of a group, for each of a few queries."""
 
     rows: tl.constexpr  # At least the product of the next two.
@@ -71,7 +71,7 @@ class StackConfig:
     queries: tl.constexpr
     columns: tl.constexpr
     stages: tl.constexpr
-    width: tl.constexpr
-    value_width: tl.constexpr
+    head_dim: tl.constexpr
+    head_dim_v: tl.constexpr
     piece: tl.constexpr  # The most features in one load.
     precision: tl.constexpr

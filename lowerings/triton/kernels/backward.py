@@ -11,10 +11,19 @@ import triton
 import triton.language as tl
 
 from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels.block_masks import (
+    BLOCK,
+    EMPTY,
+    FULL,
+    PARTIAL,
+    count_runs,
+    run_extent,
+    tile_kind,
+)
 from compile_attn.lowerings.triton.kernels.forward import (
-    FAINT_ROW,
     LOG2_E,
-    has_faint_row,
+    MASKED_ROW,
+    has_masked_row,
     own_queries,
 )
 from compile_attn.lowerings.triton.kernels.functions import inside, tile
@@ -28,35 +37,26 @@ from compile_attn.lowerings.triton.kernels.memory import (
     row_offsets,
     store_rows,
 )
-from compile_attn.lowerings.triton.kernels.planning import (
-    BLOCK,
-    FULL,
-    HIDDEN,
-    PARTIAL,
-    count_runs,
-    run_extent,
-    tile_kind,
-)
 
 SCAN = tl.constexpr(2048)
 
 
 @triton.jit
-def find_faint_rows(row_max: tl.tensor, faint: tl.tensor, queries: tl.tensor) -> None:
+def find_masked_rows(row_max_ptr: tl.tensor, masked_rows: tl.tensor, queries: tl.tensor) -> None:
     """For each head, the start of the first block with a faint row, and the end of the last row."""
     head = tl.program_id(0).to(tl.int64)
     lowest, highest = tl.zeros([SCAN], tl.int32) + queries, tl.zeros([SCAN], tl.int32)
     for first in range(0, queries, SCAN):
         i = first + tl.arange(0, SCAN)
-        is_faint = tl.load(row_max + head * queries + i, i < queries, 0.0) <= FAINT_ROW
-        lowest = tl.where(is_faint, tl.minimum(lowest, i // BLOCK * BLOCK), lowest)
-        highest = tl.where(is_faint, i + 1, highest)
-    tl.store(faint + 2 * head, tl.min(lowest))
-    tl.store(faint + 2 * head + 1, tl.max(highest))
+        is_fully_masked = tl.load(row_max_ptr + head * queries + i, i < queries, 0.0) <= MASKED_ROW
+        lowest = tl.where(is_fully_masked, tl.minimum(lowest, i // BLOCK * BLOCK), lowest)
+        highest = tl.where(is_fully_masked, i + 1, highest)
+    tl.store(masked_rows + 2 * head, tl.min(lowest))
+    tl.store(masked_rows + 2 * head + 1, tl.max(highest))
 
 
 @triton.jit
-def recompute(
+def probabilities_of(
     product: tl.tensor,
     d_weighted: tl.tensor,
     stats: tl.tuple,
@@ -88,7 +88,9 @@ def differentiate(
     F: tl.constexpr,
 ) -> tl.tuple:
     """The weights of a tile, and what `F.gradients` makes of their cotangent."""
-    probability, factor, d_weighted = recompute(product, d_weighted, stats, at, call, IS_FULL, F)
+    probability, factor, d_weighted = probabilities_of(
+        product, d_weighted, stats, at, call, IS_FULL, F
+    )
     d_score = probability * (d_weighted * factor - stats[2])
     gradients = F.gradients(product, d_score, probability * d_weighted, at, call, IS_FULL)
     return tile(probability * factor, product, at, call, IS_FULL), gradients
@@ -166,15 +168,15 @@ def sum_along_keys(
         load_rows(d_out, b, h, start, call.queries, C.rows, True, C),
         stats,
     )
-    acc, sums = tl.zeros([C.rows, C.padded_width], tl.float32), _zero_sums(len(d_reads), C.rows)
+    acc, sums = tl.zeros([C.rows, C.padded_dim], tl.float32), _zero_sums(len(d_reads), C.rows)
 
     acc, sums = _along_keys(acc, sums, fixed, k, v, call, own, FULL, True, F, C)
     acc, sums = _along_keys(acc, sums, fixed, k, v, call, own, PARTIAL, True, F, C)
     if F.revisits:
-        is_faint = has_faint_row(stats[0].reshape(C.rows), i < call.queries)
-        acc, sums = _along_keys(acc, sums, fixed, k, v, call, own, HIDDEN, is_faint, F, C)
+        is_fully_masked = has_masked_row(stats[0].reshape(C.rows), i < call.queries)
+        acc, sums = _along_keys(acc, sums, fixed, k, v, call, own, EMPTY, is_fully_masked, F, C)
 
-    store_rows(d_q, b, h, start, call.queries, C.width, acc)
+    store_rows(d_q, b, h, start, call.queries, C.head_dim, acc)
     _store_sums(d_reads, sums, row_offsets(call, b, h, i, call.queries), i < call.queries)
 
 
@@ -223,7 +225,7 @@ def backward_keys(
     d_k: tl.tuple,
     d_v: tl.tuple,
     d_reads: tl.tuple,
-    faint: tl.tensor,
+    masked_rows: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
@@ -232,7 +234,7 @@ def backward_keys(
     head, block = own_tile(tl.cdiv(call.keys, C.columns))
     key_heads = call.heads // call.group
     own = (head // key_heads, head % key_heads, block * C.columns)
-    sum_along_queries(own, q, k, v, d_out, rows, d_k, d_v, d_reads, faint, call, F, C)
+    sum_along_queries(own, q, k, v, d_out, rows, d_k, d_v, d_reads, masked_rows, call, F, C)
 
 
 @triton.jit
@@ -246,7 +248,7 @@ def sum_along_queries(
     d_k: tl.tuple,
     d_v: tl.tuple,
     d_reads: tl.tuple,
-    faint: tl.tensor,
+    masked_rows: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
@@ -258,21 +260,21 @@ def sum_along_queries(
         load_rows(v, b, key_head, start, call.keys, C.columns, True, C),
     )
     accs = (
-        tl.zeros([C.columns, C.padded_width], tl.float32),
-        tl.zeros([C.columns, C.padded_value_width], tl.float32),
+        tl.zeros([C.columns, C.padded_dim], tl.float32),
+        tl.zeros([C.columns, C.padded_dim_v], tl.float32),
     )
     for member in range(call.group):
         h = key_head * call.group + member
         sums = _zero_sums(len(d_reads), C.columns)
-        for kind in tl.static_range(FULL, (HIDDEN if F.revisits else PARTIAL) + 1):
+        for kind in tl.static_range(FULL, (EMPTY if F.revisits else PARTIAL) + 1):
             accs, sums = _along_queries(
-                accs, sums, fixed, q, d_out, rows, faint, call, (b, h, start), kind, F, C
+                accs, sums, fixed, q, d_out, rows, masked_rows, call, (b, h, start), kind, F, C
             )
         _store_sums(d_reads, sums, row_offsets(call, b, h, j, call.keys), j < call.keys)
     if d_k is not None:
-        store_rows(d_k, b, key_head, start, call.keys, C.width, accs[0])
+        store_rows(d_k, b, key_head, start, call.keys, C.head_dim, accs[0])
     if d_v is not None:
-        store_rows(d_v, b, key_head, start, call.keys, C.value_width, accs[1])
+        store_rows(d_v, b, key_head, start, call.keys, C.head_dim_v, accs[1])
 
 
 @triton.jit
@@ -283,7 +285,7 @@ def _along_queries(
     q: tl.tuple,
     d_out: tl.tuple,
     rows: tl.tuple,
-    faint: tl.tensor,
+    masked_rows: tl.tensor,
     call: tl.tuple,
     own: tl.tuple,
     KIND: tl.constexpr,
@@ -297,9 +299,9 @@ def _along_queries(
     k_acc, v_acc = accs
     j = start + tl.arange(0, C.columns)
     lowest, highest = 0, call.queries
-    if KIND == HIDDEN:
-        lowest = tl.load(faint + row_offsets(call, b, h, 0, 2))
-        highest = tl.load(faint + row_offsets(call, b, h, 1, 2))
+    if KIND == EMPTY:
+        lowest = tl.load(masked_rows + row_offsets(call, b, h, 0, 2))
+        highest = tl.load(masked_rows + row_offsets(call, b, h, 1, 2))
     for run in range(count_runs(call, own, KIND, lowest < highest, True, F)):
         first, stop = run_extent(call, own, KIND, run, True, F)
         first, stop = tl.maximum(first, lowest), tl.minimum(stop, highest)
@@ -333,7 +335,7 @@ def backward_dense(
     rows: tl.tuple,
     d_read: tl.tuple,
     shared_by: tl.tuple,
-    faint: tl.tensor,
+    masked_rows: tl.tensor,
     call: tl.tuple,
     WHICH: tl.constexpr,
     COPIES: tl.constexpr,
@@ -350,11 +352,11 @@ def backward_dense(
     acc = tl.zeros([C.rows, C.columns], tl.float32)
     for reader in range(shared_by[0] * shared_by[1]):
         at = Place(own_b + reader // shared_by[1], own_h + reader % shared_by[1], i, j)
-        if F.has_plan:
+        if F.has_block_mask:
             kind = tile_kind(call, at.b, at.h, row, column, F)
-            is_needed = kind != HIDDEN
+            is_needed = kind != EMPTY
             if F.revisits:
-                is_needed |= row < tl.load(faint + row_offsets(call, at.b, at.h, 1, 2))
+                is_needed |= row < tl.load(masked_rows + row_offsets(call, at.b, at.h, 1, 2))
             if kind == FULL:
                 acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, True, F, C)[WHICH]
             elif is_needed:

@@ -8,19 +8,19 @@ get the same bits.
 import triton
 import triton.language as tl
 
-from compile_attn.lowerings.triton.kernels import stacks
+from compile_attn.lowerings.triton.kernels import pack_gqa
 from compile_attn.lowerings.triton.kernels.arguments import Place
-from compile_attn.lowerings.triton.kernels.backward import load_stats, recompute
-from compile_attn.lowerings.triton.kernels.forward import has_faint_row, own_queries
-from compile_attn.lowerings.triton.kernels.functions import tile
-from compile_attn.lowerings.triton.kernels.memory import load_rows, pipeline_depth, row_offsets
-from compile_attn.lowerings.triton.kernels.planning import (
+from compile_attn.lowerings.triton.kernels.backward import load_stats, probabilities_of
+from compile_attn.lowerings.triton.kernels.block_masks import (
+    EMPTY,
     FULL,
-    HIDDEN,
     PARTIAL,
     count_runs,
     run_extent,
 )
+from compile_attn.lowerings.triton.kernels.forward import has_masked_row, own_queries
+from compile_attn.lowerings.triton.kernels.functions import tile
+from compile_attn.lowerings.triton.kernels.memory import load_rows, pipeline_depth, row_offsets
 
 
 @triton.jit
@@ -43,10 +43,10 @@ def row_deltas(
     stats = load_stats(rows, Place(b, h, i[:, None], i[:, None]), call, False)
     queries = load_rows(q, b, h, start, call.queries, C.rows, False, C)
     d_rows = load_rows(d_out, b, h, start, call.queries, C.rows, True, C)
-    is_faint = has_faint_row(stats[0].reshape(C.rows), i < call.queries)
+    is_fully_masked = has_masked_row(stats[0].reshape(C.rows), i < call.queries)
     sums = (tl.zeros([C.rows], tl.float32), tl.zeros([C.rows], tl.float32))
-    for kind in tl.static_range(FULL, (HIDDEN if F.revisits else PARTIAL) + 1):
-        for run in range(count_runs(call, own, kind, is_faint | (kind != HIDDEN), False, F)):
+    for kind in tl.static_range(FULL, (EMPTY if F.revisits else PARTIAL) + 1):
+        for run in range(count_runs(call, own, kind, is_fully_masked | (kind != EMPTY), False, F)):
             first, stop = run_extent(call, own, kind, run, False, F)
             for column in tl.range(
                 first, stop, C.columns, num_stages=pipeline_depth(C.stages, kind == FULL)
@@ -63,7 +63,7 @@ def row_deltas(
 
 
 @triton.jit
-def stacked_deltas(
+def packed_gqa_deltas(
     q: tl.tuple,
     pools: tl.tuple,
     d_out: tl.tuple,
@@ -75,21 +75,21 @@ def stacked_deltas(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    stack, _ = stacks.own_stack(call, 1, C)
-    queries, d_rows, stats = stacks.load_for_backward(q, d_out, rows, stack, C)
+    pack, _ = pack_gqa.own_pack(call, 1, C)
+    queries, d_rows, stats = pack_gqa.load_for_backward(q, d_out, rows, pack, C)
     sums = (tl.zeros([C.rows], tl.float32), tl.zeros([C.rows], tl.float32))
-    hidden, stretches = stacks.count_stretches(stack, stats[0], call, F)
+    empty_runs, stretches = pack_gqa.count_stretches(pack, stats[0], call, F)
     for number in range(stretches):
-        first, stop = stacks.stretch(stack.first, number, hidden, call, F)
-        for column in tl.range(first, stop, C.columns, num_stages=stacks.pipeline_depth(F, C)):
-            places = stacks.tile_places(stack, column, call, F, C)
-            keys, values = stacks.load_keys(pools, stack, places, F, C)
+        first, stop = pack_gqa.stretch(pack.first, number, empty_runs, call, F)
+        for column in tl.range(first, stop, C.columns, num_stages=pack_gqa.pipeline_depth(F, C)):
+            places = pack_gqa.tile_places(pack, column, call, F, C)
+            keys, values = pack_gqa.load_keys(pools, pack, places, F, C)
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
-            product = stacks.multiply(queries, keys, C)
-            d_weighted = stacks.multiply(d_rows, values, C)
-            at = Place(stack.b, stack.h, stack.i, j)
+            product = pack_gqa.multiply(queries, keys, C)
+            d_weighted = pack_gqa.multiply(d_rows, values, C)
+            at = Place(pack.b, pack.h, pack.i, j)
             sums = _add_tile(sums, product, d_weighted, stats, at, call, False, F)
-    _store(deltas, sums, rows, d_log_sum, stack.offsets, stack.is_real, SLACK)
+    _store(deltas, sums, rows, d_log_sum, pack.offsets, pack.is_real, SLACK)
 
 
 @triton.jit
@@ -104,7 +104,9 @@ def _add_tile(
     F: tl.constexpr,
 ) -> tl.tuple:
     """`sums` are each row's delta so far, and the sum of its probabilities."""
-    probability, factor, d_weighted = recompute(product, d_weighted, stats, at, call, IS_FULL, F)
+    probability, factor, d_weighted = probabilities_of(
+        product, d_weighted, stats, at, call, IS_FULL, F
+    )
     terms = tile(probability * (d_weighted * factor), product, at, call, IS_FULL)
     shares = tile(probability, product, at, call, IS_FULL)
     return sums[0] + tl.sum(terms, 1), sums[1] + tl.sum(shares, 1)

@@ -7,6 +7,13 @@ import triton.language as tl
 
 from compile_attn._ir import masking
 from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels.block_masks import (
+    EMPTY,
+    FULL,
+    PARTIAL,
+    count_runs,
+    run_extent,
+)
 from compile_attn.lowerings.triton.kernels.functions import inside
 from compile_attn.lowerings.triton.kernels.isolation import weigh
 from compile_attn.lowerings.triton.kernels.memory import (
@@ -16,23 +23,16 @@ from compile_attn.lowerings.triton.kernels.memory import (
     row_offsets,
     store_rows,
 )
-from compile_attn.lowerings.triton.kernels.planning import (
-    FULL,
-    HIDDEN,
-    PARTIAL,
-    count_runs,
-    run_extent,
-)
 from compile_attn.lowerings.triton.kernels.rounding import (
     drift_of,
     no_drift,
-    remainder_of,
     rescale_drift,
+    residual_of,
     track_drift,
 )
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-FAINT_ROW = tl.constexpr(masking.FAINT_ROW)
+MASKED_ROW = tl.constexpr(masking.MASKED_ROW)
 
 
 @triton.jit
@@ -42,14 +42,16 @@ def forward(
     v: tl.tuple,
     sink: tl.tuple,
     outs: tl.tuple,
-    remainder: tl.tuple,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
+    residual: tl.tuple,
+    row_max_ptr: tl.tensor,
+    row_sum_ptr: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    attend_block(own_queries(call, C), q, k, v, sink, outs, remainder, row_max, row_sum, call, F, C)
+    attend_block(
+        own_queries(call, C), q, k, v, sink, outs, residual, row_max_ptr, row_sum_ptr, call, F, C
+    )
 
 
 @triton.jit
@@ -60,9 +62,9 @@ def attend_block(
     v: tl.tuple,
     sink: tl.tuple,
     outs: tl.tuple,
-    remainder: tl.tuple,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
+    residual: tl.tuple,
+    row_max_ptr: tl.tensor,
+    row_sum_ptr: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
@@ -70,11 +72,13 @@ def attend_block(
     b, h, start = own
     i = start + tl.arange(0, C.rows)
     queries = load_rows(q, b, h, start, call.queries, C.rows, False, C)
-    top = tl.full([C.rows], float("-inf"), tl.float32)
-    total = tl.zeros([C.rows], tl.float32)
-    acc = tl.zeros([C.rows, C.padded_value_width], tl.float32)
+    row_max = tl.full([C.rows], float("-inf"), tl.float32)
+    row_sum = tl.zeros([C.rows], tl.float32)
+    acc = tl.zeros([C.rows, C.padded_dim_v], tl.float32)
 
-    state = _visit((top, total, no_drift(total), acc), queries, k, v, call, own, FULL, True, F, C)
+    state = _visit(
+        (row_max, row_sum, no_drift(row_sum), acc), queries, k, v, call, own, FULL, True, F, C
+    )
     state = (state[0] * F.gain, state[1], state[2], state[3])
     if F.has_sink:
         head = sink.pointer + b.to(tl.int64) * sink.strides[0] + h.to(tl.int64) * sink.strides[1]
@@ -85,20 +89,20 @@ def attend_block(
     state = _visit(state, queries, k, v, call, own, PARTIAL, True, F, C)
     if F.revisits:
         state = _visit(
-            state, queries, k, v, call, own, HIDDEN, has_faint_row(state[0], i < call.queries), F, C
+            state, queries, k, v, call, own, EMPTY, has_masked_row(state[0], i < call.queries), F, C
         )
-    top, total, drift, acc = state
+    row_max, row_sum, drift, acc = state
 
-    divisor = tl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
+    divisor = tl.where(row_sum == 0, 1.0, row_sum) if F.empty_rows_are_zero else row_sum
     acc *= (1 / divisor)[:, None]
     for n in tl.static_range(len(outs)):
-        store_rows(outs[n], b, h, start, call.queries, C.value_width, acc)
-    if F.keeps_remainder:
-        share = drift_of(drift, total, F)[:, None]
-        lost = remainder_of(acc, share, remainder.pointer.dtype.element_ty, F)
-        store_rows(remainder, b, h, start, call.queries, C.value_width, lost)
-    tl.store(row_max + row_offsets(call, b, h, i, call.queries), top, i < call.queries)
-    tl.store(row_sum + row_offsets(call, b, h, i, call.queries), total, i < call.queries)
+        store_rows(outs[n], b, h, start, call.queries, C.head_dim_v, acc)
+    if F.keeps_residual:
+        share = drift_of(drift, row_sum, F)[:, None]
+        lost = residual_of(acc, share, residual.pointer.dtype.element_ty, F)
+        store_rows(residual, b, h, start, call.queries, C.head_dim_v, lost)
+    tl.store(row_max_ptr + row_offsets(call, b, h, i, call.queries), row_max, i < call.queries)
+    tl.store(row_sum_ptr + row_offsets(call, b, h, i, call.queries), row_sum, i < call.queries)
 
 
 @triton.jit
@@ -110,8 +114,8 @@ def own_queries(call: tl.tuple, C: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def has_faint_row(top: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    return tl.max(((top <= FAINT_ROW) & valid).to(tl.int32), 0) == 1
+def has_masked_row(row_max: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return tl.max(((row_max <= MASKED_ROW) & valid).to(tl.int32), 0) == 1
 
 
 @triton.jit
@@ -130,7 +134,7 @@ def _visit(
     """Add all the tiles of one kind."""
     IS_FULL: tl.constexpr = KIND == FULL
     dtype: tl.constexpr = v.dtype if C.descriptors else v.pointer.dtype.element_ty
-    top, total, drift, acc = state
+    row_max, row_sum, drift, acc = state
     b, h, start = own
     i, key_head = start + tl.arange(0, C.rows), h // call.group
     for run in range(count_runs(call, own, KIND, is_needed, False, F)):
@@ -149,35 +153,35 @@ def _visit(
             if not IS_FULL:
                 scores = tl.where(at.j < call.keys, scores, float("-inf"))
             absorbed, weights = _absorb(
-                (top, total, drift, acc), scores, LOG2_E * (F.gain if IS_FULL else 1.0)
+                (row_max, row_sum, drift, acc), scores, LOG2_E * (F.gain if IS_FULL else 1.0)
             )
-            top, total, drift, acc = absorbed
+            row_max, row_sum, drift, acc = absorbed
             weights *= F.weight(at, call, IS_FULL)
             if F.is_weighted and not IS_FULL:
                 weights = tl.where(inside(at, call), weights, 0.0)
             drift = track_drift(drift, weights, dtype, F)
             values = load_rows(v, b, key_head, column, call.keys, C.columns, True, C)
             acc = weigh(weights, values, acc, C.isolates and not IS_FULL, C.precision)
-    return top, total, drift, acc
+    return row_max, row_sum, drift, acc
 
 
 @triton.jit
 def _absorb(state: tl.tuple, scores: tl.tensor, TO_BASE_2: tl.constexpr) -> tl.tuple:
-    top, total, drift, acc = state
-    top, total, shrink, weights = softmax_step(top, total, scores, TO_BASE_2)
-    return (top, total, rescale_drift(drift, shrink), acc * shrink[:, None]), weights
+    row_max, row_sum, drift, acc = state
+    row_max, row_sum, rescale, weights = softmax_step(row_max, row_sum, scores, TO_BASE_2)
+    return (row_max, row_sum, rescale_drift(drift, rescale), acc * rescale[:, None]), weights
 
 
 @triton.jit
 def softmax_step(
-    top: tl.tensor, total: tl.tensor, scores: tl.tensor, TO_BASE_2: tl.constexpr
+    row_max: tl.tensor, row_sum: tl.tensor, scores: tl.tensor, TO_BASE_2: tl.constexpr
 ) -> tl.tuple:
     """The new maxima and sums, the factor for earlier results, and the weights.
 
     Scaling follows the subtraction: finfo.min would overflow.
     """
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-    shrink = tl.exp2((top - shift) * TO_BASE_2)
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    shift = tl.where(new_max == float("-inf"), 0.0, new_max)
+    rescale = tl.exp2((row_max - shift) * TO_BASE_2)
     weights = tl.exp2((scores - shift[:, None]) * TO_BASE_2)
-    return new_top, total * shrink + tl.sum(weights, 1), shrink, weights
+    return new_max, row_sum * rescale + tl.sum(weights, 1), rescale, weights

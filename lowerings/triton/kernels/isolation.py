@@ -29,14 +29,14 @@ def is_tainted(
     own: tl.tuple,
     length: tl.tensor,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> tl.tensor:
     """Whether a NaN may have spread to x[b, h, start : start + ROWS], for `own` = (b, h, start)."""
     b, h, start = own
     rows = start + SAMPLED * tl.arange(0, ROWS // SAMPLED)[:, None]
     columns = tl.arange(0, PADDED)[None, :]
-    sample = tl.load(addresses(x, b, h, rows, columns), (rows < length) & (columns < WIDTH), 0.0)
+    sample = tl.load(addresses(x, b, h, rows, columns), (rows < length) & (columns < HEAD_DIM), 0.0)
     return has_nonfinite(sample)
 
 

@@ -55,13 +55,15 @@ def load_rows(
     C: tl.constexpr,
 ) -> tl.tensor:
     """x[b, h, start : start + ROWS], with zeros beyond its ends."""
-    WIDTH: tl.constexpr = C.value_width if OF_VALUES else C.width
-    PADDED: tl.constexpr = C.padded_value_width if OF_VALUES else C.padded_width
+    HEAD_DIM: tl.constexpr = C.head_dim_v if OF_VALUES else C.head_dim
+    PADDED: tl.constexpr = C.padded_dim_v if OF_VALUES else C.padded_dim
     if C.descriptors:
         block = x.load([b, h, start, 0]).reshape(ROWS, PADDED)
     else:
         rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-        block = tl.load(addresses(x, b, h, rows, columns), (rows < length) & (columns < WIDTH), 0.0)
+        block = tl.load(
+            addresses(x, b, h, rows, columns), (rows < length) & (columns < HEAD_DIM), 0.0
+        )
     return block
 
 
@@ -72,12 +74,12 @@ def store_rows(
     h: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
-    width: tl.tensor,
+    head_dim: tl.tensor,
     block: tl.tensor,
 ) -> None:
     rows = start + tl.arange(0, block.shape[0])[:, None]
     columns = tl.arange(0, block.shape[1])[None, :]
-    tl.store(addresses(x, b, h, rows, columns), block, (rows < length) & (columns < width))
+    tl.store(addresses(x, b, h, rows, columns), block, (rows < length) & (columns < head_dim))
 
 
 @triton.jit
@@ -87,7 +89,7 @@ def scale_rows(
     factor: tl.tensor,
     heads: tl.tensor,
     length: tl.tensor,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -95,9 +97,9 @@ def scale_rows(
     blocks = tl.cdiv(length, ROWS)
     head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
     rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    offsets = (head.to(tl.int64) * length + rows) * WIDTH + columns
-    block = tl.load(sums + offsets, (rows < length) & (columns < WIDTH))
-    store_rows(target, head // heads, head % heads, start, length, WIDTH, block * factor)
+    offsets = (head.to(tl.int64) * length + rows) * HEAD_DIM + columns
+    block = tl.load(sums + offsets, (rows < length) & (columns < HEAD_DIM))
+    store_rows(target, head // heads, head % heads, start, length, HEAD_DIM, block * factor)
 
 
 @triton.jit

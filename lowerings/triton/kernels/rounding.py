@@ -1,4 +1,4 @@
-"""What a result of 16 bits lost to rounding; see `Outputs.remainder`.
+"""What a result of 16 bits lost to rounding; see `Outputs.residual`.
 
 It is rounded at the end. Before that its weights were, while their sum was not, so the values'
 common part comes out too large or too small. A row's `drift` says by what share.
@@ -7,9 +7,9 @@ common part comes out too large or too small. A row's `drift` says by what share
 import triton
 import triton.language as tl
 
-from compile_attn._ir.call import REMAINDER_GAIN
+from compile_attn._ir.call import RESIDUAL_GAIN
 
-_GAIN = tl.constexpr(REMAINDER_GAIN)
+_GAIN = tl.constexpr(RESIDUAL_GAIN)
 _LARGEST_DRIFT = tl.constexpr(2.0**-7)  # Twice what bfloat16 can add to weights of one sign.
 _UNPACK = tl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;")
 
@@ -31,7 +31,7 @@ def track_drift(
 ) -> tl.tuple:
     """`weights` are a tile as it meets the values, after any dropout or other factor."""
     excess, mass = sums
-    if F.keeps_remainder:
+    if F.keeps_residual:
         excess += tl.sum(rounded(weights, dtype, F) - weights, 1)
         if F.is_weighted:  # Else the softmax has this sum.
             mass += tl.sum(weights, 1)
@@ -46,7 +46,7 @@ def drift_of(sums: tl.tuple, row_sum: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def remainder_of(
+def residual_of(
     result: tl.tensor, drift: tl.tensor, dtype: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
     return ((tl.fma(result, -drift, result) - rounded(result, dtype, F)) * _GAIN).to(dtype)

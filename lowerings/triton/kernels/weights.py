@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels.block_masks import FULL, tile_kind
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E
 from compile_attn.lowerings.triton.kernels.functions import inside
 from compile_attn.lowerings.triton.kernels.memory import (
@@ -12,7 +13,6 @@ from compile_attn.lowerings.triton.kernels.memory import (
     own_square,
     row_offsets,
 )
-from compile_attn.lowerings.triton.kernels.planning import FULL, tile_kind
 
 
 @triton.jit
@@ -21,8 +21,8 @@ def write_weights(
     k: tl.tuple,
     v: tl.tuple,
     weights: tl.tuple,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
+    row_max_ptr: tl.tensor,
+    row_sum_ptr: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
@@ -35,19 +35,21 @@ def write_weights(
     keys = load_rows(k, b, h // call.group, column, call.keys, C.columns, False, C)
     product = tl.dot(queries, keys.T, input_precision=C.precision)
     offsets = row_offsets(call, b, h, at.i, call.queries)
-    top = tl.load(row_max + offsets, at.i < call.queries, 0.0)
-    total = tl.load(row_sum + offsets, at.i < call.queries, 1.0)
+    row_max = tl.load(row_max_ptr + offsets, at.i < call.queries, 0.0)
+    row_sum = tl.load(row_sum_ptr + offsets, at.i < call.queries, 1.0)
     if tile_kind(call, b, h, row, column, F) == FULL:
         scores = F.score(product, F.fetch(at, call, True), at, call, True) * F.gain
-        found = _normalised(scores, top, total, F) * F.weight(at, call, True)
+        found = _normalised(scores, row_max, row_sum, F) * F.weight(at, call, True)
     else:
         scores = F.score(product, F.fetch(at, call, False), at, call, False)
-        found = _normalised(scores, top, total, F) * F.weight(at, call, False)
+        found = _normalised(scores, row_max, row_sum, F) * F.weight(at, call, False)
     tl.store(addresses(weights, b, h, at.i, at.j), found, inside(at, call))
 
 
 @triton.jit
-def _normalised(scores: tl.tensor, top: tl.tensor, total: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    shift = tl.where(top == float("-inf"), 0.0, top)
-    divisor = tl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
+def _normalised(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, F: tl.constexpr
+) -> tl.tensor:
+    shift = tl.where(row_max == float("-inf"), 0.0, row_max)
+    divisor = tl.where(row_sum == 0, 1.0, row_sum) if F.empty_rows_are_zero else row_sum
     return tl.exp2((scores - shift) * LOG2_E) * (1 / divisor)

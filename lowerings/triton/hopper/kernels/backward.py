@@ -10,24 +10,24 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from compile_attn.lowerings.triton.hopper.kernels import rings, staging, work
+from compile_attn.lowerings.triton.hopper.kernels import pipelines, staging, work
 from compile_attn.lowerings.triton.hopper.kernels.gradients import consume
 from compile_attn.lowerings.triton.hopper.kernels.language import constant, lanes
+from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E
 from compile_attn.lowerings.triton.kernels.memory import row_offsets
-from compile_attn.lowerings.triton.kernels.planning import BLOCK
 
 # Up to here a row's maximum and sum can be merged into one float32, to 13 bits.
 HUGE = gl.constexpr(1024.0)
 
 
 class Shared(NamedTuple):
-    tickets: Any
+    work_tiles: Any
     k: Any
     v: Any
     queries: Any
     d_outs: Any
-    notes: Any
+    step_states: Any
     statistics: Any
     dense: Any
     d_products: Any  # Each consumer writes half of a tile, and reads all of it.
@@ -56,7 +56,7 @@ def hopper_backward(
     d_v: gl.tensor,
     d_reads: gl.tuple,
     rows: gl.tuple,
-    faint: gl.tensor,
+    masked_rows: gl.tensor,
     queue: gl.tuple,
     call: gl.tuple,
     F: gl.constexpr,
@@ -68,36 +68,36 @@ def hopper_backward(
         q.dtype, [2, BLOCK, C.step], gl.NVMMASharedLayout(128, 16, 2)
     )
     shared = Shared(
-        work.new_tickets(1),
-        rings.new_ring((rings.tiles_of(k, C.blocks),), C.blocks, 1, 2),
-        rings.new_ring((rings.tiles_of(v, C.blocks),), C.blocks, 1, 2),
-        rings.new_ring((rings.tiles_of(q, C.stages),), C.stages, 2, 2),
-        rings.new_ring((rings.tiles_of(d_out, C.stages),), C.stages, 1, 2),
-        staging.new_notes(True, F, C),
+        work.new_work_tiles(1),
+        pipelines.new_pipeline((pipelines.tiles_of(k, C.blocks),), C.blocks, 1, 2),
+        pipelines.new_pipeline((pipelines.tiles_of(v, C.blocks),), C.blocks, 1, 2),
+        pipelines.new_pipeline((pipelines.tiles_of(q, C.stages),), C.stages, 2, 2),
+        pipelines.new_pipeline((pipelines.tiles_of(d_out, C.stages),), C.stages, 1, 2),
+        staging.new_step_states(True, F, C),
         Statistics(
-            rings.vectors_of(gl.int32, C.stages, 1),
-            rings.vectors_of(gl.float32, C.stages, C.step),
-            rings.vectors_of(gl.float32, C.stages, C.step),
+            pipelines.vectors_of(gl.int32, C.stages, 1),
+            pipelines.vectors_of(gl.float32, C.stages, C.step),
+            pipelines.vectors_of(gl.float32, C.stages, C.step),
         ),
-        staging.new_dense_ring(dense, C),
-        rings.new_ring((d_products,), 2, 2, 2),
-        (rings.tiles_of(d_q, 1), rings.tiles_of(d_q, 1)),
+        staging.new_dense_pipeline(dense, C),
+        pipelines.new_pipeline((d_products,), 2, 2, 2),
+        (pipelines.tiles_of(d_q, 1), pipelines.tiles_of(d_q, 1)),
         rows.row_max,
     )
     gl.warp_specialize(
         [
             (consume, (shared, d_q, d_k, d_v, d_reads, call, gl.constexpr(0), F, C)),
             (consume, (shared, d_q, d_k, d_v, d_reads, call, gl.constexpr(1), F, C)),
-            (_schedule, (shared, k, v, faint, queue, call, F, C)),
-            (_load_queries, (shared, q, rows, faint, call, F, C)),
-            (_load_d_outs, (shared, d_out, dense, faint, call, F, C)),
+            (_schedule, (shared, k, v, masked_rows, queue, call, F, C)),
+            (_load_queries, (shared, q, rows, masked_rows, call, F, C)),
+            (_load_d_outs, (shared, d_out, dense, masked_rows, call, F, C)),
         ],
         [4, 1, 1, 1],
         [C.registers, C.spare_registers, C.spare_registers, C.spare_registers],
     )
-    rings.close(
+    pipelines.close(
         (
-            shared.tickets,
+            shared.work_tiles,
             shared.k,
             shared.v,
             shared.queries,
@@ -113,27 +113,29 @@ def _schedule(
     shared: gl.tuple,
     k: gl.tensor,
     v: gl.tensor,
-    faint: gl.tensor,
+    masked_rows: gl.tensor,
     queue: gl.tuple,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     number, turn = gl.program_id(0), constant(0, gl.int32)
-    if F.has_plan:
+    if F.has_block_mask:
         queue = work.widened(queue, call, True, F)
     while number < work.count_blocks(queue, call, True):
-        ticket = work.make_ticket(
-            work.locate(queue, number, call, True), 1, faint, call, True, F, C
+        work_tile = work.make_work_tile(
+            work.locate(queue, number, call, True), 1, masked_rows, call, True, F, C
         )
-        work.send_ticket(shared.tickets, turn, ticket)
-        corner = (ticket.b, ticket.h, ticket.start, 0)
-        rings.stream(shared.k, turn, k, corner)
-        rings.stream(shared.v, turn, v, corner)
+        work.send_work_tile(shared.work_tiles, turn, work_tile)
+        corner = (work_tile.b, work_tile.h, work_tile.start, 0)
+        pipelines.stream(shared.k, turn, k, corner)
+        pipelines.stream(shared.v, turn, v, corner)
         turn += 1
-        rings.acquire(shared.tickets, turn)  # A block that is taken early waits while others idle.
+        pipelines.acquire(
+            shared.work_tiles, turn
+        )  # A block that is taken early waits while others idle.
         number = work.next_block(queue, number, F)
-    work.send_ticket(shared.tickets, turn, work.last_ticket())
+    work.send_work_tile(shared.work_tiles, turn, work.last_work_tile())
 
 
 @gluon.jit
@@ -141,12 +143,12 @@ def _load_queries(
     shared: gl.tuple,
     q: gl.tensor,
     rows: gl.tuple,
-    faint: gl.tensor,
+    masked_rows: gl.tensor,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work.serve(_next_queries, (shared, q, rows), shared.tickets, faint, call, True, F, C)
+    work.serve(_next_queries, (shared, q, rows), shared.work_tiles, masked_rows, call, True, F, C)
 
 
 @gluon.jit
@@ -163,22 +165,22 @@ def _next_queries(
     b, h, row, _ = corner
     i = row + gl.arange(0, C.step, lanes(1))
     offsets = row_offsets(call, b, h, i, call.queries)
-    top = gl.load(rows.row_max + offsets, i < call.queries, 0.0)
+    row_max = gl.load(rows.row_max + offsets, i < call.queries, 0.0)
     log2_sum = gl.load(rows.log2_sum + offsets, i < call.queries, 0.0)
     delta = gl.load(rows.delta + offsets, i < call.queries, 0.0)
-    rings.stream(shared.queries, counts[0], q, (b, h, row, 0))
+    pipelines.stream(shared.queries, counts[0], q, (b, h, row, 0))
 
-    slot, statistics = rings.slot_of(counts[0], C.stages), shared.statistics
-    is_huge = gl.max((gl.abs(top) > HUGE).to(gl.int32), 0)
-    rings.write_number(statistics.is_huge, slot, is_huge)
+    slot, statistics = pipelines.slot_of(counts[0], C.stages), shared.statistics
+    is_huge = gl.max((gl.abs(row_max) > HUGE).to(gl.int32), 0)
+    pipelines.write_number(statistics.is_huge, slot, is_huge)
     statistics.offset.index(slot).store(
-        -gl.where(is_huge != 0, log2_sum, gl.fma(top, LOG2_E, log2_sum))
+        -gl.where(is_huge != 0, log2_sum, gl.fma(row_max, LOG2_E, log2_sum))
     )
     statistics.delta.index(slot).store(delta)
-    staging.write_note(
-        shared.notes, counts[0], staging.compose_note(corner, call, IS_FULL, True, F, C)
+    staging.write_step_state(
+        shared.step_states, counts[0], staging.compose_step_state(corner, call, IS_FULL, True, F, C)
     )
-    rings.publish(shared.queries, counts[0])
+    pipelines.publish(shared.queries, counts[0])
     return counts[0] + 1, counts[1]
 
 
@@ -187,12 +189,14 @@ def _load_d_outs(
     shared: gl.tuple,
     d_out: gl.tensor,
     dense: gl.tuple,
-    faint: gl.tensor,
+    masked_rows: gl.tensor,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work.serve(_next_d_outs, (shared, d_out, dense), shared.tickets, faint, call, True, F, C)
+    work.serve(
+        _next_d_outs, (shared, d_out, dense), shared.work_tiles, masked_rows, call, True, F, C
+    )
 
 
 @gluon.jit
@@ -207,5 +211,5 @@ def _next_d_outs(
 ) -> gl.tuple:
     shared, d_out, dense = context
     b, h, row, _ = corner
-    rings.stream(shared.d_outs, counts[0], d_out, (b, h, row, 0))
+    pipelines.stream(shared.d_outs, counts[0], d_out, (b, h, row, 0))
     return counts[0] + 1, staging.stream_dense(shared.dense, counts[1], dense, corner, IS_FULL, F)

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from compile_attn.lowerings.triton.hopper.kernels import rings, staging, work
+from compile_attn.lowerings.triton.hopper.kernels import pipelines, staging, work
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     barrier,
@@ -23,18 +23,18 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     store_async,
 )
 from compile_attn.lowerings.triton.hopper.kernels.softmax import consume
-from compile_attn.lowerings.triton.kernels.planning import BLOCK
+from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
 
 _LAST_ROUNDS = gl.constexpr(4)
 
 
 class Shared(NamedTuple):
-    tickets: Any
+    work_tiles: Any
     halves: Any  # Of a block's queries, which its result then replaces.
     doubts: Any  # Whether each row's result is in doubt.
     k: Any
     v: Any
-    notes: Any
+    step_states: Any
     dense: Any
 
 
@@ -48,9 +48,9 @@ def hopper_forward(
     out: gl.tensor,
     out_copy: gl.tensor,
     sink: gl.tuple,
-    remainder: gl.tuple,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
+    residual: gl.tuple,
+    row_max_ptr: gl.tensor,
+    row_sum_ptr: gl.tensor,
     queue: gl.tuple,
     call: gl.tuple,
     F: gl.constexpr,
@@ -58,20 +58,26 @@ def hopper_forward(
 ) -> None:
     dense, outs = staging.given(dense_0, dense_1), staging.given(out, out_copy)
     shared = Shared(
-        work.new_tickets(C.blocks + 1),
-        rings.new_ring((rings.tiles_of(q, 2 * C.blocks),), C.blocks, 2, 2),
-        rings.vectors_of(gl.int32, C.blocks, BLOCK),
-        rings.new_ring((rings.tiles_of(k, C.stages),), C.stages, 2, 2),
-        rings.new_ring((rings.tiles_of(v, C.stages),), C.stages, 1, 2),
-        staging.new_notes(False, F, C),
-        staging.new_dense_ring(dense, C),
+        work.new_work_tiles(C.blocks + 1),
+        pipelines.new_pipeline((pipelines.tiles_of(q, 2 * C.blocks),), C.blocks, 2, 2),
+        pipelines.vectors_of(gl.int32, C.blocks, BLOCK),
+        pipelines.new_pipeline((pipelines.tiles_of(k, C.stages),), C.stages, 2, 2),
+        pipelines.new_pipeline((pipelines.tiles_of(v, C.stages),), C.stages, 1, 2),
+        staging.new_step_states(False, F, C),
+        staging.new_dense_pipeline(dense, C),
     )
     sinks = () if sink is None else (sink,)
-    remainders = () if remainder is None else (remainder,)
+    residuals = () if residual is None else (residual,)
     gl.warp_specialize(
         [
-            (consume, (shared, sinks, remainders, row_max, row_sum, call, gl.constexpr(0), F, C)),
-            (consume, (shared, sinks, remainders, row_max, row_sum, call, gl.constexpr(1), F, C)),
+            (
+                consume,
+                (shared, sinks, residuals, row_max_ptr, row_sum_ptr, call, gl.constexpr(0), F, C),
+            ),
+            (
+                consume,
+                (shared, sinks, residuals, row_max_ptr, row_sum_ptr, call, gl.constexpr(1), F, C),
+            ),
             (_schedule, (shared, q, outs, queue, call, F, C)),
             (_load_keys, (shared, k, call, F, C)),
             (_load_values, (shared, v, dense, call, F, C)),
@@ -79,7 +85,7 @@ def hopper_forward(
         [4, 1, 1, 1],
         [C.registers, C.spare_registers, C.spare_registers, C.spare_registers],
     )
-    rings.close((shared.tickets, shared.halves, shared.k, shared.v, shared.dense))
+    pipelines.close((shared.work_tiles, shared.halves, shared.k, shared.v, shared.dense))
 
 
 @gluon.jit
@@ -94,27 +100,27 @@ def _schedule(
 ) -> None:
     number, issued, retired = gl.program_id(0), constant(0, gl.int32), constant(0, gl.int32)
     blocks = work.count_blocks(queue, call, False)
-    if F.has_plan:
+    if F.has_block_mask:
         queue = work.widened(queue, call, False, F)
-    upcoming = _ticket(work.locate(queue, number, call, False), 0, call, F, C)
+    upcoming = _work_tile(work.locate(queue, number, call, False), 0, call, F, C)
     is_taken = constant(True, gl.int1)
     while (number < blocks) | (retired < issued):
         # Near the end, a block that is taken early would wait while other programs idle.
-        is_early = number + _LAST_ROUNDS * gl.num_programs(0) < blocks if F.has_plan else True
+        is_early = number + _LAST_ROUNDS * gl.num_programs(0) < blocks if F.has_block_mask else True
         if (number < blocks) & ~is_taken & ((issued - retired < 2) | is_early):
             number, is_taken = work.next_block(queue, number, F), ~is_taken
             own = work.locate(queue, gl.minimum(number, blocks - 1), call, False)
-            upcoming = _ticket(own, 0, call, F, C)
+            upcoming = _work_tile(own, 0, call, F, C)
         elif (number < blocks) & is_taken & (issued - retired < C.blocks):
             _issue(shared, issued, q, upcoming, call, F, C)
             issued, is_taken = issued + 1, ~is_taken
         else:
-            done = work.read_ticket(shared.tickets, retired)
-            slot = rings.acquire(shared.halves, retired + C.blocks)
+            done = work.read_work_tile(shared.work_tiles, retired)
+            slot = pipelines.acquire(shared.halves, retired + C.blocks)
             retired += 1
             doubts = gl.max(shared.doubts.index(slot).load(lanes(1)), 0)
             if (doubts > 0) & (done.is_careful == 0):
-                again = _ticket((done.b, done.h, done.start), 1, call, F, C)
+                again = _work_tile((done.b, done.h, done.start), 1, call, F, C)
                 _issue(shared, issued, q, again, call, F, C)
                 issued += 1
             else:
@@ -122,15 +128,15 @@ def _schedule(
                     for w in gl.static_range(2):
                         corner = (done.b, done.h, done.start + w * HALF, 0)
                         store_async(outs[n], corner, shared.halves.buffers[0].index(2 * slot + w))
-    work.send_ticket(shared.tickets, issued, work.last_ticket())
+    work.send_work_tile(shared.work_tiles, issued, work.last_work_tile())
     tma.store_wait(0)
 
 
 @gluon.jit
-def _ticket(
+def _work_tile(
     own: gl.tuple, IS_CAREFUL: gl.constexpr, call: gl.tuple, F: gl.constexpr, C: gl.constexpr
 ) -> gl.tuple:
-    return work.make_ticket(own, IS_CAREFUL, None, call, False, F, C)
+    return work.make_work_tile(own, IS_CAREFUL, None, call, False, F, C)
 
 
 @gluon.jit
@@ -138,29 +144,29 @@ def _issue(
     shared: gl.tuple,
     turn: gl.tensor,
     q: gl.tensor,
-    ticket: gl.tuple,
+    work_tile: gl.tuple,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work.send_ticket(shared.tickets, turn, ticket)
+    work.send_work_tile(shared.work_tiles, turn, work_tile)
     tma.store_wait(0)  # A result may still be leaving the slot.
     barrier()
-    slot = rings.slot_of(turn, C.blocks)
+    slot = pipelines.slot_of(turn, C.blocks)
     ready = shared.halves.ready.index(slot)
     mbarrier.expect(ready, 2 * q.block_type.nbytes)
     for w in gl.static_range(2):
-        corner = (ticket.b, ticket.h, ticket.start + w * HALF, 0)
+        corner = (work_tile.b, work_tile.h, work_tile.start + w * HALF, 0)
         load_async(q, corner, ready, shared.halves.buffers[0].index(2 * slot + w))
-    staging.note_queries(shared.notes, turn, ticket, call, F)
-    rings.publish(shared.halves, turn)
+    staging.stage_queries(shared.step_states, turn, work_tile, call, F)
+    pipelines.publish(shared.halves, turn)
 
 
 @gluon.jit
 def _load_keys(
     shared: gl.tuple, k: gl.tensor, call: gl.tuple, F: gl.constexpr, C: gl.constexpr
 ) -> None:
-    work.serve(_next_keys, (shared, k), shared.tickets, None, call, False, F, C)
+    work.serve(_next_keys, (shared, k), shared.work_tiles, None, call, False, F, C)
 
 
 @gluon.jit
@@ -175,10 +181,10 @@ def _next_keys(
 ) -> gl.tuple:
     shared, k = context
     b, h, _, column = corner
-    note = staging.compose_note(corner, call, IS_FULL, False, F, C)
-    rings.stream(shared.k, counts[0], k, (b, h // call.group, column, 0))
-    staging.write_note(shared.notes, counts[0], note)
-    rings.publish(shared.k, counts[0])
+    step_state = staging.compose_step_state(corner, call, IS_FULL, False, F, C)
+    pipelines.stream(shared.k, counts[0], k, (b, h // call.group, column, 0))
+    staging.write_step_state(shared.step_states, counts[0], step_state)
+    pipelines.publish(shared.k, counts[0])
     return counts[0] + 1, counts[1]
 
 
@@ -191,7 +197,7 @@ def _load_values(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work.serve(_next_values, (shared, v, dense), shared.tickets, None, call, False, F, C)
+    work.serve(_next_values, (shared, v, dense), shared.work_tiles, None, call, False, F, C)
 
 
 @gluon.jit
@@ -207,5 +213,5 @@ def _next_values(
     shared, v, dense = context
     b, h, _, column = corner
     dense_count = staging.stream_dense(shared.dense, counts[1], dense, corner, IS_FULL, F)
-    rings.stream(shared.v, counts[0], v, (b, h // call.group, column, 0))
+    pipelines.stream(shared.v, counts[0], v, (b, h // call.group, column, 0))
     return counts[0] + 1, dense_count

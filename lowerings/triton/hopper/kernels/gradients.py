@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
-from compile_attn.lowerings.triton.hopper.kernels import rings, staging, work
+from compile_attn.lowerings.triton.hopper.kernels import pipelines, staging, work
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     across,
@@ -27,14 +27,14 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     store_async,
     zeros,
 )
+from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E
 from compile_attn.lowerings.triton.kernels.functions import tile
 from compile_attn.lowerings.triton.kernels.memory import row_offsets
-from compile_attn.lowerings.triton.kernels.planning import BLOCK
 
 
 class Block(NamedTuple):
-    ticket: Any
+    work_tile: Any
     slot: Any  # Of its keys and values.
     d_q: Any
     d_reads: Any
@@ -54,25 +54,25 @@ def consume(
 ) -> None:
     turn = constant(0, gl.int32)
     counts = (turn, turn)
-    ticket = work.receive_ticket(shared.tickets, turn)
-    while ticket.steps > 0:
-        rings.receive(shared.k, turn)
-        block = Block(ticket, rings.receive(shared.v, turn), d_q, d_reads)
-        accs, after_full = (zeros(C.width), zeros(C.width)), counts[0] + ticket.full_steps
+    work_tile = work.receive_work_tile(shared.work_tiles, turn)
+    while work_tile.steps > 0:
+        pipelines.receive(shared.k, turn)
+        block = Block(work_tile, pipelines.receive(shared.v, turn), d_q, d_reads)
+        accs, after_full = (zeros(C.head_dim), zeros(C.head_dim)), counts[0] + work_tile.full_steps
         # A branch for huge scores would keep a whole tile more in registers, so most steps lack it.
         while _is_moderate(shared, counts[0], after_full):
             accs, counts = _step(accs, counts, block, shared, call, True, False, W, F, C)
         for _ in range(counts[0], after_full):
             accs, counts = _step(accs, counts, block, shared, call, True, True, W, F, C)
-        for _ in range(ticket.full_steps, ticket.steps):
+        for _ in range(work_tile.full_steps, work_tile.steps):
             accs, counts = _step(accs, counts, block, shared, call, False, True, W, F, C)
-        rings.release(shared.k, turn)
-        rings.release(shared.v, turn)
-        corner = (ticket.b, ticket.h, ticket.start + W * HALF, 0)
+        pipelines.release(shared.k, turn)
+        pipelines.release(shared.v, turn)
+        corner = (work_tile.b, work_tile.h, work_tile.start + W * HALF, 0)
         _store(d_v, corner, accs[1], shared.results[W], 0, C)
         _store(d_k, corner, accs[0] * F.d_gain, shared.results[W], 1, C)
         turn += 1
-        ticket = work.receive_ticket(shared.tickets, turn)
+        work_tile = work.receive_work_tile(shared.work_tiles, turn)
     tma.store_wait(0)
 
 
@@ -80,8 +80,8 @@ def consume(
 def _is_moderate(shared: gl.tuple, step: gl.tensor, stop: gl.tensor) -> gl.tensor:
     found = constant(False, gl.int1)
     if step < stop:
-        slot = rings.receive(shared.queries, step)
-        found = rings.read_number(shared.statistics.is_huge, slot) == 0
+        slot = pipelines.receive(shared.queries, step)
+        found = pipelines.read_number(shared.statistics.is_huge, slot) == 0
     return found
 
 
@@ -98,23 +98,32 @@ def _step(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    ticket, resident = block.ticket, pinned(block.slot)  # Else addresses are hoisted, and spilled.
+    work_tile, resident = (
+        block.work_tile,
+        pinned(block.slot),
+    )  # Else addresses are hoisted, and spilled.
     keys, values = (
         matrix(shared.k.buffers[0].index(resident)),
         matrix(shared.v.buffers[0].index(resident)),
     )
     step, statistics = counts[0], shared.statistics
-    slot = rings.receive(shared.queries, step) if MAY_BE_HUGE else rings.slot_of(step, C.stages)
+    slot = (
+        pipelines.receive(shared.queries, step)
+        if MAY_BE_HUGE
+        else pipelines.slot_of(step, C.stages)
+    )
     queries = matrix(shared.queries.buffers[0].index(slot))
     # Shared memory is slow during the products, so read before them if the registers allow it.
     READS_EARLY: gl.constexpr = C.step == HALF and F.is_plain and not MAY_BE_HUGE
     if READS_EARLY:
         offset = pinned(_by_query(statistics.offset, slot))
     product = _multiply(keys.slice(W * HALF, HALF), queries.permute((1, 0)))
-    d_rows = matrix(shared.d_outs.buffers[0].index(rings.receive(shared.d_outs, step)))
+    d_rows = matrix(shared.d_outs.buffers[0].index(pipelines.receive(shared.d_outs, step)))
     d_weighted = _multiply(values.slice(W * HALF, HALF), d_rows.permute((1, 0)))
 
-    at, by_query, by_key = staging.read_note(shared.notes, step, None, ticket, W, True, C)
+    at, by_query, by_key = staging.read_step_state(
+        shared.step_states, step, None, work_tile, W, True, C
+    )
     dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, True, F, C)
     staged = (by_query, by_key, dense)
     product = mma_wait(1, deps=[product])
@@ -122,54 +131,65 @@ def _step(
     UNIT: gl.constexpr = F.gain if IS_FULL else 1.0
     rate = constant(UNIT * LOG2_E, gl.float32)
     if MAY_BE_HUGE:
-        for _ in range(rings.read_number(statistics.is_huge, slot)):  # See `staging.overhangs`.
+        for _ in range(pipelines.read_number(statistics.is_huge, slot)):  # See `staging.overhangs`.
             i = gl.minimum(pinned(at.i), call.queries - 1)
-            top = gl.load(shared.row_max + row_offsets(call, at.b, at.h, i, call.queries))
-            scores, rate = pinned(scores * UNIT) - top, constant(LOG2_E, gl.float32)
+            row_max = gl.load(shared.row_max + row_offsets(call, at.b, at.h, i, call.queries))
+            scores, rate = pinned(scores * UNIT) - row_max, constant(LOG2_E, gl.float32)
     if not READS_EARLY:
         offset = _by_query(statistics.offset, slot)
     probability = gl.exp2(gl.fma(scores, rate, offset))
     d_weighted = mma_wait(0, deps=[d_weighted])
     if not IS_FULL:  # Masks are cheaper to compute again than to keep in registers.
         barrier()
-        at, by_query, by_key = staging.read_note(shared.notes, step, None, ticket, W, True, C)
+        at, by_query, by_key = staging.read_step_state(
+            shared.step_states, step, None, work_tile, W, True, C
+        )
         staged = (by_query, by_key, dense)
     factor = F.weight(staged, at, call, IS_FULL)
     d_score = probability * (d_weighted * factor - _by_query(statistics.delta, slot))
     gradients = F.gradients(product, d_score, probability * d_weighted, staged, at, call, IS_FULL)
-    row = rings.read_number(shared.notes.starts, rings.slot_of(step, staging.NOTES))
+    row = pipelines.read_number(
+        shared.step_states.starts, pipelines.slot_of(step, staging.STATE_STAGES)
+    )
     if not IS_FULL:
-        _add_sums(block.d_reads, gradients, at, (row, ticket.start + W * HALF), call, IS_FULL, C)
+        _add_sums(block.d_reads, gradients, at, (row, work_tile.start + W * HALF), call, IS_FULL, C)
     weights, d_product = probability * factor, gradients[0]
     if not IS_FULL:
-        for _ in range(staging.overhangs(shared.notes, step)):
-            is_inside = staging.before(call.queries, shared.notes, step, C) & (at.j < call.keys)
+        for _ in range(staging.overhangs(shared.step_states, step)):
+            is_inside = staging.before(call.queries, shared.step_states, step, C) & (
+                at.j < call.keys
+            )
             weights, d_product = (
                 gl.where(is_inside, weights, 0.0),
                 gl.where(is_inside, d_product, 0.0),
             )
-    weights, d_product = as_operand(weights, keys.dtype, C.width), pinned(d_product).to(keys.dtype)
+    weights, d_product = (
+        as_operand(weights, keys.dtype, C.head_dim),
+        pinned(d_product).to(keys.dtype),
+    )
 
     v_acc = mma(weights, d_rows, accs[1], is_async=True)
     # The slot is free: the other consumer read it before it published the last step.
     both_halves = shared.d_products.buffers[0].index(step & 1)
     both_halves.slice(W * HALF, HALF).store(d_product)
     fence_async_shared()
-    rings.publish(shared.d_products, step)
+    pipelines.publish(shared.d_products, step)
     if IS_FULL:  # While the other consumer catches up.
-        _add_sums(block.d_reads, gradients, at, (row, ticket.start + W * HALF), call, IS_FULL, C)
-    operand = as_operand(d_product, keys.dtype, C.width)
-    rings.receive(shared.d_products, step)
-    if C.width == BLOCK:  # Each consumer takes a square of the queries' gradient.
+        _add_sums(block.d_reads, gradients, at, (row, work_tile.start + W * HALF), call, IS_FULL, C)
+    operand = as_operand(d_product, keys.dtype, C.head_dim)
+    pipelines.receive(shared.d_products, step)
+    if C.head_dim == BLOCK:  # Each consumer takes a square of the queries' gradient.
         square = _multiply(both_halves.permute((1, 0)), keys.slice(W * HALF, HALF, dim=1))
     else:
         square = _multiply(both_halves.slice(W * HALF, HALF, dim=1).permute((1, 0)), keys)
     corner = (
-        (ticket.b, at.h, row, W * HALF) if C.width == BLOCK else (ticket.b, at.h, row + W * HALF, 0)
+        (work_tile.b, at.h, row, W * HALF)
+        if C.head_dim == BLOCK
+        else (work_tile.b, at.h, row + W * HALF, 0)
     )
     k_acc = mma(operand, queries, accs[0], is_async=True)
     v_acc, square, weights = mma_wait(1, deps=[v_acc, square, weights])
-    rings.release(shared.d_outs, step)
+    pipelines.release(shared.d_outs, step)
     tma.store_wait(0)
     barrier()
     matrix(shared.results[W].index(0)).store(square)
@@ -177,7 +197,7 @@ def _step(
     barrier()
     add_async(block.d_q, corner, shared.results[W].index(0))
     k_acc, operand = mma_wait(0, deps=[k_acc, operand])
-    rings.release(shared.queries, step)
+    pipelines.release(shared.queries, step)
     return (k_acc, v_acc), (step + 1, dense_count)
 
 
@@ -233,10 +253,10 @@ def _store(
     N: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    FITTING: gl.constexpr = BLOCK // C.width
-    buffer = reinterpret(room, target.dtype, [FITTING, 1, 1, HALF, C.width], target.layout).index(
-        N % FITTING
-    )
+    FITTING: gl.constexpr = BLOCK // C.head_dim
+    buffer = reinterpret(
+        room, target.dtype, [FITTING, 1, 1, HALF, C.head_dim], target.layout
+    ).index(N % FITTING)
     if N % FITTING == 0:
         tma.store_wait(0)
         barrier()

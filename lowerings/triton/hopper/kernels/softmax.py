@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
-from compile_attn.lowerings.triton.hopper.kernels import rings, staging, work
+from compile_attn.lowerings.triton.hopper.kernels import pipelines, staging, work
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     aligned,
@@ -30,16 +30,16 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     pinned,
     zeros,
 )
-from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW, LOG2_E
+from compile_attn.lowerings.triton.kernels.forward import LOG2_E, MASKED_ROW
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
-from compile_attn.lowerings.triton.kernels.rounding import drift_of, remainder_of, rounded
+from compile_attn.lowerings.triton.kernels.rounding import drift_of, residual_of, rounded
 
 _LARGEST_SHIFT = gl.constexpr(2.0**13)  # In base 2 it is then good to 11 bits after the point.
 _LARGEST_SUM = gl.constexpr(2.0**100)
 
 
 class Block(NamedTuple):
-    ticket: Any
+    work_tile: Any
     turn: Any
     queries: Any
     first_full: Any  # The steps of the full tiles.
@@ -50,10 +50,10 @@ class Rows(NamedTuple):
     """The weights of tile `step` are still to be taken from `exponents`, and added."""
 
     exponents: Any  # In base 2.
-    top: Any
-    totals: Any  # Four for each row, one in each thread that holds a part of it.
-    weighted_totals: Any  # The same, after dropout or another factor,
-    rounded_totals: Any  # and as the product takes those weights.
+    row_max: Any
+    thread_sums: Any  # Four for each row, one in each thread that holds a part of it.
+    weighted_sums: Any  # The same, after dropout or another factor,
+    rounded_sums: Any  # and as the product takes those weights.
     acc: Any
     step: Any
     dense_count: Any
@@ -63,9 +63,9 @@ class Rows(NamedTuple):
 def consume(
     shared: gl.tuple,
     sinks: gl.tuple,
-    remainders: gl.tuple,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
+    residuals: gl.tuple,
+    row_max_ptr: gl.tensor,
+    row_sum_ptr: gl.tensor,
     call: gl.tuple,
     W: gl.constexpr,
     F: gl.constexpr,
@@ -73,56 +73,56 @@ def consume(
 ) -> None:
     turn = constant(0, gl.int32)
     step, dense_count = turn, turn
-    ticket = work.receive_ticket(shared.tickets, turn)
-    while ticket.steps > 0:
-        slot = rings.receive(shared.halves, turn)
+    work_tile = work.receive_work_tile(shared.work_tiles, turn)
+    while work_tile.steps > 0:
+        slot = pipelines.receive(shared.halves, turn)
         queries = matrix(shared.halves.buffers[0].index(2 * slot + W))
-        first_full = step + ticket.partial_steps
-        block = Block(ticket, turn, queries, first_full, first_full + ticket.full_steps)
+        first_full = step + work_tile.partial_steps
+        block = Block(work_tile, turn, queries, first_full, first_full + work_tile.full_steps)
         exact_steps = gl.where(
-            ticket.is_careful != 0, ticket.steps, gl.maximum(ticket.partial_steps, 1)
+            work_tile.is_careful != 0, work_tile.steps, gl.maximum(work_tile.partial_steps, 1)
         )
 
         rows = _begin(block, step, dense_count, shared, call, W, F, C)
         for _ in range(1, exact_steps):
             rows = _advance(rows, block, shared, call, False, W, F, C)
-        is_moderate = gl.abs(rows.top) < _LARGEST_SHIFT
-        for _ in range(exact_steps, ticket.steps):
+        is_moderate = gl.abs(rows.row_max) < _LARGEST_SHIFT
+        for _ in range(exact_steps, work_tile.steps):
             rows = _advance(rows, block, shared, call, True, W, F, C)
         sums, weights, acc = _add_values(rows, block, shared, call, W, F, C)
-        totals, weighted_totals, rounded_totals = sums
+        thread_sums, weighted_sums, rounded_sums = sums
 
-        i = ticket.start + W * HALF + gl.arange(0, HALF, down(C.step))
-        total = gl.convert_layout(gl.sum(totals, 1), down(C.step))
-        is_moderate &= (rows.top < _LARGEST_SHIFT) & (total < _LARGEST_SUM)
-        top, total, factor = _finish(rows.top, total, sinks, ticket, i, call, F)
-        offsets = row_offsets(call, ticket.b, ticket.h, i, call.queries)
-        gl.store(row_max + offsets, top, i < call.queries)
-        gl.store(row_sum + offsets, total, i < call.queries)
+        i = work_tile.start + W * HALF + gl.arange(0, HALF, down(C.step))
+        row_sum = gl.convert_layout(gl.sum(thread_sums, 1), down(C.step))
+        is_moderate &= (rows.row_max < _LARGEST_SHIFT) & (row_sum < _LARGEST_SUM)
+        row_max, row_sum, factor = _finish(rows.row_max, row_sum, sinks, work_tile, i, call, F)
+        offsets = row_offsets(call, work_tile.b, work_tile.h, i, call.queries)
+        gl.store(row_max_ptr + offsets, row_max, i < call.queries)
+        gl.store(row_sum_ptr + offsets, row_sum, i < call.queries)
         acc, weights = mma_wait(0, deps=[acc, weights])
-        rings.release(shared.v, rows.step)
+        pipelines.release(shared.v, rows.step)
 
         if C.fixes_shift:
             is_moderate &= gl.convert_layout(gl.max(gl.abs(acc), 1), down(C.step)) < float("inf")
-        is_doubted = (is_moderate == 0) & (exact_steps < ticket.steps)
+        is_doubted = (is_moderate == 0) & (exact_steps < work_tile.steps)
         if F.revisits:
-            is_doubted |= top <= FAINT_ROW
+            is_doubted |= row_max <= MASKED_ROW
         shared.doubts.index(slot).slice(W * HALF, HALF).store(
             (is_doubted & (i < call.queries)).to(gl.int32)
         )
-        factor = gl.convert_layout(factor, down(C.width))
+        factor = gl.convert_layout(factor, down(C.head_dim))
         result = acc * factor[:, None]
         queries.store(result.to(queries.dtype))
         fence_async_shared()
-        rings.release(shared.halves, turn)
-        if F.keeps_remainder:
-            excess, mass = gl.sum(rounded_totals - weighted_totals, 1), gl.sum(weighted_totals, 1)
-            drift = gl.convert_layout(drift_of((excess, mass), mass, F), down(C.width))
-            lost = remainder_of(result, drift[:, None], queries.dtype, F)
-            _store_half(remainders[0], lost, ticket, call, W, C)
+        pipelines.release(shared.halves, turn)
+        if F.keeps_residual:
+            excess, mass = gl.sum(rounded_sums - weighted_sums, 1), gl.sum(weighted_sums, 1)
+            drift = gl.convert_layout(drift_of((excess, mass), mass, F), down(C.head_dim))
+            lost = residual_of(result, drift[:, None], queries.dtype, F)
+            _store_half(residuals[0], lost, work_tile, call, W, C)
         step, dense_count = rows.step + 1, rows.dense_count
         turn += 1
-        ticket = work.receive_ticket(shared.tickets, turn)
+        work_tile = work.receive_work_tile(shared.work_tiles, turn)
 
 
 @gluon.jit
@@ -137,12 +137,21 @@ def _begin(
     C: gl.constexpr,
 ) -> gl.tuple:
     product = mma_wait(0, deps=[_multiply(block, shared, step, C)])
-    rings.release(shared.k, step)
+    pipelines.release(shared.k, step)
     scores, dense_count = _exact_scores(product, block, step, dense_count, shared, call, W, F, C)
-    top = _row_maxima(scores)
-    totals = gl.zeros_like(_thread_sums(scores))
-    exponents = _exact_exponents(scores, top)
-    return Rows(exponents, top, totals, totals, totals, zeros(C.width), step, dense_count)
+    row_max = _row_maxima(scores)
+    thread_sums = gl.zeros_like(_thread_sums(scores))
+    exponents = _exact_exponents(scores, row_max)
+    return Rows(
+        exponents,
+        row_max,
+        thread_sums,
+        thread_sums,
+        thread_sums,
+        zeros(C.head_dim),
+        step,
+        dense_count,
+    )
 
 
 @gluon.jit
@@ -157,13 +166,13 @@ def _advance(
     C: gl.constexpr,
 ) -> gl.tuple:
     """One tile's exponentials overlap the next one's product, whose scores overlap the values'."""
-    step, top = rows.step + 1, rows.top
+    step, row_max = rows.step + 1, rows.row_max
     product = _multiply(block, shared, step, C)
     keep_order()
     sums, weights, acc = _add_values(rows, block, shared, call, W, F, C)
-    totals, weighted_totals, rounded_totals = sums
+    thread_sums, weighted_sums, rounded_sums = sums
     product = mma_wait(1, deps=[product])
-    rings.release(shared.k, step)
+    pipelines.release(shared.k, step)
 
     RESCALES: gl.constexpr = not (IS_QUICK and C.fixes_shift)
     if IS_QUICK:
@@ -175,26 +184,32 @@ def _advance(
             product, block, step, rows.dense_count, shared, call, W, F, C
         )
     if RESCALES:
-        top = pinned(gl.maximum(top, _row_maxima(scores) * (F.gain if IS_QUICK else 1.0)))
+        row_max = pinned(gl.maximum(row_max, _row_maxima(scores) * (F.gain if IS_QUICK else 1.0)))
     else:
-        exponents = pinned(_quick_exponents(scores, top, F))
+        exponents = pinned(_quick_exponents(scores, row_max, F))
     keep_order()
     acc, weights = mma_wait(0, deps=[acc, weights])
-    rings.release(shared.v, rows.step)
+    pipelines.release(shared.v, rows.step)
 
     if RESCALES:
-        exponents = _quick_exponents(scores, top, F) if IS_QUICK else _exact_exponents(scores, top)
-        shrink = gl.exp2((rows.top - _shift(top)) * LOG2_E)
-        of_totals = gl.convert_layout(shrink, gl.SliceLayout(1, totals.type.layout))[:, None]
-        totals, rounded_totals = totals * of_totals, rounded_totals * of_totals
-        weighted_totals = weighted_totals * of_totals if F.is_weighted else totals
-        acc *= gl.convert_layout(shrink, down(C.width))[:, None]
-    return Rows(exponents, top, totals, weighted_totals, rounded_totals, acc, step, dense_count)
+        exponents = (
+            _quick_exponents(scores, row_max, F) if IS_QUICK else _exact_exponents(scores, row_max)
+        )
+        rescale = gl.exp2((rows.row_max - _shift(row_max)) * LOG2_E)
+        rescale_sums = gl.convert_layout(rescale, gl.SliceLayout(1, thread_sums.type.layout))[
+            :, None
+        ]
+        thread_sums, rounded_sums = thread_sums * rescale_sums, rounded_sums * rescale_sums
+        weighted_sums = weighted_sums * rescale_sums if F.is_weighted else thread_sums
+        acc *= gl.convert_layout(rescale, down(C.head_dim))[:, None]
+    return Rows(
+        exponents, row_max, thread_sums, weighted_sums, rounded_sums, acc, step, dense_count
+    )
 
 
 @gluon.jit
 def _multiply(block: gl.tuple, shared: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    keys = matrix(shared.k.buffers[0].index(rings.receive(shared.k, step)))
+    keys = matrix(shared.k.buffers[0].index(pipelines.receive(shared.k, step)))
     return mma(block.queries, keys.permute((1, 0)), zeros(C.step), use_acc=False, is_async=True)
 
 
@@ -210,24 +225,26 @@ def _add_values(
 ) -> gl.tuple:
     """Starts the product with the values. Its weights must stay alive until it ends."""
     weights = gl.exp2(pinned(rows.exponents))
-    totals = rows.totals + _thread_sums(weights)
+    thread_sums = rows.thread_sums + _thread_sums(weights)
     if F.is_weighted:
-        at, by_query, by_key = staging.read_note(
-            shared.notes, rows.step, block.turn, block.ticket, W, False, C
+        at, by_query, by_key = staging.read_step_state(
+            shared.step_states, rows.step, block.turn, block.work_tile, W, False, C
         )
         weights *= F.weight((by_query, by_key, ()), at, call, False)
-        for _ in range(staging.overhangs(shared.notes, rows.step)):
-            weights = gl.where(staging.before(call.keys, shared.notes, rows.step, C), weights, 0.0)
-    weighted_totals, rounded_totals = totals, totals
-    if F.keeps_remainder:
+        for _ in range(staging.overhangs(shared.step_states, rows.step)):
+            weights = gl.where(
+                staging.before(call.keys, shared.step_states, rows.step, C), weights, 0.0
+            )
+    weighted_sums, rounded_sums = thread_sums, thread_sums
+    if F.keeps_residual:
         if F.is_weighted:
-            weighted_totals = rows.weighted_totals + _thread_sums(weights)
+            weighted_sums = rows.weighted_sums + _thread_sums(weights)
         as_multiplied = rounded(weights, block.queries.dtype, F)
-        rounded_totals = rows.rounded_totals + _thread_sums(as_multiplied)
-    weights = as_operand(weights, block.queries.dtype, C.width)
-    values = matrix(shared.v.buffers[0].index(rings.receive(shared.v, rows.step)))
+        rounded_sums = rows.rounded_sums + _thread_sums(as_multiplied)
+    weights = as_operand(weights, block.queries.dtype, C.head_dim)
+    values = matrix(shared.v.buffers[0].index(pipelines.receive(shared.v, rows.step)))
     acc = mma(weights, values, rows.acc, is_async=True)
-    return (totals, weighted_totals, rounded_totals), weights, acc
+    return (thread_sums, weighted_sums, rounded_sums), weights, acc
 
 
 @gluon.jit
@@ -251,9 +268,9 @@ def _exact_scores(
         scores, dense_count = _scores(
             product, block, step, dense_count, shared, call, False, W, F, C
         )
-        for _ in range(staging.overhangs(shared.notes, step)):
+        for _ in range(staging.overhangs(shared.step_states, step)):
             scores = gl.where(
-                staging.before(call.keys, shared.notes, step, C), scores, float("-inf")
+                staging.before(call.keys, shared.step_states, step, C), scores, float("-inf")
             )
     return scores, dense_count
 
@@ -271,8 +288,8 @@ def _scores(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    at, by_query, by_key = staging.read_note(
-        shared.notes, step, block.turn, block.ticket, W, False, C
+    at, by_query, by_key = staging.read_step_state(
+        shared.step_states, step, block.turn, block.work_tile, W, False, C
     )
     dense, dense_count = staging.read_dense(shared.dense, dense_count, IS_FULL, W, False, F, C)
     scores = F.score(product, (by_query, by_key, dense), at, call, IS_FULL)
@@ -280,19 +297,19 @@ def _scores(
 
 
 @gluon.jit
-def _exact_exponents(scores: gl.tensor, top: gl.tensor) -> gl.tensor:
+def _exact_exponents(scores: gl.tensor, row_max: gl.tensor) -> gl.tensor:
     """Scaling follows the subtraction: finfo.min would overflow, and a huge score not cancel."""
-    return (scores - _shift(top)[:, None]) * LOG2_E
+    return (scores - _shift(row_max)[:, None]) * LOG2_E
 
 
 @gluon.jit
-def _quick_exponents(bare: gl.tensor, top: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    return gl.fma(bare, F.gain * LOG2_E, (top * -LOG2_E)[:, None])
+def _quick_exponents(unmasked_score: gl.tensor, row_max: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    return gl.fma(unmasked_score, F.gain * LOG2_E, (row_max * -LOG2_E)[:, None])
 
 
 @gluon.jit
-def _shift(top: gl.tensor) -> gl.tensor:
-    return gl.where(top == float("-inf"), 0.0, top)
+def _shift(row_max: gl.tensor) -> gl.tensor:
+    return gl.where(row_max == float("-inf"), 0.0, row_max)
 
 
 @gluon.jit
@@ -314,41 +331,43 @@ def _row_maxima(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _finish(
-    top: gl.tensor,
-    total: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
     sinks: gl.tuple,
-    ticket: gl.tuple,
+    work_tile: gl.tuple,
     i: gl.tensor,
     call: gl.tuple,
     F: gl.constexpr,
 ) -> gl.tuple:
     """The rows' maxima and sums with the sink, and the factor that normalises their results."""
-    shrink = 1.0
+    rescale = 1.0
     if F.has_sink:
         pointer, strides = sinks[0]
-        head = pointer + ticket.b.to(gl.int64) * strides[0] + ticket.h.to(gl.int64) * strides[1]
+        head = (
+            pointer + work_tile.b.to(gl.int64) * strides[0] + work_tile.h.to(gl.int64) * strides[1]
+        )
         logit = gl.load(head + i.to(gl.int64) * strides[2], i < call.queries, 0.0).to(gl.float32)
-        new_top = gl.maximum(top, logit)
-        shift = _shift(new_top)
-        shrink = gl.exp2((top - shift) * LOG2_E)
-        top, total = new_top, total * shrink + gl.exp2((logit - shift) * LOG2_E)
-    divisor = gl.where(total == 0, 1.0, total) if F.empty_rows_are_zero else total
-    return top, total, shrink / divisor
+        new_max = gl.maximum(row_max, logit)
+        shift = _shift(new_max)
+        rescale = gl.exp2((row_max - shift) * LOG2_E)
+        row_max, row_sum = new_max, row_sum * rescale + gl.exp2((logit - shift) * LOG2_E)
+    divisor = gl.where(row_sum == 0, 1.0, row_sum) if F.empty_rows_are_zero else row_sum
+    return row_max, row_sum, rescale / divisor
 
 
 @gluon.jit
 def _store_half(
     target: gl.tuple,
     half: gl.tensor,
-    ticket: gl.tuple,
+    work_tile: gl.tuple,
     call: gl.tuple,
     W: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """Straight from the registers, since shared memory has no room for it."""
-    LAYOUT: gl.constexpr = for_storing(C.width)
-    i = ticket.start + W * HALF + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]
-    d = gl.arange(0, C.width, gl.SliceLayout(0, LAYOUT))[None, :]
-    starts = addresses(target, ticket.b, ticket.h, i, ticket.b * 0)
-    is_inside = (i < call.queries) & (d < C.value_width)
+    LAYOUT: gl.constexpr = for_storing(C.head_dim)
+    i = work_tile.start + W * HALF + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]
+    d = gl.arange(0, C.head_dim, gl.SliceLayout(0, LAYOUT))[None, :]
+    starts = addresses(target, work_tile.b, work_tile.h, i, work_tile.b * 0)
+    is_inside = (i < call.queries) & (d < C.head_dim_v)
     gl.store(aligned(starts, d), gl.convert_layout(half, LAYOUT), is_inside)

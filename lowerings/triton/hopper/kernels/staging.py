@@ -21,9 +21,9 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     matrix,
     pinned,
 )
-from compile_attn.lowerings.triton.hopper.kernels.rings import (
+from compile_attn.lowerings.triton.hopper.kernels.pipelines import (
     acquire,
-    new_ring,
+    new_pipeline,
     read_number,
     receive,
     release,
@@ -33,13 +33,13 @@ from compile_attn.lowerings.triton.hopper.kernels.rings import (
     write_number,
 )
 from compile_attn.lowerings.triton.kernels.arguments import Place
-from compile_attn.lowerings.triton.kernels.planning import BLOCK
+from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
 
 # Notes have no barriers of their own. They ride on a ring of operands, and outlive its slots.
-NOTES = gl.constexpr(tiles.NOTES)
+STATE_STAGES = gl.constexpr(tiles.STATE_STAGES)
 
 
-class Notes(NamedTuple):
+class StepStates(NamedTuple):
     heads: Any
     starts: Any  # Along the side that the steps walk.
     overhangs: Any  # 1 if the tile reaches beyond the matrix, else 0.
@@ -48,23 +48,23 @@ class Notes(NamedTuple):
 
 
 @gluon.jit
-def new_notes(DOWN: gl.constexpr, F: gl.constexpr, C: gl.constexpr) -> gl.tuple:
-    gl.static_assert(C.stages < NOTES and C.blocks < NOTES)
+def new_step_states(DOWN: gl.constexpr, F: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    gl.static_assert(C.stages < STATE_STAGES and C.blocks < STATE_STAGES)
     by_query, by_key = (), ()
     for n in gl.static_range(len(F.query_types)):
-        by_query += (vectors_of(F.query_types[n], NOTES, C.step if DOWN else BLOCK),)
+        by_query += (vectors_of(F.query_types[n], STATE_STAGES, C.step if DOWN else BLOCK),)
     for n in gl.static_range(len(F.key_types)):
-        by_key += (vectors_of(F.key_types[n], NOTES, BLOCK if DOWN else C.step),)
+        by_key += (vectors_of(F.key_types[n], STATE_STAGES, BLOCK if DOWN else C.step),)
     numbers = (
-        vectors_of(gl.int32, NOTES, 1),
-        vectors_of(gl.int32, NOTES, 1),
-        vectors_of(gl.int32, NOTES, 1),
+        vectors_of(gl.int32, STATE_STAGES, 1),
+        vectors_of(gl.int32, STATE_STAGES, 1),
+        vectors_of(gl.int32, STATE_STAGES, 1),
     )
-    return Notes(*numbers, by_query, by_key)
+    return StepStates(*numbers, by_query, by_key)
 
 
 @gluon.jit
-def compose_note(
+def compose_step_state(
     corner: gl.tuple,
     call: gl.tuple,
     IS_FULL: gl.constexpr,
@@ -80,29 +80,29 @@ def compose_note(
     by_query, by_key = (), ()
     if not (IS_FULL and F.is_plain):
         by_key = F.by_key(at, call, IS_FULL)
-        if DOWN:  # Else all steps of a block share them; see `note_queries`.
+        if DOWN:  # Else all steps of a block share them; see `stage_queries`.
             by_query = F.by_query(at, call, IS_FULL)
-    return Notes(h, row if DOWN else column, is_beyond.to(gl.int32), by_query, by_key)
+    return StepStates(h, row if DOWN else column, is_beyond.to(gl.int32), by_query, by_key)
 
 
 @gluon.jit
-def write_note(notes: gl.tuple, step: gl.tensor, note: gl.tuple) -> None:
-    slot = slot_of(step, NOTES)
-    write_number(notes.heads, slot, note.heads)
-    write_number(notes.starts, slot, note.starts)
-    write_number(notes.overhangs, slot, note.overhangs)
-    _write_vectors(notes.by_query, slot, note.by_query)
-    _write_vectors(notes.by_key, slot, note.by_key)
+def write_step_state(step_states: gl.tuple, step: gl.tensor, step_state: gl.tuple) -> None:
+    slot = slot_of(step, STATE_STAGES)
+    write_number(step_states.heads, slot, step_state.heads)
+    write_number(step_states.starts, slot, step_state.starts)
+    write_number(step_states.overhangs, slot, step_state.overhangs)
+    _write_vectors(step_states.by_query, slot, step_state.by_query)
+    _write_vectors(step_states.by_key, slot, step_state.by_key)
 
 
 @gluon.jit
-def note_queries(
-    notes: gl.tuple, turn: gl.tensor, ticket: gl.tuple, call: gl.tuple, F: gl.constexpr
+def stage_queries(
+    step_states: gl.tuple, turn: gl.tensor, work_tile: gl.tuple, call: gl.tuple, F: gl.constexpr
 ) -> None:
     """Once for a block of the forward pass, so that no load of keys waits for them."""
-    i = ticket.start + gl.arange(0, BLOCK, lanes(1))
-    by_query = F.by_query(Place(ticket.b, ticket.h, i, None), call, False)
-    _write_vectors(notes.by_query, slot_of(turn, NOTES), by_query)
+    i = work_tile.start + gl.arange(0, BLOCK, lanes(1))
+    by_query = F.by_query(Place(work_tile.b, work_tile.h, i, None), call, False)
+    _write_vectors(step_states.by_query, slot_of(turn, STATE_STAGES), by_query)
 
 
 @gluon.jit
@@ -112,11 +112,11 @@ def _write_vectors(buffers: gl.tuple, slot: gl.tensor, vectors: gl.tuple) -> Non
 
 
 @gluon.jit
-def read_note(
-    notes: gl.tuple,
+def read_step_state(
+    step_states: gl.tuple,
     step: gl.tensor,
     turn: gl.tensor,
-    ticket: gl.tuple,
+    work_tile: gl.tuple,
     W: gl.constexpr,
     DOWN: gl.constexpr,
     C: gl.constexpr,
@@ -125,13 +125,13 @@ def read_note(
 
     `turn` is the block's, and is not needed going down.
     """
-    slot, fixed_slot = slot_of(step, NOTES), slot_of(step if DOWN else turn, NOTES)
-    own = (ticket.start + W * HALF + gl.arange(0, HALF, down(C.step)))[:, None]
-    first = gl.multiple_of(read_number(notes.starts, slot), C.step)
+    slot, fixed_slot = slot_of(step, STATE_STAGES), slot_of(step if DOWN else turn, STATE_STAGES)
+    own = (work_tile.start + W * HALF + gl.arange(0, HALF, down(C.step)))[:, None]
+    first = gl.multiple_of(read_number(step_states.starts, slot), C.step)
     along = (first + gl.arange(0, C.step, across(C.step)))[None, :]
     fixed, moving = (
-        notes.by_key if DOWN else notes.by_query,
-        notes.by_query if DOWN else notes.by_key,
+        step_states.by_key if DOWN else step_states.by_query,
+        step_states.by_query if DOWN else step_states.by_key,
     )
     columns, rows = (), ()
     for n in gl.static_range(len(fixed)):
@@ -139,25 +139,25 @@ def read_note(
     for n in gl.static_range(len(moving)):
         rows += (moving[n].index(slot).load(across(C.step))[None, :],)
     if DOWN:
-        found = Place(ticket.b, read_number(notes.heads, slot), along, own), rows, columns
+        found = Place(work_tile.b, read_number(step_states.heads, slot), along, own), rows, columns
     else:
-        found = Place(ticket.b, ticket.h, own, along), columns, rows
+        found = Place(work_tile.b, work_tile.h, own, along), columns, rows
     return found
 
 
 @gluon.jit
-def overhangs(notes: gl.tuple, step: gl.tensor) -> gl.tensor:
+def overhangs(step_states: gl.tuple, step: gl.tensor) -> gl.tensor:
     """As a count for a loop. ptxas would turn an `if` into predicates, which all tiles pay for."""
-    return read_number(notes.overhangs, slot_of(step, NOTES))
+    return read_number(step_states.overhangs, slot_of(step, STATE_STAGES))
 
 
 @gluon.jit
-def before(length: gl.tensor, notes: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def before(length: gl.tensor, step_states: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Which columns of a step lie before `length`. Each register is compared with a constant."""
     columns = gl.arange(0, C.step, across(C.step))[None, :]
     by_thread = columns & 6
     return (columns & ~6) < pinned(
-        length - read_number(notes.starts, slot_of(step, NOTES)) - by_thread
+        length - read_number(step_states.starts, slot_of(step, STATE_STAGES)) - by_thread
     )
 
 
@@ -173,11 +173,11 @@ def given(first: gl.tensor, second: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def new_dense_ring(descriptors: gl.tuple, C: gl.constexpr) -> gl.tuple:
+def new_dense_pipeline(descriptors: gl.tuple, C: gl.constexpr) -> gl.tuple:
     buffers = ()
     for n in gl.static_range(len(descriptors)):
         buffers += (tiles_of(descriptors[n], C.dense_stages),)
-    return new_ring(buffers, C.dense_stages, len(descriptors) or 1, 2)
+    return new_pipeline(buffers, C.dense_stages, len(descriptors) or 1, 2)
 
 
 @gluon.constexpr_function
@@ -187,7 +187,7 @@ def needs_dense(formulas: Any, is_full: bool) -> bool:
 
 @gluon.jit
 def stream_dense(
-    ring: gl.tuple,
+    pipeline: gl.tuple,
     count: gl.tensor,
     descriptors: gl.tuple,
     corner: gl.tuple,
@@ -196,23 +196,23 @@ def stream_dense(
 ) -> gl.tensor:
     """Returns the new count of dense tiles."""
     if needs_dense(F, IS_FULL):
-        slot = acquire(ring, count)
+        slot = acquire(pipeline, count)
         for n in gl.static_range(len(descriptors)):
             source = descriptors[n]
             b, h = (
                 gl.minimum(corner[0], source.shape[0] - 1),
                 gl.minimum(corner[1], source.shape[1] - 1),
             )
-            mbarrier.expect(ring.ready.index(slot), source.block_type.nbytes)
-            target = ring.buffers[n].index(slot)
-            load_async(source, (b, h, corner[2], corner[3]), ring.ready.index(slot), target)
+            mbarrier.expect(pipeline.ready.index(slot), source.block_type.nbytes)
+            target = pipeline.buffers[n].index(slot)
+            load_async(source, (b, h, corner[2], corner[3]), pipeline.ready.index(slot), target)
         count += 1
     return count
 
 
 @gluon.jit
 def read_dense(
-    ring: gl.tuple,
+    pipeline: gl.tuple,
     count: gl.tensor,
     IS_FULL: gl.constexpr,
     W: gl.constexpr,
@@ -223,15 +223,15 @@ def read_dense(
     """Warpgroup W's half of each dense tile, and the new count of dense tiles."""
     halves = ()
     if needs_dense(F, IS_FULL):
-        slot = receive(ring, count)
-        for n in gl.static_range(len(ring.buffers)):
-            whole = matrix(ring.buffers[n].index(slot))
+        slot = receive(pipeline, count)
+        for n in gl.static_range(len(pipeline.buffers)):
+            whole = matrix(pipeline.buffers[n].index(slot))
             if DOWN:
                 half = whole.permute((1, 0)).slice(W * HALF, HALF)
             else:
                 half = whole.slice(W * HALF, HALF)
             halves += (half.load(accumulator(C.step)),)
         fence_async_shared()  # The copy engine writes here next.
-        release(ring, count)
+        release(pipeline, count)
         count += 1
     return halves, count

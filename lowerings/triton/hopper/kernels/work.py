@@ -10,9 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from compile_attn.lowerings.triton.hopper.kernels.language import constant, lanes
-from compile_attn.lowerings.triton.hopper.kernels.rings import (
+from compile_attn.lowerings.triton.hopper.kernels.pipelines import (
     acquire,
-    new_ring,
+    new_pipeline,
     publish,
     read_number,
     receive,
@@ -21,16 +21,16 @@ from compile_attn.lowerings.triton.hopper.kernels.rings import (
     vectors_of,
     write_number,
 )
-from compile_attn.lowerings.triton.kernels.memory import row_offsets
-from compile_attn.lowerings.triton.kernels.planning import (
+from compile_attn.lowerings.triton.kernels.block_masks import (
     BLOCK,
+    EMPTY,
     FULL,
-    HIDDEN,
     PARTIAL,
     count_runs,
     run_extent,
     span_of,
 )
+from compile_attn.lowerings.triton.kernels.memory import row_offsets
 
 
 class Queue(NamedTuple):
@@ -39,7 +39,7 @@ class Queue(NamedTuple):
     together: Any  # How many heads go through their blocks side by side.
 
 
-class Ticket(NamedTuple):
+class WorkTile(NamedTuple):
     b: Any
     h: Any  # Going down, the key head.
     start: Any
@@ -49,7 +49,7 @@ class Ticket(NamedTuple):
     steps: Any  # Zero ends the program.
 
 
-_FIELDS = gl.constexpr(len(Ticket._fields))
+_FIELDS = gl.constexpr(len(WorkTile._fields))
 
 
 @gluon.jit
@@ -77,7 +77,7 @@ def widened(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr
 
 @gluon.jit
 def next_block(queue: gl.tuple, number: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    if F.has_plan:
+    if F.has_block_mask:
         number = gl.atomic_add(queue.taken, 1, sem="relaxed")
     return number + gl.num_programs(0)
 
@@ -95,29 +95,29 @@ def locate(queue: gl.tuple, number: gl.tensor, call: gl.tuple, DOWN: gl.constexp
 
 
 @gluon.jit
-def new_tickets(DEPTH: gl.constexpr) -> gl.tuple:
+def new_work_tiles(DEPTH: gl.constexpr) -> gl.tuple:
     """Two loaders and two consumers read each."""
-    return new_ring((vectors_of(gl.int32, DEPTH * _FIELDS, 1),), DEPTH, 1, 4)
+    return new_pipeline((vectors_of(gl.int32, DEPTH * _FIELDS, 1),), DEPTH, 1, 4)
 
 
 @gluon.jit
-def make_ticket(
+def make_work_tile(
     own: gl.tuple,
     is_careful: gl.tensor,
-    faint: gl.tensor,
+    masked_rows: gl.tensor,
     call: gl.tuple,
     DOWN: gl.constexpr,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
     zero = constant(0, gl.int32)
-    draft = Ticket(own[0], own[1], own[2], zero + is_careful, zero, zero, zero)
-    partial = _walk_kind(_count, (), (zero,), draft, faint, call, PARTIAL, DOWN, F, C)[0]
-    full = _walk_kind(_count, (), (zero,), draft, faint, call, FULL, DOWN, F, C)[0]
+    draft = WorkTile(own[0], own[1], own[2], zero + is_careful, zero, zero, zero)
+    partial = _walk_kind(_count, (), (zero,), draft, masked_rows, call, PARTIAL, DOWN, F, C)[0]
+    full = _walk_kind(_count, (), (zero,), draft, masked_rows, call, FULL, DOWN, F, C)[0]
     steps = partial + full
     if F.revisits:
-        steps = _walk_kind(_count, (), (steps,), draft, faint, call, HIDDEN, DOWN, F, C)[0]
-    return Ticket(own[0], own[1], own[2], draft.is_careful, partial, full, gl.maximum(steps, 1))
+        steps = _walk_kind(_count, (), (steps,), draft, masked_rows, call, EMPTY, DOWN, F, C)[0]
+    return WorkTile(own[0], own[1], own[2], draft.is_careful, partial, full, gl.maximum(steps, 1))
 
 
 @gluon.jit
@@ -134,43 +134,45 @@ def _count(
 
 
 @gluon.jit
-def last_ticket() -> gl.tuple:
+def last_work_tile() -> gl.tuple:
     zero = constant(0, gl.int32)
-    return Ticket(zero, zero, zero, zero, zero, zero, zero)
+    return WorkTile(zero, zero, zero, zero, zero, zero, zero)
 
 
 @gluon.jit
-def send_ticket(tickets: gl.tuple, turn: gl.tensor, ticket: gl.tuple) -> None:
-    slot = acquire(tickets, turn)
+def send_work_tile(work_tiles: gl.tuple, turn: gl.tensor, work_tile: gl.tuple) -> None:
+    slot = acquire(work_tiles, turn)
     for n in gl.static_range(_FIELDS):
-        write_number(tickets.buffers[0], slot * _FIELDS + n, ticket[n])
-    publish(tickets, turn)
+        write_number(work_tiles.buffers[0], slot * _FIELDS + n, work_tile[n])
+    publish(work_tiles, turn)
 
 
 @gluon.jit
-def read_ticket(tickets: gl.tuple, turn: gl.tensor) -> gl.tuple:
+def read_work_tile(work_tiles: gl.tuple, turn: gl.tensor) -> gl.tuple:
     fields = ()
     for n in gl.static_range(_FIELDS):
         fields += (
-            read_number(tickets.buffers[0], slot_of(turn, tickets.ready.shape[0]) * _FIELDS + n),
+            read_number(
+                work_tiles.buffers[0], slot_of(turn, work_tiles.ready.shape[0]) * _FIELDS + n
+            ),
         )
-    return Ticket(*fields)
+    return WorkTile(*fields)
 
 
 @gluon.jit
-def receive_ticket(tickets: gl.tuple, turn: gl.tensor) -> gl.tuple:
-    receive(tickets, turn)
-    ticket = read_ticket(tickets, turn)
-    release(tickets, turn)
-    return ticket
+def receive_work_tile(work_tiles: gl.tuple, turn: gl.tensor) -> gl.tuple:
+    receive(work_tiles, turn)
+    work_tile = read_work_tile(work_tiles, turn)
+    release(work_tiles, turn)
+    return work_tile
 
 
 @gluon.jit
 def serve(
     VISIT: gl.constexpr,
     context: gl.tuple,
-    tickets: gl.tuple,
-    faint: gl.tensor,
+    work_tiles: gl.tuple,
+    masked_rows: gl.tensor,
     call: gl.tuple,
     DOWN: gl.constexpr,
     F: gl.constexpr,
@@ -182,26 +184,48 @@ def serve(
     """
     turn = constant(0, gl.int32)
     counts = (turn, turn)
-    receive(tickets, turn)
-    ticket = read_ticket(tickets, turn)
-    while ticket.steps > 0:
+    receive(work_tiles, turn)
+    work_tile = read_work_tile(work_tiles, turn)
+    while work_tile.steps > 0:
         before = counts[0]
         counts = _walk_kind(
-            VISIT, context, counts, ticket, faint, call, FULL if DOWN else PARTIAL, DOWN, F, C
+            VISIT,
+            context,
+            counts,
+            work_tile,
+            masked_rows,
+            call,
+            FULL if DOWN else PARTIAL,
+            DOWN,
+            F,
+            C,
         )
         counts = _walk_kind(
-            VISIT, context, counts, ticket, faint, call, PARTIAL if DOWN else FULL, DOWN, F, C
+            VISIT,
+            context,
+            counts,
+            work_tile,
+            masked_rows,
+            call,
+            PARTIAL if DOWN else FULL,
+            DOWN,
+            F,
+            C,
         )
         if F.revisits:
-            counts = _walk_kind(VISIT, context, counts, ticket, faint, call, HIDDEN, DOWN, F, C)
+            counts = _walk_kind(
+                VISIT, context, counts, work_tile, masked_rows, call, EMPTY, DOWN, F, C
+            )
         if counts[0] == before:  # The pipeline needs a step. One past the end adds nothing.
             beyond = gl.cdiv(gl.to_tensor(call.queries if DOWN else call.keys), BLOCK) * BLOCK
-            corner = _corner(ticket, ticket.h * (call.group if DOWN else 1), beyond, DOWN)
+            corner = _corner(work_tile, work_tile.h * (call.group if DOWN else 1), beyond, DOWN)
             counts = VISIT(context, counts, corner, call, False, F, C)
-        release(tickets, turn)  # Only now, so that a scheduler can tell that the block ends soon.
+        release(
+            work_tiles, turn
+        )  # Only now, so that a scheduler can tell that the block ends soon.
         turn += 1
-        receive(tickets, turn)
-        ticket = read_ticket(tickets, turn)
+        receive(work_tiles, turn)
+        work_tile = read_work_tile(work_tiles, turn)
 
 
 @gluon.jit
@@ -209,8 +233,8 @@ def _walk_kind(
     VISIT: gl.constexpr,
     context: gl.tuple,
     counts: gl.tuple,
-    ticket: gl.tuple,
-    faint: gl.tensor,
+    work_tile: gl.tuple,
+    masked_rows: gl.tensor,
     call: gl.tuple,
     KIND: gl.constexpr,
     DOWN: gl.constexpr,
@@ -218,22 +242,22 @@ def _walk_kind(
     C: gl.constexpr,
 ) -> gl.tuple:
     members = call.group if DOWN else 1
-    for h in range(ticket.h * members, (ticket.h + 1) * members):
-        own = (ticket.b, h, ticket.start)
+    for h in range(work_tile.h * members, (work_tile.h + 1) * members):
+        own = (work_tile.b, h, work_tile.start)
         lowest, highest = 0, call.queries if DOWN else call.keys
-        if KIND == HIDDEN and DOWN:
-            lowest = gl.load(faint + row_offsets(call, ticket.b, h, 0, 2))
-            highest = gl.load(faint + row_offsets(call, ticket.b, h, 1, 2))
-        is_needed = ticket.is_careful != 0 if KIND == HIDDEN else True
+        if KIND == EMPTY and DOWN:
+            lowest = gl.load(masked_rows + row_offsets(call, work_tile.b, h, 0, 2))
+            highest = gl.load(masked_rows + row_offsets(call, work_tile.b, h, 1, 2))
+        is_needed = work_tile.is_careful != 0 if KIND == EMPTY else True
         for run in range(count_runs(call, own, KIND, is_needed, DOWN, F)):
             first, stop = run_extent(call, own, KIND, run, DOWN, F)
             for along in range(gl.maximum(first, lowest), gl.minimum(stop, highest), C.step):
-                corner = _corner(ticket, h, along, DOWN)
+                corner = _corner(work_tile, h, along, DOWN)
                 counts = VISIT(context, counts, corner, call, KIND == FULL, F, C)
     return counts
 
 
 @gluon.jit
-def _corner(ticket: gl.tuple, h: gl.tensor, along: gl.tensor, DOWN: gl.constexpr) -> gl.tuple:
+def _corner(work_tile: gl.tuple, h: gl.tensor, along: gl.tensor, DOWN: gl.constexpr) -> gl.tuple:
     """The batch entry, head, first query and first key of a tile."""
-    return ticket.b, h, along if DOWN else ticket.start, ticket.start if DOWN else along
+    return work_tile.b, h, along if DOWN else work_tile.start, work_tile.start if DOWN else along

@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from compile_attn._ir import plan as layout
+from compile_attn._ir import block_mask as layout
 from compile_attn.lowerings.triton.kernels.arguments import Place
 
 BLOCK, KINDS = tl.constexpr(layout.BLOCK), tl.constexpr(layout.KINDS)
 FULL = tl.constexpr(layout.FULL)
 PARTIAL = tl.constexpr(layout.PARTIAL)
-HIDDEN = tl.constexpr(layout.HIDDEN)
+EMPTY = tl.constexpr(layout.EMPTY)
 
 
 @triton.jit
@@ -22,11 +22,11 @@ def _grid(call: tl.tuple) -> tl.tuple:
 def _section(call: tl.tuple, b: tl.tensor, h: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """The part of the plan for one head."""
     rows, columns = _grid(call)
-    number = (b if F.plan_by_batch else b * 0).to(tl.int64)
-    if F.plan_by_head:
+    number = (b if F.mask_by_batch else b * 0).to(tl.int64)
+    if F.mask_by_head:
         number = number * call.heads + h
     tiles = rows.to(tl.int64) * columns
-    return call.plan + number * (tiles + KINDS * 2 * (tiles + rows + columns))
+    return call.block_mask + number * (tiles + KINDS * 2 * (tiles + rows + columns))
 
 
 @triton.jit
@@ -62,9 +62,9 @@ def classify_patches(
     side = tl.arange(0, BLOCK)[None, None, :]
     i = tl.minimum(row[:, :, None] * BLOCK + side, call.queries - 1)
     j = tl.minimum(column[:, :, None] * BLOCK + side, call.keys - 1)
-    hidden, clear = F.classify(Place(b, h, i, j), call, True)
+    masked, unmasked = F.classify(Place(b, h, i, j), call, True)
     is_whole = (row < call.queries // BLOCK) & (column < call.keys // BLOCK)
-    kinds = tl.where(hidden, HIDDEN, tl.where(clear, tl.where(is_whole, FULL, PARTIAL), PARTIAL))
+    kinds = tl.where(masked, EMPTY, tl.where(unmasked, tl.where(is_whole, FULL, PARTIAL), PARTIAL))
     target = _section(call, b, h, F) + row * columns + column
     tl.store(target, kinds, (row < rows) & (column < columns))
     if patches == 1:
@@ -92,14 +92,14 @@ def classify_tiles(call: tl.tuple, F: tl.constexpr) -> None:
 def _classify(
     call: tl.tuple, corner: tl.tuple, ROWS: tl.constexpr, IS_WHOLE: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
-    all_hidden, all_clear = tl.full((), True, tl.int1), tl.full((), IS_WHOLE, tl.int1)
+    all_masked, all_unmasked = tl.full((), True, tl.int1), tl.full((), IS_WHOLE, tl.int1)
     for row in range(corner.i, tl.minimum(corner.i + BLOCK, call.queries), ROWS):
         i, j = row + tl.arange(0, ROWS)[:, None], corner.j + tl.arange(0, BLOCK)[None, :]
         if not IS_WHOLE:
             i, j = tl.minimum(i, call.queries - 1), tl.minimum(j, call.keys - 1)
-        hidden, clear = F.classify(Place(corner.b, corner.h, i, j), call, True)
-        all_hidden, all_clear = all_hidden & hidden, all_clear & clear
-    return tl.where(all_hidden, HIDDEN, tl.where(all_clear, FULL, PARTIAL))
+        masked, unmasked = F.classify(Place(corner.b, corner.h, i, j), call, True)
+        all_masked, all_unmasked = all_masked & masked, all_unmasked & unmasked
+    return tl.where(all_masked, EMPTY, tl.where(all_unmasked, FULL, PARTIAL))
 
 
 @triton.jit
@@ -161,7 +161,7 @@ def count_runs(
     Needless runs count as none: a loop under an `if` makes ptxas serialise all matrix products.
     """
     b, h, start = own
-    if F.has_plan:
+    if F.has_block_mask:
         count = tl.load(run_list(call, b, h, start // BLOCK, kind, DOWN, F)) // 2
     else:
         count = tl.cast(1, tl.int32)
@@ -180,7 +180,7 @@ def run_extent(
     """The first key of a run and the one after its last; if DOWN, the queries."""
     b, h, start = own
     along, across = call.queries if DOWN else call.keys, call.keys if DOWN else call.queries
-    if F.has_plan:
+    if F.has_block_mask:
         edges = run_list(call, b, h, start // BLOCK, kind, DOWN, F) + 1 + 2 * run
         first, stop = tl.load(edges) * BLOCK, tl.minimum(tl.load(edges + 1) * BLOCK, along)
     else:  # With no mask, only the tiles that overhang are partial.
@@ -204,7 +204,7 @@ def tile_kind(
     call: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, F: tl.constexpr
 ) -> tl.tensor:
     columns = _grid(call)[1]
-    if F.has_plan:
+    if F.has_block_mask:
         kind = tl.load(_section(call, b, h, F) + i // BLOCK * columns + j // BLOCK)
     else:
         whole = (i < call.queries // BLOCK * BLOCK) & (j < call.keys // BLOCK * BLOCK)

@@ -15,15 +15,15 @@ SPAN = tl.constexpr(512)
 
 
 @triton.jit
-def mend_forward(
+def recompute_forward(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
     sink: tl.tuple,
     outs: tl.tuple,
-    remainder: tl.tuple,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
+    residual: tl.tuple,
+    row_max_ptr: tl.tensor,
+    row_sum_ptr: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
@@ -32,11 +32,11 @@ def mend_forward(
     for start in range(first, stop, C.rows):
         own = (b, h, tl.multiple_of(start, C.rows))
         if _either_is_tainted(None, outs[0], own, call.queries, C.rows, C):
-            attend_block(own, q, k, v, sink, outs, remainder, row_max, row_sum, call, F, C)
+            attend_block(own, q, k, v, sink, outs, residual, row_max_ptr, row_sum_ptr, call, F, C)
 
 
 @triton.jit
-def mend_backward_queries(
+def recompute_backward_queries(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
@@ -55,7 +55,7 @@ def mend_backward_queries(
 
 
 @triton.jit
-def mend_backward_keys(
+def recompute_backward_keys(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
@@ -63,7 +63,7 @@ def mend_backward_keys(
     rows: tl.tuple,
     d_k: tl.tuple,
     d_v: tl.tuple,
-    faint: tl.tensor,
+    masked_rows: tl.tensor,
     call: tl.tuple,
     F: tl.constexpr,
     C: tl.constexpr,
@@ -72,7 +72,7 @@ def mend_backward_keys(
     for start in range(first, stop, C.columns):
         own = (b, key_head, tl.multiple_of(start, C.columns))
         if _either_is_tainted(d_k, d_v, own, call.keys, C.columns, C):
-            sum_along_queries(own, q, k, v, d_out, rows, d_k, d_v, (), faint, call, F, C)
+            sum_along_queries(own, q, k, v, d_out, rows, d_k, d_v, (), masked_rows, call, F, C)
 
 
 @triton.jit
@@ -99,7 +99,7 @@ def _either_is_tainted(
     """The two results have the head sizes of the keys and of the values. One may be None."""
     found = tl.full((), False, tl.int1)
     if like_keys is not None:
-        found |= is_tainted(like_keys, own, length, ROWS, C.width, C.padded_width)
+        found |= is_tainted(like_keys, own, length, ROWS, C.head_dim, C.padded_dim)
     if like_values is not None:
-        found |= is_tainted(like_values, own, length, ROWS, C.value_width, C.padded_value_width)
+        found |= is_tainted(like_values, own, length, ROWS, C.head_dim_v, C.padded_dim_v)
     return found

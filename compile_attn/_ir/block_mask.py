@@ -17,11 +17,11 @@ BLOCK = 128  # The side of a tile. Kernels may work in smaller pieces.
 
 FULL = 0  # No mask has any effect, and the tile lies wholly inside the matrix.
 PARTIAL = 1
-HIDDEN = 2
+EMPTY = 2
 KINDS = 3
 
 
-class PlanShape(NamedTuple):
+class BlockMaskShape(NamedTuple):
     batch: int  # 1 if the mask is the same for all.
     heads: int  # Likewise.
     queries: int

@@ -17,7 +17,7 @@ from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.npu.formulas.conditions import assuming, implies, without_round_trips
 
 
-class OffMenu(Exception):
+class UnsupportedVariant(Exception):
     """Says what the vendor's operators cannot do."""
 
 
@@ -37,59 +37,65 @@ _NO_WEIGHT = Floor(-math.inf, is_added=False)
 
 
 @dataclass(frozen=True)
-class Menu:
+class SupportedVariant:
     scale: Expr  # The same for all keys of a row.
     bias: Expr | None
-    hidden: Expr
+    masked: Expr
     floor: Floor | None  # None where it takes the tensors to tell.
     bias_may_be_mask: bool  # An opaque tensor, which is often zero on all visible pairs.
     dropout: Dropout | None
 
 
-def menu_of(spec: Spec) -> Menu:
+def variant_of(spec: Spec) -> SupportedVariant:
     found = _read_once(spec)
     if isinstance(found, str):
-        raise OffMenu(found)
+        raise UnsupportedVariant(found)
     return found
 
 
 @lru_cache(maxsize=1024)
-def _read_once(spec: Spec) -> Menu | str:
+def _read_once(spec: Spec) -> SupportedVariant | str:
     """A refusal is returned, since the cache would not keep one that is raised."""
     try:
         return _read(spec)
-    except OffMenu as cause:
+    except UnsupportedVariant as cause:
         return str(cause)
 
 
-def _read(spec: Spec) -> Menu:
+def _read(spec: Spec) -> SupportedVariant:
     if spec.returned_weights:
-        raise OffMenu("the program uses the attention weights, which Ascend does not return")
-    score, hidden, clear, bare = map(
+        raise UnsupportedVariant(
+            "the program uses the attention weights, which Ascend does not return"
+        )
+    score, masked, unmasked, unmasked_score = map(
         without_round_trips,
-        (spec.score, spec.masking.hidden, spec.masking.clear, spec.masking.bare),
+        (spec.score, spec.masking.masked, spec.masking.unmasked, spec.masking.unmasked_score),
     )
-    visible = assuming(~hidden, score)
+    visible = assuming(~masked, score)
     scale, bias = _affine(_unclamped(visible))
-    dropout = _dropout(spec.weight if spec.masking.finite else assuming(~hidden, spec.weight))
-    if spec.learned_reads and dropout:  # Its gradient needs to know what the vendor dropped.
-        raise OffMenu("Ascend gives no gradient for a bias or scale that is learned under dropout")
+    dropout = _dropout(spec.weight if spec.masking.finite else assuming(~masked, spec.weight))
+    if spec.grad_reads and dropout:  # Its gradient needs to know what the vendor dropped.
+        raise UnsupportedVariant(
+            "Ascend gives no gradient for a bias or scale that is learned under dropout"
+        )
     if "j" in scale.indices:
-        raise OffMenu("the scale differs from key to key")
-    may_be_mask = not implies(TRUE, hidden | clear) and _is_unbiased(bare)
+        raise UnsupportedVariant("the scale differs from key to key")
+    may_be_mask = not implies(TRUE, masked | unmasked) and _is_unbiased(unmasked_score)
     if not may_be_mask and not dropout:  # Dropout needs both passes to find the same empty rows.
-        hidden = _less_what_the_bias_hides(hidden, score)
-    floor = _floor(assuming(hidden, score), visible) if spec.masking.finite else _NO_WEIGHT
+        masked = _less_what_the_bias_masks(masked, score)
+    floor = _floor(assuming(masked, score), visible) if spec.masking.finite else _NO_WEIGHT
     if _unclamped(visible) is not visible:
         floor = None
-    return Menu(scale, None if bias.equals(0) else bias, hidden, floor, may_be_mask, dropout)
+    return SupportedVariant(
+        scale, None if bias.equals(0) else bias, masked, floor, may_be_mask, dropout
+    )
 
 
-def _less_what_the_bias_hides(hidden: Expr, score: Expr) -> Expr:
+def _less_what_the_bias_masks(masked: Expr, score: Expr) -> Expr:
     """A bias that is passed anyway need not be stored in the mask as well, for each head."""
     own = set(walk(score))
-    tests = (x for x in walk(hidden) if x.op == "le" and x not in own and _is_low(x.args[1]))
-    return substitute(hidden, {x: FALSE for x in tests if x.args[0].dtype.is_floating_point})
+    tests = (x for x in walk(masked) if x.op == "le" and x not in own and _is_low(x.args[1]))
+    return substitute(masked, {x: FALSE for x in tests if x.args[0].dtype.is_floating_point})
 
 
 def _is_scored(x: Expr) -> bool:
@@ -118,8 +124,8 @@ def _affine(x: Expr) -> tuple[Expr, Expr]:
         case "mul", [False, True]:
             return _affine(x.args[1] * x.args[0])
     if "tanh" in x.ops:
-        raise OffMenu("Ascend has no soft cap")
-    raise OffMenu("the score is more than a scaled product, a bias and a mask")
+        raise UnsupportedVariant("Ascend has no soft cap")
+    raise UnsupportedVariant("the score is more than a scaled product, a bias and a mask")
 
 
 def _unclamped(score: Expr) -> Expr:
@@ -135,15 +141,15 @@ def _is_low(x: Expr) -> bool:
 def _is_unbiased(score: Expr) -> bool:
     try:
         return _affine(_unclamped(score))[1].equals(0)
-    except OffMenu:
+    except UnsupportedVariant:
         return False
 
 
-def _floor(hidden_score: Expr, visible_score: Expr) -> Floor | None:
-    if hidden_score.op == "narrow":  # The lowest float32 becomes -inf in 16 bits.
-        floor = _floor(hidden_score.args[0], visible_score)
-        return floor and floor._replace(value=const(floor.value, hidden_score.value).value)
-    x, visible = hidden_score, _unrounded(visible_score)
+def _floor(masked_score: Expr, visible_score: Expr) -> Floor | None:
+    if masked_score.op == "narrow":  # The lowest float32 becomes -inf in 16 bits.
+        floor = _floor(masked_score.args[0], visible_score)
+        return floor and floor._replace(value=const(floor.value, masked_score.value).value)
+    x, visible = masked_score, _unrounded(visible_score)
     if x.op == "const":
         return Floor(x.value, is_added=False)
     if x.op == "add" and _is_low(x.args[1]) and _unrounded(x.args[0]) is visible:
@@ -165,4 +171,4 @@ def _dropout(weight: Expr) -> Dropout | None:
             if math.isclose(gain.value * keep_prob, 1, rel_tol=1e-6):
                 seed = next(x for x in walk(draw) if x.op == "read")
                 return Dropout(keep_prob, seed.value.number)
-    raise OffMenu("the weights are changed after the softmax, by more than dropout")
+    raise UnsupportedVariant("the weights are changed after the softmax, by more than dropout")

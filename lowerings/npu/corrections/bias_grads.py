@@ -21,7 +21,9 @@ def gradients(call: Call, cotangents: Cotangents, like: dict[int, Tensor]) -> li
     found = InputGradients(None, None, None, {n: torch.empty_like(x) for n, x in like.items()})
     if like:
         found = found._replace(further=[None] * len(call.further))
-        tiled.backward(replace(call, spec=_unrounded(call.spec), plan=None), cotangents, found)
+        tiled.backward(
+            replace(call, spec=_unrounded(call.spec), block_mask=None), cotangents, found
+        )
     return found.listed()
 
 

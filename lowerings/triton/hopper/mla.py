@@ -12,54 +12,60 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn.lowerings.symbolic import least
-from compile_attn.lowerings.triton import stacked
+from compile_attn.lowerings.triton import packed_gqa
 from compile_attn.lowerings.triton.codegen import attention_formulas
 from compile_attn.lowerings.triton.hopper.kernels import language
-from compile_attn.lowerings.triton.hopper.kernels.shared_gradients import hopper_shared_gradients
-from compile_attn.lowerings.triton.hopper.kernels.shared_keys import ROWS, WIDTH, hopper_shared_keys
+from compile_attn.lowerings.triton.hopper.kernels.mla_backward import hopper_mla_backward
+from compile_attn.lowerings.triton.hopper.kernels.mla_forward import (
+    HEAD_DIM,
+    ROWS,
+    hopper_mla_forward,
+)
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
 from compile_attn.lowerings.triton.launcher import Launcher, head_dims, results_of, strided
 from compile_attn.lowerings.triton.launches import Count
 
 
-def objection(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
-    spec, heads, width = call.spec, call.q.shape[1], head_dims(call)[0]
-    if not (spec.lookup and spec.lookup.values_are_keys) or width != WIDTH.value:
+def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
+    spec, heads, head_dim = call.spec, call.q.shape[1], head_dims(call)[0]
+    if not (spec.lookup and spec.lookup.values_are_keys) or head_dim != HEAD_DIM.value:
         return "the keys are not the values, or have another width"
     if spec.isolates:
         return "they would spread a NaN across hidden pairs"
     if call.q.dtype not in (torch.float16, torch.bfloat16):
         return "the operands do not have 16 bits"
-    if heads // call.k.shape[1] % ROWS.value or (spec.plan and "h" in spec.plan.indices):
+    if heads // call.k.shape[1] % ROWS.value or (
+        spec.block_mask and "h" in spec.block_mask.indices
+    ):
         return "the heads do not share their keys and their mask in sixty-fours"
-    if kernel == "hopper_shared_gradients" and spec.learned_reads:
+    if kernel == "hopper_mla_backward" and spec.grad_reads:
         return "a bias needs its gradient"
     if not all(map(_is_aligned, (call.q, *operands[3:], *(pool.k for pool in call.pools)))):
         return "a tensor is not aligned"
     return None
 
 
-def shared_keys(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
+def mla_forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
     blocks = math.prod(call.q.shape[:3]) // ROWS.value
     formulas = attention_formulas(call.spec, True, constant=language.constant)
-    operands = (strided(call.q), stacked.pools_of(launcher, call), sink)
+    operands = (strided(call.q), packed_gqa.pools_of(launcher, call), sink)
     args = (*operands, *results_of(outputs), Count(blocks), launcher.arguments, formulas)
     programs = least(blocks, launcher.target.multiprocessors)
-    launcher.program.launch(hopper_shared_keys, programs, args, maxnreg=128)
+    launcher.program.launch(hopper_mla_forward, programs, args, maxnreg=128)
     if formulas.revisits:
-        stacked.mend(launcher, call, sink, outputs)
+        packed_gqa.recompute(launcher, call, sink, outputs)
 
 
-def shared_gradients(
+def mla_backward(
     launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients
 ) -> None:
     program = launcher.program
     formulas = attention_formulas(call.spec, True, constant=language.constant)
     d_q = program.empty_like(call.q) if gradients.q is None else gradients.q
     sums = [program.zeros(*pool.k.shape) for pool in call.pools]
-    operands = (strided(call.q), stacked.pools_of(launcher, call), strided(launcher.operands[3]))
+    operands = (strided(call.q), packed_gqa.pools_of(launcher, call), strided(launcher.operands[3]))
     args = (*operands, rows, strided(d_q), tuple(map(strided, sums)), launcher.arguments, formulas)
-    program.launch(hopper_shared_gradients, rows.delta.numel() // ROWS.value, args, warps=8)
+    program.launch(hopper_mla_backward, rows.delta.numel() // ROWS.value, args, warps=8)
     for (gradient, _), total in zip(gradients.pools, sums, strict=True):
         if gradient is not None:
             program.call(_copy_in_order, gradient, total)

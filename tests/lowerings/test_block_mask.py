@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compile_attn._ir.call import Call, PlanCall
+from compile_attn._ir.block_mask import BLOCK, EMPTY, FULL, KINDS, PARTIAL, BlockMaskShape
+from compile_attn._ir.call import BlockMaskCall, Call
 from compile_attn._ir.expr import apply, const, index, node, where
-from compile_attn._ir.plan import BLOCK, FULL, HIDDEN, KINDS, PARTIAL, PlanShape
-from compile_attn._ir.spec import PlanSpec, Slot, Spec
-from compile_attn.lowerings.tiled import planning
+from compile_attn._ir.spec import BlockMaskSpec, Slot, Spec
+from compile_attn.lowerings.tiled import block_masks
+from compile_attn.lowerings.tiled.block_masks import add_runs, kinds_of
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
-from compile_attn.lowerings.tiled.planning import add_runs, kinds_of
 from compile_attn.lowerings.tiled.strips import strips
 from tests.harness import DEVICE, check
 from tests.programs.case import grid, logits
@@ -51,29 +51,30 @@ MASKS = {
 
 
 def build(lowering, keep, captured, queries=QUERIES, keys=KEYS):
-    shape = PlanShape(2 if "b" in keep.indices else 1, 1, queries, keys)
-    call = PlanCall(
-        PlanSpec(~keep, keep), shape, torch.empty(0, device=DEVICE).device, captured, [-77]
+    shape = BlockMaskShape(2 if "b" in keep.indices else 1, 1, queries, keys)
+    call = BlockMaskCall(
+        BlockMaskSpec(~keep, keep), shape, torch.empty(0, device=DEVICE).device, captured, [-77]
     )
-    plan = call.new_plan().fill_(-1)
-    importlib.import_module(f"compile_attn.lowerings.{lowering}").plan(call, plan)
-    if lowering == "tiled" and plan.is_cpu:
-        add_runs(plan, shape)
-    return plan, shape
+    block_mask = call.new_block_mask().fill_(-1)
+    importlib.import_module(f"compile_attn.lowerings.{lowering}").block_mask(call, block_mask)
+    if lowering == "tiled" and block_mask.is_cpu:
+        add_runs(block_mask, shape)
+    return block_mask, shape
 
 
 @pytest.mark.parametrize("name", MASKS)
 def test_each_tile_has_the_kind_that_its_pairs_give_it(name):
     keep, captured = MASKS[name]
-    plan, shape = build("tiled", keep, captured)
+    block_mask, shape = build("tiled", keep, captured)
     whole = Window(*(slice(0, size) for size in shape))
-    pairs = Evaluator(whole, captured, [-77], plan.device)(keep).expand(*shape)
+    pairs = Evaluator(whole, captured, [-77], block_mask.device)(keep).expand(*shape)
     for place, kind in zip(
-        torch.ones(kinds_of(plan, shape).shape).nonzero().tolist(), kinds_of(plan, shape).flatten()
+        torch.ones(kinds_of(block_mask, shape).shape).nonzero().tolist(),
+        kinds_of(block_mask, shape).flatten(),
     ):
         batch, _, row, column = place
         tile = pairs[batch, 0, row * BLOCK :, column * BLOCK :][:BLOCK, :BLOCK]
-        assert kind == (HIDDEN if not tile.any() else FULL if tile.sum() == BLOCK**2 else PARTIAL)
+        assert kind == (EMPTY if not tile.any() else FULL if tile.sum() == BLOCK**2 else PARTIAL)
 
 
 @pytest.mark.parametrize("name", MASKS)
@@ -96,15 +97,15 @@ def test_the_kernels_build_the_same_plan(name):
 )
 def test_lines_that_fill_a_patch_or_a_scan_or_go_past_it(queries, keys):
     keep = (j // 384 % 3 < 1) | (j <= i)
-    plans = [build(name, keep, [], queries, keys)[0] for name in ("triton", "tiled")]
-    assert torch.equal(*plans)
+    built = [build(name, keep, [], queries, keys)[0] for name in ("triton", "tiled")]
+    assert torch.equal(*built)
 
 
 def test_runs_are_listed_by_their_edges():
-    plan, shape = build("tiled", *MASKS["causal"])
-    by_row = plan[shape.rows * shape.columns :][: shape.rows * KINDS * (shape.columns + 2)]
+    block_mask, shape = build("tiled", *MASKS["causal"])
+    by_row = block_mask[shape.rows * shape.columns :][: shape.rows * KINDS * (shape.columns + 2)]
     lists = by_row.view(shape.rows, KINDS, -1)[2, :, :3].tolist()
-    assert (lists[FULL], lists[PARTIAL], lists[HIDDEN]) == ([2, 0, 2], [2, 2, 3], [2, 3, 6])
+    assert (lists[FULL], lists[PARTIAL], lists[EMPTY]) == ([2, 0, 2], [2, 2, 3], [2, 3, 6])
 
 
 STREAMING = (j < 4) | ((j <= i) & (i - j < 200))
@@ -113,8 +114,8 @@ STREAMING = (j < 4) | ((j <= i) & (i - j < 200))
 def test_a_strip_leaves_out_the_hidden_tiles_between_its_first_keys_and_its_window():
     x, score = torch.zeros(1, 1, 20 * BLOCK, 8), node("product", torch.float32)
     spec = Spec(where(STREAMING, score, -math.inf), const(1, torch.float32))
-    plan = build("tiled", STREAMING, [], 20 * BLOCK, 20 * BLOCK)[0].cpu()
-    last = list(strips(Call.unpack(spec, [x, x, x, plan], [])))[-1]
+    block_mask = build("tiled", STREAMING, [], 20 * BLOCK, 20 * BLOCK)[0].cpu()
+    last = list(strips(Call.unpack(spec, [x, x, x, block_mask], [])))[-1]
     assert [x.j for x in last.stretches] == [slice(0, BLOCK), slice(17 * BLOCK, 20 * BLOCK)]
 
 
@@ -136,13 +137,13 @@ def test_results_with_such_a_gap(lowering, fill):
 
 
 def test_planning_takes_no_more_steps_for_more_rows(monkeypatch):
-    counts, classify = Counter(), planning._classify
+    counts, classify = Counter(), block_masks._classify
 
     def counting(call, rows):
         counts[call.shape.queries] += 1
         return classify(call, rows)
 
-    monkeypatch.setattr(planning, "_classify", counting)
+    monkeypatch.setattr(block_masks, "_classify", counting)
     for length in (4 * BLOCK, 400 * BLOCK):
         build("tiled", STREAMING, [], length, length)
     assert list(counts.values()) == [1, 1]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from compile_attn.lowerings.triton.kernels import stacks
+from compile_attn.lowerings.triton.kernels import pack_gqa
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.backward import differentiate
 from compile_attn.lowerings.triton.kernels.isolation import weigh
@@ -11,7 +11,7 @@ from compile_attn.lowerings.triton.kernels.memory import addresses
 
 
 @triton.jit
-def stacked_backward(
+def packed_gqa_backward(
     q: tl.tuple,
     pools: tl.tuple,
     d_out: tl.tuple,
@@ -24,26 +24,26 @@ def stacked_backward(
     C: tl.constexpr,
 ) -> None:
     """`d_pools` and `d_reads` are float32, and start at zero."""
-    stack, _ = stacks.own_stack(call, 1, C)
-    is_real = stack.is_real[:, None]
-    queries, d_rows, stats = stacks.load_for_backward(q, d_out, rows, stack, C)
-    accs = stacks.zero_pieces(C.width, C)
-    hidden, stretches = stacks.count_stretches(stack, stats[0], call, F)
+    pack, _ = pack_gqa.own_pack(call, 1, C)
+    is_real = pack.is_real[:, None]
+    queries, d_rows, stats = pack_gqa.load_for_backward(q, d_out, rows, pack, C)
+    accs = pack_gqa.zero_pieces(C.head_dim, C)
+    empty_runs, stretches = pack_gqa.count_stretches(pack, stats[0], call, F)
     for number in range(stretches):
-        first, stop = stacks.stretch(stack.first, number, hidden, call, F)
-        for column in tl.range(first, stop, C.columns, num_stages=stacks.pipeline_depth(F, C)):
-            places = stacks.tile_places(stack, column, call, F, C)
-            keys, values = stacks.load_keys(pools, stack, places, F, C)
+        first, stop = pack_gqa.stretch(pack.first, number, empty_runs, call, F)
+        for column in tl.range(first, stop, C.columns, num_stages=pack_gqa.pipeline_depth(F, C)):
+            places = pack_gqa.tile_places(pack, column, call, F, C)
+            keys, values = pack_gqa.load_keys(pools, pack, places, F, C)
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
-            product = stacks.multiply(queries, keys, C)
-            d_weighted = stacks.multiply(d_rows, values, C)
-            at = Place(stack.b, stack.h, stack.i, j)
+            product = pack_gqa.multiply(queries, keys, C)
+            d_weighted = pack_gqa.multiply(d_rows, values, C)
+            at = Place(pack.b, pack.h, pack.i, j)
             weights, gradients = differentiate(product, d_weighted, stats, at, call, False, F)
-            accs = stacks.add_weighted(accs, gradients[0], keys, F.isolates, C)
+            accs = pack_gqa.add_weighted(accs, gradients[0], keys, F.isolates, C)
             factors = (gradients[0].to(keys[0].dtype), weights.to(values[0].dtype))
-            _add_to_keys(d_pools, (stack, places), factors, queries, d_rows, F, C)
+            _add_to_keys(d_pools, (pack, places), factors, queries, d_rows, F, C)
             _add_to_reads(d_reads, gradients, at, is_real, call)
-    stacks.store_pieces(d_q, stack, accs, C.width, C)
+    pack_gqa.store_pieces(d_q, pack, accs, C.head_dim, C)
 
 
 @triton.jit
@@ -75,11 +75,11 @@ def _add_to_keys(
         part = weigh(factors[0].T, queries[n], None, F.isolates, C.precision)
         if F.values_are_keys:
             part = weigh(factors[1].T, d_rows[n], part, F.isolates, C.precision)
-        _add(d_pools.k, d_pools.extents, own, part, n, C.width, C)
+        _add(d_pools.k, d_pools.extents, own, part, n, C.head_dim, C)
     if not F.values_are_keys:
         for n in tl.static_range(len(d_rows)):
             part = weigh(factors[1].T, d_rows[n], None, F.isolates, C.precision)
-            _add(d_pools.v, d_pools.extents, own, part, n, C.value_width, C)
+            _add(d_pools.v, d_pools.extents, own, part, n, C.head_dim_v, C)
 
 
 @triton.jit
@@ -89,9 +89,9 @@ def _add(
     own: tl.tuple,
     part: tl.tensor,
     N: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    starts, is_there = stacks.find(sums, extents, own[0].key_head, own[1])
-    d = stacks.features(WIDTH, N, C)[None, :]
-    tl.atomic_add(starts + d, part, is_there & (d < WIDTH), "relaxed")
+    starts, is_there = pack_gqa.find(sums, extents, own[0].key_head, own[1])
+    d = pack_gqa.features(HEAD_DIM, N, C)[None, :]
+    tl.atomic_add(starts + d, part, is_there & (d < HEAD_DIM), "relaxed")

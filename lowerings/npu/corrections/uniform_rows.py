@@ -18,32 +18,34 @@ from compile_attn.lowerings.tiled.evaluate import Evaluator
 
 def forward(request: Request) -> tuple[Tensor, Tensor, Tensor]:
     """The result, maximum and sum of such a row. They broadcast over the queries."""
-    call, floor = request.call, request.menu.floor
+    call, floor = request.call, request.variant.floor
     assert floor is not None
     batch, heads, _, keys = request.extents
     level = call.q.new_full((1, 1, 1, 1), floor.value, dtype=torch.float32)
-    top = level if call.sink is None else torch.maximum(level, call.sink)
-    shift = top.masked_fill(top == -math.inf, 0)
+    row_max = level if call.sink is None else torch.maximum(level, call.sink)
+    shift = row_max.masked_fill(row_max == -math.inf, 0)
     share = keys * (level - shift).exp()
-    total = share if call.sink is None else share + (call.sink - shift).exp()
-    out = share / (total.masked_fill(total == 0, 1) if call.spec.empty_rows_are_zero else total)
-    if floor.value > -math.inf and request.menu.dropout:
+    row_sum = share if call.sink is None else share + (call.sink - shift).exp()
+    out = share / (
+        row_sum.masked_fill(row_sum == 0, 1) if call.spec.empty_rows_are_zero else row_sum
+    )
+    if floor.value > -math.inf and request.variant.dropout:
         sums = _dropout_factors(request)[..., 0] @ call.v.float()
         out = out * sums.view(batch, heads, 1, -1) / keys
     elif floor.value > -math.inf:
         mean = call.v.mean(2, keepdim=True, dtype=torch.float32)
         out = out * mean.repeat_interleave(heads // call.v.shape[1], 1)
-    return out, top, total
+    return out, row_max, row_sum
 
 
-def backward(request: Request, cotangents: Cotangents, is_level: Tensor) -> Gradients:
+def backward(request: Request, cotangents: Cotangents, is_uniform: Tensor) -> Gradients:
     """What these rows add to the gradients of the queries, keys and values."""
-    call, floor = request.call, request.menu.floor
+    call, floor = request.call, request.variant.floor
     assert floor is not None
     if floor.value == -math.inf:
         return ()
 
-    factors = _dropout_factors(request) if request.menu.dropout else None
+    factors = _dropout_factors(request) if request.variant.dropout else None
 
     def by_key_head(x: Tensor) -> Tensor:
         """The heads of a group are one run of rows, unless each has a dropout of its own."""
@@ -54,8 +56,8 @@ def backward(request: Request, cotangents: Cotangents, is_level: Tensor) -> Grad
         return x if factors is None else x * factors
 
     weight = (floor.value - cotangents.row_max).exp() / cotangents.log2_sum.exp2()
-    weight = torch.where(is_level, weight[..., None], 0)
-    d_out = by_key_head(torch.where(is_level, weight * cotangents.d_out, 0))
+    weight = torch.where(is_uniform, weight[..., None], 0)
+    d_out = by_key_head(torch.where(is_uniform, weight * cotangents.d_out, 0))
     d_v = dropped(d_out.sum(3, keepdim=True)).sum(2)
     if not floor.is_added:
         return None, None, d_v

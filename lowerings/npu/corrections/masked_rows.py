@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, Result
-from compile_attn._ir.masking import FAINT_ROW
-from compile_attn.lowerings.npu.corrections import learned, level_rows
+from compile_attn._ir.masking import MASKED_ROW
+from compile_attn.lowerings.npu.corrections import bias_grads, uniform_rows
 from compile_attn.lowerings.npu.request import Request
 from compile_attn.lowerings.npu.rows import Given, Gradients, Rows
 from compile_attn.lowerings.tiled import attention as tiled
@@ -31,7 +31,7 @@ def forward(request: Request, outputs: Outputs, run: Callable[[Request], Rows]) 
     empty = request.empty_rows
     is_closed = has_closed_form(request, empty is not None)
     if is_closed and empty is not None:
-        pairs = zip(level_rows.forward(request), rows, strict=True)
+        pairs = zip(uniform_rows.forward(request), rows, strict=True)
         rows = Rows(*(torch.where(empty, level.to(x.dtype), x) for level, x in pairs))
     for out in outputs.outs:
         out.copy_(rows.out)
@@ -51,7 +51,7 @@ def backward(
     targets = (gradients.q, gradients.k, gradients.v, *gradients.further, *gradients.reads.values())
     restored: Gradients = ()  # What the rows that are left out add.
     if has_closed_form(request, left_out is not None):
-        restored = () if left_out is None else level_rows.backward(request, cotangents, left_out)
+        restored = () if left_out is None else uniform_rows.backward(request, cotangents, left_out)
     elif count := _rows_to_redo(request, cotangents.row_max[..., None]):
         d_q = None if gradients.q is None else gradients.q.zero_()[:, :, :count]
         tiled.backward(_first_rows(call, count), cotangents, gradients._replace(q=d_q))
@@ -62,7 +62,7 @@ def backward(
     assert call.result is not None
     given = _without(left_out, cotangents, call.result)
     cotangents = cotangents._replace(d_out=given.d_out, row_max=given.rows.row_max[..., 0])
-    found = [*run(request, given), *learned.gradients(call, cotangents, gradients.reads)]
+    found = [*run(request, given), *bias_grads.gradients(call, cotangents, gradients.reads)]
     for target, part, more in zip_longest(targets, found, restored):
         if target is not None and part is not None:
             target.copy_(part if more is None else part + more)
@@ -85,9 +85,9 @@ def has_closed_form(request: Request, may_have_empty_rows: bool, is_copied: bool
 
     `is_copied` says that keys which are looked up will be put in order first.
     """
-    spec, floor = request.call.spec, request.menu.floor
-    bias_may_hide = request.menu.bias is not None and not request.alibi
-    if floor is None or bias_may_hide or spec.learned_reads:
+    spec, floor = request.call.spec, request.variant.floor
+    bias_may_mask = request.variant.bias is not None and not request.alibi
+    if floor is None or bias_may_mask or spec.grad_reads:
         return False
     if not may_have_empty_rows:
         in_float16 = request.call.q.dtype == torch.float16
@@ -98,17 +98,17 @@ def has_closed_form(request: Request, may_have_empty_rows: bool, is_copied: bool
 
 def _rows_to_redo(request: Request, row_max: Tensor) -> int:
     """Up to the last faint row. Left padding puts them first. This waits for the device."""
-    is_faint = row_max <= FAINT_ROW
-    if request.call.spec.learned_reads:  # `tiled` must find the vendor's scores, to the digit.
-        is_faint |= row_max >= -FAINT_ROW
+    is_fully_masked = row_max <= MASKED_ROW
+    if request.call.spec.grad_reads:  # `tiled` must find the vendor's scores, to the digit.
+        is_fully_masked |= row_max >= -MASKED_ROW
     if request.empty_rows is not None:
-        is_faint |= request.empty_rows
+        is_fully_masked |= request.empty_rows
     counts = torch.arange(1, row_max.shape[2] + 1, device=row_max.device)[:, None]
-    return int((is_faint * counts).max())
+    return int((is_fully_masked * counts).max())
 
 
 def _first_rows(call: Call, count: int) -> Call:
-    return replace(call, q=call.q[:, :, :count], plan=None)
+    return replace(call, q=call.q[:, :, :count], block_mask=None)
 
 
 def _is_among_first(call: Call, count: int) -> Tensor:

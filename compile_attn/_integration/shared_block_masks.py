@@ -14,14 +14,18 @@ from compile_attn._torch.nodes import makes_new_symbols
 from compile_attn._torch.operators import Operator, name_of
 
 
-def share_plans(graph: fx.Graph) -> None:
+def share_block_masks(graph: fx.Graph) -> None:
     """`graph` is one of AOTAutograd's, so nothing in it is edited in place."""
-    plans = graph.find_nodes(op="call_function", target=torch.ops.compile_attn.tile_plan.default)
-    if len(plans) < 2 or any("tangents" in x.name for x in graph.find_nodes(op="placeholder")):
+    block_masks = graph.find_nodes(
+        op="call_function", target=torch.ops.compile_attn.tile_plan.default
+    )
+    if len(block_masks) < 2 or any(
+        "tangents" in x.name for x in graph.find_nodes(op="placeholder")
+    ):
         return
     # Two results must not come to share their memory.
     returned = _reached_from(graph.output_node().all_input_nodes, _may_alias)
-    candidates = _reached_from(plans, _is_pure) - returned
+    candidates = _reached_from(block_masks, _is_pure) - returned
     first: dict[Hashable, fx.Node] = {}
     for node in [x for x in graph.nodes if x in candidates and _is_pure(x)]:
         # As text, which tells 0 from 0.0 and False. Nodes have names of their own.

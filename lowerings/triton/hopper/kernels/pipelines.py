@@ -18,7 +18,7 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
 )
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     buffers: Any  # A tuple, of one array of slots for each tensor in the ring.
     ready: Any
     free: Any
@@ -36,10 +36,10 @@ def vectors_of(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr) -
 
 
 @gluon.jit
-def new_ring(
+def new_pipeline(
     buffers: gl.tuple, DEPTH: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
 ) -> gl.tuple:
-    return Ring(buffers, _barriers(DEPTH, WRITERS), _barriers(DEPTH, READERS))
+    return Pipeline(buffers, _barriers(DEPTH, WRITERS), _barriers(DEPTH, READERS))
 
 
 @gluon.jit
@@ -51,15 +51,15 @@ def _barriers(DEPTH: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def close(all_rings: gl.tuple) -> None:
+def close(all_pipelines: gl.tuple) -> None:
     """Every ring must end here, even an unused one, or Triton gives its barriers' memory away.
 
     The card caches a barrier until it is invalidated, and writes it back when it switches to
     another process, over whatever lies there by then.
     """
-    for n in gl.static_range(len(all_rings)):
-        _invalidate(all_rings[n].ready)
-        _invalidate(all_rings[n].free)
+    for n in gl.static_range(len(all_pipelines)):
+        _invalidate(all_pipelines[n].ready)
+        _invalidate(all_pipelines[n].free)
 
 
 @gluon.jit
@@ -89,41 +89,41 @@ def _signal(barriers: gl.tensor, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def acquire(ring: gl.tuple, n: gl.tensor) -> gl.tensor:
+def acquire(pipeline: gl.tuple, n: gl.tensor) -> gl.tensor:
     """Wait until item n may be written, and return its slot. The first lap does not wait."""
-    return _wait(ring.free, n + ring.free.shape[0])
+    return _wait(pipeline.free, n + pipeline.free.shape[0])
 
 
 @gluon.jit
-def publish(ring: gl.tuple, n: gl.tensor) -> None:
-    _signal(ring.ready, n)
+def publish(pipeline: gl.tuple, n: gl.tensor) -> None:
+    _signal(pipeline.ready, n)
 
 
 @gluon.jit
-def receive(ring: gl.tuple, n: gl.tensor) -> gl.tensor:
+def receive(pipeline: gl.tuple, n: gl.tensor) -> gl.tensor:
     """Wait until item n may be read, and return its slot."""
-    return _wait(ring.ready, n)
+    return _wait(pipeline.ready, n)
 
 
 @gluon.jit
-def release(ring: gl.tuple, n: gl.tensor) -> None:
-    _signal(ring.free, n)
+def release(pipeline: gl.tuple, n: gl.tensor) -> None:
+    _signal(pipeline.free, n)
 
 
 @gluon.jit
-def stream(ring: gl.tuple, n: gl.tensor, descriptor: gl.tensor, corner: gl.tuple) -> None:
+def stream(pipeline: gl.tuple, n: gl.tensor, descriptor: gl.tensor, corner: gl.tuple) -> None:
     """Have the copy engine write item n, as one of its writers."""
-    slot = acquire(ring, n)
-    mbarrier.expect(ring.ready.index(slot), descriptor.block_type.nbytes)
-    load_async(descriptor, corner, ring.ready.index(slot), ring.buffers[0].index(slot))
+    slot = acquire(pipeline, n)
+    mbarrier.expect(pipeline.ready.index(slot), descriptor.block_type.nbytes)
+    load_async(descriptor, corner, pipeline.ready.index(slot), pipeline.buffers[0].index(slot))
 
 
 @gluon.jit
-def gather(ring: gl.tuple, n: gl.tensor, addresses: gl.tensor, is_there: gl.tensor) -> None:
+def gather(pipeline: gl.tuple, n: gl.tensor, addresses: gl.tensor, is_there: gl.tensor) -> None:
     """Copy item n from anywhere, with zeros for what is not there. Each thread is a writer."""
-    slot = acquire(ring, n)
-    gather_async(ring.buffers[0].index(slot), addresses, is_there)
-    async_copy.mbarrier_arrive(ring.ready.index(slot), increment_count=False)
+    slot = acquire(pipeline, n)
+    gather_async(pipeline.buffers[0].index(slot), addresses, is_there)
+    async_copy.mbarrier_arrive(pipeline.ready.index(slot), increment_count=False)
 
 
 @gluon.jit

@@ -16,17 +16,17 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     gather_async,
     pinned,
 )
-from compile_attn.lowerings.triton.hopper.kernels.shared_keys import ROWS, STEP, WIDTH, locate
-from compile_attn.lowerings.triton.kernels import stacks
+from compile_attn.lowerings.triton.hopper.kernels.mla_forward import HEAD_DIM, ROWS, STEP, locate
+from compile_attn.lowerings.triton.kernels import pack_gqa
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.backward import differentiate
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
 
-_ADDED = gl.constexpr(WIDTH.value // 2)  # Features at a time.
+_ADDED = gl.constexpr(HEAD_DIM.value // 2)  # Features at a time.
 _COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 _SCORES, _PARTS, _SUMS = (
     gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, columns.value // 2, 16]))
-    for columns in (STEP, _ADDED, WIDTH)
+    for columns in (STEP, _ADDED, HEAD_DIM)
 )
 _ADDING = gl.constexpr(
     gl.DistributedLinearLayout(
@@ -40,7 +40,7 @@ _ADDING = gl.constexpr(
 
 
 @gluon.jit
-def hopper_shared_gradients(
+def hopper_mla_backward(
     q: gl.tuple,
     pools: gl.tuple,
     d_out: gl.tuple,
@@ -53,9 +53,9 @@ def hopper_shared_gradients(
     """`sums` are float32, start at zero, and hold the features in the order of `_add`."""
     dtype: gl.constexpr = q.pointer.dtype.element_ty
     layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    all_queries = gl.allocate_shared_memory(dtype, [1, ROWS, WIDTH], layout)
-    all_d_rows = gl.allocate_shared_memory(dtype, [1, ROWS, WIDTH], layout)
-    all_keys = gl.allocate_shared_memory(dtype, [1, STEP, WIDTH], layout)
+    all_queries = gl.allocate_shared_memory(dtype, [1, ROWS, HEAD_DIM], layout)
+    all_d_rows = gl.allocate_shared_memory(dtype, [1, ROWS, HEAD_DIM], layout)
+    all_keys = gl.allocate_shared_memory(dtype, [1, STEP, HEAD_DIM], layout)
     weights = gl.allocate_shared_memory(dtype, [ROWS, STEP], layout)
     d_products = gl.allocate_shared_memory(dtype, [ROWS, STEP], layout)
     own = locate(gl.program_id(0), call)
@@ -65,13 +65,16 @@ def hopper_shared_gradients(
 
     h = own[1] + gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))
     offsets = row_offsets(call, b, h, i, call.queries)
-    top = gl.load(rows.row_max + offsets)
+    row_max = gl.load(rows.row_max + offsets)
     log2_sum, delta = gl.load(rows.log2_sum + offsets), gl.load(rows.delta + offsets)
-    stats = (top[:, None], log2_sum[:, None], delta[:, None])
-    acc, hidden = gl.zeros([ROWS, WIDTH], gl.float32, _SUMS), stacks.count_hidden(own, call, F)
-    revisited = gl.where(stacks.is_faint(top), hidden, 0) if F.revisits else 0
-    for number in range(hidden + 1 + revisited):
-        first, stop = stacks.stretch(own, number, hidden, call, F)
+    stats = (row_max[:, None], log2_sum[:, None], delta[:, None])
+    acc, empty_runs = (
+        gl.zeros([ROWS, HEAD_DIM], gl.float32, _SUMS),
+        pack_gqa.count_empty_runs(own, call, F),
+    )
+    revisited = gl.where(pack_gqa.is_fully_masked(row_max), empty_runs, 0) if F.revisits else 0
+    for number in range(empty_runs + 1 + revisited):
+        first, stop = pack_gqa.stretch(own, number, empty_runs, call, F)
         if first < stop:
             _gather(all_keys.index(0), pools, own, first, call, F)
         for column in range(first, stop, STEP):
@@ -93,7 +96,7 @@ def hopper_shared_gradients(
             if column + STEP < stop:
                 _gather(keys, pools, own, column + STEP, call, F)
             targets = _find(sums, pools, own, column, _ADDING, call, F)
-            for n in gl.static_range(WIDTH // _ADDED):
+            for n in gl.static_range(HEAD_DIM // _ADDED):
                 part = gl.zeros([STEP, _ADDED], gl.float32, _PARTS)
                 part = _add_product(part, d_products, queries, n, False)
                 part = _add_product(part, weights, d_rows, n, True)
@@ -105,7 +108,7 @@ def hopper_shared_gradients(
 @gluon.jit
 def _block_of(x: gl.tuple, own: gl.tuple, LAYOUT: gl.constexpr) -> gl.tensor:
     h = own[1] + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    d = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, LAYOUT))[None, :]
     return addresses(x, own[0], h, own[2], d)
 
 
@@ -120,7 +123,9 @@ def _find(
     F: gl.constexpr,
 ) -> gl.tuple:
     at = Place(own[0], own[1], own[2], column + gl.arange(0, STEP, gl.SliceLayout(1, LAYOUT)))
-    return stacks.find(tensors, pools.extents, at.h // call.group, stacks.places_of(at, call, F))
+    return pack_gqa.find(
+        tensors, pools.extents, at.h // call.group, pack_gqa.places_of(at, call, F)
+    )
 
 
 @gluon.jit
@@ -133,7 +138,7 @@ def _gather(
     F: gl.constexpr,
 ) -> None:
     starts, is_there = _find(pools.k, pools, own, column, _COPYING, call, F)
-    d = gl.arange(0, WIDTH, gl.SliceLayout(0, _COPYING))[None, :]
+    d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, _COPYING))[None, :]
     gather_async(keys, aligned(starts, d), is_there)
 
 

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 
 from compile_attn.lowerings.triton.kernels.arguments import Place
-from compile_attn.lowerings.triton.kernels.forward import FAINT_ROW
+from compile_attn.lowerings.triton.kernels.block_masks import BLOCK, EMPTY, count_runs, run_list
+from compile_attn.lowerings.triton.kernels.forward import MASKED_ROW
 from compile_attn.lowerings.triton.kernels.isolation import has_nonfinite, weigh
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
-from compile_attn.lowerings.triton.kernels.planning import BLOCK, HIDDEN, count_runs, run_list
-from compile_attn.lowerings.triton.kernels.rounding import remainder_of
+from compile_attn.lowerings.triton.kernels.rounding import residual_of
 
 
-class Stack(NamedTuple):
+class Pack(NamedTuple):
     """Rows that are not real repeat one that is."""
 
     b: Any
@@ -30,13 +30,13 @@ class Stack(NamedTuple):
 
 
 @triton.constexpr_function
-def count_pieces(width: int, piece: int) -> int:
-    return -(-width // piece)
+def count_pieces(head_dim: int, piece: int) -> int:
+    return -(-head_dim // piece)
 
 
 @triton.constexpr_function
-def piece_width(width: int, piece: int, n: int) -> int:
-    return max(16, 1 << (min(piece, width - n * piece) - 1).bit_length())
+def piece_size(head_dim: int, piece: int, n: int) -> int:
+    return max(16, 1 << (min(piece, head_dim - n * piece) - 1).bit_length())
 
 
 @triton.constexpr_function
@@ -46,7 +46,7 @@ def pipeline_depth(formulas: Any, config: Any) -> int:
 
 
 @triton.jit
-def own_stack(call: tl.tuple, splits: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def own_pack(call: tl.tuple, splits: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """This program's stack, and its split of the keys. Late queries, with most keys, go first."""
     zero = tl.cast(0, tl.int32)
     parts, blocks = tl.cdiv(zero + call.group, C.members), tl.cdiv(zero + call.queries, C.queries)
@@ -67,56 +67,56 @@ def own_stack(call: tl.tuple, splits: tl.tensor, C: tl.constexpr) -> tl.tuple:
     h = first[1] if C.members == 1 else heads[:, None]
     i = start + tl.zeros([1, 1], tl.int32) if C.queries == 1 else queries[:, None]
     offsets = row_offsets(call, b, heads, queries, call.queries)
-    return Stack(b, key_head, h, i, first, offsets, is_real), split
+    return Pack(b, key_head, h, i, first, offsets, is_real), split
 
 
 @triton.jit
-def in_split(stack: tl.tuple, split: tl.tensor, splits: tl.tensor, call: tl.tuple) -> tl.tuple:
+def in_split(pack: tl.tuple, split: tl.tensor, splits: tl.tensor, call: tl.tuple) -> tl.tuple:
     """The same rows of a tensor in which each batch entry has become `splits` of them."""
-    b = stack.b * splits + split
-    offsets = stack.offsets + row_offsets(call, b - stack.b, 0, 0, call.queries)
-    return Stack(b, stack.key_head, stack.h, stack.i, stack.first, offsets, stack.is_real)
+    b = pack.b * splits + split
+    offsets = pack.offsets + row_offsets(call, b - pack.b, 0, 0, call.queries)
+    return Pack(b, pack.key_head, pack.h, pack.i, pack.first, offsets, pack.is_real)
 
 
 @triton.jit
-def row_starts(x: tl.tuple, stack: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def row_starts(x: tl.tuple, pack: tl.tuple, C: tl.constexpr) -> tl.tensor:
     """A column of addresses in [batch, heads, queries, width]."""
-    return addresses(x, stack.b, stack.h, stack.i, tl.zeros([C.rows, 1], tl.int32))
+    return addresses(x, pack.b, pack.h, pack.i, tl.zeros([C.rows, 1], tl.int32))
 
 
 @triton.jit
-def features(WIDTH: tl.constexpr, N: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, piece_width(WIDTH, C.piece, N)) + N * C.piece
+def features(HEAD_DIM: tl.constexpr, N: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, piece_size(HEAD_DIM, C.piece, N)) + N * C.piece
 
 
 @triton.jit
 def load_pieces(
-    starts: tl.tensor, step: tl.tensor, is_there: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr
+    starts: tl.tensor, step: tl.tensor, is_there: tl.tensor, HEAD_DIM: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
     pieces = ()
-    for n in tl.static_range(count_pieces(WIDTH, C.piece)):
-        d = features(WIDTH, n, C)[None, :]
-        pieces += (tl.load(starts + d.to(tl.int64) * step, is_there & (d < WIDTH), 0.0),)
+    for n in tl.static_range(count_pieces(HEAD_DIM, C.piece)):
+        d = features(HEAD_DIM, n, C)[None, :]
+        pieces += (tl.load(starts + d.to(tl.int64) * step, is_there & (d < HEAD_DIM), 0.0),)
     return pieces
 
 
 @triton.jit
 def load_for_backward(
-    q: tl.tuple, d_out: tl.tuple, rows: tl.tuple, stack: tl.tuple, C: tl.constexpr
+    q: tl.tuple, d_out: tl.tuple, rows: tl.tuple, pack: tl.tuple, C: tl.constexpr
 ) -> tl.tuple:
     """The stack's queries, their cotangents, and their `RowArguments` as columns."""
-    queries = load_pieces(row_starts(q, stack, C), q.strides[3], True, C.width, C)
-    starts, is_real = row_starts(d_out, stack, C), stack.is_real[:, None]
-    d_rows = load_pieces(starts, d_out.strides[3], is_real, C.value_width, C)
-    top, log2_sum = tl.load(rows.row_max + stack.offsets), tl.load(rows.log2_sum + stack.offsets)
-    delta = tl.load(rows.delta + stack.offsets, stack.is_real, 0.0)
-    return queries, d_rows, (top[:, None], log2_sum[:, None], delta[:, None])
+    queries = load_pieces(row_starts(q, pack, C), q.strides[3], True, C.head_dim, C)
+    starts, is_real = row_starts(d_out, pack, C), pack.is_real[:, None]
+    d_rows = load_pieces(starts, d_out.strides[3], is_real, C.head_dim_v, C)
+    row_max, log2_sum = tl.load(rows.row_max + pack.offsets), tl.load(rows.log2_sum + pack.offsets)
+    delta = tl.load(rows.delta + pack.offsets, pack.is_real, 0.0)
+    return queries, d_rows, (row_max[:, None], log2_sum[:, None], delta[:, None])
 
 
 @triton.jit
-def is_tainted(out: tl.tuple, stack: tl.tuple, C: tl.constexpr) -> tl.tensor:
+def is_tainted(out: tl.tuple, pack: tl.tuple, C: tl.constexpr) -> tl.tensor:
     """Whether a NaN may have spread to the stack's result; see `isolation.py`."""
-    pieces = load_pieces(row_starts(out, stack, C), out.strides[3], True, C.value_width, C)
+    pieces = load_pieces(row_starts(out, pack, C), out.strides[3], True, C.head_dim_v, C)
     found = tl.full((), False, tl.int1)
     for n in tl.static_range(len(pieces)):
         found |= has_nonfinite(pieces[n])
@@ -125,19 +125,19 @@ def is_tainted(out: tl.tuple, stack: tl.tuple, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_pieces(
-    x: tl.tuple, stack: tl.tuple, pieces: tl.tuple, WIDTH: tl.constexpr, C: tl.constexpr
+    x: tl.tuple, pack: tl.tuple, pieces: tl.tuple, HEAD_DIM: tl.constexpr, C: tl.constexpr
 ) -> None:
     for n in tl.static_range(len(pieces)):
-        d = features(WIDTH, n, C)[None, :]
-        target = row_starts(x, stack, C) + d.to(tl.int64) * x.strides[3]
-        tl.store(target, pieces[n], stack.is_real[:, None] & (d < WIDTH))
+        d = features(HEAD_DIM, n, C)[None, :]
+        target = row_starts(x, pack, C) + d.to(tl.int64) * x.strides[3]
+        tl.store(target, pieces[n], pack.is_real[:, None] & (d < HEAD_DIM))
 
 
 @triton.jit
-def zero_pieces(WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def zero_pieces(HEAD_DIM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     pieces = ()
-    for n in tl.static_range(count_pieces(WIDTH, C.piece)):
-        pieces += (tl.zeros([C.rows, piece_width(WIDTH, C.piece, n)], tl.float32),)
+    for n in tl.static_range(count_pieces(HEAD_DIM, C.piece)):
+        pieces += (tl.zeros([C.rows, piece_size(HEAD_DIM, C.piece, n)], tl.float32),)
     return pieces
 
 
@@ -150,12 +150,10 @@ def scaled(pieces: tl.tuple, factors: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def remainders(
-    pieces: tl.tuple, drift: tl.tensor, dtype: tl.constexpr, F: tl.constexpr
-) -> tl.tuple:
+def residuals(pieces: tl.tuple, drift: tl.tensor, dtype: tl.constexpr, F: tl.constexpr) -> tl.tuple:
     found = ()
     for n in tl.static_range(len(pieces)):
-        found += (remainder_of(pieces[n], drift[:, None], dtype, F),)
+        found += (residual_of(pieces[n], drift[:, None], dtype, F),)
     return found
 
 
@@ -189,9 +187,9 @@ def places_of(at: tl.tuple, call: tl.tuple, F: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def tile_places(
-    stack: tl.tuple, column: tl.tensor, call: tl.tuple, F: tl.constexpr, C: tl.constexpr
+    pack: tl.tuple, column: tl.tensor, call: tl.tuple, F: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
-    b, h, i = stack.first
+    b, h, i = pack.first
     return places_of(Place(b, h, i, column + tl.arange(0, C.columns)), call, F)
 
 
@@ -212,47 +210,53 @@ def find(tensors: tl.tuple, extents: tl.tuple, key_head: tl.tensor, places: tl.t
 
 @triton.jit
 def load_keys(
-    pools: tl.tuple, stack: tl.tuple, places: tl.tuple, F: tl.constexpr, C: tl.constexpr
+    pools: tl.tuple, pack: tl.tuple, places: tl.tuple, F: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
-    starts, is_there = find(pools.k, pools.extents, stack.key_head, places)
-    keys = load_pieces(starts, pools.k[0].strides[3], is_there, C.width, C)
+    starts, is_there = find(pools.k, pools.extents, pack.key_head, places)
+    keys = load_pieces(starts, pools.k[0].strides[3], is_there, C.head_dim, C)
     if F.values_are_keys:
         values = keys
     else:
-        starts, is_there = find(pools.v, pools.extents, stack.key_head, places)
-        values = load_pieces(starts, pools.v[0].strides[3], is_there, C.value_width, C)
+        starts, is_there = find(pools.v, pools.extents, pack.key_head, places)
+        values = load_pieces(starts, pools.v[0].strides[3], is_there, C.head_dim_v, C)
     return keys, values
 
 
 @triton.jit
-def count_hidden(own: tl.tuple, call: tl.tuple, F: tl.constexpr) -> tl.tensor:
+def count_empty_runs(own: tl.tuple, call: tl.tuple, F: tl.constexpr) -> tl.tensor:
     """The runs of hidden tiles for a batch entry, head and query. One more stretch is visible."""
-    return count_runs(call, own, HIDDEN, True, False, F) if F.has_plan else own[0] * 0
+    return count_runs(call, own, EMPTY, True, False, F) if F.has_block_mask else own[0] * 0
 
 
 @triton.jit
-def count_stretches(stack: tl.tuple, top: tl.tensor, call: tl.tuple, F: tl.constexpr) -> tl.tuple:
+def count_stretches(
+    pack: tl.tuple, row_max: tl.tensor, call: tl.tuple, F: tl.constexpr
+) -> tl.tuple:
     """The runs of hidden tiles, and the stretches that backward visits. `top` is a column."""
-    hidden = count_hidden(stack.first, call, F)
-    revisited = tl.where(is_faint(top.reshape(top.shape[0])), hidden, 0) if F.revisits else 0
-    return hidden, hidden + 1 + revisited
+    empty_runs = count_empty_runs(pack.first, call, F)
+    revisited = (
+        tl.where(is_fully_masked(row_max.reshape(row_max.shape[0])), empty_runs, 0)
+        if F.revisits
+        else 0
+    )
+    return empty_runs, empty_runs + 1 + revisited
 
 
 @triton.jit
 def stretch(
-    own: tl.tuple, number: tl.tensor, hidden: tl.tensor, call: tl.tuple, F: tl.constexpr
+    own: tl.tuple, number: tl.tensor, empty_runs: tl.tensor, call: tl.tuple, F: tl.constexpr
 ) -> tl.tuple:
     """The first key of a stretch, and the one after its last. The visible ones come first."""
     first, stop = number * 0, number * 0 + call.keys
-    if F.has_plan:
-        edges = run_list(call, own[0], own[1], own[2] // BLOCK, HIDDEN, False, F)
-        edge = tl.where(number <= hidden, 2 * number, 2 * (number - hidden) - 1)
+    if F.has_block_mask:
+        edges = run_list(call, own[0], own[1], own[2] // BLOCK, EMPTY, False, F)
+        edge = tl.where(number <= empty_runs, 2 * number, 2 * (number - empty_runs) - 1)
         before, after = tl.load(edges + edge), tl.load(edges + edge + 1)  # Another list follows.
         first = tl.where(edge > 0, before * BLOCK, 0)
-        stop = tl.where(edge < 2 * hidden, tl.minimum(stop, after * BLOCK), stop)
+        stop = tl.where(edge < 2 * empty_runs, tl.minimum(stop, after * BLOCK), stop)
     return first, stop
 
 
 @triton.jit
-def is_faint(top: tl.tensor) -> tl.tensor:
-    return tl.max((top <= FAINT_ROW).to(tl.int32), 0) == 1
+def is_fully_masked(row_max: tl.tensor) -> tl.tensor:
+    return tl.max((row_max <= MASKED_ROW).to(tl.int32), 0) == 1

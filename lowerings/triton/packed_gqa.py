@@ -13,20 +13,20 @@ from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
 from compile_attn.lowerings.triton import tiles
 from compile_attn.lowerings.triton.kernels.arguments import (
+    PackedGqaConfig,
     Pools,
     RowArguments,
-    StackConfig,
     Strided,
 )
-from compile_attn.lowerings.triton.kernels.deltas import stacked_deltas
-from compile_attn.lowerings.triton.kernels.stacked_backward import stacked_backward
-from compile_attn.lowerings.triton.kernels.stacked_forward import (
-    MEND,
+from compile_attn.lowerings.triton.kernels.deltas import packed_gqa_deltas
+from compile_attn.lowerings.triton.kernels.packed_gqa_backward import packed_gqa_backward
+from compile_attn.lowerings.triton.kernels.packed_gqa_forward import (
     MERGED_FEATURES,
+    RECOMPUTE,
     SPLIT,
     WHOLE,
     merge_splits,
-    stacked_forward,
+    packed_gqa_forward,
 )
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
@@ -39,12 +39,12 @@ from compile_attn.lowerings.triton.launcher import (
 from compile_attn.lowerings.triton.launches import Count
 from compile_attn.lowerings.triton.tiles import Tiles
 
-MAX_WIDTH = 576
+MAX_HEAD_DIM = 576
 _MOST_ROWS = 256  # No stack has more.
 
 
 def is_needed(call: Call) -> bool:
-    return call.spec.lookup is not None or max(head_dims(call)) > tiles.MAX_WIDTH
+    return call.spec.lookup is not None or max(head_dims(call)) > tiles.MAX_HEAD_DIM
 
 
 def is_faster(call: Call) -> bool:
@@ -53,18 +53,18 @@ def is_faster(call: Call) -> bool:
     return queries <= 16 or (queries <= 64 and call.keys >= 1024)
 
 
-def objection(call: Call) -> str | None:
+def unsupported_reason(call: Call) -> str | None:
     """For a call that needs these kernels."""
     spec = call.spec
-    if max(head_dims(call)) > MAX_WIDTH:
-        return f"the Triton kernels take head sizes up to {MAX_WIDTH}"
+    if max(head_dims(call)) > MAX_HEAD_DIM:
+        return f"the Triton kernels take head sizes up to {MAX_HEAD_DIM}"
     kernel = "the Triton kernel for indexed or wide keys"
-    if spec.returned_weights or (spec.learns_tables and spec.wants_statistics):
+    if spec.returned_weights or (spec.has_table_grads and spec.wants_statistics):
         return f"{kernel} gives neither the weights nor a table's gradient"
     if (
         spec.wants_statistics
         and call.q.element_size() > 2
-        and max(head_dims(call)) > tiles.MAX_WIDTH
+        and max(head_dims(call)) > tiles.MAX_HEAD_DIM
     ):
         return f"{kernel} has no room for such gradients in float32"
     if spec.wants_statistics and call.must_repeat:
@@ -78,28 +78,36 @@ def fills_the_card(launcher: Launcher, call: Call) -> bool:
 
 
 def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
-    stacks = _configure(launcher, call, _candidates("stacked_forward", launcher, call)[0])[1]
-    splits = tiles.count_splits(stacks, call.keys, call.plan is not None, launcher.target)
+    packs = _configure(launcher, call, _candidates("packed_gqa_forward", launcher, call)[0])[1]
+    splits = tiles.count_splits(packs, call.keys, call.block_mask is not None, launcher.target)
     if splits == 1:
         _attend(launcher, call, sink, outputs, WHOLE)
     else:
         _attend_in_splits(launcher, call, sink, outputs, splits)
     if call.spec.isolates or (splits > 1 and launcher.formulas.revisits):
-        mend(launcher, call, sink, outputs)
+        recompute(launcher, call, sink, outputs)
 
 
 def _attend_in_splits(
     launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs, splits: int
 ) -> None:
-    program, (batch, heads, queries, _), width = launcher.program, call.q.shape, head_dims(call)[1]
+    program, (batch, heads, queries, _), head_dim = (
+        launcher.program,
+        call.q.shape,
+        head_dims(call)[1],
+    )
     rows = (batch * splits, heads, queries)
-    remainder = program.empty(*rows, width) if call.spec.keeps_remainder else None
-    accs, tops, totals = program.empty(*rows, width), program.empty(*rows), program.empty(*rows)
-    parts = Outputs((accs,), tops, totals, remainder=remainder)
+    residual = program.empty(*rows, head_dim) if call.spec.keeps_residual else None
+    accs, row_max, row_sum = (
+        program.empty(*rows, head_dim),
+        program.empty(*rows),
+        program.empty(*rows),
+    )
+    parts = Outputs((accs,), row_max, row_sum, residual=residual)
     _attend(launcher, call, sink, parts, SPLIT, splits)
-    programs = batch * heads * queries * cdiv(width, MERGED_FEATURES.value)
+    programs = batch * heads * queries * cdiv(head_dim, MERGED_FEATURES.value)
     padded = int(most(8, next_power_of_2(splits)))
-    rest = (Count(splits), launcher.arguments, launcher.formulas, width, padded)
+    rest = (Count(splits), launcher.arguments, launcher.formulas, head_dim, padded)
     program.launch(
         merge_splits,
         programs,
@@ -108,9 +116,9 @@ def _attend_in_splits(
     )
 
 
-def mend(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
+def recompute(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
     """After a kernel that visits no hidden tile, or that may spread a NaN."""
-    _attend(launcher, call, sink, outputs, MEND)
+    _attend(launcher, call, sink, outputs, RECOMPUTE)
 
 
 def _attend(
@@ -123,12 +131,12 @@ def _attend(
 ) -> None:
     given = (strided(call.q), pools_of(launcher, call), sink, *results_of(outputs))
     count = Count(splits) if mode is SPLIT else 1
-    _run(stacked_forward, launcher, call, (*given, count, launcher.arguments, mode), splits)
+    _run(packed_gqa_forward, launcher, call, (*given, count, launcher.arguments, mode), splits)
 
 
 def deltas(launcher: Launcher, call: Call, rest: Sequence[Any]) -> None:
     operands = (strided(call.q), pools_of(launcher, call), strided(launcher.operands[3]))
-    _run(stacked_deltas, launcher, call, (*operands, *rest))
+    _run(packed_gqa_deltas, launcher, call, (*operands, *rest))
 
 
 def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients) -> None:
@@ -139,13 +147,13 @@ def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: Inpu
         v_sums = [program.zeros(*pool.v.shape) for pool in call.pools]
     d_pools = Pools(tuple(map(strided, k_sums)), tuple(map(strided, v_sums)), pools.extents)
     formulas = launcher.formulas
-    read_sums = {n: program.zeros(*call.captured[n].shape) for n in call.spec.learned_reads}
+    read_sums = {n: program.zeros(*call.captured[n].shape) for n in call.spec.grad_reads}
     d_reads = tuple(
         tuple(broadcast(read_sums[n]) for n in slots)
         for slots in (formulas.by_row, formulas.by_column, formulas.dense)
     )
     given = (strided(call.q), pools, strided(launcher.operands[3]), rows, strided(d_q), d_pools)
-    _run(stacked_backward, launcher, call, (*given, d_reads, launcher.arguments))
+    _run(packed_gqa_backward, launcher, call, (*given, d_reads, launcher.arguments))
     for slot, d_read in gradients.reads.items():
         program.call(Tensor.copy_, d_read, read_sums[slot])
     for targets, *sums in zip(gradients.pools, k_sums, v_sums, strict=True):
@@ -166,17 +174,17 @@ def pools_of(launcher: Launcher, call: Call) -> Pools:
 
 def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], splits: int = 1) -> None:
     def attempt(size: Tiles) -> None:
-        config, stacks = _configure(launcher, call, size)
+        config, packs = _configure(launcher, call, size)
         given = (*args, launcher.formulas, config)
-        launcher.program.launch(kernel, stacks * splits, given, size.warps, stages=size.stages)
+        launcher.program.launch(kernel, packs * splits, given, size.warps, stages=size.stages)
 
     with_first_that_fits(_candidates(kernel.__name__, launcher, call), attempt)
 
 
-def _most_in_stack(call: Call) -> tuple[int, int]:
+def _most_in_pack(call: Call) -> tuple[int, int]:
     """Heads and queries, as powers of two. Those that see different keys cannot share a stack."""
     spec, (_, heads, queries, _) = call.spec, call.q.shape
-    members = 1 if spec.plan and "h" in spec.plan.indices else heads // call.k.shape[1]
+    members = 1 if spec.block_mask and "h" in spec.block_mask.indices else heads // call.k.shape[1]
     queries = 1 if spec.lookup and spec.lookup.is_by_query else queries
     return _rows_for(members), _rows_for(queries)
 
@@ -186,14 +194,14 @@ def _rows_for(count: int) -> int:
 
 
 def _candidates(kernel: str, launcher: Launcher, call: Call) -> list[Tiles]:
-    members, queries = _most_in_stack(call)
+    members, queries = _most_in_pack(call)
     work = tiles.Work(max(head_dims(call)), members * queries, launcher.is_float32, False)
-    return tiles.stack_candidates(kernel, launcher.target, work, call.plan is not None)
+    return tiles.packed_gqa_candidates(kernel, launcher.target, work, call.block_mask is not None)
 
 
-def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[StackConfig, int]:
+def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[PackedGqaConfig, int]:
     """Also returns the number of stacks."""
-    members, queries = _most_in_stack(call)
+    members, queries = _most_in_pack(call)
     members = min(members, size.rows)
     queries = min(queries, size.rows // members)
     batch, _, length, _ = call.q.shape
@@ -204,5 +212,5 @@ def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[StackConfig
 
 
 @cache
-def _config(*fields: int | str) -> StackConfig:
-    return StackConfig(*map(tl.constexpr, fields))
+def _config(*fields: int | str) -> PackedGqaConfig:
+    return PackedGqaConfig(*map(tl.constexpr, fields))
