@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -9,14 +10,20 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
+def imports_in(node, for_types=True):
+    """The imported names, also those inside functions."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif for_types or not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_in(child, for_types)
+
+
 def imported_by(folder):
-    names = set()
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                names |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    trees = (ast.parse(file.read_text()) for file in (ROOT / folder).rglob("*.py"))
+    names = {name for tree in trees for name in imports_in(tree)}
     assert names
     return names
 
@@ -38,6 +45,20 @@ def imported_by(folder):
 )
 def test_direction(folder, forbidden):
     assert [name for name in imported_by(folder) if re.match(forbidden, name)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {}
+    for top in ("compile_attn", "patterns", "lowerings"):
+        for file in (ROOT / top).rglob("*.py"):
+            name = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+            name = name if top == "compile_attn" else f"compile_attn.{name}"
+            imports[name] = set(imports_in(ast.parse(file.read_text()), for_types=False))
+    graph = {
+        module: {x if x in imports else x.rpartition(".")[0] for x in names}
+        for module, names in imports.items()
+    }
+    TopologicalSorter(graph).prepare()
 
 
 def test_the_emulator_shares_no_code_with_the_product():

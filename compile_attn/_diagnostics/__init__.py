@@ -1,8 +1,12 @@
-"""Says what was fused, what was not, and why.
+"""`explain`: a model and its inputs go in, and a `Report` of what was fused, and why, comes out.
 
-explain     runs a model under an `observer`, and leaves it `untouched`
-observer    a Dynamo back end that notes the `sites`, the graph `breaks`, and their `places`
-flow        follows scores at run time, to find the sites that no one graph holds
-features    a Spec in plain words; `formula` and `picture` are its score and its mask
-report      the result, whose `summary` is shown as `text` or as a `page`
+Read in this order:
+
+    explain     runs the model once under an `observer`, and leaves it `untouched`
+    observer    a Dynamo back end that collects the `sites`, the graph `breaks` and their `places`
+    flow        follows scores at run time, to find the sites that span several graphs
+    features    a Spec in plain words; `formula` prints its score, and `picture` samples its mask
+    findings    the records that all of those fill in
+    summary     selects and orders them, for the terminal (`text`) or for HTML (`page`)
+    report      the public class, which shows the findings and saves them
 """

@@ -6,9 +6,9 @@ import re
 from traceback import FrameSummary
 from typing import NamedTuple
 
+from compile_attn._diagnostics.findings import CUTS_A_SITE, EFFECTS, HIDES_A_MASK, OTHER, GraphBreak
 from compile_attn._diagnostics.flow import StraySite
 from compile_attn._diagnostics.places import line_at
-from compile_attn._diagnostics.report import CUTS_A_SITE, EFFECTS, HIDES_A_MASK, OTHER, GraphBreak
 from compile_attn._torch.nodes import location_in, users_frame
 from compile_attn.patterns.refusal import Reason
 
@@ -26,7 +26,7 @@ class _Break(NamedTuple):
 
 
 class Breaks:
-    """A break is known by its location. Times are those of the `Flow`."""
+    """Collects the graph breaks of a run, by location. Times are those of `Flow.time`."""
 
     def __init__(self) -> None:
         self._breaks: dict[str, _Break] = {}
@@ -37,13 +37,15 @@ class Breaks:
         self._breaks.setdefault(location_in(frames), _Break(message, frames))
 
     def note_crossing(self, time: int, location: str) -> None:
+        """Record that the graph which ran at `time` ended in the break at `location`."""
         self._crossings.append((time, location))
 
     def note_stored_mask(self, made_at: int) -> None:
-        """The breaks since then have hidden from its site how the mask was made."""
+        """Blame the breaks since `made_at` for a mask that reached its site as a dense tensor."""
         self._hiding.update(location for time, location in self._crossings if time >= made_at)
 
     def within(self, stray: StraySite) -> list[str]:
+        """The locations of the breaks between the two matmuls of `stray`."""
         crossed = [x for time, x in self._crossings if stray.origin.time <= time < stray.end]
         if crossed := [x for x in crossed if x in self._breaks]:
             return crossed
@@ -52,7 +54,7 @@ class Breaks:
         return [x for x, each in self._breaks.items() if own & set(map(_function, each.frames))]
 
     def described(self, strays: list[StraySite]) -> tuple[GraphBreak, ...]:
-        """The most harmful first."""
+        """The breaks as a report lists them, the most harmful first."""
         effects = dict.fromkeys(self._hiding, HIDES_A_MASK)
         effects |= {location: CUTS_A_SITE for stray in strays for location in self.within(stray)}
         found = []
@@ -63,13 +65,14 @@ class Breaks:
 
 
 def _in_one_line(message: str) -> str:
+    """The title and the explanation of Dynamo's message."""
     title, _, rest = message.partition("\n")
     explanation = re.search(r"Explanation: (.*)", rest)
     return f"{title}. {explanation[1]}" if explanation else title
 
 
 def _function(frame: FrameSummary | None) -> tuple[str, str] | None:
-    """The part of a function after a break counts as that function."""
+    """The file and name of a frame's function. A resume function counts as its original."""
     if frame is None:
         return None
     return frame.filename, re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", frame.name)

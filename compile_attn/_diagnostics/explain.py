@@ -41,6 +41,7 @@ def explain(model: Callable[..., Any]) -> Callable[..., Report]:
 
 
 def _as_compiled(model: Callable[..., Any], owner: Any, observer: Observer) -> Callable[..., Any]:
+    """`model` under torch.compile, unless it is compiled already or is a `generate`."""
     can_generate = isinstance(owner, nn.Module) and hasattr(owner, "generate")
     is_generate = can_generate and model == owner.generate
     looks_compiled = is_generate or isinstance(model, CompiledModule)

@@ -1,4 +1,7 @@
-"""A Spec in plain words. No kernel depends on these names."""
+"""Names the features of a Spec for a report, such as "causal, window 128".
+
+No kernel depends on these names.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +22,24 @@ _FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the
 
 
 def features_of(call: Call) -> str:
+    """The features of a fused call, separated by commas."""
     spec = call.spec
     found = [*_masks(call), *_before_softmax(call), *_after_softmax(spec.weight)]
     found += ["sink"] * spec.has_sink + ["returned weights"] * bool(spec.returned_weights)
     found += ["indexed keys"] * bool(spec.lookup)
-    return _joined([*found, *_sharing(call.q.shape[1], call.k.shape[1])])
+    return _joined([*found, *_gqa(call.q.shape[1], call.k.shape[1])])
 
 
 def features_of_library_call(
     arguments: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
 ) -> str:
+    """The features of a call that keeps PyTorch's own attention kernel."""
     found = ["causal"] * bool(arguments.get("is_causal"))
     found += ["mask tensor"] * any(arguments.get(x) for x in ("attn_mask", "attn_bias", "mask"))
     if rate := arguments.get("dropout_p"):
         found.append(f"dropout {rate:.3g}")
     if len(shapes.get("key", ())) == 4:
-        found += _sharing(shapes["query"][1], shapes["key"][1])
+        found += _gqa(shapes["query"][1], shapes["key"][1])
     return _joined(found)
 
 
@@ -42,15 +47,16 @@ def _joined(features: list[str]) -> str:
     return ", ".join(dict.fromkeys(features)) or "plain"
 
 
-def _sharing(heads: int, key_heads: int) -> list[str]:
+def _gqa(heads: int, key_heads: int) -> list[str]:
     return [f"{heads // key_heads} query heads for each key"] * (heads > key_heads)
 
 
 def _masks(call: Call) -> Iterator[str]:
+    """The name of each condition in the call's mask."""
     conditions = list(_conditions(call.spec.masking.visible))
     by_position = [x for x in conditions if x.ops.isdisjoint(LOADS)]
-    if hiding := [x for x in by_position if is_dense(x) or not _holds_throughout(x, call)]:
-        yield from _pattern(reduce(Expr.__and__, hiding), call)
+    if masking := [x for x in by_position if is_dense(x) or not _holds_throughout(x, call)]:
+        yield from _pattern(reduce(Expr.__and__, masking), call)
     for condition in (x for x in conditions if x not in by_position):
         loads = [x for x in walk(condition) if x.op in LOADS]
         compared = (x.args[0] for x in walk(condition) if x.op == "le")
@@ -68,12 +74,13 @@ def _masks(call: Call) -> Iterator[str]:
 
 
 def _holds_throughout(condition: Expr, call: Call) -> bool:
+    """Whether a condition of positions is true for every pair of the call."""
     whole = Window.whole(call)
     return bool(Evaluator(whole, (), call.sizes, torch.device("cpu"))(condition).all())
 
 
 def _holds_mask(term: Expr, call: Call) -> bool:
-    """A tensor that is added may be a mask or a bias. Its last row tells."""
+    """Whether an added tensor is a mask and not a bias, judged by its last row."""
     (batch, _, queries, _), keys = call.q.shape, call.keys
     window = Window(slice(0, batch), slice(0, 1), slice(queries - 1, queries), slice(0, keys))
     row = Evaluator.on(call, window)(term)
@@ -82,7 +89,7 @@ def _holds_mask(term: Expr, call: Call) -> bool:
 
 
 def _conditions(visible: Expr) -> Iterator[Expr]:
-    """An added mask is compared with a number, and is itself made from a condition."""
+    """The conjuncts of `visible`. An additive mask gives those that it was built from."""
     for x in conjuncts(visible):
         compared, inner = x.args[0] if x.op == "not" else x, []
         is_against_number = compared.op in COMPARISONS and compared.args[1].op == "const"
@@ -92,7 +99,7 @@ def _conditions(visible: Expr) -> Iterator[Expr]:
 
 
 def _pattern(keep: Expr, call: Call) -> list[str]:
-    """Names a mask of positions by what it does, so that its spelling does not matter."""
+    """The name of a mask of positions, found by evaluating it, so that spelling is ignored."""
 
     def visible(row: int) -> tuple[int, int] | None:
         """The first and last key, if they and all between them are visible."""
@@ -115,6 +122,7 @@ def _pattern(keep: Expr, call: Call) -> list[str]:
 
 
 def _before_softmax(call: Call) -> Iterator[str]:
+    """The names of what modifies the score: biases, a soft cap, a learned scale."""
     score = call.spec.masking.unmasked_score
     for x in walk(score):
         if "product" not in x.ops:
@@ -148,6 +156,7 @@ def _bias(term: Expr) -> str:
 
 
 def _after_softmax(weight: Expr) -> Iterator[str]:
+    """The names of what multiplies the probabilities, such as dropout."""
     if weight.op == "mul":
         yield from (name for arg in weight.args for name in _after_softmax(arg))
     elif "mix" in weight.ops:

@@ -17,17 +17,19 @@ from compile_attn._torch.operators import Operator, name_of, tree_leaves
 from compile_attn._torch.watching import Bystander
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
 
-_SIZE_RATIO = 8  # Between a product and its softmax. Past it, they are no parts of one site.
+_SIZE_RATIO = 8  # A matmul and a softmax that differ more in size belong to different sites.
 
 
 class Kind(IntEnum):
-    """What is made from several tensors takes the highest."""
+    """The role of a tensor. The result of an operator takes the highest of its inputs'."""
 
     PARAMETER, OTHER, SCORES, WEIGHTS = range(4)
 
 
 @dataclass(frozen=True)
 class Origin:
+    """What a tensor was computed from, and when."""
+
     kind: Kind
     time: int  # For scores and weights, that of their product.
     numel: int = 0
@@ -46,11 +48,13 @@ class StraySite:
 
 
 def is_within_a_graph(time: int) -> bool:
-    """Time moves on when a graph starts or ends."""
+    """Whether a compiled graph ran at `time`. The clock ticks when one starts or ends."""
     return time % 2 == 1
 
 
 class Flow(Bystander):
+    """A dispatch mode that tags each tensor with its `Origin`, and collects the stray sites."""
+
     def __init__(self, locate: Callable[[], Place | None]) -> None:
         super().__init__()
         self.time = 0
@@ -79,6 +83,7 @@ class Flow(Bystander):
         return result
 
     def _follow(self, op: Operator, origins: list[Origin], out: Tensor) -> Origin | None:
+        """The origin of an operator's output, from the `origins` of its inputs."""
         name, new = name_of(op), Origin(Kind.OTHER, self.time)
         first = max(origins, key=lambda x: (x.kind, x.numel), default=new)
         if name in CONTRACTIONS:

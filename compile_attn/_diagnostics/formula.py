@@ -1,4 +1,4 @@
-"""A score as a person would write it. Conversions between types are left out."""
+"""Prints a score as a person would write it, without the conversions between types."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from compile_attn._ir.expr import LOADS, Expr, walk
 
 _MAX_LENGTH = 400
 _TIGHTEST = 9
-_INFIX = {  # The sign, and how tightly it binds.
+_INFIX = {  # The sign and its precedence.
     "or": ("or", 1),
     "and": ("and", 2),
     "lt": ("<", 4),
@@ -34,6 +34,8 @@ def formula_of(score: Expr, sizes: Sequence[int]) -> str:
 
 
 def _show(x: Expr, args: list[tuple[str, int]], sizes: Sequence[int]) -> tuple[str, int]:
+    """The text of one node, and its precedence. `args` are those of its arguments."""
+
     def operand(n: int, binding: int) -> str:
         return args[n][0] if args[n][1] >= binding else f"({args[n][0]})"
 

@@ -1,4 +1,4 @@
-"""A Dynamo back end that rewrites each graph, runs it as it is, and notes what it sees."""
+"""A Dynamo back end that fuses each graph, interprets it, and records what it sees."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from torch import Tensor, fx
 from compile_attn import _switch
 from compile_attn._diagnostics import sites
 from compile_attn._diagnostics.breaks import Breaks
+from compile_attn._diagnostics.findings import Site
 from compile_attn._diagnostics.flow import Flow, Origin, is_within_a_graph
 from compile_attn._diagnostics.places import Place, Places, moved
-from compile_attn._diagnostics.report import Report, Site
+from compile_attn._diagnostics.report import Report
 from compile_attn._integration.fuse import fuse_attention
 from compile_attn._integration.operators import BACKEND_ARGUMENT
 from compile_attn._ir.call import Call
@@ -43,6 +44,8 @@ GENERATE_WARNING = (
 
 @dataclass
 class _Graph:
+    """What is known of one Dynamo graph."""
+
     ends_at: str | None  # The location of its break.
     module: str  # That it was compiled for.
     sites: list[Site] = field(default_factory=list)
@@ -50,6 +53,8 @@ class _Graph:
 
 
 class Observer:
+    """Collects the sites and graph breaks of all that is compiled and run under `watching`."""
+
     def __init__(self) -> None:
         self.places = Places()
         self.warnings: list[str] = []
@@ -60,7 +65,7 @@ class Observer:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """All that torch.compile builds in here is built by this observer."""
+        """Force this observer as the back end of every torch.compile in the block."""
         generate = property(torch.compiler.disable(self._look_up_generate))
         with (
             leaving_no_compiled_code(),
@@ -73,6 +78,7 @@ class Observer:
             yield
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """The Dynamo back end: fuse the graph's attention, and return an interpreter for it."""
         within = self.places.running_module()
         backend, graph = _switch.current_backend(), _Graph(break_after(module), within)
         for n, outcome in enumerate(fuse_attention(module, backend)):
@@ -108,6 +114,7 @@ class Observer:
         return Report((*found, *whole.values()), self._breaks.described(strays), warnings)
 
     def _run(self, module: fx.GraphModule, graph: _Graph, *inputs: Any) -> Any:
+        """Interpret a graph node by node, so that the flow knows which node is running."""
         interpreter = fx.Interpreter(module)
         interpreter.extra_traceback, run_node = False, interpreter.run_node
         origins: dict[str, Origin | None] = {}
@@ -134,7 +141,7 @@ class Observer:
     def _describing(
         self, graph: _Graph, number: int, backend: str, node: fx.Node
     ) -> Callable[..., list[Tensor]]:
-        """What runs in place of a fused call. At its first call it completes the site."""
+        """A stand-in for a fused call. It runs the tiled lowering, and first completes the site."""
 
         def attention(spec: str, _: str, tensors: list[Tensor], sizes: list[int]) -> Any:
             if graph.sites[number].backend is None:
@@ -152,6 +159,7 @@ class Observer:
         return on_a_mesh if node.target is meshes.attend else attention
 
     def _locate(self) -> Place | None:
+        """The user's line and module for the operator that is running."""
         if self._running is None:
             return self.places.here()
         graph, node = self._running
@@ -168,7 +176,7 @@ class Observer:
 
 
 def _make_block_masks_tiled(module: fx.GraphModule) -> None:
-    """Plain PyTorch builds no kernel, and fills no cache."""
+    """Have the tiled lowering build the block masks: it compiles and caches nothing."""
     block_mask = torch.ops.compile_attn.tile_plan.default
     for body in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
         for node in body.graph.find_nodes(op="call_function", target=block_mask):

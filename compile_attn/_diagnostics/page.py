@@ -1,4 +1,4 @@
-"""A report as HTML, with no script and no other file. All that is not markup is escaped."""
+"""Lays a report out as HTML, with no script and no other file. All text is escaped."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from html import escape
 
-from compile_attn._diagnostics.report import FULL, PARTIAL, SKIPPED, Picture, Report
+from compile_attn._diagnostics.findings import FULL, PARTIAL, SKIPPED, Findings, Picture
 from compile_attn._diagnostics.summary import Entry, entries, headline
 from compile_attn._ir.block_mask import BLOCK
 
@@ -32,7 +32,7 @@ _STYLE = """
 """
 
 
-def as_page(report: Report) -> str:
+def as_page(report: Findings) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
@@ -41,7 +41,8 @@ def as_page(report: Report) -> str:
     )
 
 
-def as_fragment(report: Report) -> str:
+def as_fragment(report: Findings) -> str:
+    """The report as one `div`, for a notebook."""
     sections = "\n".join(map(_section, entries(report)))
     heading = f"<h1>{escape(headline(report))}</h1>"
     # The second class stops a notebook from reading dollar signs as mathematics.
@@ -87,5 +88,6 @@ def _figure(rows: Sequence[str], name: str, caption: str, outlined: bool = False
 
 
 def _cells(rows: Sequence[str], sign: str) -> str:
+    """An SVG path that covers the cells which hold `sign`."""
     runs = ((y, x) for y, row in enumerate(rows) for x in re.finditer(f"[{sign}]+", row))
     return "".join(f"M{x.start()} {y}h{len(x[0])}v1h-{len(x[0])}z" for y, x in runs)

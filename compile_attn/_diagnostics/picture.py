@@ -1,11 +1,11 @@
-"""Samples the mask of a call, and its tile plan, at a size that suits a report."""
+"""Samples a call's mask and its block mask, at a size that suits a report."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from compile_attn._diagnostics.report import FULL, PARTIAL, SKIPPED, Picture
+from compile_attn._diagnostics.findings import FULL, PARTIAL, SKIPPED, Picture
 from compile_attn._ir import block_mask
 from compile_attn._ir.call import Call
 from compile_attn.lowerings.tiled.block_masks import kinds_of
@@ -25,6 +25,7 @@ def picture_of(call: Call) -> Picture:
 
 
 def _kinds(call: Call) -> Tensor:
+    """The kind of each tile, as [batch, heads, rows, columns]."""
     (batch, heads, queries, _), keys = call.q.shape, call.keys
     shape = call.spec.block_mask_shape(batch, heads, queries, keys)
     if call.block_mask is not None:
@@ -35,6 +36,7 @@ def _kinds(call: Call) -> Tensor:
 
 
 def _row(call: Call, i: int) -> str:
+    """A sample of the keys that query `i` sees."""
     batch, keys, visible = call.q.shape[0], call.keys, call.spec.masking.visible
     window = Window(slice(batch - 1, batch), slice(0, 1), slice(i, i + 1), slice(0, keys))
     row = Evaluator.on(call, window)(visible).flatten()
@@ -42,5 +44,6 @@ def _row(call: Call, i: int) -> str:
 
 
 def _sample(length: int) -> list[int]:
+    """Up to `_SIDE` evenly spaced positions."""
     count = min(length, _SIDE)
     return [(2 * n + 1) * length // (2 * count) for n in range(count)]

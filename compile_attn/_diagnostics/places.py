@@ -1,4 +1,4 @@
-"""Where something happens: the user's line, and the path of the module."""
+"""Locates a graph node or a running operator: the user's line, and the path of the module."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from types import FrameType
 
 from torch import fx, nn
 
-from compile_attn._diagnostics.report import Location
+from compile_attn._diagnostics.findings import Location
 from compile_attn._torch.nodes import frames_of, location_in
 from compile_attn._torch.watching import is_entry_to_compiled_code, module_called_in, modules_of
 
@@ -28,19 +28,21 @@ class Place:
 
 
 class Places:
-    """Modules are named within the outermost one that is running, or within a given model."""
+    """Maps modules to their paths in a given model, or else in the outermost running module."""
 
     def __init__(self) -> None:
         self._paths: dict[str, str] = {}  # By id, as Dynamo writes it.
         self._models: list[nn.Module] = []  # Alive, so that the ids stay theirs.
 
     def learn(self, model: nn.Module) -> None:
+        """Record the paths of a model's submodules. Those that are known keep theirs."""
         if str(id(model)) not in self._paths:
             self._models.append(model)
             named = {str(id(x)): path for path, x in model.named_modules()}
             self._paths = named | self._paths
 
     def running_module(self) -> str:
+        """The path of the innermost module that is being called."""
         called = map(module_called_in, _stack())
         modules = [x for x in called if x is not None and not isinstance(x, fx.GraphModule)]
         if not modules:
@@ -49,14 +51,14 @@ class Places:
         return next(self._paths[key] for x in modules if (key := str(id(x))) in self._paths)
 
     def of_node(self, node: fx.Node, within: str) -> Place:
-        """`within` is the module that the node's graph belongs to."""
+        """The place of a node, whose graph belongs to the module at the path `within`."""
         modules = modules_of(node)
         key, source = modules[-1] if modules else ("", "")
         known = self._paths.get(key, _as_path(source) if modules else within)
         return Place(frames_of(node), known)
 
     def here(self) -> Place | None:
-        """Of code that runs eagerly. None unless it was called through torch.compile."""
+        """The place of the eager code that is running. None outside torch.compile."""
         frames = list(_stack())
         entries = [n for n, frame in enumerate(frames) if is_entry_to_compiled_code(frame)]
         if not entries:
@@ -69,19 +71,20 @@ class Places:
 
 
 def line_at(location: str) -> tuple[Location, str]:
+    """A `file:line` as a `Location`, and the text of that line."""
     where = Location(location)
     return where, linecache.getline(where.file, where.line).strip()
 
 
 def moved(path: str, old: str, new: str) -> str:
-    """What a path within the module `old` is within `new`. Any other path stays as it is."""
+    """`path` with its prefix `old` replaced by `new`. A path outside `old` stays as it is."""
     if old and not f"{path}.".startswith(f"{old}."):
         return path
     return ".".join(filter(None, (new, path.removeprefix(old).lstrip("."))))
 
 
 def _stack() -> Iterator[FrameType]:
-    """Innermost first."""
+    """The Python frames, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         yield frame
@@ -89,5 +92,5 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _as_path(source: str) -> str:
-    """`L['model']._modules['layers'][0]` as `model.layers.0`."""
+    """Dynamo's source as a path: `L['model']._modules['layers'][0]` is `model.layers.0`."""
     return ".".join(x for x in re.findall(r"\w+", source)[1:] if x not in ("_modules", "self"))

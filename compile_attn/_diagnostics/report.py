@@ -1,120 +1,32 @@
-"""What `explain` returns, and its JSON form."""
+"""`Report`, which `explain` returns: its text, HTML and JSON forms."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from compile_attn.patterns import refusal
+from compile_attn._diagnostics.findings import Findings, GraphBreak, Location, Picture, Reason, Site
+from compile_attn._diagnostics.page import as_fragment, as_page
+from compile_attn._diagnostics.text import as_text
 
 VERSION = 1
 
-CUTS_A_SITE, HIDES_A_MASK, OTHER = EFFECTS = ("cuts-a-site", "hides-a-mask", "other")
-SKIPPED, PARTIAL, FULL = ".+#"
 
-
-class Location(str):
-    """`file:line`"""
-
-    @property
-    def file(self) -> str:
-        return self.rpartition(":")[0]
-
-    @property
-    def line(self) -> int:
-        return int(self.rpartition(":")[2])
-
-
-@dataclass(frozen=True)
-class Reason:
-    code: str  # It is the same in every release.
-    message: str
-    remedy: str
-    location: Location  # Of the line to change.
-    source: str  # That line.
-
-    def __str__(self) -> str:
-        return f"{self.message} [{self.code}]"
-
-
-@dataclass(frozen=True)
-class Picture:
-    """A site's mask, for its last batch entry and first head. A string is a row, or a sample."""
-
-    tiles: tuple[str, ...]  # Of SKIPPED, PARTIAL and FULL.
-    pairs: tuple[str, ...]  # FULL where the query sees the key, else SKIPPED.
-    skipped: int  # Tiles, over all batch entries and heads that the mask tells apart.
-    partial: int
-    full: int
-
-
-@dataclass(frozen=True)
-class Site:
-    fused: bool
-    location: Location
-    source: str
-    module: str  # Its path in the model. Empty outside any submodule.
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    dtype: str = ""
-    features: str = ""
-    backend: str | None = None
-    fallback: str | None = None  # Why the device's own kernels do not run it.
-    formula: str | None = None
-    memory_saved: int = 0  # Bytes of the one matrix of weights that is no longer stored.
-    also_in: tuple[str, ...] = ()  # After a graph break, more layers may run the same graph.
-    reason: Reason | None = None
-    mask: Picture | None = None
-
-    @property
-    def missed(self) -> bool:
-        """Attention that is neither fused nor excluded."""
-        harmless = {x.code for x in refusal.Reason if not x.is_miss}
-        return self.reason is not None and self.reason.code not in harmless
-
-
-@dataclass(frozen=True)
-class GraphBreak:
-    location: Location
-    source: str
-    reason: str
-    effect: str  # One of EFFECTS.
-    remedy: str
-
-    @property
-    def cuts_site(self) -> bool:
-        return self.effect == CUTS_A_SITE
-
-    @property
-    def hides_mask(self) -> bool:
-        return self.effect == HIDES_A_MASK
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Findings):
     """The attention sites and graph breaks of one run. docs/diagnostics.md has the fields."""
 
-    sites: tuple[Site, ...]
-    graph_breaks: tuple[GraphBreak, ...]
-    warnings: tuple[str, ...] = ()
-
     def __repr__(self) -> str:
-        from compile_attn._diagnostics.text import as_text
-
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from compile_attn._diagnostics.page import as_fragment
-
         return as_fragment(self)
 
     def to_html(self) -> str:
-        """A whole page that needs no other file."""
-        from compile_attn._diagnostics.page import as_page
-
+        """The report as one page that needs no other file."""
         return as_page(self)
 
     def to_json(self) -> str:
@@ -133,6 +45,7 @@ class Report:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Report:
+        """Read what `to_json` wrote. Anything else raises ValueError."""
         try:
             document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
             if (version := document["version"]) != VERSION:
@@ -146,6 +59,7 @@ class Report:
 
 
 def check_destination(path: str | os.PathLike[str]) -> Path:
+    """Raise unless a report can be saved at `path`."""
     path = Path(path)
     if path.suffix.lower() not in (".html", ".htm", ".json"):
         raise ValueError(f"a report is saved as .html or .json, not as {path.name!r}")

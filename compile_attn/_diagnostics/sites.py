@@ -10,11 +10,11 @@ from torch import Tensor
 
 from compile_attn import lowerings
 from compile_attn._diagnostics.features import features_of, features_of_library_call
+from compile_attn._diagnostics.findings import Reason, Site
 from compile_attn._diagnostics.flow import StraySite
 from compile_attn._diagnostics.formula import formula_of
 from compile_attn._diagnostics.picture import picture_of
 from compile_attn._diagnostics.places import Place, line_at
-from compile_attn._diagnostics.report import Reason, Site
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
@@ -26,6 +26,7 @@ _OPERANDS = ("query", "key", "value")
 
 
 def of_outcome(outcome: Outcome, place: Place) -> Site:
+    """The site for one outcome of the pass. `as_called` completes a fused one at run time."""
     value = outcome.value
     if outcome.refusal is not None:
         site = _refused(place, outcome.refusal)
@@ -41,7 +42,7 @@ def of_outcome(outcome: Outcome, place: Place) -> Site:
 
 
 def of_stray(stray: StraySite, breaks: list[str]) -> Site:
-    """`breaks` are the locations of those within it."""
+    """The site for attention that spans several graphs. `breaks` are the locations inside it."""
     if breaks:
         why = refusal.Refusal(refusal.Reason.GRAPH_BREAK, location=breaks[0])
     else:
@@ -51,6 +52,7 @@ def of_stray(stray: StraySite, breaks: list[str]) -> Site:
 
 
 def as_called(site: Site, call: Call, backend: str) -> Site:
+    """`site` with what only a real call tells: shapes, features, lowering and mask."""
     choice, operands = lowerings.choice(backend, call), (call.q, call.k, call.v)
     weights = math.prod(call.q.shape[:3]) * call.keys * call.v.dtype.itemsize
     return replace(
@@ -67,6 +69,7 @@ def as_called(site: Site, call: Call, backend: str) -> Site:
 
 
 def dense_masks(call: Call) -> list[Tensor]:
+    """The captured [queries, keys] tensors that the call's mask reads."""
     masking = call.spec.masking
     reads = (x for x in walk(masking.masked, masking.unmasked) if x.op == "read" and is_dense(x))
     return [call.captured[x.value.number] for x in reads]

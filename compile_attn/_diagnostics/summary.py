@@ -1,4 +1,4 @@
-"""What a report says, in the order that it says it. `text` and `page` only lay it out."""
+"""Selects and orders what a report says. `text` and `page` only lay that out."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from compile_attn._diagnostics.report import (
+from compile_attn._diagnostics.findings import (
     CUTS_A_SITE,
     HIDES_A_MASK,
     OTHER,
+    Findings,
     GraphBreak,
     Location,
     Picture,
-    Report,
     Site,
 )
 
@@ -28,13 +28,16 @@ _BREAK_TITLES = {
 
 @dataclass(frozen=True)
 class Entry:
+    """One section of a report: a warning, a graph break, or a group of sites that look alike."""
+
     title: str
     tone: str  # "bad", "good" or "plain"
     facts: dict[str, str]
     mask: Picture | None = None
 
 
-def headline(report: Report) -> str:
+def headline(report: Findings) -> str:
+    """The first line of a report, which counts the sites and the graph breaks."""
     fused = len(_modules(x for x in report.sites if x.fused))
     missed = len(_modules(x for x in report.sites if x.missed))
     parts = [f"{fused} of {_count(fused + missed, 'attention site')} fused"]
@@ -45,7 +48,8 @@ def headline(report: Report) -> str:
     return ", ".join([*parts, _count(len(report.graph_breaks), "graph break")])
 
 
-def entries(report: Report) -> Iterator[Entry]:
+def entries(report: Findings) -> Iterator[Entry]:
+    """The sections of a report, those that need action first."""
     yield from (Entry("Warning", "bad", {"": warning}) for warning in report.warnings)
     yield from (_of_break(x) for x in report.graph_breaks if x.effect != OTHER)
     alike: dict[object, list[Site]] = defaultdict(list)
@@ -98,7 +102,7 @@ def _modules(sites: Iterable[Site]) -> list[str]:
 
 
 def _folded(paths: Sequence[str]) -> str:
-    """`layers.0.attn` to `layers.3.attn` as `layers.{0-3}.attn`."""
+    """Module paths in short: `layers.0.attn` to `layers.3.attn` are `layers.{0-3}.attn`."""
     numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
     for path in filter(None, dict.fromkeys(paths)):
         if found := re.fullmatch(r"(.*\.|)([0-9]+)(\..*|)", path):
@@ -118,7 +122,7 @@ def _ranges(numbers: list[int]) -> str:
 
 
 def _short(location: Location) -> str:
-    """From the package's name, or from the working folder."""
+    """A location relative to site-packages, or to the working folder."""
     inside = re.split(r"(?:site|dist)-packages[/\\]", location)[-1]
     return inside.removeprefix(os.getcwd() + os.sep)
 

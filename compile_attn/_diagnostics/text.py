@@ -1,15 +1,15 @@
-"""A report for a terminal."""
+"""Lays a report out for a terminal."""
 
 from __future__ import annotations
 
 import shutil
 import textwrap
 
-from compile_attn._diagnostics.report import Report
+from compile_attn._diagnostics.findings import Findings
 from compile_attn._diagnostics.summary import entries, headline
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Findings) -> str:
     width = max(40, min(shutil.get_terminal_size().columns, 100))
     lines = textwrap.wrap(headline(report), width)
     for entry in entries(report):
@@ -22,5 +22,5 @@ def as_text(report: Report) -> str:
 
 
 def _printable(text: str) -> str:
-    """Names and source text must not steer the terminal."""
+    """`text` on one line, with control characters escaped so that none steers the terminal."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in " ".join(text.split()))

@@ -48,7 +48,7 @@ def untouched(*roots: object) -> Iterator[None]:
 
 
 def stand_ins(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Other tensors on the same memory, so that the caller's keep their shapes and histories."""
+    """Aliases of the arguments, so that the caller's tensors keep their shapes and histories."""
     given = (x for x in (*args, *kwargs.values()) if type(x) is Tensor and x.is_leaf)
     aliases = {id(x): x.detach().requires_grad_(x.requires_grad) for x in given if not vars(x)}
     named = {name: aliases.get(id(x), x) for name, x in kwargs.items()}
@@ -56,13 +56,14 @@ def stand_ins(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], d
 
 
 def memory_of(x: object) -> torch.UntypedStorage | None:
+    """The storage of a plain strided tensor. None for anything else."""
     if not isinstance(x, Tensor) or is_wrapper(x) or is_functorch_wrapper(x):
         return None
     return x.untyped_storage() if x.layout == torch.strided else None
 
 
 class _Journal(Bystander):
-    """Copies memory that is older than itself, just before the first write to it."""
+    """A dispatch mode that copies older memory before its first write, to restore it later."""
 
     sees_inside_subclasses = True
 
@@ -105,7 +106,7 @@ def _restore_memory(memory: Any, copy: Any) -> None:
 
 
 def _restore_tensor(x: Any, copy: Any) -> None:
-    """For a sparse or MKLDNN tensor, which shows no storage."""
+    """Restore a sparse or MKLDNN tensor, which exposes no storage."""
     with torch.inference_mode(x.is_inference()), torch.no_grad():
         if not (x.is_sparse or x.is_mkldnn):  # A compressed layout must have as many entries.
             x.resize_as_sparse_(copy)
@@ -113,6 +114,7 @@ def _restore_tensor(x: Any, copy: Any) -> None:
 
 
 def _reachable(roots: Sequence[object]) -> list[object]:
+    """All the objects that `roots` lead to."""
     found, seen = list(roots), set(map(id, roots))
     for x in found:
         for part in _parts_of(x):
@@ -137,6 +139,7 @@ def _parts_of(x: object) -> list[object]:
 
 
 def _named_by(function: FunctionType) -> list[object]:
+    """The globals and closure cells that a function uses."""
     if (function.__module__ or "").partition(".")[0] == "torch":
         return [getattr(function, "__wrapped__", None)]
     named = [function.__globals__.get(name) for name in function.__code__.co_names]
@@ -147,6 +150,7 @@ def _named_by(function: FunctionType) -> list[object]:
 
 
 def _restorer(x: object) -> Callable[[], object] | None:
+    """A function that gives `x` its present state back. None if it has none to restore."""
     if isinstance(x, torch.Generator):
         return partial(x.set_state, x.get_state())
     if isinstance(x, Tensor):
@@ -159,6 +163,7 @@ def _contents(x: Any) -> list[object]:
 
 
 def _refill(x: Any, contents: list[object]) -> None:
+    """Put `contents` back into a container, if they have changed."""
     if list(map(id, _contents(x))) == list(map(id, contents)):
         return
     x.clear()
