@@ -1,7 +1,12 @@
 """Write attention as plain PyTorch, and let `torch.compile` turn it into one fused kernel.
 
-compile_attn.enable()
-model = torch.compile(model)
+    compile_attn.enable()
+    model = torch.compile(model)
+
+A Dynamo graph goes in, and comes out with one operator for each attention site. To read the source,
+start with `_ir`, then `patterns`, `lowerings` and `_integration`, which ties them to PyTorch.
+`functional`, `_diagnostics` and `_cli` stand on top. docs/architecture.md follows one site through
+all of it.
 """
 
 from importlib import import_module as _import_module

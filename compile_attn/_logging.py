@@ -1,4 +1,4 @@
-"""COMPILE_ATTN_LOG, which turns on the standard loggers with no change to the program."""
+"""Reads COMPILE_ATTN_LOG, which turns the loggers on with no change to the program."""
 
 from __future__ import annotations
 

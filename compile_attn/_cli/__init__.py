@@ -1,4 +1,9 @@
-"""The command `compile-attn`: its arguments and its exit status. Each command has a module."""
+"""The command `compile-attn`: a model or a script goes in, a report and an exit status come out.
+
+This file parses the arguments. `explain`, `verify` and `bench` are the commands, and the last two
+share `comparison`. `models` loads a model, `hollow` builds one with no weights, and `output` holds
+the result, the errors and the progress lines.
+"""
 
 from __future__ import annotations
 
@@ -66,6 +71,7 @@ def _quiet(model: str) -> Iterator[None]:
 
 
 def _split_after_script(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our own arguments, and those that follow a script's name and belong to it."""
     ends = (n + 1 for n, word in enumerate(words) if is_script(word))
     end = next(ends, len(words))
     return words[:end], words[end:]

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
-    """The median of at least five calls, or of as many as fit in a second."""
+    """The median time of at least five calls, or of as many as fit in a second."""
     times: list[float] = []
     while len(times) < 5 or sum(times) < 1:
         torch.get_device_module(device).synchronize(device)
@@ -62,7 +62,7 @@ def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
 
 
 def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
-    """Beyond what is allocated before the call."""
+    """The peak memory of a call, beyond what is allocated before it."""
     if device.type != "cpu":
         accelerator = torch.get_device_module(device)
         before = accelerator.memory_allocated(device)

@@ -21,6 +21,8 @@ VERSION = 1  # Of the JSON.
 
 @dataclass(frozen=True)
 class Step:
+    """A model with its inputs, to be run forward or as a training step."""
+
     model: nn.Module
     call: Callable[..., Any]  # The model itself, or its compiled form.
     inputs: dict[str, Any]
@@ -67,6 +69,7 @@ class Facts:
 
 
 def load(args: argparse.Namespace, dtype: torch.dtype) -> tuple[Step, Facts]:
+    """Load the model that the arguments name, make up its inputs, and count its sites."""
     if models.is_script(args.model):
         raise CommandError("only explain takes a script; give a HuggingFace name or folder")
     config = models.read_config(args)
@@ -89,7 +92,7 @@ def load(args: argparse.Namespace, dtype: torch.dtype) -> tuple[Step, Facts]:
 
 
 def result(facts: Facts, lines: list[str], findings: dict[str, Any], passed: bool) -> Result:
-    """`lines` and `findings` say the same, as text and for the JSON."""
+    """A command's result, from its findings as `lines` of text and as JSON fields."""
     name, shape = next(iter(facts.inputs.items()))
     setting = f"{facts.model}: {facts.weights} weights, {facts.dtype} on {facts.device}"
     heading = [f"{setting}, {name} {'x'.join(map(str, shape))}", facts.summary, ""]

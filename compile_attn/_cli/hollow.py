@@ -21,7 +21,10 @@ _LARGE = 2**20  # Elements.
 
 
 class Hollow(Bystander):
-    """Hollow tensors share memory that nobody touches. What is made from one is hollow, or zero."""
+    """A dispatch mode that makes large tensors hollow: they share memory that nobody touches.
+
+    An operator on a hollow tensor does not run. Its result is hollow too, or zero if it is small.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,6 +62,7 @@ class Hollow(Bystander):
 
 
 def _reserve(size: int, device: torch.device) -> torch.UntypedStorage:
+    """Address space for hollow tensors."""
     if device.type != "cpu":
         return torch.UntypedStorage(size, device=device)
     with tempfile.TemporaryFile() as file:  # Unlike plain memory, it may be larger than the RAM.

@@ -110,7 +110,7 @@ def inputs_for(model: Any, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _why_not(model: Any, args: argparse.Namespace, errors: list[str]) -> str:
-    """Names the option that is the likely cause."""
+    """The error for a model that does not run. It names the option that is the likely cause."""
     cause = errors[0] if errors else "it takes no tokens, images or audio"
     if errors and _is_too_long(model, args):
         positions = _positions(model.config, is_decoder=True)
@@ -147,6 +147,7 @@ def _options(args: argparse.Namespace, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _parts_of(config: Any) -> list[Any]:
+    """A config and all the configs nested in it."""
     inner = (getattr(config, name, None) for name in config.sub_configs)
     return [config, *(part for x in inner if x is not None for part in _parts_of(x))]
 
@@ -162,6 +163,7 @@ def _keep_layers(config: Any, count: int) -> None:
 
 
 def _attempts(model: Any, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Sets of inputs to try, each with one more kind: tokens, images, audio."""
     accepted = inspect.signature(model.forward).parameters
     config, batch, device = model.config, args.batch, device_of(args)
     generator = torch.Generator().manual_seed(0)

@@ -14,16 +14,19 @@ import torch
 
 @dataclass(frozen=True)
 class Result:
+    """What a command found, as text and as JSON, and whether it exits with status 0."""
+
     text: str
     document: dict[str, Any]
     passed: bool
 
 
 class CommandError(Exception):
-    """Its message is one line, and is all that the user sees."""
+    """A failure whose message, of one line, is all that the user sees."""
 
 
 def first_line(error: BaseException) -> str:
+    """An error's type and the start of its message."""
     lines = [" ".join(line.split()) for line in str(error).splitlines() if line.strip()]
     # A first line that ends in a colon only announces the cause.
     text = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])
@@ -31,7 +34,7 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, PyTorch raises a plain RuntimeError."""
+    """Whether memory ran out. On a CPU, PyTorch raises a plain RuntimeError for that."""
     kinds = (MemoryError, torch.OutOfMemoryError)
     return isinstance(error, kinds) or "can't allocate memory" in str(error)
 

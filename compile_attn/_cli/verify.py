@@ -14,7 +14,7 @@ from torch import Tensor
 from compile_attn._cli import comparison
 from compile_attn._cli.output import Result, progress
 
-# Of the difference that rounding alone explains, through a whole model.
+# The relative error that rounding alone explains, through a whole model.
 _FLOOR = {torch.float32: 3e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -81,5 +81,5 @@ def _widened(x: Any) -> Any:
 
 
 def _without_tf32() -> Any:
-    """Convolutions use it by default, and would hide a difference."""
+    """Turn TF32 off for convolutions, which use it by default and would hide a difference."""
     return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)

@@ -1,1 +1,15 @@
-"""What an attention site means: the language in which `patterns` and `lowerings` meet."""
+"""What an attention site means: the language in which `patterns` and `lowerings` meet.
+
+`patterns` and `functional` put a score formula into a `Spec`. Its masks and gradients are derived
+here, and a lowering takes them out. Read in this order:
+
+    expr        scalar expressions of the indices b, h, i and j
+    ops         their operators: value, derivative, interval bounds and printed form
+    spec        the `Spec`: the score, the weight after the softmax, and flags
+    calculus    gradients of a formula, and its bounds over a tile
+    masking     splits a score into its mask and the score without that
+    block_mask  the format that says which tiles are empty, partial or full
+    call        a Spec with the tensors of one call
+    serial      a Spec as JSON, which is how an operator carries it
+    invoke      calls the operators on real tensors
+"""

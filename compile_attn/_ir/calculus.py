@@ -11,7 +11,10 @@ from compile_attn._ir.ops import OPS, Bounds
 
 
 def backpropagate(seeds: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
-    """From the cotangents of some roots, those of all subexpressions that one reaches."""
+    """Reverse-mode differentiation: from the gradients of some roots, those of their parts.
+
+    Every backward formula comes from here, such as a soft cap's. The derivatives are in `OPS`.
+    """
     cotangents = dict(seeds)
     for x in reversed(walk(*seeds)):
         if x not in cotangents or x.op in LOADS:
@@ -33,6 +36,7 @@ def is_dense(x: Expr) -> bool:
 
 
 def requires_grad(x: Expr) -> bool:
+    """Whether `x` reads a tensor that requires a gradient."""
     return any(part.op in LOADS and part.value.requires_grad for part in walk(x))
 
 
@@ -55,6 +59,7 @@ def throughout_tile(condition: Expr) -> Expr:
 
 
 def _suits_intervals(x: Expr) -> bool:
+    """Whether to bound `x` by interval arithmetic, and not by a reduction over the tile."""
     if x.op not in COMPARISONS:
         return not x.dtype.is_floating_point
     # A NaN has no place in an interval, and a dense tensor has to be read in full anyway.

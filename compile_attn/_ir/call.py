@@ -14,11 +14,13 @@ from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.expr import compute_dtype
 from compile_attn._ir.spec import BlockMaskSpec, Spec
 
-RESIDUAL_GAIN = 128.0  # A remainder is stored so much larger, or it would underflow in float16.
+RESIDUAL_GAIN = 128.0  # A residual is stored so much larger, or it would underflow in float16.
 
 
 class Outputs(NamedTuple):
-    outs: tuple[Tensor, ...]  # [batch, heads, queries, value width]; see `Spec.writes_twice`.
+    """The tensors that the forward pass writes."""
+
+    outs: tuple[Tensor, ...]  # [batch, heads, queries, head_dim_v]; see `Spec.writes_twice`.
     # Both [batch, heads, queries]. Next to finfo.min, their log-sum-exp would lose the sum.
     row_max: Tensor
     row_sum: Tensor  # Of exp(score - row_max), the sink included.
@@ -28,7 +30,7 @@ class Outputs(NamedTuple):
     residual: Tensor | None = None
 
     def listed(self) -> list[Tensor]:
-        """As the operator returns them."""
+        """The tensors in the order that the operator returns them."""
         found = (self.weights, *self.outs, self.residual, self.row_max, self.row_sum)
         return [x for x in found if x is not None]
 
@@ -63,7 +65,7 @@ class Result(NamedTuple):
     has_all_keys: bool = False  # Else `out` may be from more, as in ring attention.
 
     def listed(self) -> list[Tensor]:
-        """As the operator takes it, after the `Cotangents`. A second `out` stands for None."""
+        """The tensors that follow the `Cotangents` in a call. A second `out` stands for None."""
         if not self.has_all_keys:
             return [self.out]
         return [self.out, self.out if self.d_log_sum is None else self.d_log_sum]
@@ -76,19 +78,19 @@ class Result(NamedTuple):
 
     @property
     def slack(self) -> float:
-        """A row whose probabilities sum to within this of one has all its keys in the call."""
+        """How far from one a row's probabilities may sum, if the call has all its keys."""
         return math.inf if self.has_all_keys else max(torch.finfo(self.out.dtype).eps / 16, 1e-6)
 
 
 class Pool(NamedTuple):
-    """Both [pages, heads / group, slots, width]; see `Lookup`."""
+    """One K and V of a `Lookup`, both [pages, heads / group, slots, head_dim]."""
 
     k: Tensor
     v: Tensor
 
 
 class InputGradients(NamedTuple):
-    """Each is None, or absent, where nobody asked for it."""
+    """The tensors that the backward pass writes. Those that nobody asked for are None."""
 
     q: Tensor | None
     k: Tensor | None
@@ -107,10 +109,12 @@ class InputGradients(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A Spec with the tensors and run-time sizes of one call of `attention`."""
+
     spec: Spec
-    q: Tensor  # [batch, heads, queries, width]
-    k: Tensor  # [batch, heads / group, keys, width], or the first pool.
-    v: Tensor  # [batch, heads / group, keys, value width]
+    q: Tensor  # [batch, heads, queries, head_dim]
+    k: Tensor  # [batch, heads / group, keys, head_dim], or the first pool.
+    v: Tensor  # [batch, heads / group, keys, head_dim_v]
     sink: Tensor | None  # Broadcasts to [batch, heads, queries, 1].
     block_mask: Tensor | None
     further: Sequence[Tensor]  # The k and v of the second pool, then of the third.
@@ -120,7 +124,7 @@ class Call:
 
     @classmethod
     def unpack(cls, spec: Spec, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Call:
-        """`tensors` are in the order of the fields, less those that the Spec does not have."""
+        """Name the operator's `tensors`: they are in the order of the fields, less absent ones."""
         q, k, v, *rest = tensors
         sink = rest.pop(0) if spec.has_sink else None
         block_mask = rest.pop(0) if spec.block_mask else None
@@ -168,9 +172,9 @@ class Call:
     def new_outputs(self) -> Outputs:
         batch, heads, queries, _ = self.q.shape
         head_dim = self.v.shape[-1]
-        inner = (
-            (head_dim, heads * head_dim) if self.spec.heads_last else (queries * head_dim, head_dim)
-        )
+        inner = (queries * head_dim, head_dim)
+        if self.spec.heads_last:
+            inner = (head_dim, heads * head_dim)
         shape, strides = (batch, heads, queries, head_dim), (heads * queries * head_dim, *inner, 1)
         row_max = self.q.new_empty(shape[:3], dtype=self.compute_dtype)
         outs = [self.v.new_empty_strided(shape, strides) for _ in range(1 + self.spec.writes_twice)]
@@ -181,7 +185,7 @@ class Call:
         return Outputs(tuple(outs), row_max, torch.empty_like(row_max), weights, residual)
 
     def new_gradients(self, wanted: Collection[int]) -> list[Tensor]:
-        """Room for the gradients of the tensors at these places in the operator's list."""
+        """Allocate the gradients of the tensors at these places in the operator's list."""
         tensors, first = self.listed(), self.first_captured
         return [
             torch.empty_like(tensors[n]) if n < first else tensors[n].new_empty(tensors[n].shape)
@@ -197,7 +201,7 @@ class Call:
         )
 
     def places_of(self, gradients: InputGradients) -> list[int]:
-        """In the operator's list, of the tensors that have one of these gradients."""
+        """The places in the operator's list of the tensors that these are gradients of."""
         first = self.first_captured
         places = (0, 1, 2, *range(first - len(self.further), first))
         pairs = zip(places, (*gradients[:3], *gradients.further), strict=False)
@@ -206,6 +210,8 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class BlockMaskCall:
+    """A mask with the tensors and run-time sizes of one call of `tile_plan`."""
+
     spec: BlockMaskSpec
     shape: BlockMaskShape
     device: torch.device

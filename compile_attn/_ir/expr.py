@@ -24,6 +24,8 @@ LOADS = frozenset({"read", "gather"})
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
+    """A node of a formula. Build one with `apply`, `where` or `node`, and compare with `is`."""
+
     op: str
     args: tuple[Expr, ...]
     dtype: torch.dtype
@@ -84,6 +86,7 @@ class Expr:
         return f"{self.op}({', '.join(map(str, parts))})"
 
     def equals(self, number: Number) -> bool:
+        """Whether this is the constant `number`."""
         return self.op == "const" and self.value == number
 
 
@@ -111,6 +114,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _rounded(number: Number, dtype: torch.dtype) -> Number:
+    """`number` as a tensor of `dtype` would hold it."""
     if dtype == torch.bool:
         return bool(number)
     if not dtype.is_floating_point:
@@ -141,7 +145,7 @@ TRUE, FALSE = const(True, torch.bool), const(False, torch.bool)
 
 
 def cast(x: Expr, dtype: torch.dtype) -> Expr:
-    """`x` in the type that computes `dtype`."""
+    """`x` converted to the compute type of `dtype`, with no rounding to `dtype` itself."""
     dtype = compute_dtype(dtype)
     if x.dtype == dtype:
         return x
@@ -151,7 +155,7 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
 
 
 def narrow(x: Expr, dtype: torch.dtype) -> Expr:
-    """`x` as it comes back from a tensor of `dtype`."""
+    """`x` rounded as if it were stored in a tensor of `dtype`, and loaded again."""
     is_exact = x.dtype == torch.bool or (x.op == "narrow" and x.value == dtype)
     x = cast(x, dtype)
     if is_exact or x.dtype == dtype:
@@ -182,6 +186,7 @@ def apply(op: str, *operands: Expr | Number) -> Expr:
 
 
 def _alike(*operands: Expr | Number) -> list[Expr]:
+    """The operands as expressions. A number takes the type of the first expression."""
     dtype = next(x.dtype for x in operands if isinstance(x, Expr))
     return [x if isinstance(x, Expr) else const(x, dtype) for x in operands]
 
@@ -203,7 +208,7 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "floor_div": 1, "and": True,
 
 
 def _simplified(op: str, first: Expr, second: Expr | None = None) -> Expr | None:
-    """None if no identity applies. A constant moves to the right, where others look for it."""
+    """The result of an exact identity, or None. A constant operand moves to the right."""
     if second is None:
         return first.args[0] if op == first.op and op in ("not", "neg") else None
     if op in ("add", "mul", "and", "or") and first.op == "const":
@@ -258,7 +263,7 @@ def with_args(x: Expr, *args: Expr) -> Expr:
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    """It does not look into what it replaces, so a part that is mapped to itself is spared."""
+    """`root` with parts replaced. A part that is mapped to itself is spared, with all in it."""
     done = dict(replacements)
     for x in walk(root, leaves=replacements):
         if x not in done:

@@ -1,4 +1,4 @@
-"""Calls the operators for a Spec, on tensors that are at hand."""
+"""Calls the operators for a Spec on real tensors, and not by adding nodes to a graph."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ def attend(
     operator: Callable[..., list[Tensor]] | None = None,
     mask_builder: Callable[..., Tensor] | None = None,
 ) -> list[Tensor]:
-    """`operands` are the query, the key, the value, and the sink if the Spec has one.
+    """Build the block mask, and call `attention`.
 
-    `operator` and `planner` stand in for `attention` and `tile_plan`.
+    `operands` are the query, the key, the value, and the sink if the Spec has one. `operator` and
+    `mask_builder` stand in for `attention` and `tile_plan`.
     """
     block_masks = block_mask(spec, backend, operands, captured, sizes, mask_builder)
     tensors = [*operands, *block_masks, *further, *captured]
@@ -43,7 +44,7 @@ def block_mask(
     sizes: list[int],
     mask_builder: Callable[..., Tensor] | None = None,
 ) -> list[Tensor]:
-    """One, or none if the Spec has no use for it."""
+    """The call's block mask as a list of one tensor, or of none if the Spec has no mask."""
     if spec.block_mask is None:
         return []
     q, k = operands[:2]

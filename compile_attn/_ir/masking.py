@@ -1,4 +1,4 @@
-"""Finds the masks in a score: where a pair gets no weight, and where no mask has any effect."""
+"""Finds the masks in a score: where a pair is masked, and where no mask has any effect."""
 
 from __future__ import annotations
 
@@ -22,41 +22,47 @@ from compile_attn._ir.expr import (
 
 # A score this low is a mask. Next to a score above MASKED_ROW its weight is exactly zero.
 MASKED = -1e3
-# A finite mask is a value: rows whose largest score is no higher than this visit hidden pairs too.
+# A finite mask is a value: a row with no score above this is fully masked, so all keys count.
 MASKED_ROW = MASKED / 2
-# An added mask hides a pair only if no plausible score could lift it again.
+# An additive mask removes a pair only if no plausible score could lift it again.
 OVERWHELMING = -1e30
 _OVERWHELMING_IN_FLOAT16 = 0.9 * torch.finfo(torch.float16).min
 
 
 @dataclass(frozen=True)
 class Masking:
+    """A score, split into its mask and the rest.
+
+    A pair may be neither masked nor unmasked, as under a mild additive mask.
+    """
+
     unmasked_score: Expr  # The score, with its masks removed.
     unmasked: Expr = TRUE  # Where `unmasked_score` may stand for the score.
     masked: Expr = FALSE  # Where the score is at most MASKED, whatever the product.
-    finite: bool = False  # Whether a hidden score may be above -inf.
+    finite: bool = False  # Whether a masked score may be above -inf.
 
     @property
     def visible(self) -> Expr:
-        """As a person would draw it. A mild mask hides nothing, and still shows."""
+        """Where a picture of the mask shows a pair. A mild mask masks nothing, and still shows."""
         return self.unmasked if self.masked is FALSE else ~self.masked
 
 
 @dataclass(frozen=True)
-class _Level:
-    """How low a subexpression must be for the whole score to be hidden."""
+class _Threshold:
+    """How low a subexpression must be, alone or as a term of a sum, to mask the score."""
 
     alone: float = MASKED
     added: float = OVERWHELMING
 
 
 def find_masks(score: Expr) -> Masking:
-    return _MaskFinder().visit(score, _Level())
+    """Split a score into its mask and the score without it."""
+    return _MaskFinder().visit(score, _Threshold())
 
 
 def may_be_mask(term: Expr) -> bool:
     """Whether adding `term` to a score may mask it."""
-    return _MaskFinder().visit_term(term, _Level()).unmasked is not TRUE
+    return _MaskFinder().visit_term(term, _Threshold()).unmasked is not TRUE
 
 
 def conjuncts(x: Expr) -> list[Expr]:
@@ -69,11 +75,15 @@ def conjuncts(x: Expr) -> list[Expr]:
 
 
 def _is_scored(x: Expr) -> bool:
+    """Whether `x` depends on the product of query and key."""
     return "product" in x.ops
 
 
 def _is_opaque_mask(x: Expr) -> bool:
-    """A tensor, or anything times a huge number, that is not learned: only its values can tell."""
+    """Whether only its values can tell if `x` is a mask.
+
+    That holds for a tensor, or anything times a huge number, that requires no gradient.
+    """
     if x.op in ("cast", "narrow", "neg", "detach"):
         return _is_opaque_mask(x.args[0])
     if x.op == "mul":
@@ -83,63 +93,67 @@ def _is_opaque_mask(x: Expr) -> bool:
 
 
 class _MaskFinder:
+    """Walks a score from its root, and caches the `Masking` of each subexpression."""
+
     def __init__(self) -> None:
-        self._found: dict[tuple[Expr, _Level], Masking] = {}
+        self._found: dict[tuple[Expr, _Threshold], Masking] = {}
 
-    def visit(self, x: Expr, level: _Level) -> Masking:
-        if (x, level) not in self._found:
-            self._found[x, level] = self._analyse(x, level)
-        return self._found[x, level]
+    def visit(self, x: Expr, threshold: _Threshold) -> Masking:
+        if (x, threshold) not in self._found:
+            self._found[x, threshold] = self._analyse(x, threshold)
+        return self._found[x, threshold]
 
-    def visit_term(self, x: Expr, level: _Level) -> Masking:
-        """`x` is one term of a sum."""
-        level = replace(level, alone=min(level.alone, level.added))
+    def visit_term(self, x: Expr, threshold: _Threshold) -> Masking:
+        """Visit one term of a sum, which may be an additive mask."""
+        threshold = replace(threshold, alone=min(threshold.alone, threshold.added))
         if _is_scored(x) or not x.indices or not _is_opaque_mask(x):
-            return self.visit(x, level)
+            return self.visit(x, threshold)
         if is_dense(x):  # Worth not reading where it is zero.
-            return Masking(const(0, x.dtype), apply("eq", x, 0), x <= level.alone, finite=True)
-        return Masking(x, x > MASKED, x <= level.alone, finite=True)
+            return Masking(const(0, x.dtype), apply("eq", x, 0), x <= threshold.alone, finite=True)
+        return Masking(x, x > MASKED, x <= threshold.alone, finite=True)
 
-    def _analyse(self, x: Expr, level: _Level) -> Masking:
+    def _analyse(self, x: Expr, threshold: _Threshold) -> Masking:
         if not x.dtype.is_floating_point:
             return Masking(x)
         match x.op, x.args:
             case "const", _ if x.value <= MASKED:
-                hides = x.value <= level.alone
-                return Masking(x, FALSE, const(hides, torch.bool), hides and x.value > -math.inf)
+                is_masked = x.value <= threshold.alone
+                return Masking(
+                    x, FALSE, const(is_masked, torch.bool), is_masked and x.value > -math.inf
+                )
             case "where", (condition, _, _) if not _is_scored(condition):
-                return self._choice(x, level)
+                return self._choice(x, threshold)
             case "add", (a, b):
-                return self._sum(a, b, level)
+                return self._sum(a, b, threshold)
             case "sub", (a, b):
-                found = self._sum(a, -b, level)
+                found = self._sum(a, -b, threshold)
                 return Masking(x) if found.unmasked is TRUE else found
             case "mul" | "div", _ if gain := positive_factor(x):
-                return self._through(x, replace(level, alone=level.alone / gain))
+                return self._through(x, replace(threshold, alone=threshold.alone / gain))
             case "maximum" | "clamp_min", (_, low) if (
-                low.op == "const" and low.value <= level.alone
+                low.op == "const" and low.value <= threshold.alone
             ):
-                return replace(self._through(x, level), finite=True)
+                return replace(self._through(x, threshold), finite=True)
             case "narrow", (a,):
                 if x.value == torch.float16:
-                    level = _Level(
-                        max(level.alone, _OVERWHELMING_IN_FLOAT16), _OVERWHELMING_IN_FLOAT16
+                    threshold = _Threshold(
+                        max(threshold.alone, _OVERWHELMING_IN_FLOAT16), _OVERWHELMING_IN_FLOAT16
                     )
-                found = self.visit(a, level)
+                found = self.visit(a, threshold)
                 # A score is rounded only for the sake of its mask.
                 unrounded = _is_scored(a) and found.unmasked is not TRUE
-                return found if unrounded else self._through(x, level)
+                return found if unrounded else self._through(x, threshold)
             case "cast" | "detach" | "clamp_max" | "minimum" | "log_sigmoid", _:
-                return self._through(x, level)
+                return self._through(x, threshold)
         return Masking(x)
 
-    def _through(self, x: Expr, level: _Level) -> Masking:
-        """`x` is low wherever its first argument is."""
-        found = self.visit(x.args[0], level)
+    def _through(self, x: Expr, threshold: _Threshold) -> Masking:
+        """The masking of an operator that is low wherever its first argument is."""
+        found = self.visit(x.args[0], threshold)
         return replace(found, unmasked_score=with_args(x, found.unmasked_score, *x.args[1:]))
 
-    def _sum(self, a: Expr, b: Expr, level: _Level) -> Masking:
-        first, second = self.visit_term(a, level), self.visit_term(b, level)
+    def _sum(self, a: Expr, b: Expr, threshold: _Threshold) -> Masking:
+        first, second = self.visit_term(a, threshold), self.visit_term(b, threshold)
         return Masking(
             first.unmasked_score + second.unmasked_score,
             first.unmasked & second.unmasked,
@@ -147,11 +161,13 @@ class _MaskFinder:
             first.finite or second.finite,
         )
 
-    def _choice(self, x: Expr, level: _Level) -> Masking:
+    def _choice(self, x: Expr, threshold: _Threshold) -> Masking:
+        """The masking of a `where`, which is what `masked_fill` becomes."""
+
         def branch(value: Expr) -> Masking:
             if _is_scored(x) and not _is_scored(value) and value.op != "const":  # A run-time fill.
-                return Masking(value, FALSE, value <= level.alone, finite=True)
-            return self.visit(value, level)
+                return Masking(value, FALSE, value <= threshold.alone, finite=True)
+            return self.visit(value, threshold)
 
         condition, chosen, other = x.args[0], branch(x.args[1]), branch(x.args[2])
         if other.unmasked is FALSE:

@@ -1,6 +1,6 @@
-"""The operators of the expression language, each defined once.
+"""The scalar operators of the expression language, each defined once in `OPS`.
 
-An entry gives the printed form, the value on tensors, the derivative and the bounds.
+An entry gives the printed form, the value on tensors, the derivative and the interval bounds.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
+    """One operator. Its printed name must exist in `lowerings/triton/kernels/functions.py`."""
+
     form: str  # As Python source, with the arguments in braces.
     value: Callable[..., Tensor]
     # (cotangent, result, *arguments) -> the cotangent of each argument. None: nothing flows back.
@@ -41,10 +43,13 @@ class Op:
 
 
 def _rising(op: str) -> Callable[..., Bounds]:
+    """The bounds rule of an operator that never decreases in any argument."""
     return lambda *args: Bounds(*(apply(op, *ends) for ends in zip(*args, strict=True)))
 
 
 def _spanning(*candidates: Expr) -> Bounds:
+    """The smallest interval that holds all the candidates."""
+
     def pick(op: str) -> Expr:
         return reduce(lambda a, b: apply(op, a, b), candidates)
 
@@ -67,20 +72,20 @@ def _to_value_or_bound(g: Expr, lesser: Expr, greater: Expr) -> tuple[Expr, Expr
 
 
 def _share_ties(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """PyTorch splits the gradient of a maximum or minimum evenly between equal arguments."""
+    """The gradients of a maximum or minimum. As in PyTorch, equal arguments get half each."""
     shared = where(apply("eq", a, b), g * 0.5, g)
     return where(apply("eq", a, y), shared, 0), where(apply("eq", b, y), shared, 0)
 
 
 def _power_derivative(g: Expr, y: Expr, base: Expr, exponent: Expr) -> tuple[Expr, Expr]:
-    """Where the formulas would give zero times infinity, PyTorch gives zero."""
+    """The gradients of a power. As in PyTorch, zero times infinity gives zero."""
     by_base = where(apply("eq", exponent, 0), 0, exponent * apply("pow", base, exponent - 1))
     by_exponent = where(apply("eq", base, 0) & (exponent >= 0), 0, y * apply("log", base))
     return g * by_base, g * by_exponent
 
 
 def random_bits(seed: Expr, row: Expr) -> Expr:
-    """31 bits for each pair. Only the last of the hashes is computed for every pair."""
+    """Dropout's 31 random bits for each pair. Only the last hash is computed for every pair."""
     column = apply("mix", apply("mix", seed, 0x3C6EF372), index("j"))
     return apply("mix", apply("mix", seed, row), column)
 

@@ -1,4 +1,4 @@
-"""Specs as text. A call carries its whole Spec, since compiled graphs outlive the process."""
+"""Specs as JSON. A call carries its whole Spec, since compiled graphs outlive the process."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def dumps(spec: Spec | BlockMaskSpec) -> str:
 
 
 def _document(part: Spec | BlockMaskSpec | Lookup) -> dict[str, Any]:
+    """The JSON object of a dataclass: the nodes of its formulas, their roots, and its flags."""
     fields = {
         _STORED_AS.get(x.name, x.name): getattr(part, x.name) for x in dataclasses.fields(part)
     }
@@ -93,7 +94,7 @@ def _flag(flag: Any) -> int | torch.dtype | Lookup | None:
 
 
 def _parse(op: str, dtype: torch.dtype, value: Any, args: list[Expr]) -> Expr:
-    """Kernel source is printed from the result, so no text passes through unchecked."""
+    """One node, validated. Kernel source is printed from it, so no text passes unchecked."""
     if op == "const":
         return const(value, dtype)
     if op in LOADS:
@@ -116,6 +117,7 @@ def _count(number: Any) -> int:
 
 
 def _check(x: Expr) -> None:
+    """Raise unless a node has a compute type and the right arguments."""
     if x.dtype != compute_dtype(x.dtype):
         raise ValueError(f"nothing is computed in {x.dtype}")
     if x.op in LOADS:

@@ -34,12 +34,12 @@ class Slot(NamedTuple):
     """Which captured tensor a `read` or `gather` refers to."""
 
     number: Any  # Its place in the call. While a call is being built, whatever stands for it.
-    requires_grad: bool = False  # Then only one leaf refers to it.
+    requires_grad: bool = False  # If so, only one leaf refers to it.
 
 
 @dataclass(frozen=True)
 class BlockMaskSpec:
-    """The two conditions by which a tile plan sorts tiles."""
+    """The two conditions by which a block mask sorts tiles into empty, partial and full."""
 
     masked: Expr
     unmasked: Expr
@@ -50,41 +50,43 @@ class BlockMaskSpec:
 
     @cached_property
     def captures(self) -> int:
+        """How many captured tensors the conditions read."""
         return _count_captured(self.masked, self.unmasked)
 
     @cached_property
     def tile_tests(self) -> tuple[Expr, Expr]:
-        """Whether a whole tile is hidden, and whether it is clear."""
+        """Two conditions on a tile: that all its pairs are masked, and that none is."""
         return throughout_tile(self.masked), throughout_tile(self.unmasked)
 
     @cached_property
     def reads_whole_tiles(self) -> bool:
-        """Whether the tests take every pair of a tile, and not only its two sides."""
+        """Whether the tests visit every pair of a tile, and not only its two sides."""
         return any(x.op.startswith("tile_") and is_dense(x) for x in walk(*self.tile_tests))
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """Key j is `k[page, h // group, slot]`, and its value lies at the same place.
+    """Indexed keys: key j is `k[page, h // group, slot]`, and its value lies at the same place.
 
-    That covers a paged cache, and keys that each query picks for itself. A place outside the
-    tensors holds zeros.
+    That covers a paged KV cache, and top-k keys that each query picks. A place outside the tensors
+    holds zeros.
     """
 
     keys: Expr  # How many there are: a constant, or a `size`.
     page: Expr  # Both are formulas of b, j and perhaps i.
     slot: Expr
     pools: int = 1  # Pairs of k and v, through which the slots count on as if they were joined.
-    values_are_keys: bool = False  # Each v is its k again, and the k gets both gradients.
+    values_are_keys: bool = False  # K = V, as in MLA. The k then gets both gradients.
 
     @cached_property
     def is_by_query(self) -> bool:
+        """Whether the queries of a sequence see different keys."""
         return "i" in self.page.indices | self.slot.indices
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """Formulas over the leaves of a Spec, `d_score` and `d_weight`."""
+    """The backward formulas of a Spec, over its leaves, `d_score` and `d_weight`."""
 
     product: Expr | None
     reads: dict[int, Expr]  # By slot. Not yet summed over the pairs that read one element.
@@ -92,7 +94,10 @@ class Gradients:
 
 @dataclass(frozen=True)
 class Spec:
-    """Its fields, and those of `Lookup` and `BlockMaskSpec`, are the keys of the stored format."""
+    """The formulas and flags of one site.
+
+    Its fields, and those of `Lookup` and `BlockMaskSpec`, are the keys of the stored format.
+    """
 
     score: Expr
     weight: Expr  # A factor after the softmax, such as dropout. It does not use the product.
@@ -117,7 +122,7 @@ class Spec:
 
     @cached_property
     def block_mask(self) -> BlockMaskSpec | None:
-        """None where a plan would tell nothing."""
+        """The conditions for a block mask. None if the score has no mask."""
         if self.masking.masked is FALSE and self.masking.unmasked is TRUE:
             return None
         return BlockMaskSpec(self.masking.masked, self.masking.unmasked)
@@ -135,6 +140,7 @@ class Spec:
         return sizes[count.value] if count.op == "size" else count.value
 
     def block_mask_shape(self, batch: int, heads: int, queries: int, keys: int) -> BlockMaskShape:
+        """The shape of the block mask, with 1 for the axes that the mask does not vary along."""
         indices = self.block_mask.indices if self.block_mask else frozenset()
         return BlockMaskShape(
             batch if "b" in indices else 1, heads if "h" in indices else 1, queries, keys
@@ -151,6 +157,7 @@ class Spec:
 
     @cached_property
     def has_table_grads(self) -> bool:
+        """Whether a gathered tensor, such as a table of relative biases, needs a gradient."""
         return any(x.op == "gather" for x in self.grad_reads.values())
 
     @cached_property
@@ -162,6 +169,7 @@ class Spec:
 
     @cached_property
     def gradients(self) -> Gradients:
+        """The backward formulas, derived from the score and the weight."""
         found = self._differentiate(self.score)
         if self.isolates and found.product and "product" in found.product.ops:
             # A soft cap's derivative at a NaN would undo the mask's zero.
@@ -170,6 +178,7 @@ class Spec:
 
     @cached_property
     def unmasked_gradients(self) -> Gradients:
+        """The backward formulas for full tiles, derived from the score without its mask."""
         return self._differentiate(self.masking.unmasked_score)
 
     def _differentiate(self, score: Expr) -> Gradients:
