@@ -8,6 +8,7 @@ here, and a lowering takes them out. Read in this order:
     spec        the `Spec`: the score, the weight after the softmax, and flags
     calculus    gradients of a formula, and its bounds over a tile
     masking     splits a score into its mask and the score without that
+    linear      integer formulas as sums of terms, from which bands are read
     block_mask  the format that says which tiles are empty, partial or full
     call        a Spec with the tensors of one call
     serial      a Spec as JSON, which is how an operator carries it

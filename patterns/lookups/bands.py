@@ -9,11 +9,8 @@ from itertools import product
 import torch
 
 from compile_attn._ir.expr import Expr, const, index
+from compile_attn._ir.linear import Linear, added, constant_of, linear_form, margin_of
 from compile_attn.patterns.axes import Axes, atoms, axes_in
-
-_ONE = const(1, torch.int64)
-
-_Sum = dict[Expr, int]  # Of terms, each with its factor.
 
 
 @dataclass(frozen=True)
@@ -30,14 +27,14 @@ def find_band(conditions: list[Expr], keys: Axes) -> Band | None:
     pairs = [
         (width + 1, low, high)
         for low, high in product(bounds, bounds)
-        if low[key] == 1 and (width := _number(_added(low, high))) is not None and width >= 0
+        if low[key] == 1 and (width := constant_of(added(low, high))) is not None and width >= 0
     ]
     if not pairs:
         return None
     width, low, high = min(pairs, key=lambda pair: pair[0])
 
-    def is_implied(margin: _Sum) -> bool:
-        slacks = (_number(_added(margin, bound, -1)) for bound in (low, high))
+    def is_implied(margin: Linear) -> bool:
+        slacks = (constant_of(added(margin, bound, -1)) for bound in (low, high))
         return any(slack is not None and slack >= 0 for slack in slacks)
 
     left = [x for x, found in margins.items() if not (found and all(map(is_implied, found)))]
@@ -45,46 +42,23 @@ def find_band(conditions: list[Expr], keys: Axes) -> Band | None:
     return Band(sum(terms, const(0, torch.int64)), width, left)
 
 
-def _margins(condition: Expr) -> Iterator[_Sum]:
-    """Sums of which none is negative exactly where the condition holds."""
-    is_negated = condition.op == "not"
-    x = condition.args[0] if is_negated else condition
-    if x.op not in ("lt", "le") or x.args[0].dtype != torch.int64:
+def _margins(condition: Expr) -> Iterator[Linear]:
+    """Forms that are all at least zero exactly where the condition holds. `abs` gives two."""
+    if (margin := margin_of(condition, _by_atoms)) is None:
         return
-    less, more = reversed(x.args) if is_negated else x.args
-    margin = _added({_ONE: -((x.op == "lt") != is_negated)}, _as_sum(more - less))
     size = next((term for term, n in margin.items() if term.op == "abs" and n == -1), None)
     if size is None:
         yield margin
     else:
-        rest = _added(margin, {size: 1})
-        yield from (_added(rest, _as_sum(size.args[0]), sign) for sign in (1, -1))
+        rest = added(margin, {size: 1})
+        yield from (added(rest, linear_form(size.args[0], _by_atoms), sign) for sign in (1, -1))
 
 
-def _as_sum(x: Expr) -> _Sum:
-    match x.op, x.args:
-        case "const", _:
-            return {_ONE: x.value}
-        case "index", _:
-            return {index(atoms(x.value)): 1}
-        case "add" | "sub", (a, b):
-            return _added(_as_sum(a), _as_sum(b), 1 if x.op == "add" else -1)
-        case "neg", (a,):
-            return _added({}, _as_sum(a), -1)
-        case "mul", (a, b) if b.op == "const":
-            return _added({}, _as_sum(a), b.value)
-    return {x: 1}
+def _by_atoms(x: Expr) -> Expr:
+    """An index under its finest axes, so that equal indices are one term."""
+    return index(atoms(x.value)) if x.op == "index" else x
 
 
-def _added(a: _Sum, b: _Sum, factor: int = 1) -> _Sum:
-    factors = {term: a.get(term, 0) + factor * b.get(term, 0) for term in a | b}
-    return {term: n for term, n in factors.items() if n}
-
-
-def _number(x: _Sum) -> int | None:
-    return x.get(_ONE, 0) if x.keys() <= {_ONE} else None
-
-
-def _is_bound(margin: _Sum, key: Expr) -> bool:
+def _is_bound(margin: Linear, key: Expr) -> bool:
     others = (term for term in margin if term is not key)
     return abs(margin.get(key, 0)) == 1 and axes_in(*others).isdisjoint(key.value)

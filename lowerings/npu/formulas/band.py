@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 
-from compile_attn._ir.expr import Expr
+from compile_attn._ir.expr import Expr, const, index
+from compile_attn._ir.linear import ONE, Linear, added, linear_form, margin_of
 from compile_attn._ir.masking import conjuncts
 
 
@@ -18,12 +19,6 @@ class Line(NamedTuple):
     per_query: int
     per_key: int
     constant: int
-
-    def plus(self, other: Line, times: int = 1) -> Line:
-        return Line(*(a + times * b for a, b in zip(self, other, strict=True)))
-
-
-_ZERO = Line(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -73,31 +68,22 @@ def band_of(masked: Expr, sizes: tuple[int, ...], queries: int, keys: int) -> Ba
 
 def line_of(x: Expr, sizes: tuple[int, ...]) -> Line | None:
     """None unless `x` is an integer that is linear in the query and the key."""
-    if x.dtype != torch.int64:
-        return None
-    match x.op, [line_of(arg, sizes) for arg in x.args]:
-        case "const" | "size", _:
-            return Line(0, 0, x.value if x.op == "const" else sizes[x.value])
-        case "index", _ if x.value in "ij":
-            return Line(int(x.value == "i"), int(x.value == "j"), 0)
-        case "add" | "sub", [Line() as a, Line() as b]:
-            return a.plus(b, 1 if x.op == "add" else -1)
-        case "neg", [Line() as a]:
-            return _ZERO.plus(a, -1)
-        case "mul", [Line() as a, Line(0, 0, factor)] | [Line(0, 0, factor), Line() as a]:
-            return _ZERO.plus(a, factor)
-    return None
+    return _as_line(linear_form(x, partial(_sized, sizes))) if x.dtype == torch.int64 else None
 
 
 def _at_most_zero(condition: Expr, sizes: tuple[int, ...]) -> Line | None:
     """A line that is at most zero exactly where the condition holds."""
-    if condition.op == "not":
-        line = _at_most_zero(condition.args[0], sizes)
-        return line and Line(0, 0, 1).plus(line, -1)
-    if condition.op not in ("lt", "le"):
-        return None
-    left, right = (line_of(arg, sizes) for arg in condition.args)
-    return left and right and left.plus(right, -1).plus(Line(0, 0, condition.op == "lt"))
+    margin = margin_of(condition, partial(_sized, sizes))
+    return None if margin is None else _as_line(added({}, margin, -1))
+
+
+def _sized(sizes: tuple[int, ...], x: Expr) -> Expr:
+    return const(sizes[x.value], torch.int64) if x.op == "size" else x
+
+
+def _as_line(form: Linear) -> Line | None:
+    terms = (index("i"), index("j"), ONE)
+    return Line(*(form.get(x, 0) for x in terms)) if form.keys() <= set(terms) else None
 
 
 def _narrowed(band: Band, line: Line | None) -> Band:

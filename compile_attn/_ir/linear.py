@@ -1,0 +1,56 @@
+"""Integer expressions as linear forms, from which the bands of a mask are read.
+
+`patterns` uses them to find a sliding window among named axes, and the Ascend lowering to find
+the vendor's sparse modes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from compile_attn._ir.expr import Expr, const
+
+Linear = dict[Expr, int]  # A sum of terms, each with a factor that is not zero.
+Leaf = Callable[[Expr], Expr]  # What stands for a term, such as the value of a size.
+
+ONE = const(1, torch.int64)  # The term whose factor is the constant.
+
+
+def linear_form(x: Expr, leaf: Leaf) -> Linear:
+    """`x` as a sum. Whatever is not linear, such as a load or a division, is one term."""
+    match x.op, x.args:
+        case "add" | "sub", (a, b):
+            return added(linear_form(a, leaf), linear_form(b, leaf), 1 if x.op == "add" else -1)
+        case "neg", (a,):
+            return added({}, linear_form(a, leaf), -1)
+        case "mul", (a, b):
+            forms = linear_form(a, leaf), linear_form(b, leaf)
+            for scaled, other in (forms, forms[::-1]):
+                if (factor := constant_of(other)) is not None:
+                    return added({}, scaled, factor)
+    x = leaf(x)
+    return added({}, {ONE: x.value}) if x.op == "const" else {x: 1}
+
+
+def margin_of(condition: Expr, leaf: Leaf) -> Linear | None:
+    """A form that is at least zero exactly where an inequality of integers holds, or None."""
+    is_negated = condition.op == "not"
+    x = condition.args[0] if is_negated else condition
+    if x.op not in ("lt", "le") or x.args[0].dtype != torch.int64:
+        return None
+    less, more = reversed(x.args) if is_negated else x.args
+    is_strict = (x.op == "lt") != is_negated
+    return added({ONE: -is_strict}, added(linear_form(more, leaf), linear_form(less, leaf), -1))
+
+
+def added(a: Linear, b: Linear, factor: int = 1) -> Linear:
+    """a + factor * b"""
+    factors = {term: a.get(term, 0) + factor * b.get(term, 0) for term in a | b}
+    return {term: n for term, n in factors.items() if n}
+
+
+def constant_of(form: Linear) -> int | None:
+    """The value of a form that has no other term."""
+    return form.get(ONE, 0) if form.keys() <= {ONE} else None
