@@ -1,4 +1,8 @@
-"""Named axes. A dimension is a tuple of axes, and a view only regroups or splits them."""
+"""Named axes, in which recognition follows an element through views.
+
+A dimension is a tuple of axes, and a view only regroups or splits them. So no index arithmetic is
+left to simplify, unless a reshape cuts across axes.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,8 @@ from compile_attn.patterns.values import Size
 
 @dataclass(eq=False)
 class Axis:
+    """One axis of the program's tensors. Axes are equal only if they are the same object."""
+
     size: Size
     parts: tuple[Axis, ...] = ()  # Once a view has split it: outer, then inner.
 
@@ -25,11 +31,12 @@ Axes = tuple[Axis, ...]
 
 
 def atoms(axes: Iterable[Axis]) -> Axes:
-    """The finest axes known so far."""
+    """The finest axes that these have been split into so far, outermost first."""
     return tuple(atom for axis in axes for atom in (atoms(axis.parts) if axis.parts else [axis]))
 
 
 def extent(axes: Iterable[Axis]) -> Size:
+    """The product of the axes' sizes."""
     return math.prod(axis.size for axis in axes)
 
 
@@ -45,7 +52,7 @@ class Span:
 
     @classmethod
     def over(cls, size: Size) -> Span:
-        """A new axis."""
+        """A span over one new axis of this size, or over none if the size is 1."""
         return cls(() if same(size, 1) else (Axis(size),))
 
     @property
@@ -53,15 +60,16 @@ class Span:
         return atoms(self.axes)
 
     def covers(self, size: Size) -> bool:
+        """Whether the span passes over all of a dimension of this size."""
         return same(self.offset, 0) and agree(extent(self.axes), size)
 
 
-Position = Span | Expr  # Along one dimension. A formula is the last resort.
-At = tuple[Position, ...]  # A place in a tensor.
+Position = Span | Expr  # An index along one dimension. A formula is the last resort.
+At = tuple[Position, ...]  # A place in a tensor: one position for each dimension.
 
 
 def hint(size: Size) -> int:
-    """What it is in the call that is being compiled."""
+    """The value of a size in the call that is being compiled. It adds no guard."""
     found = hint_of(size)
     if found is None:
         raise Refusal(Reason.SIZE, "it depends on data")
@@ -69,21 +77,22 @@ def hint(size: Size) -> int:
 
 
 def same(a: Size, b: Size) -> bool:
-    """Whether they are equal for all inputs. It adds no guard."""
+    """Whether two sizes are equal for all inputs. It adds no guard."""
     return bool(statically_known_true(a == b))
 
 
 def agree(a: Size, b: Size) -> bool:
-    """For sizes that ought to be equal by construction: if sympy cannot show it, guard on it."""
+    """Whether two sizes are equal now. If sympy cannot prove that for all inputs, it guards."""
     return hint(a) == hint(b) and guard_on(a == b)
 
 
 def at_most(a: Size, b: Size) -> bool:
-    """If sympy cannot show it, guard on it. False promises nothing."""
+    """Whether `a <= b` now, with a guard if sympy cannot prove it. False adds no guard."""
     return hint(a) <= hint(b) and guard_on(a <= b)
 
 
 def lies_within(position: Position, start: Size, size: Size) -> bool:
+    """Whether a position stays in [start, start + size). False for any formula."""
     if not isinstance(position, Span):
         return False
     stop = position.offset + extent(position.axes)
@@ -97,7 +106,7 @@ def memory_order(strides: Sequence[Size]) -> list[int]:
 
 
 def laid_out_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """With its dimensions in the same order in memory, on which later views may rely."""
+    """`x` with its dimensions in the memory order of `like`, on which later views may rely."""
     order = memory_order(like.stride())
     return x.permute(order).contiguous().permute([order.index(n) for n in range(x.dim())])
 
@@ -117,12 +126,13 @@ def index_expr(position: Position) -> Expr:
 
 
 def axes_in(*positions: Position) -> set[Axis]:
+    """The atoms that the positions vary along."""
     groups = (axes for x in positions for axes in (x.indices if isinstance(x, Expr) else [x.axes]))
     return {atom for axes in groups for atom in atoms(axes)}
 
 
 def identify(at: At) -> Hashable:
-    """A key that equal places share."""
+    """A hashable key that equal places share."""
     return tuple(x if isinstance(x, Expr) else (x.atoms, symbol_of(x.offset)) for x in at)
 
 
@@ -147,11 +157,12 @@ def clamp(x: Expr, size: Size) -> Expr:
 
 
 def clamped(position: Position, size: Size) -> Position:
+    """The position, forced into a dimension of this size where it may overhang."""
     return position if lies_within(position, 0, size) else clamp(index_expr(position), size)
 
 
 def flat_index(places: Iterable[tuple[Expr, Size]]) -> Expr:
-    """In row-major order, from an index and a size for each dimension."""
+    """The row-major index, from an index and a size for each dimension."""
     flat = const(0, torch.int64)
     for x, size in places:
         flat = _count_on(flat, size_expr(size), x)
@@ -165,7 +176,7 @@ def broadcast(at: At, shape: Sequence[Size]) -> At:
 
 
 def reshape(at: At, shape: Sequence[Size], new_shape: Sequence[Size]) -> At:
-    """The same element, in row-major order, of a tensor of another shape."""
+    """The place of the same element, in row-major order, in a tensor of another shape."""
     given = [(x, size) for x, size in zip(at, shape, strict=True) if not same(size, 1)]
     wanted = [size for size in new_shape if not same(size, 1)]
     found: list[Position] = []
@@ -185,6 +196,7 @@ def reshape(at: At, shape: Sequence[Size], new_shape: Sequence[Size]) -> At:
 
 
 def _regroup(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Position] | None:
+    """A reshape as a regrouping of axes, which may split one. None if it is no such thing."""
     if len(run) == len(sizes) == 1:
         return [run[0][0]]
     if not is_whole(*zip(*run, strict=True)):
@@ -208,6 +220,7 @@ def _regroup(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Positi
 
 
 def _unravel(run: list[tuple[Position, Size]], sizes: list[Size]) -> list[Position]:
+    """A reshape by floor division and remainder, which always works."""
     flat = const(0, torch.int64)
     for position, size in run:
         flat = _rejoined(flat, size_expr(size), index_expr(position))

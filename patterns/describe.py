@@ -1,7 +1,7 @@
-"""Says what one element of a recorded tensor is, as a formula over named axes.
+"""Describes one element of a recorded tensor as a formula over named axes.
 
-What derives from the product of queries and keys must have a rule. What does not is inlined where
-that saves storing a tensor of queries by keys, and is otherwise captured and read as it is.
+What derives from the product of queries and keys must have a rule. Anything else is inlined if that
+saves storing a [queries, keys] tensor. Otherwise it is captured: the kernel loads it.
 """
 
 from __future__ import annotations
@@ -57,9 +57,12 @@ class Element(NamedTuple):
 
 @dataclass
 class Describer:
-    """For one stretch of keys. The rules call back into it for the elements of their operands."""
+    """Builds the formulas of one stretch of keys, by applying the rules from result to operand.
 
-    step: Step  # Before which the call will stand.
+    The rules call back into it for the elements of their operands.
+    """
+
+    step: Step  # The call goes before it.
     device: torch.device
     dtype: torch.dtype  # Of the weights, as they meet the values.
     outer: tuple[Span, ...]  # The places along all but the keys. The program's rows come last.
@@ -72,6 +75,7 @@ class Describer:
     # For the rules
 
     def element(self, value: Value, at: At) -> Expr:
+        """The formula of `value[at]`. Raises `Refusal` if there is none."""
         key = (value, identify(at))
         if key in self._failed:
             raise self._failed[key]
@@ -116,14 +120,14 @@ class Describer:
         return narrow(x, value.dtype) if adds_tensor or find_masks(x).unmasked is not TRUE else x
 
     def matrix(self, value: Value, at: At) -> Source:
-        """An operand of a product, from before the views, copies and one cast that led up to it."""
+        """An operand of a matmul, from before the views, copies and one cast that led up to it."""
         source = self._reachable(value, at, casts=1)
         if source.spans is None:
             raise Refusal(Reason.NOT_A_PRODUCT)
         return replace(source, is_copied=_is_named_copy(value, source.value))
 
     def decided(self, x: Expr) -> Expr:
-        """`x` compares, or cuts to an integer, so the last bit before it must be eager's."""
+        """Check a comparison or a cut to an integer, whose input must match eager bit for bit."""
         if any(
             find_distance(part, self.keys.atoms) is None for part in filter(is_fragile, walk(x))
         ):
@@ -131,6 +135,7 @@ class Describer:
         return x
 
     def is_scored(self, value: Value) -> bool:
+        """Whether `value` derives from the product of queries and keys."""
         return value in self.scored
 
     def has_gradient(self, value: Value) -> bool:
@@ -143,14 +148,16 @@ class Describer:
         return isinstance(position, Span) and position.atoms == self.keys.atoms
 
     def draws_for_each_pair(self, value: Value, at: At) -> bool:
+        """Whether a dropout on `value` draws one number for each pair of query and key."""
         return self.is_scored(value) and axes_in(*at) >= axes_in(*self.outer, self.keys)
 
     def reads_dense(self, x: Expr) -> bool:
         return any(self._is_dense(source.axes) for source in sources_in(x))
 
-    # The policy
+    # Inline or capture
 
     def _describe(self, value: Value, at: At) -> Expr:
+        """Inline `value` by its rule, or capture it, whichever is cheaper."""
         if self.is_scored(value):
             return self._by_rule(value, at)
         # To read one edited line of a mask, we would have to store all of it.
@@ -201,6 +208,7 @@ class Describer:
         return saves_memory and len(walk(x)) <= MAX_INLINED
 
     def _capture(self, value: Value, at: At) -> Expr:
+        """A `read` leaf, by which the kernel loads `value` from memory."""
         source = self._reachable(value, tuple(map(clamped, at, value.shape)), casts=0)
         is_elsewhere = source.value.device != self.device and source.value.shape != ()
         if value.dtype not in READABLE or is_elsewhere:
@@ -216,11 +224,15 @@ class Describer:
         raise Refusal(Reason.OVERWRITTEN if value.is_plain else Reason.TRANSFORMED)
 
     def _requires_grad(self, value: Value, at: At) -> bool:
-        """A dense parameter is a bias also under `no_grad`, so no plan searches it for a mask."""
+        """Whether to mark a read as requiring a gradient, which also rules it out as a mask.
+
+        A dense parameter counts under `no_grad` too, so that no block mask has to scan it.
+        """
         is_dense = Source(value, at).spans is not None and self._is_dense(axes_in(*at))
         return self.has_gradient(value) or (value.requires_grad and is_dense)
 
     def _origins(self, value: Value, at: At, casts: int) -> Iterator[tuple[Value, At]]:
+        """`value`, and the earlier tensors that it is a view or a cast of, each with the place."""
         yield value, at
         if not has_rule(value) or self._is_detached(value) or _cuts(value, at) == math.inf:
             return
@@ -282,7 +294,7 @@ def _is_named_copy(value: Value, origin: Value) -> bool:
 
 
 def _may_wrap(x: Expr) -> bool:
-    """In 32 bits. Sums of positions and small numbers do not, and keep their bounds."""
+    """Whether `x` may overflow 32 bits. Sums of positions and small numbers do not."""
     integers = [part for part in walk(x) if part.dtype == torch.int64]
     is_large = any(part.op == "const" and abs(part.value) > 2**26 for part in integers)
     return is_large or any(part.op in ("mul", "read", "cast") for part in integers)

@@ -1,7 +1,8 @@
-"""Formulas that see a query and a key only through their distance, such as a relative bias.
+"""Finds formulas that depend only on the distance from query to key, such as T5's bias.
 
-The graph computes one for each distance, and the kernel reads that table. It is linear in the
-length, and it has the bits that PyTorch's own operators give, where the last one picks a bucket.
+The graph computes one entry for each distance, and the kernel reads that table. It is linear in the
+length. It also has the very bits of PyTorch's operators, which matters where a rounding picks a
+bucket.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ def is_fragile(x: Expr) -> bool:
 
 
 def wants_table(x: Expr) -> bool:
+    """Whether `x` is better read from a table by distance, if it has one."""
     if x.op == "read":
         return x.value.requires_grad or any(map(is_fragile, walk(x)))
     return is_fragile(x)
@@ -73,7 +75,7 @@ def by_distance(x: Expr, distance: Distance, axes: Axes) -> tuple[Expr, list[Axe
 
 
 def _float_operators(root: Expr) -> set[str]:
-    """Those that lead up to `root`, from the nearest integers and conditions."""
+    """The floating-point operators between `root` and the nearest integers and conditions."""
     found = [root]
     for x in found:
         found += [arg for arg in x.args if arg.dtype.is_floating_point and arg not in found]

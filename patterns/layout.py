@@ -14,10 +14,11 @@ from compile_attn.patterns.axes import Axes, Axis, axes_in, hint
 from compile_attn.patterns.site import Layout, Part, Site
 from compile_attn.patterns.sources import Source
 
-FEW_ROWS = 128  # So many queries that share their keys fill no more than one tile.
+FEW_ROWS = 128  # Up to this many queries with the same keys fit in one tile.
 
 
 def choose_layout(site: Site, part: Part) -> Layout:
+    """The layout that suits any DTensors, then copies least, then keeps GQA packable."""
     score = part.term.softmax.score
     keyed = part.keyed_axes
     shared = tuple(axis for axis in site.outer if axis in keyed)
@@ -34,9 +35,9 @@ def choose_layout(site: Site, part: Part) -> Layout:
     return min(
         layouts,
         key=lambda x: (
-            _scrambles(sources, x),
+            _scrambles_shards(sources, x),
             sum(_copied(source, x) for source in sources),
-            _parts_heads(score, x),
+            _prevents_packing(score, x),
         ),
     )
 
@@ -44,8 +45,9 @@ def choose_layout(site: Site, part: Part) -> Layout:
 def lookup_layouts(
     site: Site, part: Part, computed: set[Axis], spanned: set[Axis], are_shared: bool
 ) -> list[Layout]:
-    """The best first. The places of the keys vary along `computed`, and their pools have `spanned`.
+    """The layouts for a call with indexed keys, the best first.
 
+    The places of the keys vary along the axes `computed`, and their pools have the axes `spanned`.
     `are_shared` says that each query picks single keys, out of the same ones as its neighbours.
     """
     score = part.term.softmax.score
@@ -62,13 +64,13 @@ def lookup_layouts(
 
     def cost(layout: Layout) -> tuple[bool, int, int]:
         copied = sum(_copied(x.query, layout) for x in part.products)
-        return _parts_heads(score, layout), copied, abs(len(layout.b) - 1)
+        return _prevents_packing(score, layout), copied, abs(len(layout.b) - 1)
 
     j, choices = part.keys, [(axis,) for axis in reversed(keyed) if axis not in computed]
     return sorted(map(layout, [*choices, ()]), key=cost)
 
 
-def _scrambles(sources: list[Source], layout: Layout) -> bool:
+def _scrambles_shards(sources: list[Source], layout: Layout) -> bool:
     """Whether an axis along which a DTensor is split would follow another in one dimension."""
     inner = {axis for axes in (layout.b, layout.h) for axis in axes[1:]}
     for source in sources:
@@ -79,8 +81,8 @@ def _scrambles(sources: list[Source], layout: Layout) -> bool:
     return False
 
 
-def _parts_heads(score: Expr, layout: Layout) -> bool:
-    """Whether the mask would seem to vary among heads that could share each load of a key."""
+def _prevents_packing(score: Expr, layout: Layout) -> bool:
+    """Whether the mask would seem to vary within a GQA group, which could then not be packed."""
     masked = axes_in(*_masks(score, layout.j), find_masks(score).masked)
     return (
         bool(layout.group)
@@ -94,7 +96,10 @@ def _masks(score: Expr, keys: Axes) -> list[Expr]:
 
 
 def _query_positions(score: Expr, rows: Axes, keys: Axes) -> Axes:
-    """A program may fold heads into its rows. The positions are the rows that its mask looks at."""
+    """The row axes that are query positions: those that the mask looks at.
+
+    A program may have folded heads into its rows.
+    """
     for used in (axes_in(*_masks(score, keys)), axes_in(score)):
         if first := next((axis for axis in rows if axis in used), None):
             return rows[rows.index(first) :]

@@ -1,4 +1,4 @@
-"""How far the pass goes. docs/fusion.md says what happens past each limit."""
+"""The limits on what the pass fuses. docs/fusion.md says what happens past each."""
 
 from __future__ import annotations
 

@@ -23,18 +23,19 @@ _BATCH, _HEADS = 0, 1
 
 
 def replicated(x: Tensor, like: Any) -> Any:
-    """`x` is the same on all ranks."""
+    """A plain tensor that is the same on all ranks, as a DTensor on the mesh of `like`."""
     from torch.distributed.tensor import DTensor
 
     return x if is_distributed(x) else DTensor.from_local(x, like.device_mesh, run_check=False)
 
 
 def placed(x: Any, shards: Sequence[int | None]) -> Tensor:
-    """`shards` has, for each dimension of the mesh, that of `x` which it splits."""
+    """`x` redistributed. `shards` names the dimension that each one of the mesh splits."""
     return x.redistribute(placements=_placements(shards))
 
 
 def snapshot(x: Any) -> Tensor:
+    """The operator `snapshot`, on a DTensor."""
     copy = torch.ops.compile_attn.snapshot.default(x.to_local())
     return type(x).from_local(copy, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
@@ -42,7 +43,7 @@ def snapshot(x: Any) -> Tensor:
 def attend(
     text: str, backend: str, tensors: list[Any], sizes: list[int], operator: Any = None
 ) -> list[Tensor]:
-    """Like the operator, but it takes no plan. Each rank makes its own."""
+    """The operator `attention`, on DTensors. It takes no block mask: each rank builds its own."""
     from torch.distributed.tensor import DTensor, Partial
 
     spec, like = load_spec(text), next(filter(is_distributed, tensors))
@@ -53,7 +54,7 @@ def attend(
     shards = _choose_shards(*tensors[:3])
 
     def local(x: Any, dims: Collection[int]) -> Tensor:
-        """It is split along `dims`. Else all ranks read it, and their gradients add up."""
+        """This rank's shard along `dims`. A tensor that ranks share gets a summed gradient."""
         own = [dim if dim in dims and x.shape[dim] != 1 else None for dim in shards]
         kinds = zip(_placements(own), own, shards, strict=True)
         summed = [kind if dim == split else Partial() for kind, dim, split in kinds]
@@ -86,7 +87,7 @@ STAND_INS: Mapping[Any, Callable[..., Any]] = {
 
 
 def shards_of(x: Any) -> tuple[int | None, ...] | None:
-    """None unless each dimension of the mesh copies `x`, or splits it in order."""
+    """The dimension of `x` that each one of the mesh splits. None for other placements."""
     from torch.distributed.tensor import Replicate, Shard
 
     if any(type(kind) not in (Replicate, Shard) for kind in x.placements):
@@ -101,10 +102,11 @@ def _placements(shards: Sequence[int | None]) -> list[Any]:
 
 
 def _choose_shards(q: Any, k: Any, v: Any) -> list[int | None]:
+    """Whether each dimension of the mesh splits the batch, the heads or nothing."""
     given = [[getattr(kind, "dim", None) for kind in x.placements] for x in (q, k, v)]
     shards = [next((x for x in dims if x is not None), None) for dims in zip(*given, strict=True)]
     if any(dim not in (None, _BATCH, _HEADS) for dims in given for dim in dims):
-        raise Refusal(Reason.TRANSFORMED, "DTensors that are split along the length or the width")
+        raise Refusal(Reason.TRANSFORMED, "DTensors that are split along the length or head_dim")
     for dim in (_BATCH, _HEADS):
         ranks = torch.Size(n for n, x in zip(q.device_mesh.shape, shards, strict=True) if x == dim)
         sizes = [q.shape[dim], k.shape[dim]] if k.shape[dim] != 1 else [q.shape[dim]]
@@ -114,7 +116,7 @@ def _choose_shards(q: Any, k: Any, v: Any) -> list[int | None]:
 
 
 def _dims_read(leaves: Sequence[Expr], slot: int) -> list[int] | None:
-    """Those along which a captured tensor may be split. None if it is only watched for changes."""
+    """The dimensions along which a captured tensor may be split. None if no formula reads it."""
     loads = [x for x in leaves if x.op in LOADS and x.value.number == slot]
     if len({x.op for x in loads}) > 1:
         raise Refusal(Reason.TRANSFORMED, "a DTensor that is read both in order and by indices")
@@ -124,7 +126,7 @@ def _dims_read(leaves: Sequence[Expr], slot: int) -> list[int] | None:
 
 
 def _rank(mesh: Any, shards: Sequence[int | None], dim: int) -> int:
-    """Among those that share out a dimension of the queries."""
+    """This rank's number among those that split the dimension `dim` of the queries."""
     rank = 0
     for size, own, split in zip(mesh.shape, mesh.get_coordinate(), shards, strict=True):
         rank = rank * size + own if split == dim else rank
@@ -132,7 +134,10 @@ def _rank(mesh: Any, shards: Sequence[int | None], dim: int) -> int:
 
 
 def _counted_from(spec: Spec, starts: Mapping[str, int]) -> Spec:
-    """Indices count on from the sizes with these numbers. A `read` has only its own share."""
+    """The Spec with b and h offset by the sizes with these numbers, to be global indices.
+
+    A `read` keeps its local indices, since its tensor is a shard.
+    """
     replacements = {x: x for x in walk(spec.score, spec.weight) if x.op == "read"}
     for axis, number in starts.items():
         replacements[index(axis)] = index(axis) + node("size", torch.int64, value=number)

@@ -1,4 +1,4 @@
-"""An attention site, as recognised: all that `emit` needs to replace it."""
+"""`Site`: what recognition found, which is all that emission needs to replace it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Layout:
 
     b: Axes
     key_heads: Axes
-    group: Axes  # Along these, queries share their keys and values.
+    group: Axes  # The GQA group: along these, queries share their keys and values.
     i: Axes
     j: Axes
 
@@ -70,7 +70,7 @@ class Pool:
 
     @property
     def matrices(self) -> list[tuple[Source, Axes]]:
-        """Each with its features."""
+        """The keys and the values, each with its feature axes."""
         keys = [(x.key, x.features) for x in self.products]
         return [*keys, (self.values, self.features)] if self.values else keys
 
@@ -80,7 +80,7 @@ class Pool:
 
     @property
     def is_view(self) -> bool:
-        """Whether the operator's shape takes no copy."""
+        """Whether views alone give the operator's shape, with no copy."""
         return all(
             source.merges(atoms(axes))
             for source, features in self.matrices
@@ -90,7 +90,7 @@ class Pool:
 
 @dataclass(frozen=True, eq=False)
 class Places:
-    """Where the keys lie, if not in order. It becomes the Spec's `Lookup`."""
+    """Where indexed keys lie, as in a paged KV cache. It becomes the Spec's `Lookup`."""
 
     layout: Layout
     pools: tuple[Pool, ...]
@@ -114,6 +114,7 @@ class Part:
     places: Places | None = None  # Then its pools stand in for the keys and the values.
 
     def refined(self) -> Part:
+        """The same part, after more views have split its axes."""
         return replace(self, keys=atoms(self.keys))
 
     def with_score(self, score: Expr) -> Part:
@@ -130,14 +131,14 @@ class Part:
 
     @property
     def keyed_axes(self) -> set[Axis]:
-        """Those along which the keys or the values vary."""
+        """The axes along which the keys or the values vary."""
         axes = self.values.axes if self.values else set()
         return axes.union(*(product.key.axes for product in self.products))
 
 
 @dataclass(frozen=True)
 class Byproduct:
-    """Something between the two products that the program uses elsewhere, and the call gives."""
+    """An intermediate that the program uses outside the site, and that the call can return."""
 
     kind: str  # "row_max", "row_sum", "row_lse" or "weights"
     value: Value
@@ -146,7 +147,9 @@ class Byproduct:
 
 @dataclass(frozen=True)
 class Site:
-    step: Step  # Before which the call will stand.
+    """One attention: all between a product of queries and keys, and the one with the values."""
+
+    step: Step  # The call goes before it.
     parts: tuple[Part, ...]
     values_dtype: torch.dtype
     outer: Axes  # All axes but the keys and the features.
@@ -170,13 +173,13 @@ class Site:
         return is_split and self.has_backward and self.values_dtype.itemsize == 2
 
     def refined(self) -> Site:
-        """After more views have split its axes."""
+        """The same site, after more views have split its axes."""
         parts = tuple(part.refined() for part in self.parts)
         return replace(self, parts=parts, outer=atoms(self.outer), rows=atoms(self.rows))
 
 
 def product_dtype(site: Site, part: Part) -> torch.dtype:
-    """In which the call multiplies queries and keys."""
+    """The type in which the call multiplies queries and keys."""
     products = part.products
     if part.places:
         products = tuple(x for pool in part.places.pools for x in pool.products)

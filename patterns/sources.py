@@ -26,13 +26,13 @@ class Source:
 
     @property
     def spans(self) -> tuple[Span, ...] | None:
-        """The places, if views alone can line the tensor up with the site's axes."""
+        """The place as spans, if views alone can line the tensor up with the site's axes."""
         spans = tuple(x for x in self.at if isinstance(x, Span))
         each_axis_once = sum(len(span.atoms) for span in spans) == len(self.axes)
         return spans if len(spans) == len(self.at) and each_axis_once else None
 
     def strides(self) -> Iterator[tuple[Axis, int]]:
-        """Of each axis, in the call that is being compiled. For choices that affect only speed."""
+        """Each axis with its stride in the call being compiled. Only for choices of speed."""
         for span, stride in zip(self.spans or (), map(hint, self.value.strides), strict=False):
             for axis in reversed(span.atoms):
                 yield axis, stride

@@ -1,4 +1,4 @@
-"""The recorded program: pure values, and when the Dynamo graph has a tensor that holds each."""
+"""The recorded program: pure ATen values, and when the Dynamo graph holds each in a tensor."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ READABLE = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int
 
 
 class Modes(NamedTuple):
+    """The grad, autocast and functorch state under which a node ran."""
+
     grad: bool
     autocast: tuple[torch.dtype | None, ...]
     transformed: bool
@@ -51,7 +53,7 @@ class Step:
 
 @dataclass(eq=False)
 class Memory:
-    """What a tensor shares with its views."""
+    """The storage that a tensor shares with its views, and the writes to it."""
 
     placeholder: fx.Node | None = None  # If it belongs to the caller of the graph.
     writes: list[Value | None] = field(default_factory=list)  # None: by code that we do not see.
@@ -114,13 +116,13 @@ class Value:
 
     @property
     def sole_user(self) -> Value | None:
-        """If nothing else reads it."""
+        """The only live reader of this value, if it has just one."""
         users = self.live_users
         return users[0] if len(users) == 1 and not self.escapes else None
 
     @property
     def numel(self) -> int:
-        """In the call that is being compiled. Zero if it depends on data."""
+        """The count of elements in the call that is being compiled. Zero if it depends on data."""
         return math.prod(hint_of(size) or 0 for size in self.shape)
 
     @property
@@ -134,12 +136,13 @@ class Value:
         return bool(self.memory.write_times) and self.memory.write_times[-1] > self.time
 
     def is_held_at(self, step: Step) -> bool:
+        """Whether a node of the graph has a tensor with these contents when `step` runs."""
         if self.holder is None or max(self.holder.time, self.time) >= step.time:
             return False
         return not any(self.time < time < step.time for time in self.memory.write_times)
 
     def is_reachable_at(self, step: Step) -> bool:
-        """Held, or from inside a composite node and cheap and safe to compute again."""
+        """Whether it is held, or lies inside a composite node and is safe to compute again."""
         if self.holder is not None or self.op is None:
             return self.is_plain and self.is_held_at(step)
         is_view = self.op.is_view or self.name in ("_unsafe_view", "_to_copy", "clone")
@@ -154,7 +157,7 @@ class Value:
 
     @property
     def can_be_redone(self) -> bool:
-        """An in-place operator is redone on a copy."""
+        """Whether running its operator again gives the same. An in-place one runs on a copy."""
         unrepeatable = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
         return self.op is not None and self.view is None and unrepeatable.isdisjoint(self.op.tags)
 

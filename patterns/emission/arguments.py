@@ -19,6 +19,7 @@ class Arguments:
         self._slots: list[fx.Node | Expr] = []
 
     def number(self, formula: Expr) -> Expr:
+        """The formula with a place in `tensors` or `sizes` for each graph node or symbol."""
         done: dict[Expr, Expr] = {}
         for x in walk(formula):
             args = [done[arg] for arg in x.args]

@@ -35,7 +35,7 @@ def regroup(
     dimensions: Sequence[Axes],
     expand: bool = False,
 ) -> fx.Node:
-    """The same, for an `x` whose dimensions are `given`."""
+    """As `arrange`, for an `x` whose dimensions are `given`."""
     own = atoms(axis for axes in given for axis in axes)
     wanted = [
         atoms(axes) if expand or not set(own).isdisjoint(atoms(axes)) else () for axes in dimensions
@@ -67,7 +67,7 @@ def converted(builder: Builder, x: fx.Node, dtype: torch.dtype) -> fx.Node:
 
 
 def _permuted(builder: Builder, x: fx.Node, own: Axes, order: Sequence[object]) -> fx.Node:
-    """With one dimension for each axis, unless they are in order already."""
+    """`x` with one dimension for each axis, in this order. `x` itself if it has that order."""
     if list(own) == list(order):
         return x
     x = _reshaped(builder, x, [axis.size for axis in own])

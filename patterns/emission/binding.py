@@ -43,7 +43,10 @@ aten = torch.ops.aten
 
 
 class Binder:
-    """In the formulas that it returns, a slot holds a graph node until `Arguments` numbers it."""
+    """Rewrites formulas from named axes to b, h, i and j, and adds the nodes that they read.
+
+    In its results a slot holds a graph node, until `Arguments` numbers it.
+    """
 
     def __init__(self, builder: Builder, layout: Layout, outer: Axes, device: torch.device) -> None:
         self._builder, self._layout, self._outer, self._device = builder, layout, outer, device
@@ -56,7 +59,7 @@ class Binder:
         return self._bound[x]
 
     def _lined_up(self, source: Source, tensor: fx.Node) -> fx.Node:
-        """As [batch, heads, queries, keys], with size 1 where it does not vary."""
+        """The tensor as [batch, heads, queries, keys], with size 1 where it does not vary."""
         dimensions = list(self._layout.dimensions.values())
         x = arrange(self._builder, tensor, source, dimensions, expand=False)
         example = self._builder.example(x)
@@ -70,10 +73,10 @@ class Binder:
         return not any(source.axes.isdisjoint(axes) for axes in (self._layout.i, self._layout.j))
 
     def _captured(self, value: Value) -> fx.Node:
-        """Backward reads masks and biases again, which eager need not do, so it gets copies.
+        """The node for a mask or bias: a copy, if it might change before backward.
 
-        Where eager reads one again too, the call also takes the input itself: autograd notices
-        changes to that, but not to its views.
+        Our backward reads it again, which eager's need not do. Where eager's does too, the call
+        also takes the input itself: autograd notices changes to that, but not to its views.
         """
         builder, layout = self._builder, self._layout
         if builder.may_change(value) and not _is_saved_by_a_library_kernel(value):
@@ -102,6 +105,7 @@ class Binder:
         return leaves[0] if is_plain and self._builder.may_change(source.value) else None
 
     def _as_bits(self, condition: Expr, read: Expr) -> Expr:
+        """A read of the condition's result, which backward keeps as one bit for each pair."""
         builder, source = self._builder, replace(read.value, requires_grad=False)
 
         def keep(x: fx.Node) -> fx.Node:
@@ -132,6 +136,7 @@ class Binder:
         return with_args(x, *map(self.bind, x.args))
 
     def _read(self, x: Expr, tensor: fx.Node) -> Expr:
+        """A `read` leaf if the tensor lines up with the layout, and else a `gather`."""
         source: Source = x.value
         if self._layout.lines_up(source) or (
             source.requires_grad and self._is_worth_expanding(source)
@@ -150,7 +155,10 @@ class Binder:
         return node("gather", x.dtype, map(self.bind, x.args), Slot(tensor, source.requires_grad))
 
     def _is_worth_expanding(self, source: Source) -> bool:
-        """A gathered tensor has a slower gradient, but needs no copy of queries by keys."""
+        """Whether to expand a tensor that requires a gradient, which a gather would slow down.
+
+        An expansion to [queries, keys] is allowed only for the sake of determinism.
+        """
         sides = (self._layout.i, self._layout.j)
         grows_dense = self._is_dense(source) and not all(
             source.axes.issuperset(axes) for axes in sides
@@ -187,13 +195,15 @@ class Binder:
             yield run, x % size_expr(extent(run)) if first else x
 
     def _scalar(self, symbol: Any, dtype: torch.dtype) -> Expr:
-        """A Python float that may change from call to call. As a tensor, it needs no guard."""
+        """A Python float that may change from call to call, read from a tensor with no guard."""
         stored = dtype if dtype.is_floating_point else torch.float64
         one = self._builder.call(aten.ones.default, [1] * 4, dtype=stored, device=self._device)
         tensor = self._builder.call(aten.mul.Tensor, one, self._builder.number(symbol))
         return cast(node("read", stored, value=Slot(tensor)), dtype)
 
     def _random(self, dropout: Hashable) -> Expr:
+        """The random bits of a dropout, from a seed that the graph draws."""
+
         def draw() -> fx.Node:
             return self._builder.call_anew(
                 aten.randint.default, DRAWS, [1] * 4, device=self._device
@@ -204,7 +214,10 @@ class Binder:
 
 
 def _is_saved_by_a_library_kernel(value: Value) -> bool:
-    """Whether `scaled_dot_product_attention` saves it as its mask. A learned one it may not."""
+    """Whether `scaled_dot_product_attention` surely saves `value` as its mask.
+
+    One that requires a gradient it may not save.
+    """
     views = (x for x in value.users if x.name in VIEWS and x.memory is value.memory)
     kernels = (x for x in value.users if x.name.startswith("_scaled_dot_product"))
     is_saved = any(x.step.modes.grad for x in kernels) and not value.requires_grad

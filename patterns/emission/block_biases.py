@@ -1,7 +1,8 @@
-"""A bias with one number for each query and each row, or column, of a grid of keys.
+"""Folds a bias by row or column of a grid of keys, as in SAM, into the product.
 
-It is a product too: of those numbers, as more features of the query, and a one-hot code of the key.
-Tensor cores then add it and sum its gradient, several times faster than a lookup for each pair.
+Such a bias is a product too: of its numbers, as more features of the query, and a one-hot code of
+the key. Tensor cores then add it and sum its gradient, several times faster than a lookup for each
+pair.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import Part
 from compile_attn.patterns.sources import Source
 
-_MAX_HEAD_DIM = 256  # Wider heads have no fast kernel.
+_MAX_HEAD_DIM = 256  # A larger one has no fast kernel.
 
 
 def with_biases_as_features(part: Part) -> Part:
+    """The part with each such bias moved from its score to its `biases`."""
     score = part.term.softmax.score
     for x in walk(score):
         if x.op != "add" or sum("product" in arg.ops for arg in x.args) != 1:
@@ -53,7 +55,10 @@ def _is_sum_of(x: Expr, biases: list[Source], part: Part) -> bool:
 
 
 def _suits(bias: Source, part: Part) -> bool:
-    """Only results of a product: they are as precise as the scores, and hold no mask of -inf."""
+    """Whether a bias can be folded. It must come from a matmul, and so hold no mask of -inf.
+
+    It is then as precise as the scores, too.
+    """
     origin = bias.value
     while origin.name in VIEWS:
         origin = origin.source

@@ -17,7 +17,7 @@ from compile_attn.patterns.values import Step, Trace
 
 @contextmanager
 def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[None]:
-    """Removes what loses its users within it, and the edits among `bypassed` that nothing reads."""
+    """Remove the nodes that lose their users in the block, and unread edits among `bypassed`."""
     graph, steps = trace.module.graph, {step.node: step for step in trace.steps}
     had_users = {node for node in graph.nodes if node.users}
     # Noted now, since a replacement takes over the edits of the memory that it stands for.
@@ -46,5 +46,5 @@ def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[Non
 
 
 def _only_checks_metadata(node: fx.Node) -> bool:
-    """Export adds such a check before each cast."""
+    """Whether `node` is the assertion that export adds before each cast."""
     return "assert_tensor_metadata" in str(node.target)

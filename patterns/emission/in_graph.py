@@ -20,7 +20,10 @@ aten = torch.ops.aten
 
 
 class InGraph:
-    """Results broadcast to `dimensions`. `given` holds the leaves that only the caller knows."""
+    """Turns formulas into graph nodes whose results broadcast to `dimensions`.
+
+    `given` holds the nodes for leaves that only the caller knows.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class InGraph:
         return self._builder.call(aten.expand.default, self(x), shape)
 
     def table(self, table: Table) -> fx.Node:
-        """Its columns take the place of the last dimension."""
+        """The tensor of a `Table`, whose columns take the place of the last dimension."""
         builder, rows, varying = self._builder, self._dimensions[:-1], axes_in(table.formula)
         x = InGraph(builder, [*rows, table.columns], self._device)(table.formula)
         shape = [1 if varying.isdisjoint(atoms(axes)) else extent(axes) for axes in rows]

@@ -22,11 +22,11 @@ _IDLE_HEAD_DIM = 8  # Of the values that stand in where only the row statistics 
 
 
 def operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[fx.Node]:
-    """The queries, and then the keys and values of each pool."""
+    """The nodes for the queries, and then for the keys and values of each pool."""
     dtype = product_dtype(site, part)
 
     def held(source: Source, is_pool: bool = False) -> fx.Node:
-        """Where eager's backward reads a copy, the tensor itself may have changed by then."""
+        """The node for an operand. Where eager's backward reads a copy, ours gets one too."""
         return (builder.kept if source.is_copied or is_pool else builder.tensor)(source.value)
 
     def by_query(source: Source, features: Axes, gain: Expr | None = None) -> fx.Node:
@@ -70,7 +70,7 @@ def operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[f
 
 
 def _one_hot(axes: Axes, keys: Sequence[Axes], builder: Builder, device: torch.device) -> fx.Node:
-    """For each key, its place along `axes`."""
+    """For each key, the one-hot code of its place along `axes`."""
     places = (Axis(extent(axes)),)
     return InGraph(builder, [*keys, places], device).expanded(
         apply("eq", index(axes), index(places))

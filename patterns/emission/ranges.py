@@ -29,7 +29,7 @@ _Claim = tuple[Expr, int, Size]
 
 
 def assert_indices_in_range(value: Value, builder: Builder) -> None:
-    """The check stands where the operator did, since the indices may change after that."""
+    """Add the assertions for `value`, at its own step: the indices may change after that."""
     for indices, least, size in _indices_of(value):
         spans = tuple(map(Span.over, indices.shape))
         *outer, keys = [Span(), Span()] + [span for span in spans if span.axes]
@@ -101,7 +101,7 @@ def _largest(x: Expr, sign: int) -> Size | None:
 def _tested(
     claim: _Claim, dimensions: list[Axes], keys: Span, builder: Builder, device: torch.device
 ) -> fx.Node:
-    """In linear time for a formula of the distance, or a sum of a row and a column."""
+    """A node that tests a claim. It takes linear time for a distance, or a row plus a column."""
     x, sign, limit = claim
     given: dict[Expr, fx.Node] = {}
     if distance := find_distance(x, keys.atoms):

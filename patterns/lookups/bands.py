@@ -1,4 +1,4 @@
-"""Finds the band to which some conditions confine the keys of a row."""
+"""Finds the sliding window to which a mask's conditions confine the keys of a row."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from compile_attn.patterns.axes import Axes, atoms, axes_in
 
 @dataclass(frozen=True)
 class Band:
+    """`width` keys in a row, from the key `first` on."""
+
     first: Expr  # It may lie before the first key.
     width: int
     conditions: list[Expr]  # Those that may still fail within it.
 
 
 def find_band(conditions: list[Expr], keys: Axes) -> Band | None:
+    """The narrowest band of constant width between a lower and an upper bound on the key."""
     key = index(keys)
     margins = {x: list(_margins(x)) for x in conditions}
     bounds = [x for found in margins.values() for x in found if _is_bound(x, key)]
@@ -60,5 +63,6 @@ def _by_atoms(x: Expr) -> Expr:
 
 
 def _is_bound(margin: Linear, key: Expr) -> bool:
+    """Whether the margin is the key, or its negative, plus terms that do not vary with it."""
     others = (term for term in margin if term is not key)
     return abs(margin.get(key, 0)) == 1 and axes_in(*others).isdisjoint(key.value)

@@ -1,4 +1,4 @@
-"""A mask that leaves each query a few keys becomes one call that looks them up.
+"""Turns a mask that leaves each query a few keys into one call that looks those up.
 
 The keys of the call are the runs of each stretch, one after the other.
 """
@@ -42,8 +42,8 @@ from compile_attn.patterns.rules.reductions import Softmax
 from compile_attn.patterns.site import OUT, Layout, Part, Places, Pool, Site
 from compile_attn.patterns.sources import sources_in
 
-_WIDE = 256  # Wider heads have no kernel that is faster than that for lookups.
-_STACK = 64  # A key that is looked up costs as much for fewer heads as for so many.
+_WIDE = 256  # Above this head_dim, dense tiles run on the same kernel as lookups.
+_PACKED_ROWS = 64  # Packed GQA loads a key for this many heads. Fewer cost as much.
 _NEGLIGIBLE = 2**28  # So many multiplications take less time than storing a mask does.
 
 
@@ -60,7 +60,7 @@ class _Keys:
 
 
 def lister_for(candidate: Candidate, site: Site) -> Callable[..., Describer] | None:
-    """With which to read the candidate again, if there is a chance that it chooses its keys."""
+    """A describer with which to read the candidate again, if its mask may choose keys."""
     seeds = {x for x in candidate.upstream if x.name == "cat" or is_filled_by_indices(x)}
     if not seeds and _head_dim(site.parts[0]) <= _WIDE:
         return None
@@ -68,7 +68,10 @@ def lister_for(candidate: Candidate, site: Site) -> Callable[..., Describer] | N
 
 
 def with_chosen_keys(site: Site) -> Site:
-    """`site` was read with a `Lister`. Refuses where dense tiles are faster, or alone exact."""
+    """The site, which a `Lister` has read, as one call on its visible keys.
+
+    Refuses where dense tiles are faster, or where only they are exact.
+    """
     parts, softmax = _one_softmax(site)
     stores = [find_stores(site, part) for part in parts]
     site, parts = site.refined(), [part.refined() for part in parts]
@@ -86,14 +89,14 @@ def with_chosen_keys(site: Site) -> Site:
 
     pools: list[Pool] = []
     visible: list[_Keys] = []
-    faint: list[_Keys] = []
+    masked: list[_Keys] = []
     for part, own_stores, own_runs in zip(parts, stores, runs, strict=True):
         own = [paged(store, layout.key_heads, part.keys) for store in own_stores]
         places = page_and_slot(own_stores, own, sum(extent(pool.slots) for pool in pools))
         pools += own
         for run in own_runs:
-            (faint if run.kind == "faint" else visible).append(_keys_of(run, part.keys, *places))
-    keys = _joined([_with_short_formulas(_joined(visible), layout), *faint])
+            (masked if run.kind == "masked" else visible).append(_keys_of(run, part.keys, *places))
+    keys = _joined([_with_short_formulas(_joined(visible), layout), *masked])
 
     term = replace(parts[0].term, softmax=replace(softmax, score=keys.score), factor=keys.factor)
     found = Places(replace(layout, j=keys.columns), tuple(pools), keys.page, keys.slot)
@@ -121,7 +124,7 @@ def _one_softmax(site: Site) -> tuple[list[Part], Softmax]:
 
 
 def _queries(part: Part) -> object:
-    """The same for parts with the same queries, although each has named their features anew."""
+    """A key that parts with the same queries share, though each names their features anew."""
     found = []
     for product in part.products:
         features = {axis: (n, hint(axis.size)) for n, axis in enumerate(atoms(product.features))}
@@ -137,27 +140,27 @@ def _head_dim(part: Part) -> int:
 
 
 def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Layout) -> bool:
-    visible = [run for own in runs for run in own if run.kind != "faint"]
+    """Whether looking the visible keys up beats dense tiles, by a rough count of products."""
+    visible = [run for own in runs for run in own if run.kind != "masked"]
     kinds, head_dim = {run.kind for run in visible}, _head_dim(parts[0])
     is_by_query = not axes_in(*(run.key for run in visible)).isdisjoint(layout.i)
     if "list" not in kinds and not ("band" in kinds and is_by_query and layout.group):
         return False
     read = sources_in(*(x for run in visible for x in (run.score, run.factor)))
-    is_plain = (
-        not any(x.requires_grad for x in read) and not torch.are_deterministic_algorithms_enabled()
-    )
-    if site.has_backward and not is_plain and head_dim <= _WIDE:
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    needs_dense = any(x.requires_grad for x in read) or is_deterministic
+    if site.has_backward and needs_dense and head_dim <= _WIDE:
         return False  # Only the dense kernels give such gradients.
 
     def reach(part: Part, own: list[Run]) -> int:
         keys = hint(extent(part.keys))
-        is_band = all(run.kind in ("band", "faint") for run in own)
+        is_band = all(run.kind in ("band", "masked") for run in own)
         # Dense tiles overhang a band by about one tile.
         return min(keys, hint(extent(own[0].columns)) + BLOCK) if is_band else keys
 
     chosen, dense = sum(extent(run.columns) for run in visible), sum(map(reach, parts, runs))
-    rows = hint(extent(layout.group)) if is_by_query else _STACK
-    cost = chosen * max(rows, _STACK) * (1 if head_dim > _WIDE else 2)
+    rows = hint(extent(layout.group)) if is_by_query else _PACKED_ROWS
+    cost = chosen * max(rows, _PACKED_ROWS) * (1 if head_dim > _WIDE else 2)
     if hint(cost) <= rows * dense:
         return True
     # With dynamic shapes this guards, since a long sequence may follow a short one.
@@ -178,6 +181,7 @@ def _with_short_formulas(keys: _Keys, layout: Layout) -> _Keys:
 
 
 def _joined(pieces: Sequence[_Keys]) -> _Keys:
+    """The pieces one after the other, along one new axis of keys."""
     if len(pieces) == 1 and pieces[0].columns:
         return replace(pieces[0], columns=atoms(pieces[0].columns))
     edges = list(accumulate((extent(piece.columns) for piece in pieces), initial=0))

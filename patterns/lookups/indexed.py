@@ -1,4 +1,4 @@
-"""Keys that a program copies out of a cache, or gathers for each query, are read in place."""
+"""Reads keys in place that a program copies out of a paged cache, or gathers for each query."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import Part, Places, Site, product_dtype
 from compile_attn.patterns.values import Value
 
-_MUCH = 2  # A copy is much larger than what it is this many times as large as.
+_MUCH = 2  # The ratio of two sizes from which one counts as much larger.
 
 
 def with_indexed_keys(site: Site) -> Site | None:
-    """None where the copies are the faster choice."""
+    """The site with its keys looked up. None where the program's copies are faster."""
     for each in (_in_stored_precision(site), site):
         if each is not None:
             parts = tuple(_looked_up(each, part) for part in each.parts)
@@ -51,7 +51,7 @@ def _places(site: Site, part: Part, stores: list[Store]) -> Places:
 
 
 def _is_worth_it(site: Site, part: Part, places: Places) -> bool:
-    """Where many queries share their keys, these are better copied for a faster kernel."""
+    """Whether the lookup pays. Keys that many queries share are better copied once."""
     layout, pools = places.layout, places.pools
     own, sharing = (layout.i, ()) if places.is_by_query else ((), layout.i)
     keys, rows = hint(extent(layout.j)), hint(extent(layout.group + sharing))
@@ -67,6 +67,7 @@ def _is_worth_it(site: Site, part: Part, places: Places) -> bool:
 
 
 def _are_read_as_they_are(site: Site, part: Part, places: Places) -> bool:
+    """Whether the pools need neither a copy nor a cast."""
     dtype = product_dtype(site, replace(part, places=places))
     return all(
         pool.is_view
@@ -85,7 +86,7 @@ def _with_short_formulas(part: Part, places: Places) -> Part:
 
 
 def _in_stored_precision(site: Site) -> Site | None:
-    """A program may widen 16-bit values, only to round the result to 16 bits again."""
+    """The site in 16 bits, if the program upcasts its values only to round the result again."""
     [part, *more], rounded = site.parts, _next_cast(site.result.value)
     if more or site.has_backward or site.byproducts or part.values is None or rounded is None:
         return None

@@ -31,7 +31,7 @@ _INTEGERS = (torch.int32, torch.int64)
 
 @dataclass(frozen=True, eq=False)
 class Listing:
-    """The value of a `listed` leaf, which holds for the keys that a row's list has."""
+    """What a `listed` leaf stands for: a row's list of keys. The leaf holds for those on it."""
 
     key: Expr  # It may be out of range, and may repeat.
     columns: Axes
@@ -46,7 +46,10 @@ def is_filled_by_indices(value: Value) -> bool:
 
 @dataclass
 class Lister(Describer):
-    """It also reads masks that are joined along the keys one stretch at a time."""
+    """A describer that sees through masks which are scattered from indices.
+
+    It also reads masks that are joined along the keys one stretch at a time.
+    """
 
     masks: set[Value] = field(default_factory=set)  # What derives from such a fill or join.
 
@@ -75,6 +78,7 @@ class Lister(Describer):
         return where(is_listed, self._fill(value), self.element(value.source, at))
 
     def _scattered(self, value: Value, at: At, dim: int) -> tuple[Expr, Axes]:
+        """The listed key and the list's axes, for `x.scatter(dim, indices, number)`."""
         indices = value["index"]
         others = (n for n in range(len(at)) if n != dim)
         if value["dim"] % len(at) != dim or not indices.numel:
@@ -85,7 +89,7 @@ class Lister(Describer):
         return self.operand(indices, with_position(at, dim, columns), torch.int64), columns.axes
 
     def _put(self, value: Value, at: At, dim: int) -> tuple[Expr, Axes]:
-        """x[arange(rows)[:, None], indices] = number"""
+        """The same for `x[arange(rows)[:, None], indices] = number`."""
         indices = {n: x for n, x in enumerate(value["indices"]) if x is not None}
         if dim not in indices or not indices[dim].numel:
             raise Refusal(Reason.UNKNOWN_STEP, value.name)

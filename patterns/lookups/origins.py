@@ -32,6 +32,8 @@ from compile_attn.patterns.values import Value
 
 @dataclass(frozen=True)
 class Origin:
+    """A tensor that keys or values were copied from, and the place in it."""
+
     source: Source  # The place of a feature is never a formula.
     is_here: Expr = TRUE  # Of several origins, the first for which this holds has the element.
     is_indexed: bool = False
@@ -43,7 +45,7 @@ class Origin:
 
 @dataclass
 class Follower(Describer):
-    """It describes only indices, and as far back as it can.
+    """A describer that inlines only indices, and those as far back as it can.
 
     A program may compute the same ones twice, for its keys and for its values. They then get one
     formula.
@@ -52,6 +54,7 @@ class Follower(Describer):
     _reads: dict[Hashable, Expr] = field(default_factory=dict)
 
     def origins(self, value: Value, at: At, features: set[Axis]) -> list[Origin]:
+        """The earliest reachable tensors that hold `value[at]`."""
         own = None
         with suppress(Refusal):
             own = self._itself(value, at, features)
@@ -124,7 +127,7 @@ def _is_widened(cast: Value) -> bool:
 
 
 def _is_handier(own: Origin, behind: list[Origin]) -> bool:
-    """A view costs nothing, and may spare the divisions that lead to a place in its source."""
+    """Whether to read a view and not its source: it is free, and may spare divisions."""
     value, other = own.source.value, behind[0].source.value
     is_view = len(behind) == 1 and value.memory is other.memory and value.numel <= other.numel
     return is_view and len(own.formulas) < len(behind[0].formulas)

@@ -29,7 +29,7 @@ from compile_attn.patterns.values import Size
 
 @dataclass(frozen=True)
 class Store:
-    """Tensors that have keys and their values at the same places. No pages are told apart yet."""
+    """Tensors with keys and their values at the same places, not yet split into pages."""
 
     pool: Pool
     formulas: dict[Axis, Expr]  # For the axes of its tensors that are not the site's own.
@@ -38,7 +38,7 @@ class Store:
 
     @property
     def axes(self) -> Axes:
-        """All but the features, in the order of memory."""
+        """All its axes but the features, in the order of memory."""
         strides = {a: n for x in reversed(self.pool.sources) for a, n in x.strides()}
         features = atoms(axis for _, axes in self.pool.matrices for axis in axes)
         return tuple(sorted((a for a in strides if a not in features), key=lambda a: -strides[a]))
@@ -48,7 +48,7 @@ class Store:
 
 
 def find_stores(site: Site, part: Part) -> list[Store]:
-    """Refuses keys and values that lie at different places."""
+    """The stores behind a part. Refuses keys and values that lie at different places."""
     # Formulas match only once equal sizes have one symbol, and views have split their axes.
     _unify_sizes(_follow(site, part))
     found = _follow(site, part)
@@ -58,7 +58,7 @@ def find_stores(site: Site, part: Part) -> list[Store]:
 
 
 def paged(store: Store, key_heads: Axes, keys: Axes) -> Pool:
-    """With its axes shared out, if possible so that views alone can merge them."""
+    """The store's axes split into pages and slots, if possible so that no copy is needed."""
     axes = tuple(axis for axis in store.axes if axis not in key_heads)
     pools = [
         replace(store.pool, pages=tuple(x for x in axes if x not in slots), slots=slots)
@@ -71,6 +71,7 @@ def paged(store: Store, key_heads: Axes, keys: Axes) -> Pool:
 def page_and_slot(
     stores: Sequence[Store], pools: Sequence[Pool], first_slot: Size = 0
 ) -> tuple[Expr, Expr]:
+    """The two formulas of a `Lookup`. The slots count on from pool to pool."""
     starts = accumulate((extent(pool.slots) for pool in pools), initial=first_slot)
     *others, (_, page, slot) = (
         (store.is_here, store.place(pool.pages), store.place(pool.slots) + size_expr(start))
@@ -95,7 +96,7 @@ def _as_pool(site: Site, part: Part) -> Pool:
 
 
 def _unify_sizes(found: list[list[Origin]]) -> None:
-    """Guards that the keys and values are indexed along equal sizes, where they are so now."""
+    """Guard that keys and values are indexed along equal sizes, where they are so now."""
     for origins in zip(*found, strict=False):
         for sizes in zip(*map(_indexed_sizes, origins), strict=False):
             for size in sizes:

@@ -1,7 +1,7 @@
-"""Restates a masked stretch of keys as runs of the keys that its mask may leave: a list, a band.
+"""Restates a masked stretch of keys as runs of those that its mask may leave: a list, a band.
 
-A finite mask is a value. If it hides all of a row, then every key counts. So the hidden keys follow
-in a faint run, which the kernels visit only for such rows.
+A finite mask is a value: in a fully masked row, every key counts. So all keys follow once more in a
+"masked" run, which the kernels visit only for such rows.
 """
 
 from __future__ import annotations
@@ -48,11 +48,13 @@ from compile_attn.patterns.lookups.tables import Table
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.site import Part
 
-Kind = Literal["list", "band", "whole", "faint"]
+Kind = Literal["list", "band", "whole", "masked"]
 
 
 @dataclass(frozen=True)
 class Run:
+    """Some consecutive keys of the call, and which keys of the stretch they are."""
+
     kind: Kind
     columns: Axes
     key: Expr  # Of the stretch, for each column. It is in range where `keep` holds.
@@ -68,6 +70,7 @@ class _Visible:
 
 
 def runs_of(part: Part) -> list[Run]:
+    """The runs that cover every key of the part which can have any weight."""
     score, factor = part.term.softmax.score, part.term.factor
     listed = [x for x in walk(score, factor) if x.op == "listed"]
     if len(listed) > 1:
@@ -82,7 +85,7 @@ def runs_of(part: Part) -> list[Run]:
     if floor and "listed" not in factor.ops:
         runs = _covering(part, listed, [_above(floor, x) for x in scores])
         if runs:
-            return [*runs, Run("faint", part.keys, index(part.keys), TRUE, floor, factor)]
+            return [*runs, Run("masked", part.keys, index(part.keys), TRUE, floor, factor)]
     if listed or strict[0].score is None:
         raise Refusal(Reason.UNKNOWN_STEP, "keys that are not listed may count")
     keep = all_of(strict[0].conditions)
@@ -131,7 +134,7 @@ def _above(floor: Expr, score: Expr) -> _Visible:
 def _floor_of(scores: list[Expr], dtype: torch.dtype) -> Expr | None:
     """The score of all masked keys, if it weighs nothing next to that of any other key.
 
-    Then it does no harm that the faint run has the other keys too.
+    Then it does no harm that the "masked" run has the other keys too.
     """
     floors = set()
     for score in scores:
@@ -179,7 +182,7 @@ def _run(kind: Kind, columns: Axes, keys: Axes, key: Expr, *formulas: Expr) -> R
 
 
 def _without_repeats(listing: Listing) -> tuple[Expr, Expr]:
-    """The keys in order, and whether each differs from the one before."""
+    """The listed keys sorted, and whether each differs from the one before."""
     if not listing.columns:
         return listing.key, TRUE
     table, column = Table(listing.key, listing.columns, is_sorted=True), index(listing.columns)

@@ -1,4 +1,4 @@
-"""Takes the masks out of a score, so that a lookup can leave out the keys that they hide."""
+"""Takes the masks out of a score, so that a lookup can leave the masked keys out."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from compile_attn._ir.masking import conjuncts, find_masks
 
 
 def is_void(score: Expr) -> bool:
-    """Whether it is -inf, for any finite product."""
+    """Whether the score is -inf for any finite product."""
     match score.op, score.args:
         case "const", _:
             return bool(score.value == -math.inf)
@@ -27,6 +27,7 @@ def is_void(score: Expr) -> bool:
 
 
 def assuming(x: Expr, condition: Expr, holds: bool) -> Expr:
+    """`x` simplified by the knowledge that the condition holds, or that it fails."""
     yes, no = (TRUE, FALSE) if holds else (FALSE, TRUE)
     return substitute(x, {condition: yes, ~condition: no})
 
@@ -36,7 +37,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def strict_conditions(score: Expr) -> list[Expr]:
-    """Where any of these fails, the score is -inf."""
+    """The conditions of the mask whose failure makes the score -inf."""
     found = dict.fromkeys(conjuncts(find_masks(score).unmasked))
     return [x for x in found if is_void(assuming(score, x, False))]
 

@@ -1,11 +1,13 @@
-"""Finds the sites in a trace.
+"""The second stage: a `Trace` goes in, and a `Site` or a `Refusal` for each attention comes out.
 
-candidates    finds the products in which attention may end
-recognise     checks that fusing one is safe, and lists the ways to do it
-reading       turns a candidate into the parts of a site
-weights       reads a description of the weights as softmaxes
-products      reads a sum of products as one
-sharing       finds other uses of the weights
-statistics    finds other uses of the row maxima and sums
-near_misses   says what is in the way of a softmax that is not fused
+Read in this order:
+
+    candidates    finds the matmuls in which attention may end
+    recognise     checks that fusing one is safe, and lists the ways to do it
+    reading       turns a candidate into the parts of a site
+    weights       reads the formula of the weights as softmaxes
+    products      reads a sum of products as one
+    sharing       finds other uses of the weights
+    statistics    finds other uses of the row maxima and sums
+    near_misses   says what is in the way of a softmax that is not fused
 """

@@ -1,4 +1,4 @@
-"""Finds the places where attention may end: matrix products with something like weights in them."""
+"""Finds where attention may end: matmuls with an operand that comes shortly after a softmax."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _PARTS_OF_WEIGHING = ("exp", "exp2", "sigmoid")
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """A matmul that may be the product of attention weights and values."""
+
     contraction: Value
     side: int  # Which of its two factors would be the weights.
     path: tuple[Value, ...]  # From the contraction to the value that a fused call would replace.
@@ -29,7 +31,7 @@ class Candidate:
 
     @property
     def softmaxes(self) -> list[Value]:
-        """Of one that is written by hand, the exponential."""
+        """The softmaxes behind the weights. The `exp` stands for one that is written by hand."""
         has_logsumexp = any(x.name == "logsumexp" for x in self.upstream)
 
         def is_normalised(exp: Value) -> bool:
@@ -51,6 +53,7 @@ class Candidate:
         return choices
 
     def derived_from(self, products: set[Value]) -> set[Value]:
+        """`products`, and the upstream values that are computed from them with no other matmul."""
         scored = set(products)
         for value in self.upstream:
             if value.name not in CONTRACTIONS and not scored.isdisjoint(value.inputs):
@@ -70,7 +73,7 @@ def find_candidates(trace: Trace) -> list[Candidate]:
 
 
 def is_softmax(value: Value) -> bool:
-    """Or the result of a custom autograd function that has one."""
+    """Whether `value` is a softmax, or the result of a custom autograd function with one."""
     if value.op is None:
         return any("softmax" in name for name in calls_in_custom_function(value.step.node))
     return value.name in SOFTMAXES
@@ -90,7 +93,10 @@ def _weighed(trace: Trace) -> set[Value]:
 
 
 def is_passable(value: Value) -> bool:
-    """Pointwise operators that we have no rule for are passed too, so that a refusal names them."""
+    """Whether a search goes on through `value`.
+
+    It passes pointwise operators with no rule too, so that a refusal can name them.
+    """
     is_pointwise = value.op is not None and torch.Tag.pointwise in value.op.tags
     return value.name not in CONTRACTIONS and (has_rule(value) or is_pointwise)
 
@@ -109,7 +115,10 @@ def _upstream(*roots: Value) -> dict[Value, int]:
 
 
 def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...]:
-    """Take in a late division by the row sums, and a copy that the right layout saves."""
+    """The matmul and the later steps that a fused call takes over.
+
+    Those are a late division by the row sums, and a copy that the right layout saves.
+    """
     path = [contraction]
     steps = _views_after(contraction, casts=True)
     if (last := _next_step(steps[-1] if steps else contraction)) and last.name == "div":
@@ -133,6 +142,6 @@ def _views_after(value: Value, casts: bool) -> list[Value]:
 
 
 def _next_step(value: Value) -> Value | None:
-    """Its sole user, if a fused call could take that in."""
+    """The sole user of `value`, if a fused call could take it over."""
     user = value.sole_user
     return user if user and not user.in_place and user.step.modes == value.step.modes else None

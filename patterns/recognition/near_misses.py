@@ -1,4 +1,4 @@
-"""Accounts for the softmaxes that were not fused: which are attention, and what is in the way."""
+"""Explains the softmaxes that were not fused: which are attention, and what is in the way."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _Distances = dict[Value, int]  # In steps, by the shortest way.
 
 
 def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
-    """The recogniser sees only as far as the rules reach. This looks further."""
+    """The refusal to report for a candidate, from a search past where the rules reach."""
     if refusal.reason in (Reason.SIZE, Reason.ONE_KEY, Reason.TRANSFORMED, Reason.NOT_ATTENTION):
         return refusal
     behind = _behind_the_weights(candidate)
@@ -67,7 +67,7 @@ def products_by_hand(trace: Trace) -> Iterator[fx.Node]:
 
 
 def _cause_ahead(softmax: Value, trace: Trace) -> Refusal | None:
-    """None if its weights meet no values at all."""
+    """What keeps a softmax from its second product. None if it meets no values at all."""
     ahead = _ahead(softmax)
     if products := [x for x in ahead if x.name in CONTRACTIONS or _is_product(x)]:
         is_far = min(ahead[x] for x in products) - 1 > MAX_CHAIN_AFTER_SOFTMAX
@@ -83,11 +83,12 @@ def _cause_ahead(softmax: Value, trace: Trace) -> Refusal | None:
 
 
 def _ahead(softmax: Value) -> _Distances:
+    """The values that are computed from a softmax."""
     return _followed(softmax, lambda x: x.live_users, MAX_CHAIN_AFTER_SOFTMAX)
 
 
 def _behind(softmax: Value) -> _Distances:
-    """What its scores may come from."""
+    """The values that a softmax's scores may come from."""
 
     def sources(value: Value) -> Iterable[Value]:
         if value is softmax and value.op is None:  # A custom function. Its result has no inputs.
@@ -98,7 +99,7 @@ def _behind(softmax: Value) -> _Distances:
 
 
 def _behind_the_weights(candidate: Candidate) -> _Distances:
-    """The same for all its softmaxes, counted from the second product."""
+    """`_behind` for all the candidate's softmaxes, counted from the second product."""
     found: _Distances = {}
     for softmax in candidate.softmaxes:
         for value, steps in _behind(softmax).items():
@@ -110,7 +111,7 @@ def _behind_the_weights(candidate: Candidate) -> _Distances:
 def _followed(
     start: Value, neighbours: Callable[[Value], Iterable[Value]], limit: int
 ) -> _Distances:
-    """As far as the next matrix products. It misses none with up to `limit` steps before it."""
+    """A breadth-first search up to the next matmuls. It misses none within `limit` steps."""
     distances, queue = {start: 0}, [start]
     for value in queue:
         is_end = _is_product(value) or (value.name in CONTRACTIONS and not _mixes_heads(value))
@@ -127,6 +128,7 @@ def _is_cut_short(distances: _Distances, limit: int) -> bool:
 
 
 def _obstacle(values: Iterable[Value]) -> Refusal | None:
+    """The refusal for the first of these values that no rule can pass."""
     for value in values:
         if value.op is None and value.memory.placeholder is None:
             return Refusal(Reason.OPAQUE_CODE, location=value.step.location)
@@ -144,7 +146,7 @@ def _unseen_reader(value: Value) -> fx.Node | None:
 
 
 def _is_product(value: Value) -> bool:
-    """Of two activations, unlike a linear layer."""
+    """Whether `value` is a product of two activations, unlike a linear layer."""
     if value.name == "sum":
         return is_multiplied_and_summed(value)
     is_linear = value.name in ("mm", "addmm") and any(map(_is_parameter, value.inputs[-2:]))
@@ -152,7 +154,7 @@ def _is_product(value: Value) -> bool:
 
 
 def _mixes_heads(linear: Value) -> bool:
-    """Whether it is applied to the result of a product, which has at most been scaled."""
+    """Whether a linear layer acts on a product that was at most scaled, as in talking heads."""
     value = linear.inputs[-2]
     while value.inputs and (value.name in (*VIEWS, "mul", "div") or value.is_float_cast):
         value = max(value.inputs, key=lambda x: x.numel)

@@ -1,4 +1,7 @@
-"""A sum of products is one product, of queries and keys that are joined along their features."""
+"""Reads a sum of products as one, with queries and keys concatenated along head_dim.
+
+MLA's scores are such a sum, of a latent part and a rotary part.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ def as_one_product(score: Expr) -> tuple[Expr, tuple[Product, ...]]:
 
 
 def _summands(x: Expr, sums: dict[Expr, _Summands]) -> _Summands:
-    """Empty unless `x` is such a sum. `sums` has the same for its arguments."""
+    """The products that `x` is a sum of, or none. `sums` has the same for its arguments."""
     match x.op, x.args:
         case "product", _:
             return [(x.value, const(1, x.dtype))]

@@ -51,7 +51,7 @@ class _Frame:
 
 
 class Reading:
-    """A candidate as a site, supposing that `scored` derive from its queries and keys."""
+    """A candidate read as a site, supposing that `scored` derive from its queries and keys."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Reading:
         new_describer: Callable[..., Describer] = Describer,
         cuts: Sequence[Size] = (),
     ) -> None:
-        """Keys whose weights go elsewhere are read in stretches that end at the `cuts`."""
+        """Read it, or raise `Refusal`. Keys whose weights go elsewhere are split at the `cuts`."""
         self._candidate, self.scored, self._new_describer = candidate, scored, new_describer
         self._cuts = cuts
         result = candidate.path[-1]
@@ -93,6 +93,7 @@ class Reading:
     def _by_stretch(
         self, read: Callable[[Describer, Span], list[Part]], start: Size, length: Size
     ) -> list[Part]:
+        """The parts for `length` keys from `start` on, split at each `Seam`."""
         contraction, step = self._candidate.contraction, self._candidate.path[-1].step
         keys = Span.over(length)
 
@@ -112,6 +113,7 @@ class Reading:
         return parts
 
     def _weighted(self, describer: Describer, keys: Span) -> list[Part]:
+        """The parts for a stretch of keys whose weights meet this site's values."""
         side = self._candidate.side
         sides = factors(self._candidate.contraction, self._frame.at, keys)
         weights = describer.element(*sides[side])
@@ -153,7 +155,10 @@ def _frame_of(candidate: Candidate, at: At) -> _Frame:
 
 
 def _until_settled(spans: Sequence[Span], attempt: Callable[[], _Found]) -> _Found:
-    """Views split axes on the way, and formulas from before and after that do not match."""
+    """Repeat `attempt` until it splits no more axes.
+
+    Views split axes on the way, and formulas from before and after a split do not match.
+    """
     while True:
         known = [span.atoms for span in spans]
         try:
@@ -176,9 +181,8 @@ def _gaps(terms: list[Term], cuts: Sequence[Size]) -> Iterator[tuple[Size, Size]
         if hint(stretch.offset) < hint(done):
             raise Refusal(Reason.NOT_A_SOFTMAX, "overlapping slices of it are added")
         for cut in sorted(cuts, key=hint):
-            if at_most(done + 2, cut) and at_most(
-                cut + 2, stretch.offset
-            ):  # A call needs two keys.
+            # A call needs two keys.
+            if at_most(done + 2, cut) and at_most(cut + 2, stretch.offset):
                 yield done, cut - done
                 done = cut
         if not agree(stretch.offset, done):
@@ -187,6 +191,7 @@ def _gaps(terms: list[Term], cuts: Sequence[Size]) -> Iterator[tuple[Size, Size]
 
 
 def _unweighted(neighbour: Term, describer: Describer, keys: Span) -> list[Part]:
+    """The part for a stretch that only adds to the sum of its neighbour's softmax."""
     assert neighbour.softmax.excerpt is not None
     excerpt = neighbour.softmax.excerpt.moved(keys)
     term = unshifted_term(Softmax(excerpt.score(describer), excerpt=excerpt))

@@ -21,7 +21,7 @@ from compile_attn.patterns.values import FLOATS, Size, Value
 
 
 class Recogniser:
-    """For the candidates of one graph, which may share their weights."""
+    """Turns the candidates of one graph, which may share their weights, into sites."""
 
     def __init__(self, candidates: Sequence[Candidate]) -> None:
         self._ending_in: dict[Value, list[Candidate]] = {}
@@ -32,9 +32,9 @@ class Recogniser:
         self._is_readable: dict[Value, bool] = {}
 
     def recognise(self, candidate: Candidate) -> list[Site]:
-        """The ways to fuse it, the best first. There are none if it is not attention at all.
+        """The ways to fuse a candidate, the best first. None if it is not attention at all.
 
-        Raises `Refusal` if it is, or looks like it.
+        Raises `Refusal` if it is attention, or looks like it, and cannot be fused.
         """
         try:
             reading = _read(candidate)
@@ -71,6 +71,7 @@ class Recogniser:
 
 
 def _read(candidate: Candidate, cuts: Sequence[Size] = ()) -> Reading:
+    """The reading for the first choice of query-key products that passes all checks."""
     refusals = []
     for products in candidate.product_choices():
         try:
@@ -89,6 +90,7 @@ def _read(candidate: Candidate, cuts: Sequence[Size] = ()) -> Reading:
 
 
 def _by_chosen_keys(candidate: Candidate, reading: Reading, dense: Site) -> Site | None:
+    """The site as a lookup of the keys that its mask leaves, where that is faster."""
     if lister := lister_for(candidate, dense):
         with falling_back("visit only the keys that a mask leaves"):
             site = _with_byproducts(Reading(candidate, reading.scored, lister), [])
@@ -128,7 +130,7 @@ def _check_part(site: Site, part: Part) -> None:
 
 
 def _check_copies(site: Site, part: Part, candidate: Candidate) -> None:
-    """Keys and values are brought to one shape, which must not outgrow all that the program has."""
+    """Refuse if keys or values, broadcast to one shape, would outgrow all the program has."""
     rows = hint(extent([*part.keyed_axes.intersection(site.outer), *part.keys]))
     scores = hint(extent(site.outer + part.keys))
     matrices = [(x.features, x.key_numel) for x in part.products]
@@ -139,7 +141,10 @@ def _check_copies(site: Site, part: Part, candidate: Candidate) -> None:
 
 
 def _with_byproducts(reading: Reading, weights: list[Byproduct]) -> Site:
-    """The call moves up to the first of them, if its inputs exist by then."""
+    """The site with the weights and statistics that the program uses elsewhere.
+
+    The call moves up to the first of them, if its inputs exist by then.
+    """
     site = reading.site
     if len(site.parts) > 1:
         return site

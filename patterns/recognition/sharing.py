@@ -19,9 +19,10 @@ _MAX_FOLLOWED = 100
 def find_shared_weights(
     candidate: Candidate, reading: Reading, can_fuse: Callable[[Value], bool]
 ) -> list[Byproduct]:
-    """Computing them beside the call would be slower, and dropout would draw other numbers.
+    """The weights that the call must return, as a list of at most one.
 
-    The call gives only the first. The program's own views and copies then alias as they did.
+    Computing them beside the call would be slower, and dropout would draw other numbers. The call
+    gives only the first use, so the program's own views and copies alias as they did.
     """
     used = sorted(_used_outside(candidate, reading, can_fuse), key=lambda x: x.value.number)
     if used and not candidate.derived_from({used[0].value}).issuperset(x.value for x in used):
@@ -58,7 +59,7 @@ def _is_weights(x: Expr) -> bool:
 
 
 def _are_as_multiplied(reading: Reading, weights: Expr) -> bool:
-    """Whether they are those that one call multiplies with the values."""
+    """Whether `weights` are exactly those that one call multiplies with the values."""
     [part, *more], describer = reading.site.parts, reading.describers[0]
     if more or part.term.result is not OUT:
         return False
@@ -69,7 +70,7 @@ def _are_as_multiplied(reading: Reading, weights: Expr) -> bool:
 
 
 def _end_in_sites(users: list[Value], can_fuse: Callable[[Value], bool]) -> bool:
-    """Whether they lead only to other sites, each of which will compute the weights for itself."""
+    """Whether `users` lead only to other sites, each of which recomputes the weights."""
     followed = list(users)
     for value in followed:
         if value.name in CONTRACTIONS:

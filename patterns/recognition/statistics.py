@@ -13,14 +13,17 @@ from compile_attn.patterns.values import FLOATS, Value
 
 
 def find_statistics(describer: Describer, term: Term) -> Iterator[Byproduct]:
-    """Those that are used outside the site. The kernel's maximum has no gradient."""
+    """The statistics that are used outside the site, and that the kernel can give.
+
+    The kernel's maximum has no gradient, so one that needs a gradient is left to the program.
+    """
     score = term.softmax.score
     if term.softmax.sink is not None or not term.is_normalised:
         return
     inside = {element.value for element in describer.described.values()}
     row_max = node("row_max", score.dtype, value=score)
-    tops = [apply("detach", row_max), *([] if describer.step.modes.grad else [row_max])]
-    kinds: dict[Expr, set[str]] = {apply("exp", score - x): {"row_sum"} for x in tops}
+    shifts = [apply("detach", row_max), *([] if describer.step.modes.grad else [row_max])]
+    kinds: dict[Expr, set[str]] = {apply("exp", score - x): {"row_sum"} for x in shifts}
     kinds[score] = {"row_lse", "row_max"}
     seen = set()
     for value, at, x in describer.described.values():

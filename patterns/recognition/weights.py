@@ -1,4 +1,4 @@
-"""Reads the description of attention weights as a sum of softmaxes, each with a factor."""
+"""Reads the formula of attention weights as a sum of softmaxes, each with a factor."""
 
 from __future__ import annotations
 
@@ -32,10 +32,13 @@ _NEGLIGIBLE = 1e-6  # Next to a sum of at least one, in float32.
 
 @dataclass(frozen=True)
 class WeightsReader:
+    """Matches the spellings of a softmax: the operator, exp over a sum, or exp(x - lse)."""
+
     keys: Axes
     has_backward: bool
 
     def terms(self, weights: Expr) -> list[Term]:
+        """The softmaxes whose sum `weights` is. Raises `Refusal` if it is no such sum."""
         match weights.op, weights.args:
             case "softmax", _:
                 return [_term_of(weights.value)]
@@ -72,7 +75,7 @@ class WeightsReader:
         raise Refusal(Reason.NOT_A_SOFTMAX)
 
     def _without_nan(self, condition: Expr, chosen: Expr, other: Expr) -> Term:
-        """`nan_to_num`, or a fill where `isnan`. A softmax is NaN throughout a row, or nowhere."""
+        """Read `nan_to_num`, or a fill where `isnan`. A softmax is NaN in all of a row, or none."""
         weights = condition.args[0]
         if condition is not apply("eq", weights, weights) or not other.equals(0):
             raise Refusal(Reason.UNKNOWN_STEP, "a choice that depends on the weights")
@@ -86,7 +89,7 @@ class WeightsReader:
         return _with_empty_rows_zero(term, where(apply("eq", ROW_SUM, ROW_SUM), OUT, 0))
 
     def _zeroed(self, term: Term, dropped: Expr) -> Term:
-        """Unlike a factor of zero, a fill also erases the NaN of a row that has no key."""
+        """Read a fill with zeros. Unlike a factor of zero, it erases the NaN of an empty row."""
         softmax = term.softmax
         term = replace(term, factor=where(dropped, 0, term.factor))
         if "any_key" in term.result.ops:
@@ -102,7 +105,7 @@ class WeightsReader:
         return _with_empty_rows_zero(term, where(keeps_a_key, kept, 0))
 
     def _divided_by_sum(self, numerator: Expr, denominator: Expr) -> Term:
-        """exp(score) / (sum of exp(score) + something)."""
+        """Read `exp(score) / (sum of exp(score) + something)`."""
         total, extra = denominator, None
         if denominator.op in ("add", "clamp_min", "maximum"):
             total, extra = sorted(denominator.args, key=lambda x: x.op != "row_sum")
@@ -119,15 +122,13 @@ class WeightsReader:
         return term
 
     def _joined(self, score: Expr, denominator: Expr, extra: Expr) -> Term:
-        """The sum gets a sink, or an epsilon that guards the division."""
+        """Read what joins the sum: a sink, or an epsilon that guards the division."""
         if (denominator.op, extra.op) == ("add", "exp"):
             return _term_of(Softmax(score, extra.args[0]))
         term = _term_of(Softmax(score))
         row_max = node("row_max", score.dtype, value=term.softmax.score)
-        is_from_max = term.shift in (
-            row_max,
-            apply("detach", row_max),
-        )  # Then the sum is at least one.
+        # After a shift by the maximum, the sum is at least one.
+        is_from_max = term.shift in (row_max, apply("detach", row_max))
         if extra.op == "const" and denominator.op == "add" and extra.value > 0:
             if term.shift is None:
                 return _term_of(Softmax(score, const(math.log(extra.value), extra.dtype)))
@@ -150,7 +151,7 @@ def _term_of(softmax: Softmax) -> Term:
 
 
 def unshifted_term(softmax: Softmax) -> Term:
-    """A softmax ignores a shift that its whole row shares."""
+    """The term of a softmax, with any shift by a row statistic taken out of its score."""
     (score, shift), sink = _unshifted(softmax.score), softmax.sink
     if sink is not None:
         sink, sink_shift = _unshifted(sink)
@@ -215,7 +216,7 @@ def _unshifted(x: Expr) -> tuple[Expr, Expr | None]:
 
 
 def _is_row_statistic(x: Expr) -> bool:
-    """Such as the maximum, or the larger of it and the sink."""
+    """Whether `x` is a row's maximum or log-sum-exp, or the larger of maximum and sink."""
     if x.op in ("detach", "cast"):
         return _is_row_statistic(x.args[0])
     if x.op in ("maximum", "clamp_min"):

@@ -1,6 +1,15 @@
-"""One small rule for each ATen operator: what is the element of its result at a given place?
+"""One small rule for each ATen operator: a place goes in, and that element's formula comes out.
 
-A rule knows nothing of attention. Where it does not apply, it raises `Refusal`.
+A rule knows nothing of attention. Where it does not apply, it raises `Refusal`. Read in this order:
+
+    registry    the table, and the decorator `rule`
+    pointwise   arithmetic, comparisons, `where` and dropout
+    views       operators that only move elements
+    factories   `arange`, `full` and the like
+    indexing    `tril`, `cat`, `pad` and `gather`
+    edits       in-place writes through a view
+    pieces      what `cat`, `pad` and edits share
+    reductions  the matmuls, the softmax and the row statistics
 """
 
 from compile_attn.patterns.rules import (  # noqa: F401

@@ -1,4 +1,7 @@
-"""A tensor after one of its views was edited: the view's element where it has one, else the old."""
+"""The rule for a tensor after an in-place edit of one of its views.
+
+An element comes from the edited view if that holds it, and else from the old tensor.
+"""
 
 from __future__ import annotations
 
@@ -71,6 +74,7 @@ def _length_of(view: Value) -> Size:
 
 
 def _place_in_slice(view: Value, at: At) -> tuple[Expr, At]:
+    """`_place_in` for a slice or a selection."""
     dim, step = view["dim"] % len(at), view.arguments.get("step", 1)
     position, whole = shifted(at[dim], -start_of(view)), view.source.shape[dim]
     length = _length_of(view)

@@ -1,4 +1,4 @@
-"""Operators that make a tensor out of numbers."""
+"""Rules for the operators that make a tensor out of numbers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators that choose elements by their indices."""
+"""Rules for the operators that choose elements by their indices."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ indexing = partial(entry_for, INDEXINGS)
 
 
 class Seam(Exception):
-    """The scores come from one product, or one mask, for this many keys, and then from another."""
+    """Raised where the scores change from one product, or mask, to another after `length` keys.
+
+    `Reading` then describes the two stretches apart.
+    """
 
     def __init__(self, length: Size) -> None:
         self.length = length
@@ -49,7 +52,7 @@ def _triangle(describer: Describer, value: Value, at: At) -> Expr:
 
 
 def pieces_of(cat: Value) -> list[tuple[Value, Size]]:
-    """Those that are not empty, each with its start."""
+    """The operands of a `cat` that are not empty, each with its start."""
     pieces: list[tuple[Value, Size]] = []
     start: Size = 0
     for piece in cat["tensors"]:
@@ -60,7 +63,7 @@ def pieces_of(cat: Value) -> list[tuple[Value, Size]]:
 
 
 def first_stretch(cat: Value, position: Span) -> Size:
-    """For how long the position stays within the piece where it starts."""
+    """For how many elements the position stays within the piece where it starts."""
     ends = (start + piece.shape[cat["dim"]] - position.offset for piece, start in pieces_of(cat))
     return next(end for end in ends if hint(end) > 0)
 

@@ -1,4 +1,4 @@
-"""Tensors that are put together from pieces, by `cat`, `pad` or an edit of a slice."""
+"""Helpers for tensors that are put together from pieces, by `cat`, `pad` or a slice's edit."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ _LINEAR = frozenset({"add", "sub", "neg", "where", "cast", "narrow", "detach", "
 
 
 def pieced(is_first: Expr, first: Expr, second: Expr) -> Expr:
-    """Unlike the branches of a `where`, a piece has no value outside its own stretch."""
+    """`where` for two pieces, each of which has no value outside its own stretch."""
     return where(is_first, _confined(first, is_first, second), _confined(second, ~is_first, first))
 
 
 def along_all_keys(describer: Describer, piece: Expr, position: Position) -> Expr:
-    """A piece of one key, which counts where `position` is zero, over its neighbours' product."""
+    """A piece of one key, restated over the same product as its neighbours.
+
+    It counts only where `position` is zero. The site then has one product, and not two.
+    """
     parts, wider = set(walk(piece)), {}
     for value, at, x in list(describer.described.values()):
         if value.name in CONTRACTIONS and x in parts and describer.is_along_keys(position):
@@ -34,7 +37,10 @@ def along_all_keys(describer: Describer, piece: Expr, position: Position) -> Exp
 
 
 def _confined(piece: Expr, is_here: Expr, neighbour: Expr) -> Expr:
-    """Elsewhere its formula may be infinite, which would turn a gradient of zero into NaN."""
+    """The piece with its inputs zeroed outside `is_here`.
+
+    There its formula may be infinite, which would turn a gradient of zero into NaN.
+    """
     shared = set(walk(neighbour))
     own = [x for x in walk(piece) if x not in shared]
     is_weights = bool(piece.ops & ROW_LEAVES)

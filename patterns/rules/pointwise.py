@@ -1,4 +1,4 @@
-"""Operators whose result at a place depends only on their operands at that place."""
+"""Rules for the pointwise operators. Most are one line of `_ARITHMETIC`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return apply("pow", base, exponent)
 
 
-# The arguments come in the order of the schema, all in the type of the result.
+# By ATen name. The arguments come in the order of the schema, all in the type of the result.
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b, alpha: a + b * alpha,
     "sub": lambda a, b, alpha: a - b * alpha,
@@ -138,7 +138,7 @@ def _staircase(describer: Describer, value: Value, at: At) -> Expr:
 
 @rule(*_SPECIAL_VALUES)
 def _is_special(describer: Describer, value: Value, at: At) -> Expr:
-    if describer.is_scored(value) and value.name != "isnan":  # Ours do not overflow with eager's.
+    if describer.is_scored(value) and value.name != "isnan":  # Our scores overflow later.
         raise Refusal(Reason.UNKNOWN_STEP, value.name)
     x = describer.element(value.source, at)
     return _SPECIAL_VALUES[value.name](x) if x.dtype.is_floating_point else FALSE
@@ -186,7 +186,7 @@ def _masked_fill(describer: Describer, value: Value, at: At) -> Expr:
 
 @rule("index_put")
 def _assign_under_mask(describer: Describer, value: Value, at: At) -> Expr:
-    """x[..., mask] = number"""
+    """The rule for `x[..., mask] = number`."""
     *skipped, mask = value["indices"]
     is_fill = not value["accumulate"] and value["values"].shape == ()
     if any(skipped) or mask is None or mask.dtype != torch.bool or not is_fill:
@@ -218,7 +218,7 @@ def _detach(describer: Describer, value: Value, at: At) -> Expr:
 
 @rule("native_dropout")
 def _dropout(describer: Describer, value: Value, at: At) -> Expr:
-    """The kernel draws its own random numbers, one for each pair."""
+    """Dropout as a factor. The kernel draws its own random numbers, one for each pair."""
     rate, x = value["p"], describer.element(value.source, at)
     if value.output != 0 or not describer.draws_for_each_pair(value, at):
         raise Refusal(Reason.UNKNOWN_STEP, "dropout that is not over the pairs")
@@ -245,7 +245,7 @@ def _compared_as(dtype: torch.dtype) -> torch.dtype:
 
 
 def _type_example(operand: Any) -> Any:
-    """What `torch.result_type` needs to know of an operand."""
+    """A stand-in with all that `torch.result_type` needs to know of an operand."""
     if isinstance(operand, Value):
         return torch.empty((1,) * len(operand.shape), dtype=operand.dtype, device="meta")
     return 0.0 if isinstance(operand, float | torch.SymFloat) else 0

@@ -1,4 +1,7 @@
-"""Matrix products, and reductions along the keys. Each becomes a leaf that `weights` interprets."""
+"""Rules for matmuls, softmaxes and reductions along the keys.
+
+Each becomes a leaf, which `recognition/weights.py` interprets.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """The value of a `product` leaf."""
+    """What a `product` leaf stands for: a dot product of queries and keys."""
 
     query: Source
     key: Source
@@ -47,7 +50,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Excerpt:
-    """The keys are only one stretch of those that a softmax covers."""
+    """One stretch of the keys that a softmax covers, for a call that has only those."""
 
     softmax: Value
     at: At  # With the stretch along the softmax's dimension.
@@ -60,7 +63,7 @@ class Excerpt:
 
     @property
     def row(self) -> Hashable:
-        """The same for all stretches of the softmax."""
+        """A key that is the same for all stretches of one softmax."""
         return self.softmax, identify(self.moved(Span()).at)
 
     def moved(self, stretch: Span) -> Excerpt:
@@ -72,7 +75,7 @@ class Excerpt:
 
 @dataclass(frozen=True)
 class Softmax:
-    """The value of a `softmax` leaf."""
+    """What a `softmax` leaf stands for."""
 
     score: Expr
     sink: Expr | None = None  # The logit of one more column, which has no value.

@@ -1,4 +1,4 @@
-"""The table of rules."""
+"""The table of rules, by the name of the ATen operator."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _Entry = TypeVar("_Entry")
 
 
 def entry_for(table: dict[str, _Entry], *operators: str) -> Callable[[_Entry], _Entry]:
+    """A decorator that enters a function in `table` under each of these names."""
+
     def register(entry: _Entry) -> _Entry:
         table.update(dict.fromkeys(operators, entry))
         return entry
@@ -27,4 +29,5 @@ def entry_for(table: dict[str, _Entry], *operators: str) -> Callable[[_Entry], _
 
 
 def rule(*operators: str) -> Callable[[Rule], Rule]:
+    """A decorator that makes a function the rule for these operators."""
     return entry_for(RULES, *operators)

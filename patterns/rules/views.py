@@ -1,4 +1,7 @@
-"""Operators that only move elements: each maps a place in the result to a place in the source."""
+"""Rules for the operators that only move elements.
+
+Each maps a place in the result to a place in the source.
+"""
 
 from __future__ import annotations
 

@@ -1,8 +1,10 @@
-"""Records a Dynamo graph as pure ATen values.
+"""The first stage: a Dynamo graph goes in, and a `Trace` of pure ATen values comes out.
 
-names           tells from the names of its calls whether a graph is worth tracing
-trace           runs it on fake tensors
-recorder        turns the operators that run into values
-library_calls   spells out PyTorch's own attention calls
-by_hand         spells out products that are written as a multiplication and a sum
+Read in this order:
+
+    trace           runs the graph on fake tensors
+    recorder        turns the operators that run into values
+    library_calls   decomposes PyTorch's own attention calls
+    by_hand         turns a multiplication and a sum into a matmul
+    names           tells from the names of its calls whether a graph is worth tracing
 """

@@ -1,4 +1,4 @@
-"""A product that is written as a multiplication and a sum, spelled out for the trace."""
+"""Records a product that is written as a multiplication and a sum as a matmul."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from compile_attn.patterns.values import FLOATS, Value
 
 
 def is_multiplied_and_summed(value: Value) -> bool:
-    """Both factors vary along the sum, and at least one is broadcast across it."""
+    """Whether `value` is `(a * b).sum(dim)`, where both vary along `dim` and one broadcasts."""
     if value.name != "sum" or value.source.name != "mul" or value.dtype not in FLOATS:
         return False
     terms, dim = value.source, reduced_dim(value)
@@ -27,7 +27,7 @@ def is_multiplied_and_summed(value: Value) -> bool:
 
 
 def as_matrix_product(result: Any, recorder: Recorder) -> Any:
-    """The same tensor again, strides and all, or else `result` itself."""
+    """`result` computed again by `einsum`, strides and all. Else `result` itself."""
     if not isinstance(result, Tensor) or not is_multiplied_and_summed(recorder.value_of(result)):
         return result
     total = recorder.value_of(result)

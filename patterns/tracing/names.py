@@ -1,4 +1,4 @@
-"""What the names of its calls tell of a graph that has not been traced, or cannot be."""
+"""Searches a graph by the names of its calls, before it is traced or where that fails."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def product_calls(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def all_calls(module: fx.GraphModule) -> list[fx.Node]:
-    """In the graph and those within it."""
+    """The call nodes of the graph and of its subgraphs."""
     graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
     return [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
 

@@ -37,6 +37,8 @@ _IN_PLACE_DUNDERS = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor
 
 
 class Recorder(TorchDispatchMode):
+    """A dispatch mode that records each operator as a `Value`, and each write to memory."""
+
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
@@ -51,10 +53,11 @@ class Recorder(TorchDispatchMode):
         self._parents: dict[Memory, dict[int, tuple[Tensor, Value]]] = defaultdict(dict)
 
     def begin(self, node: fx.Node) -> None:
+        """Start the step of a Dynamo node."""
         self.steps.append(Step(node, next(self._clock), Modes.current()))
 
     def hold(self, tensor: Tensor) -> None:
-        """The current node returned `tensor`."""
+        """Record that the current node returned `tensor`."""
         if tensor.requires_grad and not self.value_of(tensor).requires_grad:  # A new leaf.
             self.forget(tensor, requires_grad=True)
         self.value_of(tensor).holder = self._holders.setdefault(id(tensor), self.steps[-1])
@@ -65,10 +68,11 @@ class Recorder(TorchDispatchMode):
         )
 
     def introduce(self, tensor: Tensor, requires_grad: bool) -> Value:
-        """A tensor whose origin we do not see."""
+        """A new value for a tensor whose origin we do not see."""
         return self._new(tensor, next(self._clock), requires_grad=requires_grad)
 
     def value_of(self, tensor: Tensor) -> Value:
+        """The value that `tensor` holds now, after any writes to its memory."""
         if id(tensor) not in self._current:
             return self.introduce(tensor, _is_differentiable(tensor))
         value = self._current[id(tensor)]
@@ -90,19 +94,19 @@ class Recorder(TorchDispatchMode):
         return tensor if is_current else None
 
     def expose(self, tensor: Tensor) -> Memory:
-        """Code that we do not see reads `tensor`."""
+        """Record that code which we do not see reads `tensor`."""
         value = self.value_of(tensor)
         value.escapes = True
         return value.memory
 
     def hide_origin(self, tensor: Tensor) -> None:
-        """From now on, readers must take `tensor` itself, and cannot compute it in its stead."""
+        """Cut `tensor` off from its origin, so that no reader computes it in its stead."""
         if (value := self.value_of(tensor)).op is not None:
             value.escapes = True
             self.introduce(tensor, value.requires_grad)
 
     def forget(self, tensor: Tensor, requires_grad: bool) -> None:
-        """Code that we do not see may have changed `tensor`."""
+        """Record that code which we do not see may have changed `tensor`."""
         value = self.value_of(tensor)
         self._write(value.memory, None)
         self.introduce(tensor, requires_grad or value.requires_grad)
@@ -155,6 +159,7 @@ class Recorder(TorchDispatchMode):
                 self._write(self.value_of(tensor).memory, None)
 
     def _edit(self, target: Tensor, op: Any, name: str, arguments: dict[str, Any]) -> None:
+        """Record an in-place operator, and a new value for each tensor that `target` views."""
         links, behind, tensor = self._parents[arguments["self"].memory], [], target
         while id(tensor) in links:
             tensor, view = links[id(tensor)]
@@ -169,6 +174,7 @@ class Recorder(TorchDispatchMode):
             )
 
     def _view_again(self, tensor: Tensor, parent: Tensor, view: Value) -> Value:
+        """Take a view anew from its parent, which was edited since."""
         source = self.value_of(parent)
         arguments = view.arguments | {next(iter(view.arguments)): source}
         value = self._record(

@@ -58,6 +58,8 @@ def trace(module: fx.GraphModule, products: Collection[fx.Node] = ()) -> list[Tr
 
 
 class _Interpreter:
+    """Runs the nodes of one graph under a `Recorder`, and appends its `Trace` to `traces`."""
+
     def __init__(
         self,
         module: fx.GraphModule,
@@ -114,6 +116,7 @@ class _Interpreter:
             return self._stand_in(node, may_write=True)
 
     def _leave(self, output: fx.Node) -> None:
+        """Record what the caller of the graph can see: its outputs and its inputs."""
         inputs = self._module.graph.find_nodes(op="placeholder")
         for tensor in _tensors([self._results[x] for x in (*output.all_input_nodes, *inputs)]):
             self._recorder.expose(tensor).is_returned = True
@@ -122,7 +125,7 @@ class _Interpreter:
                 self._recorder.forget(tensor, requires_grad=False)
 
     def _stand_in(self, node: fx.Node, may_write: bool) -> Any:
-        """Take the result from Dynamo's example, and assume the worst of the node."""
+        """Dynamo's example as the result of an opaque node, of which we assume the worst."""
         memories = {}
         for source in node.all_input_nodes:
             pairs = zip(_tensors(example_of(source)), _tensors(self._results[source]), strict=False)
