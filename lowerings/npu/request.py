@@ -54,7 +54,7 @@ class Request:
 
     def without_dropout(self) -> Request:
         other = copy.copy(self)
-        vars(other)["menu"] = replace(self.variant, dropout=None)
+        vars(other)["variant"] = replace(self.variant, dropout=None)
         return other
 
     @property
