@@ -1,6 +1,14 @@
 """The functions of kernel libraries, by their own names and arguments, on every device.
 
-They need no `enable()`, and work with and without `torch.compile`.
+They need no `enable()`, and work with and without `torch.compile`. A library's arguments go in, a
+Spec is built from them, and the operator's results come out in the library's form. Read in this
+order:
+
+    _flash, _flash_qkvpacked, _rocm, _gated   the public functions, with `_checks` and `_rotary`
+    _cache, _packed                           KV caches, and varlen sequences
+    _attend, _formulas                        their common options, and the Spec for those
+    _site                                     calls the operator
+    _ascend, _shared_kv                       Ascend's functions, which build their own Specs
 """
 
 from compile_attn.functional._ascend import npu_fusion_attention, npu_fusion_attention_grad

@@ -184,7 +184,7 @@ def _either(names: str, mindspeed: _Number, torch_npu: _Number | None, default: 
 
 def _check_common(padding_mask: Tensor | None, keep_prob: float, inner_precise: int) -> None:
     if padding_mask is not None:
-        raise ValueError("padding_mask is reserved by the vendor: hide the keys in atten_mask")
+        raise ValueError("padding_mask is reserved by the vendor: mask the keys in atten_mask")
     if not 0 < keep_prob <= 1:
         raise ValueError(f"keep_prob must be above 0 and at most 1, not {keep_prob}")
     if inner_precise not in (0, 1, 2):
@@ -193,7 +193,10 @@ def _check_common(padding_mask: Tensor | None, keep_prob: float, inner_precise: 
 
 @torch.compiler.allow_in_graph  # Dynamo cannot follow the building of a Spec.
 def _forward(operands: Sequence[Tensor], layout: Sequence[Any], **named: Any) -> list[Tensor]:
-    """Dynamo passes only plain values: `layout` is for `packing_of`, and `named` for `Options`."""
+    """The result and the statistics.
+
+    Dynamo passes only plain values: `layout` is for `packing_of`, and `named` for `Options`.
+    """
     packing, options, query = packing_of(operands, *layout), Options(**named), operands[0]
     found = [site.forward(spec) for _, site, spec in _sites(operands, packing, options)]
     if options.sink is not None:

@@ -1,4 +1,4 @@
-"""Cuts tensors in Ascend's five layouts into pieces of [batch, heads, length, width], and back.
+"""Cuts tensors in Ascend's five layouts into pieces of [batch, heads, length, head_dim], and back.
 
 Packed sequences (TND) are one piece each. The other layouts are one piece in all.
 """
@@ -18,6 +18,8 @@ _ORDERS = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH
 
 
 class Piece(NamedTuple):
+    """The queries and keys of one call of the operator."""
+
     number: int  # Among the packed sequences, the empty ones included.
     queries: slice
     keys: slice
@@ -25,6 +27,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Packing:
+    """One of Ascend's layouts, and the pieces that it holds."""
+
     layout: str
     heads: int
     key_heads: int
@@ -39,7 +43,10 @@ class Packing:
         return self._unpacked(x, self.key_heads)[:, :, piece.keys]
 
     def of_statistics(self, x: Tensor, piece: Piece) -> Tensor:
-        """Packed statistics are shaped [T, N, 8]. By default they hold one [N, S, 8] a sequence."""
+        """A piece's statistics, as [batch, heads, queries].
+
+        Under TND they are shaped [T, N, 8], but by default hold one [N, S, 8] for each sequence.
+        """
         if self.has_statistics_by_token:
             return self.of_queries(x, piece)[..., 0]
         x = x[piece.queries].reshape(1, self.heads, -1, _LANES) if self.layout == "TND" else x
@@ -50,7 +57,7 @@ class Packing:
         return (*rows.shape[:-1], _LANES)
 
     def joined(self, parts: Sequence[Tensor], spans: Sequence[slice], like: Tensor) -> Tensor:
-        """Tokens that belong to no piece get zeros."""
+        """The pieces' results in this layout. Tokens that belong to no piece get zeros."""
         if self.layout != "TND":
             x = parts[0].permute(_ORDERS[self.layout])
             return (x.flatten(2) if "H" in self.layout else x).contiguous()
@@ -104,7 +111,7 @@ def packing_of(
 
 
 def _checked_key_heads(operands: Sequence[Tensor], head_num: int, layout: str) -> int:
-    """Their number. Raises unless the operands fit the layout and each other."""
+    """The number of key heads. Raises unless the operands fit the layout and each other."""
     query, key, value = operands
     shapes = ", ".join(str(list(x.shape)) for x in operands)
     if any(x.dim() != len(layout) or x.numel() == 0 for x in operands):
@@ -126,7 +133,7 @@ def _checked_key_heads(operands: Sequence[Tensor], head_num: int, layout: str) -
 
 
 def _spans(name: str, ends: Sequence[int], tokens: int) -> list[slice]:
-    """Zeros at the end stand for sequences that are not used."""
+    """Each sequence's slice, from the running totals. Zeros at the end are unused sequences."""
     used = list(ends)
     while used and used[-1] == 0:
         used.pop()

@@ -32,7 +32,7 @@ i, j = index("i"), index("j")
 
 @dataclass(frozen=True)
 class Options:
-    """By the vendor's names."""
+    """The arguments that shape the scores, by the vendor's names."""
 
     pse: Tensor | None
     atten_mask: Tensor | None

@@ -1,4 +1,4 @@
-"""Attention with the options that kernel libraries share, on [batch, length, heads, width]."""
+"""Attention with the options that kernel libraries share, on [batch, length, heads, head_dim]."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from compile_attn.functional._formulas import evaluate
 
 @dataclass(frozen=True)
 class Options:
-    """The tensors have four dimensions, and broadcast to [batch, heads, queries, keys]."""
+    """What shapes the scores, and what is returned.
+
+    The tensors have four dimensions, and broadcast to [batch, heads, queries, keys].
+    """
 
     scale: float | None = None
     causal: bool = False
@@ -36,7 +39,10 @@ class Options:
 
 
 class Reach(NamedTuple):
-    """Query i stands at key `i + shift`, and may see the keys from `first` to before `stop`."""
+    """The keys that each query may see: from `first` to before `stop`.
+
+    Query i stands at key `i + shift`.
+    """
 
     shift: Tensor | int
     first: Tensor | None = None
@@ -49,7 +55,7 @@ class Reach(NamedTuple):
 
 
 class PackedReach(NamedTuple):
-    """The same, by the sequence that owns each query; see `_formulas`."""
+    """A `Reach` for varlen sequences, by the one that owns each query; see `_formulas`."""
 
     owner: Tensor
     last_owner: int
@@ -62,7 +68,7 @@ class PackedReach(NamedTuple):
 
 
 class Paging(NamedTuple):
-    """Where the keys lie in a cache of [pages, slots, heads, width]."""
+    """Where the keys lie in a cache of [pages, slots, heads, head_dim]."""
 
     used: Tensor  # [sequences, 2]. Other slots may hold NaN, which a weight of zero would not stop.
     table: Tensor | None  # [sequences, pages of one]
@@ -88,7 +94,7 @@ def attend(
     reach: Reach | PackedReach | None = None,
     paging: Paging | None = None,
 ) -> Attended:
-    """Without a `reach`, the last query stands at the last key."""
+    """Attention with these options. Without a `reach`, the last query stands at the last key."""
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     keys = k.shape[2] if paging is None else paging.keys
     if q.numel() == 0 or k.numel() == 0 or keys == 0:
@@ -127,6 +133,7 @@ def attend(
 
 
 def written(result: Tensor, out: Tensor | None) -> Tensor:
+    """The result, copied into the caller's `out` if there is one."""
     if out is None:
         return result
     if out.requires_grad:  # A buffer that is used again must not lead back into the step before.
@@ -144,7 +151,7 @@ def _inputs(
         "slopes": options.slopes,
         "bias": options.bias,
     }
-    # A longer window hides nothing more, and could overflow in a kernel.
+    # A longer window masks nothing more, and could overflow in a kernel.
     if options.left >= 0:
         inputs["left"] = min(options.left, keys)
     if options.right >= 0 and not options.causal:
@@ -167,7 +174,7 @@ def _places(k: Tensor, paging: Paging) -> dict[str, Tensor | int]:
 
 
 def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Attended:
-    """The operator takes no empty tensor. Empty products give zeros, and have gradients."""
+    """Zeros that have gradients, for empty operands, which the operator does not take."""
     scores = q @ k[:, :1].mT
     out = (scores @ v[:, :1]).transpose(1, 2).to(q.dtype).contiguous()
     lse = None

@@ -1,4 +1,4 @@
-"""A cache of keys and values: writing to it, reading from it, and attending to it.
+"""The KV cache: writing to it, reading from it, and attending to it.
 
 Lengths and page numbers stay on the device, and are checked there. A request is padding, as in a
 batch of fixed size, if its length or all its pages are negative. It writes nothing and gives zeros.
@@ -23,7 +23,9 @@ _NO_SUCH_PAGE = " is out of range of the cache"
 
 @dataclass(frozen=True)
 class Cache:
-    k: Tensor  # [pages, slots, ..., width]
+    """A KV cache, paged or not."""
+
+    k: Tensor  # [pages, slots, ..., head_dim]
     v: Tensor
     # [batch, pages of a sequence]. Without it, sequence b has page b and no other.
     table: Tensor | None = None
@@ -45,7 +47,7 @@ def checked_cache(
     cache_batch_idx: Tensor | None = None,
     block_table: Tensor | None = None,
 ) -> Cache:
-    """`name` is that of `k`. A batch index is a table with one page for each sequence."""
+    """The cache, with `cache_batch_idx` as a table of one page each. `name` is that of `k`."""
     if cache_batch_idx is not None and block_table is not None:
         raise ValueError("cache_batch_idx cannot go with block_table: index the table instead")
     table = None
@@ -72,7 +74,7 @@ def checked_lengths(
     left: int = -1,
     leftpad: Tensor | None = None,
 ) -> Tensor | int:
-    """An int, or int64 [batch, 1], in which a request that is padding has `-new`.
+    """`cache_seqlens` as an int, or as int64 [batch, 1] with `-new` for padding requests.
 
     `left` is that side of the window. With `leftpad`, it says which pages are no longer in use.
     """
@@ -101,7 +103,7 @@ def checked_lengths(
 def _checked_at_once(
     lengths: Tensor, q: Tensor, cache: Cache, new: int, left: int, leftpad: Tensor | None
 ) -> Tensor | None:
-    """In one launch, where no compiler fuses the checks. A decoding step waits for the host."""
+    """The same checks in one launch, for eager decoding, which the host bounds. Else None."""
     tensors = (lengths, cache.table, leftpad)
     if torch.compiler.is_compiling() or not (lengths.is_cuda and len(lengths) and cache.capacity):
         return None
@@ -115,7 +117,7 @@ def _checked_at_once(
 
 
 def assert_pages(cache: Cache, first: Tensor | None, stop: Tensor) -> None:
-    """The pages exist that hold the slots from `first` to before `stop`, as [sequences, 1]."""
+    """Assert that the slots from `first` to before `stop`, both [sequences, 1], have pages."""
     if cache.table is None or cache.capacity == 0:
         return
     pages, page_size = cache.k.shape[:2]
@@ -128,7 +130,7 @@ def assert_pages(cache: Cache, first: Tensor | None, stop: Tensor) -> None:
 
 
 def append(cache: Cache, k: Tensor, v: Tensor, lengths: Tensor | int) -> None:
-    """Write [batch, new, ..., width] in place, after the first `lengths` slots of each sequence."""
+    """Write [batch, new, ..., head_dim] in place, after each sequence's first `lengths` slots."""
     (batch, new), (page_count, page_size) = k.shape[:2], cache.k.shape[:2]
     if k.numel() == 0 or cache.capacity == 0:
         return
@@ -164,7 +166,7 @@ def _apart_from(cache: Cache, x: Tensor) -> Tensor:
 
 
 def _first_used(stop: Tensor, queries: int, left: int, leftpad: Tensor | None) -> Tensor | None:
-    """Slots that the window has passed may have been given away."""
+    """The first slot in use. Those that the window has passed may have been given away."""
     if left < 0:
         return leftpad
     first = stop - (queries + left)
@@ -172,7 +174,7 @@ def _first_used(stop: Tensor, queries: int, left: int, leftpad: Tensor | None) -
 
 
 def paging_of(cache: Cache, first: Tensor | None, stop: Tensor, is_packed: bool = False) -> Paging:
-    """The bounds are [sequences, 1]."""
+    """The `Paging` for the slots from `first` to before `stop`, both [sequences, 1]."""
     used = F.pad(stop, (1, 0)) if first is None else torch.cat([first, stop], 1)
     return Paging(used, cache.table, cache.capacity, is_packed)
 
@@ -180,7 +182,7 @@ def paging_of(cache: Cache, first: Tensor | None, stop: Tensor, is_packed: bool 
 def attend_to_cache(
     q: Tensor, cache: Cache, stop: Tensor | int, options: Options, leftpad: Tensor | None = None
 ) -> Attended:
-    """The keys of a sequence lie from its `leftpad` to before its `stop`."""
+    """Attend to each sequence's keys, from its `leftpad` to before its `stop`."""
     queries, left = q.shape[1], min(options.left, cache.capacity)
     k, v = cache.k.flatten(2, -2), cache.v.flatten(2, -2)
     if not isinstance(stop, Tensor):

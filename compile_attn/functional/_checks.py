@@ -22,7 +22,7 @@ _DIMENSIONS = {
     "t": "tokens",
     "g": "groups",
     "h": "heads",
-    "d": "width",
+    "d": "head_dim",
     "p": "pages",
     "r": "rows",
 }
@@ -36,6 +36,7 @@ def check_tensor(
     dtypes: Sequence[torch.dtype],
     device: torch.device | None = None,
 ) -> Tensor:
+    """Raise unless `x` is a tensor of one of these shapes and types, on this device."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if torch.jit.is_tracing():  # It would turn every size into a tensor.
@@ -57,16 +58,16 @@ def check_operands(
     names: tuple[str, str] = ("k", "v"),
     key_layout: str | None = None,
 ) -> None:
-    """A layout has a letter for each dimension. That of the keys may differ from the query's."""
+    """Check q, k and v against layouts, which have a letter for each dimension."""
     key_layout = key_layout or layout
     check_tensor("q", q, [[_DIMENSIONS[x] for x in layout]], FLOATS)
     if q.shape[-1] == 0:
-        raise ValueError("q must have a width of at least 1")
+        raise ValueError("q must have a head_dim of at least 1")
     shape: Shape = [
         q.shape[layout.index(x)] if x in _SHARED else _DIMENSIONS[x] for x in key_layout
     ]
     check_tensor(names[0], k, [shape], [q.dtype], q.device)
-    check_tensor(names[1], v, [(*k.shape[:-1], "width")], [q.dtype], q.device)
+    check_tensor(names[1], v, [(*k.shape[:-1], "head_dim")], [q.dtype], q.device)
     heads, key_heads = q.shape[layout.index("h")], k.shape[key_layout.index("h")]
     if key_heads == 0 or heads % key_heads != 0:
         raise ValueError(f"the {key_heads} heads of {names[0]} must divide the {heads} heads of q")
@@ -82,7 +83,7 @@ def check_out(name: str, out: Tensor | None, q: Tensor, v: Tensor) -> None:
 def check_boundaries(
     name: str, x: object, device: torch.device | None = None, sequences: int | None = None
 ) -> Tensor:
-    """`x` holds the running totals of the lengths of packed sequences."""
+    """Check a `cu_seqlens`: the running totals of the lengths of packed sequences."""
     size = "sequences + 1" if sequences is None else sequences + 1
     boundaries = check_tensor(name, x, [(size,)], INTEGERS, device)
     if boundaries.shape[0] < 2:
@@ -91,7 +92,7 @@ def check_boundaries(
 
 
 def checked_slopes(slopes: Tensor | None, q: Tensor, batch: int, *heads: int) -> Tensor | None:
-    """As [batch or 1, heads, 1, 1]. They may have any of these numbers of `heads`."""
+    """ALiBi's slopes as [batch or 1, heads, 1, 1], for any of these numbers of `heads`."""
     if slopes is None:
         return None
     shapes = [shape for count in heads for shape in ((count,), (batch, count))]
@@ -101,14 +102,14 @@ def checked_slopes(slopes: Tensor | None, q: Tensor, batch: int, *heads: int) ->
 
 
 def as_int(x: Any) -> int | None:
-    """None unless `x` is an integer: Python's, NumPy's, or a size that is being traced."""
+    """`x` if it is an integer: Python's, NumPy's, or a size that is being traced. Else None."""
     if isinstance(x, (int, torch.SymInt)):
         return cast(int, x)
     return int(x) if isinstance(x, Integral) else None
 
 
 def checked_number(name: str, x: Any) -> float:
-    """A tensor is refused: reading it would wait for the device, and lose its gradient."""
+    """`x` as a number. A tensor is refused: reading it would synchronise, and lose its gradient."""
     if isinstance(x, (int, float, Real)):
         return cast(float, x)
     if not isinstance(x, Tensor) and getattr(x, "ndim", None) == 0:  # Dynamo's NumPy scalar.
@@ -128,7 +129,7 @@ def checked_dropout(dropout_p: object) -> float:
 
 
 def check_flag(name: str, x: Any) -> None:
-    """Anything has a truth value, so a mask or a scale in this place would go unnoticed."""
+    """Raise unless `x` is a flag. A mask or a scale in its place would otherwise pass as true."""
     if isinstance(x, (bool, torch.SymBool)):
         return
     is_lone_bool = getattr(x, "ndim", None) == 0 and torch.as_tensor(x).dtype == torch.bool
@@ -137,7 +138,7 @@ def check_flag(name: str, x: Any) -> None:
 
 
 def check_longest(name: str, x: object) -> None:
-    """`x` is the length of the longest of some packed sequences."""
+    """Check a `max_seqlen`: the length of the longest packed sequence."""
     if isinstance(x, Tensor) and x.numel() == 1 and x.dtype in INTEGERS:
         return
     if (length := as_int(x)) is None or length < 0:

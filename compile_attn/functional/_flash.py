@@ -59,7 +59,7 @@ def flash_attn_func(
     *,
     out: Tensor | None = None,
 ) -> Any:
-    """Attention on [batch, length, heads, width].
+    """Attention on [batch, length, heads, head_dim].
 
     Returns the result, or `(result, lse, probs)` with `return_attn_probs`. Without dropout,
     `probs` is empty.
@@ -103,9 +103,9 @@ def flash_attn_varlen_func(
     *,
     out: Tensor | None = None,
 ) -> Any:
-    """Attention on sequences that are packed as [tokens, heads, width].
+    """Attention on sequences that are packed as [tokens, heads, head_dim].
 
-    With `block_table`, `k` and `v` are [pages, slots, heads, width]. Returns the result, or
+    With `block_table`, `k` and `v` are [pages, slots, heads, head_dim]. Returns the result, or
     `(result, lse, probs)` with `return_attn_probs`. Without dropout, `probs` is empty.
     """
     check_operands("thd", q, k, v, key_layout="thd" if block_table is None else "pshd")
@@ -230,7 +230,7 @@ def flash_attn_with_kvcache(
 def _check_order(
     batch: int, block_table: object, scale: object, causal: object, window_size: object
 ) -> None:
-    """Later releases of the original have one more positional argument, which shifts these."""
+    """Detect the positional arguments of later FlashAttention releases, which have one more."""
     if isinstance(block_table, Tensor) and block_table.dim() == 1:
         raise ValueError(f"block_table must have the shape [{batch}, pages]. {_NEWER_ORDER}")
     if isinstance(scale, Tensor) and scale.dim() == 2:
@@ -258,7 +258,7 @@ def _checked_options(
     deterministic: bool = False,
     probs_dtype: torch.dtype | None = None,
 ) -> Options:
-    """`longest` is the most keys that a sequence may have."""
+    """FlashAttention's arguments as `Options`. `longest` is the most keys of a sequence."""
     check_flag("causal", causal)
     check_flag("deterministic", deterministic)
     dropout_p = checked_dropout(dropout_p)

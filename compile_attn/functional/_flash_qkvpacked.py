@@ -1,4 +1,4 @@
-"""FlashAttention 2's functions for operands that are stacked in one tensor."""
+"""FlashAttention 2's `qkvpacked` and `kvpacked` functions, whose operands share one tensor."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` on [batch, length, 3, heads, width]."""
-    q, k, v = _unstacked("qkv", qkv, "batch", "length", 3)
+    """`flash_attn_func` on [batch, length, 3, heads, head_dim]."""
+    q, k, v = _unbound("qkv", qkv, "batch", "length", 3)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return flash_attn_func(q, k, v, *scoring, deterministic, return_attn_probs)
 
@@ -40,8 +40,8 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` with keys and values as [batch, length, 2, heads, width]."""
-    k, v = _unstacked("kv", kv, "batch", "length", 2)
+    """`flash_attn_func` with keys and values as [batch, length, 2, heads, head_dim]."""
+    k, v = _unbound("kv", kv, "batch", "length", 2)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return flash_attn_func(q, k, v, *scoring, deterministic, return_attn_probs)
 
@@ -59,8 +59,8 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_varlen_func` on [tokens, 3, heads, width]."""
-    q, k, v = _unstacked("qkv", qkv, "tokens", 3)
+    """`flash_attn_varlen_func` on [tokens, 3, heads, head_dim]."""
+    q, k, v = _unbound("qkv", qkv, "tokens", 3)
     packing = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return flash_attn_varlen_func(q, k, v, *(*packing, *scoring), deterministic, return_attn_probs)
@@ -82,12 +82,12 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_varlen_func` with keys and values as [tokens, 2, heads, width]."""
-    k, v = _unstacked("kv", kv, "tokens", 2)
+    """`flash_attn_varlen_func` with keys and values as [tokens, 2, heads, head_dim]."""
+    k, v = _unbound("kv", kv, "tokens", 2)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     scoring = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return flash_attn_varlen_func(q, k, v, *(*packing, *scoring), deterministic, return_attn_probs)
 
 
-def _unstacked(name: str, x: Tensor, *leading: int | str) -> tuple[Tensor, ...]:
-    return check_tensor(name, x, [(*leading, "heads", "width")], FLOATS).unbind(-3)
+def _unbound(name: str, x: Tensor, *leading: int | str) -> tuple[Tensor, ...]:
+    return check_tensor(name, x, [(*leading, "heads", "head_dim")], FLOATS).unbind(-3)

@@ -95,7 +95,7 @@ def evaluate(
 ) -> list[Tensor]:
     """Returns the result, the row maxima, the row sums, and the weights if they are asked for.
 
-    `operands` are q, k and v as [batch, heads, length, width], and perhaps a sink. With dropout,
+    `operands` are q, k and v as [batch, heads, length, head_dim], and perhaps a sink. With dropout,
     a call that returns weights marks the dropped ones, and its result is of no use.
     """
     q = operands[0]
@@ -158,7 +158,7 @@ def _spec_of(form: _Form) -> Spec:
 
 
 def _packed_reach(given: Mapping[str, Expr]) -> dict[str, Expr]:
-    """A query that is part of no sequence sees nothing."""
+    """`shift`, `first` and `stop` for varlen sequences. A query in none of them sees nothing."""
     owner = given["owner"] - 1
     nearest = clamp_to(owner, given["last_owner"])
 
@@ -206,7 +206,7 @@ def _score(form: _Form, given: Mapping[str, Expr]) -> Expr:
 
 
 def _masked(form: _Form, given: Mapping[str, Expr]) -> Expr:
-    """The limits on each side are joined once for a row, so a pair costs two comparisons."""
+    """Where a pair is masked. Limits are joined once for a row, so a pair costs two comparisons."""
     position = i + given["shift"]
     firsts = [given["first"]] if "first" in given else []
     lasts = [given["stop"] - 1] if "stop" in given else []

@@ -34,13 +34,13 @@ def attn_decoding_one_step(
     *,
     sink_bias: Tensor | None = None,
 ) -> Tensor:
-    """One query for each packed sequence: `q` is [1, sequences, heads, width].
+    """One query for each packed sequence: `q` is [1, sequences, heads, head_dim].
 
-    `k` and `v` are [1, tokens, key heads, width]. `g` holds log decays, as [1, tokens, heads] or
+    `k` and `v` are [1, tokens, key heads, head_dim]. `g` holds log decays, as [1, tokens, heads] or
     [1, tokens, key heads], and a key's score gets the sum of those after it.
     """
     check_operands("bshd", q, k, v)
-    check_tensor("q", q, [(1, "sequences", "heads", "width")], FLOATS)
+    check_tensor("q", q, [(1, "sequences", "heads", "head_dim")], FLOATS)
     scale = checked_scale("scale", scale)
     if cu_seqlens is None:
         raise ValueError("cu_seqlens must be given, to say which keys each query sees")

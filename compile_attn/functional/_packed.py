@@ -1,4 +1,4 @@
-"""Sequences that are packed end to end, as one call in which each query sees only its own keys."""
+"""Varlen attention: sequences end to end, as one call in which each query sees its own keys."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def attend_packed(
     longest: tuple[int | Tensor, int | Tensor],
     paging: Paging | None = None,
 ) -> Attended:
-    """On [tokens, heads, width]. The log-sum-exp is [heads, tokens].
+    """Attention on [tokens, heads, head_dim]. The log-sum-exp is [heads, tokens].
 
     `longest` gives the numbers of queries and keys to which the probabilities are padded.
     With `paging`, `k` and `v` are a cache.

@@ -89,7 +89,7 @@ def attention_decode(q: Tensor, k: Tensor, v: Tensor, metadata: Any) -> tuple[Te
 
 
 def _checked_layout(metadata: Any, layouts: tuple[str, ...]) -> str:
-    """It also checks what both functions read of `metadata`."""
+    """The layout of `metadata`, after the checks that both functions share."""
     if not hasattr(metadata, "layout"):
         kind = type(metadata).__name__
         raise TypeError(f"metadata must be a MetaData, or have its attributes, not {kind}")

@@ -11,7 +11,7 @@ from compile_attn.functional._checks import FLOATS, check_boundaries, check_tens
 
 @dataclass(eq=False)
 class MetaData:
-    """Any other object with these attributes serves as well."""
+    """The options of a call. Any other object with these attributes serves as well."""
 
     sm_scale: float = 1.0
     layout: str | None = None
@@ -38,7 +38,7 @@ class MetaData:
     v_new: Tensor | None = None
 
     def set_varlen_params(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
-        """The longest lengths become tensors, so that nothing waits for the device."""
+        """Switch to packed sequences. The longest lengths stay tensors, to spare a host sync."""
         sequences = check_boundaries("cu_seqlens_q", cu_seqlens_q).shape[0] - 1
         check_boundaries("cu_seqlens_k", cu_seqlens_k, sequences=sequences)
         self.layout, self.varlen, self.num_contexts = "thd", True, sequences

@@ -32,7 +32,10 @@ def checked_rotary(
 
 
 def rotated(x: Tensor, rotary: Rotary, start: Tensor | int, advances: bool = True) -> Tensor:
-    """Token t of [batch, length, heads, width] stands at `start + t`, or all do at `start`."""
+    """`x`, of [batch, length, heads, head_dim], with token t rotated to position `start + t`.
+
+    Unless it `advances`, all tokens stand at `start`.
+    """
     positions = start + torch.arange(x.shape[1] if advances else 1, device=x.device)
     rows, pairs = positions.clamp(0, rotary.cos.shape[0] - 1)[..., None], rotary.cos.shape[1]
     cos, sin = rotary.cos[rows], rotary.sin[rows]

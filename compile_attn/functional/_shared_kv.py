@@ -1,4 +1,4 @@
-"""MindSpeed's sparse attention for DeepSeek-V4: all heads share each key, and K is V."""
+"""MindSpeed's sparse attention for DeepSeek-V4: MQA with K = V, on a window and top-k entries."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ def npu_sparse_attn_shared_kv(
 ) -> Tensor:
     """One softmax over a sink, a window of `ori_kv`, and the finished entries of `cmp_kv`.
 
-    `query` is [queries, batch, heads, width], and the keys are [length, batch, width]. With a
+    `query` is [queries, batch, heads, head_dim], and the keys are [length, batch, head_dim]. With a
     `cmp_ratio` of 4, `cmp_sparse_indices` [batch, queries, chosen] lists each query's entries.
     """
-    check_tensor("query", query, [("queries", "batch", "heads", "width")], FLOATS)
+    check_tensor("query", query, [("queries", "batch", "heads", "head_dim")], FLOATS)
     (queries, batch, heads, head_dim), device = query.shape, query.device
     if head_dim == 0:
-        raise ValueError("query must have a width of at least 1")
+        raise ValueError("query must have a head_dim of at least 1")
     check_tensor("ori_kv", ori_kv, [("keys", batch, head_dim)], [query.dtype], device)
     _check_mode("ori_mask_mode", ori_mask_mode, _WINDOW_MODE, "a window")
     _check_mode("cmp_mask_mode", cmp_mask_mode, _CAUSAL_MODE, "causal")
@@ -91,7 +91,10 @@ def _check_count(name: str, count: int, least: int) -> None:
 
 
 def _slots(listed: Tensor, keys: int, entries: int, left: int, right: int) -> Tensor:
-    """[batch, 1, queries, window + chosen], counted through both pools. -1 is no key."""
+    """Each query's slots, counted through both pools: [batch, 1, queries, window + chosen].
+
+    -1 is no key.
+    """
     batch, queries, _ = listed.shape
     position = torch.arange(keys - queries, keys, device=listed.device)[:, None]
     window = position + torch.arange(-left, right + 1, device=listed.device)
@@ -114,7 +117,7 @@ def _attend(
     window: int,
     ratio: int,
 ) -> Tensor:
-    """Without `slots`, a query looks up its window and then every entry."""
+    """Call the operator. Without `slots`, a query looks up its window and then every entry."""
     operands = [q, pools[0], pools[0], *([] if sink is None else [sink])]
     factor = _site.scale_of(q, scale)
     spec = _spec(

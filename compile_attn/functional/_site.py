@@ -1,4 +1,4 @@
-"""An attention site that is written down by hand, and not found in a graph."""
+"""Calls the operator for a Spec that is written by hand, and not found in a graph."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Site:
     """Hands out the leaves of formulas, and keeps the tensors and sizes that they stand for."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor) -> None:
-        """The operands are [batch, heads, length, width]."""
+        """Start a site on q, k and v of [batch, heads, length, head_dim]."""
         self.q, self.k, self.v = q, k, v
         self.product = node("product", compute_dtype(q.dtype))
         self._captured: list[Tensor] = []
@@ -36,7 +36,7 @@ class Site:
         return node("size", torch.int64, value=len(self._sizes) - 1)
 
     def read(self, tensor: Tensor) -> Expr:
-        """`tensor` has four dimensions, and broadcasts to the scores."""
+        """The leaf for a tensor of four dimensions that broadcasts to the scores."""
         return self._load("read", tensor, [index(axis) for axis in axes_of(tensor)])
 
     def gather(self, tensor: Tensor, place: Sequence[Expr]) -> Expr:
@@ -79,13 +79,13 @@ class Site:
 
 
 def requires_grad(x: Tensor) -> bool:
-    """No guard makes sure that what has no gradient during export has none later."""
+    """Whether `x` may need a gradient. In an export any float may, since nothing guards it."""
     may_be = x.requires_grad or (torch.compiler.is_exporting() and x.is_floating_point())
     return may_be and torch.is_grad_enabled()
 
 
 def scale_of(q: Tensor, scale: float | None) -> float | Tensor:
-    """A constant if Dynamo can guard on it, which it cannot on NumPy's float32. Else a tensor."""
+    """The scale as a constant, or as a tensor if Dynamo cannot guard on it (NumPy's float32)."""
     if scale is None:
         return int(q.shape[3]) ** -0.5
     if isinstance(scale, torch.SymFloat) and not has_hint(scale):
@@ -94,7 +94,7 @@ def scale_of(q: Tensor, scale: float | None) -> float | Tensor:
 
 
 def axes_of(tensor: Tensor) -> tuple[str, ...]:
-    """Those along which a tensor varies, of the four of the scores."""
+    """The axes, of b, h, i and j, along which a tensor varies."""
     return tuple(axis for axis, extent in zip(AXES, tensor.shape, strict=True) if extent != 1)
 
 
@@ -111,6 +111,7 @@ def run(
     sizes: list[int],
     further: Sequence[Tensor] = (),
 ) -> Outputs:
+    """Call the operator, with a residual where backward will want one."""
     tensors = [*operands, *captured, *further]
     has_backward = spec.wants_statistics and any(map(requires_grad, tensors))
     if has_backward and lowerings.wants_residual(BACKEND, operands[2]):

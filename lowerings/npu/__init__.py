@@ -1,8 +1,16 @@
-"""Ascend's fused attention operators, for the calls that they compute as the program means them.
+"""The Ascend lowering: a `Call` goes in, and the vendor's fused operators write its results.
 
-They are called from inside our operator, where our own fake kernel and autograd apply. A call
-becomes a `Request`, `limits` says whether the vendor takes it, `routes` chooses the operator, and
-`corrections` stand around that.
+They run inside our operator, where our own fake kernel and autograd apply, and only for the calls
+that they compute as the program means them. Read in this order:
+
+    formulas/      reads the Spec as a variant that the vendor supports
+    request        that variant with the call's tensors; `readings` caches what the host read
+    limits         says why the vendor cannot take a request; `capture` does for device graphs
+    routes         chooses the operator
+    operators/     calls it, with `arguments/` in the vendor's forms, and returns `rows`
+    lookups/       paged and top-k keys
+    corrections/   what the vendor gets wrong or leaves out
+    vendor         the chip, the release of CANN, and the way to the operators
 """
 
 from __future__ import annotations
@@ -23,6 +31,7 @@ __all__ = ["backward", "block_mask", "forward", "is_capturable", "seed_slot", "u
 
 
 def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
+    """Why the vendor's operators cannot run the call. None if they can."""
     device = call.device if isinstance(call, BlockMaskCall) else call.q.device
     if not vendor.runs_on(device):
         return f"the tensors are on {device.type}, and not on an Ascend card"
@@ -34,9 +43,8 @@ def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
         request = Request.of(call)
     except UnsupportedVariant as cause:
         return str(cause)
-    return (
-        None if request.may_wait else capture.unsupported_reason(request)
-    ) or limits.unsupported_reason(request)
+    in_graph = None if request.may_wait else capture.unsupported_reason(request)
+    return in_graph or limits.unsupported_reason(request)
 
 
 def is_capturable(call: Call) -> bool:
@@ -57,7 +65,7 @@ def seed_slot(spec: Spec) -> int | None:
 
 
 def block_mask(call: BlockMaskCall, block_mask: Tensor) -> None:
-    """The vendor skips tiles by itself. This plan promises nothing, should `tiled` read it."""
+    """Mark every tile partial, which is safe for `tiled`. The vendor skips tiles by itself."""
     block_mask.fill_(PARTIAL)
     if not vendor.is_capturing(block_mask.device):
         readings.start(block_mask)

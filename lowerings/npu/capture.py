@@ -20,11 +20,12 @@ def unsupported_reason(request: Request) -> str | None:
 
 
 def suits(request: Request) -> bool:
-    """Whether a request is as well off in a graph. Packed documents would need a stored mask."""
+    """Whether a request is as fast in a graph. Packed documents would need a stored mask."""
     return _need_of_the_host(request) is None and not request.may_hold_documents
 
 
 def _need_of_the_host(request: Request) -> str | None:
+    """What the host would have to read from the device for this request, if anything."""
     if request.is_by_query:
         return "each query's keys"
     if request.variant.dropout:

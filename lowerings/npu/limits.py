@@ -1,4 +1,4 @@
-"""Says why a request that is on the menu cannot go to the vendor all the same.
+"""Says why the vendor cannot take a request, though it supports the variant.
 
 The limits are those of fusion attention, which is the last resort of every route.
 """

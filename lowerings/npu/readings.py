@@ -1,7 +1,7 @@
-"""Keeps what the host has read of a mask, for all layers that share the mask and for backward.
+"""Caches what the host has read of a mask, for all layers that share it and for backward.
 
-A reading belongs to the mask's tile plan. A graph makes that once for each mask and step, and
-backward gets it too. The mask's own tensors would not do: Inductor reuses their memory.
+The cache is keyed on the block mask. A graph builds that once for each mask and step, and backward
+gets it too. The mask's own tensors would not do: Inductor reuses their memory.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _by_block_mask: WeakKeyDictionary[UntypedStorage, dict[Hashable, Reading]] = Wea
 
 
 def start(block_mask: Tensor) -> None:
-    """For a plan that was just made. Any other, such as one that a graph replays, keeps none."""
+    """Open a cache for a block mask that was just built. One that a graph replays has none."""
     _by_block_mask[block_mask.untyped_storage()] = {}
 
 

@@ -1,4 +1,4 @@
-"""One call, read against the menu: the tensors and numbers that its formulas come to."""
+"""`Request`: one call in the vendor's terms, with the tensors that its formulas come to."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class Extents(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
+    """A call and its variant. What is derived from them is computed once, on demand."""
+
     call: Call
     variant: SupportedVariant
 
@@ -42,12 +44,12 @@ class Request:
         return cls(call, variant_of(call.spec))
 
     def restated(self, lookup: Lookup | None, variant: SupportedVariant, **tensors: Any) -> Request:
-        """The same attention, put another way. Only the menu then says what its scores are."""
+        """The same attention, put another way. Only `variant` then says what its scores are."""
         spec = replace(self.call.spec, lookup=lookup)
         return Request(replace(self.call, spec=spec, block_mask=None, **tensors), variant)
 
     def with_operands(self, **operands: Tensor) -> Request:
-        """Another q, k or v, of the same lengths. What is known of the formulas is kept."""
+        """The request with another q, k or v of the same lengths. Cached results are kept."""
         other = copy.copy(self)
         vars(other)["call"] = replace(self.call, **operands)  # type: ignore[arg-type]
         return other
@@ -64,7 +66,7 @@ class Request:
 
     @property
     def pairs(self) -> int:
-        """Of a query and a key, in all heads, as the vendor counts them."""
+        """The count of query-key pairs in all heads, as the vendor counts them."""
         if documents := self.documents:
             return documents.pairs * self.extents.heads
         return math.prod(self.extents)
@@ -85,6 +87,7 @@ class Request:
 
     @property
     def may_wait(self) -> bool:
+        """Whether the host may synchronise, which it may not while a device graph is recorded."""
         return not vendor.is_capturing(self.call.q.device)
 
     @property
@@ -117,7 +120,10 @@ class Request:
 
     @cached_property
     def dense_bias(self) -> Expr | None:
-        """Where an opaque tensor may be no more than a mask, this waits for the device to tell."""
+        """The bias that has to be stored, if any.
+
+        Where an opaque tensor may be no more than a mask, this synchronises to tell.
+        """
         bias = None if self.alibi else self.variant.bias
         if bias is None or not self.variant.bias_may_be_mask:
             return bias
@@ -130,7 +136,7 @@ class Request:
 
     @cached_property
     def empty_rows(self) -> Tensor | None:
-        """Broadcasts to [batch, heads, queries, 1]. None where there can be none."""
+        """The rows with no key, broadcast to [batch, heads, queries, 1]. None if there are none."""
         if self._reading is not None:
             return self._reading.empty_rows
         return None if self.band.leaves_each_row_a_key else self.masked.all(-1, keepdim=True)
@@ -147,7 +153,7 @@ class Request:
         return readings.shared(self.call.block_mask, key, self._read_mask)
 
     def _read_mask(self) -> readings.Reading:
-        """This waits for the device."""
+        """Copy each row's range of keys to the host, and look for documents. This synchronises."""
         (batch, _, _, keys), device = self.extents, self.call.q.device
         reach = self.by_row(self.variant.masked, reach_of).cpu()
         documents = documents_of(reach[:, 0].expand(batch, -1, -1), keys, device)
@@ -173,7 +179,7 @@ class Request:
         return self.row_scaled(q).to(dtype), k.to(dtype), v.to(dtype)
 
     def row_scaled(self, x: Tensor) -> Tensor:
-        """For the queries on their way to the vendor, and for their gradient on its way back."""
+        """`x` times `row_scale`: the queries on the way in, and their gradient on the way out."""
         return x if self.row_scale is None else x * self.row_scale
 
     def shape_of(self, x: Expr) -> list[int]:

@@ -9,12 +9,14 @@ from torch import Tensor
 
 
 class Rows(NamedTuple):
+    """The result of a forward pass, with its statistics."""
+
     out: Tensor
     row_max: Tensor  # These two have one number in their last dimension.
     row_sum: Tensor
 
     def with_sink(self, sink: Tensor | None) -> Rows:
-        """For an operator that was not told of it."""
+        """These rows with a sink added to each softmax, for an operator that takes none."""
         if sink is None:
             return self
         row_max = self.row_max.maximum(sink)

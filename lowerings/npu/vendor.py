@@ -36,7 +36,7 @@ def sparse_package() -> Any:
 
 
 def runs_on(device: torch.device) -> bool:
-    """On the vendor's cards, and wherever someone has registered a kernel for its operators."""
+    """Whether the operators run there: on Ascend, or a CPU with a kernel registered for them."""
     if device.type == "npu":
         return True
     operator = operators().npu_fusion_attention_v2.default

@@ -52,7 +52,7 @@ def attention(
     empty_lse=math.inf,
     alibi_by_key=False,
 ):
-    """[length, heads, width] gives the result, the log-sum-exp and the probabilities."""
+    """[length, heads, head_dim] gives the result, the log-sum-exp and the probabilities."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("ihd,jhd->hij", q.double(), k.double())
     scores = scores * (q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale)

@@ -24,14 +24,14 @@ def refusal(message):
 
 
 @cases(
-    ({"q": ones(2, 5, 8)}, "q must have the shape [batch, length, heads, width], not [2, 5, 8]"),
+    ({"q": ones(2, 5, 8)}, "q must have the shape [batch, length, heads, head_dim], not [2, 5, 8]"),
     ({"q": ones(2, 5, 4, 8, dtype=torch.int32)}, "q must have the dtype torch.float16 or"),
-    ({"q": ones(2, 5, 4, 0)}, "q must have a width of at least 1"),
+    ({"q": ones(2, 5, 4, 0)}, "q must have a head_dim of at least 1"),
     ({"k": None}, "k must be a tensor, not NoneType"),
     ({"k": ones(3, 7, 2, 8)}, "k must have the shape [2, length, heads, 8], not [3, 7, 2, 8]"),
     ({"k": ones(2, 7, 2, 9)}, "k must have the shape [2, length, heads, 8], not [2, 7, 2, 9]"),
     ({"k": ones(2, 7, 2, 8).half()}, "k must have the dtype torch.float32, not torch.float16"),
-    ({"v": ones(2, 6, 2, 8)}, "v must have the shape [2, 7, 2, width]"),
+    ({"v": ones(2, 6, 2, 8)}, "v must have the shape [2, 7, 2, head_dim]"),
     ({"v": ones(2, 7, 2, 8, device="meta")}, "v must be on the query's device"),
     ({"q": ones(2, 5, 3, 8)}, "the 2 heads of k must divide the 3 heads of q"),
     ({"out": ones(2, 4, 5, 8)}, "out must have the shape [2, 5, 4, 8]"),
@@ -56,7 +56,7 @@ PAGES = {"k": ones(6, 4, 2, 8), "v": ones(6, 4, 2, 8)}
 
 
 @cases(
-    ({"q": ones(1, 5, 4, 8)}, "q must have the shape [tokens, heads, width]"),
+    ({"q": ones(1, 5, 4, 8)}, "q must have the shape [tokens, heads, head_dim]"),
     ({"cu_seqlens_q": [0, 2, 5]}, "cu_seqlens_q must be a tensor, not list"),
     ({"cu_seqlens_q": ones(3)}, "cu_seqlens_q must have the dtype torch.int32 or torch.int64"),
     ({"cu_seqlens_q": ints([0])}, "cu_seqlens_q must have at least 2 entries"),
@@ -77,9 +77,9 @@ def test_packed(wrong, message):
 
 
 def test_stacked():
-    with refusal("qkv must have the shape [batch, length, 3, heads, width]"):
+    with refusal("qkv must have the shape [batch, length, 3, heads, head_dim]"):
         functional.flash_attn_qkvpacked_func(ones(2, 5, 2, 4, 8))
-    with refusal("kv must have the shape [tokens, 2, heads, width]"):
+    with refusal("kv must have the shape [tokens, 2, heads, head_dim]"):
         ends = ints([0, 5])
         functional.flash_attn_varlen_kvpacked_func(ones(5, 4, 8), ones(5, 4, 8), ends, ends, 5, 5)
 
@@ -156,7 +156,7 @@ def test_no_metadata():
 
 @cases(
     ({"layout": None}, "layout must be bshd or bhsd or thd, not None"),
-    ({"layout": "thd"}, "q must have the shape [tokens, heads, width]"),
+    ({"layout": "thd"}, "q must have the shape [tokens, heads, head_dim]"),
     ({"layout": "bshd"}, "the 8 heads of k must divide the 5 heads of q"),
     ({"bias": ones(1, 4, 8, 5)}, "bias must have the shape [1, 4, 5, 8] or"),
     ({"cu_seqlens_q": ints([0, 5])}, "cu_seqlens_q and cu_seqlens_k go with the layout thd"),
@@ -200,7 +200,10 @@ def test_decode(wrong, message):
 @cases(
     ({"cu_seqlens": None}, "cu_seqlens must be given"),
     ({"cu_seqlens": ints([0, 7])}, "cu_seqlens must have the shape [3]"),
-    (dict.fromkeys("qkv", ones(2, 2, 4, 8)), "q must have the shape [1, sequences, heads, width]"),
+    (
+        dict.fromkeys("qkv", ones(2, 2, 4, 8)),
+        "q must have the shape [1, sequences, heads, head_dim]",
+    ),
     ({"g": ones(1, 7, 3)}, "g must have the shape [1, 7, 4] or [1, 7, 2]"),
     ({"sink_bias": ones(2)}, "sink_bias must have the shape [4]"),
 )

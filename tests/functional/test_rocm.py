@@ -14,7 +14,7 @@ from tests.functional.test_flash_cache import LENGTHS, Store, assert_same, histo
 
 
 def laid_out(x, layout):
-    """From [batch, length, heads, width]. Of five dimensions, there are two groups."""
+    """From [batch, length, heads, head_dim]. Of five dimensions, there are two groups."""
     if layout == "bsghd":
         return x.unflatten(2, (2, -1))
     return x.transpose(1, 2) if layout == "bhsd" else x

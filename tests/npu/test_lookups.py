@@ -139,7 +139,7 @@ def test_other_pages_are_copied(calls, options, wanted):
 
 
 def test_a_device_graph_gets_a_copy_and_no_wait(calls, capturing, monkeypatch):
-    monkeypatch.setattr(masked_rows, "_rows_to_redo", None)
+    monkeypatch.setattr(masked_rows, "_rows_to_recompute", None)
     compare_paged(fill=LOWEST)
     assert [(x.operator, x.block_table) for x in calls] == [(INFERENCE, None)]
     with (

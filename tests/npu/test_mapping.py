@@ -36,7 +36,9 @@ def biased(bias):
 @pytest.fixture
 def searches():
     """Counts the searches for faint rows, each of which waits for the device."""
-    with mock.patch.object(masked_rows, "_rows_to_redo", wraps=masked_rows._rows_to_redo) as spy:
+    with mock.patch.object(
+        masked_rows, "_rows_to_recompute", wraps=masked_rows._rows_to_recompute
+    ) as spy:
         yield spy
 
 

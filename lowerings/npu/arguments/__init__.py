@@ -1,1 +1,5 @@
-"""Puts tensors, masks, biases and dropout in the forms that the vendor's operators take."""
+"""A `Request` goes in, and the arguments of the vendor's operators come out.
+
+`layouts` packs the tensors, `masks` picks a sparse mode, `documents` finds packed sequences for it,
+`biases` builds `pse`, and `dropout` passes the seed.
+"""

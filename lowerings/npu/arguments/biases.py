@@ -1,4 +1,4 @@
-"""The cheapest of the vendor's forms for a bias, which it calls `pse`."""
+"""Puts a bias in the cheapest of the vendor's forms. The vendor calls it `pse`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from compile_attn.lowerings.npu.request import Request
 
 
 class Kind(IntEnum):
+    """The values of `pse_type`."""
+
     AFTER_SCALE = 0
     BEFORE_SCALE = 1  # The only kind that goes with no bias.
     SLOPES = 2
@@ -20,7 +22,7 @@ class Kind(IntEnum):
 
 
 class BiasArguments(NamedTuple):
-    """By the vendor's names."""
+    """The operator's arguments for a bias, by the vendor's names."""
 
     pse: Tensor | None = None
     pse_type: int = Kind.BEFORE_SCALE
@@ -29,7 +31,7 @@ class BiasArguments(NamedTuple):
 
 
 def working_dtype(request: Request) -> torch.dtype:
-    """Operands and bias must have one type, and none of them may lose bits for it."""
+    """The one type for operands and bias, in which none of them loses bits."""
     dtype = torch.promote_types(request.call.q.dtype, request.call.v.dtype)
     if dtype == torch.float16 and request.row_scale is not None:  # The queries might overflow.
         return torch.float32
@@ -55,7 +57,7 @@ def bias_arguments(request: Request, dtype: torch.dtype) -> BiasArguments:
 
 
 def needs_fusion_attention(request: Request) -> bool:
-    """The inference operator takes only a stored bias, which it adds after the scale."""
+    """Whether the bias rules out the inference operator, which adds a stored one after scaling."""
     bias = request.dense_bias
     return bool(request.alibi or (bias and _placed(request, bias)[1] == Kind.BEFORE_SCALE))
 
@@ -68,7 +70,7 @@ def stored_shape(request: Request, bias: Expr) -> tuple[int, int, int, int]:
 
 
 def _placed(request: Request, bias: Expr) -> tuple[Expr, Kind]:
-    """A bias that the program scales with the product is left for the vendor to scale."""
+    """The bias to pass, and its kind. One that is scaled with the product is passed unscaled."""
     factor = positive_factor(bias)
     if factor == request.scale and request.row_scale is None:
         return bias.args[0], Kind.BEFORE_SCALE

@@ -16,11 +16,11 @@ _MOST_DOCUMENTS, _MOST_TOKENS = 1024, 1_000_000
 
 
 class Documents(NamedTuple):
-    """Within each, a query sees so many keys before and after its own, from the bottom right."""
+    """Packed sequences (varlen), each with the same window, aligned at the bottom right."""
 
     queries: Tokens
     keys: Tokens
-    before: int | None  # None for all of them.
+    before: int | None  # Keys that a query sees before its own. None for all of them.
     after: int | None
 
     @property
@@ -37,7 +37,10 @@ def reach_of(masked: Tensor) -> Tensor:
 
 
 def documents_of(reach: Tensor, keys: int, device: torch.device) -> Documents | None:
-    """`reach` is [batch, queries, 3], on the host. Tokens that meet no other are left out."""
+    """The documents of a mask, or None. Tokens that meet no other are left out.
+
+    `reach` is [batch, queries, 3], from `reach_of`, on the host.
+    """
     batch, queries, _ = reach.shape
     [rows] = reach[..., 2].flatten().nonzero(as_tuple=True)
     first, stop, count = reach.flatten(0, 1)[rows].unbind(1)

@@ -13,7 +13,10 @@ from compile_attn.lowerings.npu.request import Request
 
 
 def backward_arguments(request: Request) -> dict[str, Any]:
-    """The seed is the graph's, so that a checkpoint replays it. One on the device costs a wait."""
+    """The rate and the seed, which is the graph's, so that a checkpoint replays it.
+
+    Reading a seed that lies on the device synchronises.
+    """
     if (dropout := request.variant.dropout) is None:
         return {}
     seed = int(request.call.captured[dropout.seed_slot]) or 1  # Zero would ask for the default.
@@ -21,7 +24,7 @@ def backward_arguments(request: Request) -> dict[str, Any]:
 
 
 def forward_arguments(request: Request, q: Tensor) -> dict[str, Any]:
-    """Before the Ascend 950, forward ignores the seed. It gets the bits that backward will draw."""
+    """The same, and the bits that backward will draw: before the 950, forward ignores the seed."""
     arguments = backward_arguments(request)
     if arguments and not vendor.is_950_or_later(q.device):
         rate = (1 - const(arguments["keep_prob"], torch.float32)).value  # As backward rounds it.

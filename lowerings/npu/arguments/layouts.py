@@ -1,6 +1,6 @@
 """The vendor's layouts. It copies a tensor that is not contiguous in the one that it is told.
 
-They pack [batch, heads, length, width], and statistics that have a width of one.
+Each packs [batch, heads, length, head_dim], and statistics whose last dimension is 1.
 """
 
 from __future__ import annotations
@@ -17,8 +17,10 @@ _LANES = 8  # The vendor repeats each row statistic this often.
 
 @dataclass(frozen=True)
 class Layout:
+    """A padded layout: BNSD, BSND or SBH."""
+
     name: str
-    order: tuple[int, int, int, int]  # Of [batch, heads, length, width].
+    order: tuple[int, int, int, int]  # Of [batch, heads, length, head_dim].
     merges_heads: bool = False
 
     def pack(self, x: Tensor) -> Tensor:
@@ -42,6 +44,8 @@ SBH = Layout("SBH", (2, 0, 1, 3), merges_heads=True)
 
 
 def cheapest(tensors: Sequence[Tensor], choices: Sequence[Layout] = (BNSD, BSND, SBH)) -> Layout:
+    """The layout in which the fewest elements have to be copied."""
+
     def copied(layout: Layout) -> int:
         return sum(x.numel() for x in tensors if not x.permute(layout.order).is_contiguous())
 
@@ -50,7 +54,7 @@ def cheapest(tensors: Sequence[Tensor], choices: Sequence[Layout] = (BNSD, BSND,
 
 @dataclass(frozen=True)
 class Tokens:
-    """Sequences end to end, with no gaps. What is in none of them unpacks as zeros."""
+    """The layout TND: sequences end to end, with no gaps. Other tokens unpack as zeros."""
 
     batch: int
     length: int
@@ -63,7 +67,7 @@ class Tokens:
     def among(
         cls, batch: int, length: int, used: Tensor, lengths: Tensor, device: torch.device
     ) -> Tokens:
-        """All copies to the device are made here, since each waits for it."""
+        """The layout for the `used` tokens. It makes all the copies to the device, which sync."""
         spans = torch.stack([lengths.cumsum(0) - lengths, lengths], 1).repeat_interleave(lengths, 0)
         places = used.to(device) if len(used) < batch * length else None
         return cls(batch, length, places, lengths, spans.to(device))
@@ -91,7 +95,10 @@ class Tokens:
         return self.unpack(x.view(-1, _LANES)[self._statistic_places(x), :1], x.shape[1])
 
     def _statistic_places(self, like: Tensor) -> Tensor:
-        """Statistics are shaped [tokens, heads], but hold one [heads, length] for each sequence."""
+        """The flat place of each token and head in a statistic.
+
+        It is shaped [tokens, heads], but holds one [heads, length] for each sequence.
+        """
         tokens, heads, _ = like.shape
         start, length = self.spans.split([1, 1], 1)
         token, head = (torch.arange(n, device=like.device) for n in (tokens, heads))

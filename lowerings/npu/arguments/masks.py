@@ -1,4 +1,4 @@
-"""The cheapest of the vendor's forms for a mask. In all of them, True hides."""
+"""Puts a mask in the cheapest of the vendor's forms. In all of them, True means masked."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _MOST_PREFIXES = 32
 
 
 class Mode(IntEnum):
+    """The values of `sparse_mode`."""
+
     STORED = 0
     CAUSAL_TOP_LEFT = 2
     CAUSAL_BOTTOM_RIGHT = 3
@@ -25,7 +27,7 @@ class Mode(IntEnum):
 
 
 class MaskArguments(NamedTuple):
-    """By the vendor's names."""
+    """The operator's arguments for a mask, by the vendor's names."""
 
     atten_mask: Tensor | None = None
     sparse_mode: int = Mode.STORED
@@ -37,7 +39,7 @@ class MaskArguments(NamedTuple):
 
 
 def compressed_mode(request: Request) -> Mode | None:
-    """None where the mask has to be stored, or hides nothing."""
+    """The mode that needs no stored mask. None if there is none, or nothing is masked."""
     band = request.band
     shift = band.keys - band.queries
     if band.masks_nothing or not band.is_whole_mask:
@@ -92,7 +94,10 @@ def _within(documents: Documents, device: torch.device) -> MaskArguments:
 
 
 def _triangle(device: torch.device) -> Tensor:
-    """Made anew for each call: a device graph's memory pool allows no tensor that outlives one."""
+    """The vendor's compressed causal mask.
+
+    It is made anew for each call: a device graph's memory pool allows no tensor to outlive one.
+    """
     positions = torch.arange(_SIDE, dtype=torch.int32, device=device)
     return positions > positions[:, None]
 

@@ -1,6 +1,6 @@
-"""The gradients of learned biases and scales, which the vendor does not give.
+"""The gradients of biases and scales, which the vendor does not give.
 
-`tiled` works them out from the vendor's statistics, with two of backward's five products.
+`tiled` works them out from the vendor's statistics, with two of backward's five matmuls.
 """
 
 from __future__ import annotations
@@ -21,15 +21,14 @@ def gradients(call: Call, cotangents: Cotangents, like: dict[int, Tensor]) -> li
     found = InputGradients(None, None, None, {n: torch.empty_like(x) for n, x in like.items()})
     if like:
         found = found._replace(further=[None] * len(call.further))
-        tiled.backward(
-            replace(call, spec=_unrounded(call.spec), block_mask=None), cotangents, found
-        )
+        call = replace(call, spec=_unrounded(call.spec), block_mask=None)
+        tiled.backward(call, cotangents, found)
     return found.listed()
 
 
 @lru_cache(maxsize=1024)
 def _unrounded(spec: Spec) -> Spec:
-    """The vendor does not round its scores, and these must agree with its statistics."""
+    """The Spec with no rounding of its scores, so that they agree with the vendor's statistics."""
     done: dict[Expr, Expr] = {}
     for x in walk(spec.score):
         args = [done[arg] for arg in x.args]

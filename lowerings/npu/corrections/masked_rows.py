@@ -1,8 +1,8 @@
-"""Makes the vendor's results right on rows where a mask is more than an absence of keys.
+"""Corrects the vendor's results on fully masked rows.
 
-To the vendor a hidden pair has no weight. In the program a finite mask is a value, which shows in
-rows that have no other score, or only very low ones. Where the Spec says what such a row gives,
-it is written in on the device. Otherwise the host looks for them, and `tiled` does them again.
+To the vendor a masked pair has no weight. In the program a finite mask is a value, which shows in
+rows that have no other score, or only very low ones. Where the Spec says what such a row gives, it
+is written in on the device. Otherwise the host looks for them, and `tiled` recomputes them.
 """
 
 from __future__ import annotations
@@ -32,12 +32,12 @@ def forward(request: Request, outputs: Outputs, run: Callable[[Request], Rows]) 
     is_closed = has_closed_form(request, empty is not None)
     if is_closed and empty is not None:
         pairs = zip(uniform_rows.forward(request), rows, strict=True)
-        rows = Rows(*(torch.where(empty, level.to(x.dtype), x) for level, x in pairs))
+        rows = Rows(*(torch.where(empty, uniform.to(x.dtype), x) for uniform, x in pairs))
     for out in outputs.outs:
         out.copy_(rows.out)
     outputs.row_max.copy_(rows.row_max[..., 0])
     outputs.row_sum.copy_(rows.row_sum[..., 0])
-    if not is_closed and (count := _rows_to_redo(request, rows.row_max)):
+    if not is_closed and (count := _rows_to_recompute(request, rows.row_max)):
         tiled.forward(_first_rows(request.call, count), outputs)
 
 
@@ -52,7 +52,7 @@ def backward(
     restored: Gradients = ()  # What the rows that are left out add.
     if has_closed_form(request, left_out is not None):
         restored = () if left_out is None else uniform_rows.backward(request, cotangents, left_out)
-    elif count := _rows_to_redo(request, cotangents.row_max[..., None]):
+    elif count := _rows_to_recompute(request, cotangents.row_max[..., None]):
         d_q = None if gradients.q is None else gradients.q.zero_()[:, :, :count]
         tiled.backward(_first_rows(call, count), cotangents, gradients._replace(q=d_q))
         left_out, restored = _is_among_first(call, count), targets
@@ -69,7 +69,7 @@ def backward(
 
 
 def _without(left_out: Tensor | None, cotangents: Cotangents, result: Result) -> Given:
-    """Rows that are left out get a maximum under which all their weights are zero."""
+    """Backward's inputs, in which the rows `left_out` get a maximum that zeroes their weights."""
 
     def filled(x: Tensor, value: float = 0) -> Tensor:
         return x if left_out is None else x.masked_fill(left_out, value)
@@ -96,8 +96,11 @@ def has_closed_form(request: Request, may_have_empty_rows: bool, is_copied: bool
     return floor.value == -math.inf or averages_v
 
 
-def _rows_to_redo(request: Request, row_max: Tensor) -> int:
-    """Up to the last faint row. Left padding puts them first. This waits for the device."""
+def _rows_to_recompute(request: Request, row_max: Tensor) -> int:
+    """The count of rows up to the last fully masked one. This synchronises.
+
+    Left padding puts such rows first.
+    """
     is_fully_masked = row_max <= MASKED_ROW
     if request.call.spec.grad_reads:  # `tiled` must find the vendor's scores, to the digit.
         is_fully_masked |= row_max >= -MASKED_ROW

@@ -43,7 +43,7 @@ def backward(request: Request, given: Given) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _padded(x: Tensor, head_dim: int) -> Tensor:
-    """With zeros after its features, in the layout that it has."""
+    """`x` with zeros after its features, in the layout that it has."""
     order = cheapest([x]).order
     x = torch.nn.functional.pad(x.permute(order), (0, head_dim - x.shape[3]))
     return x.permute([order.index(n) for n in range(4)])
@@ -60,6 +60,9 @@ def _exact_sums(request: Request, given: Given) -> Tensor:
 
 
 def _are_same_rows(own: Rows, given: Rows) -> Tensor:
-    """False for rows that are left out, and where the statistics cover more keys than the call."""
+    """Where two calls have the same log-sum-exp.
+
+    They do not in rows that are left out, or whose statistics cover more keys than the call.
+    """
     difference = own.row_max - given.row_max + (own.row_sum / given.row_sum).log()
     return difference.abs() < _SAME_LOG_SUM

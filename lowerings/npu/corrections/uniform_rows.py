@@ -1,4 +1,4 @@
-"""Rows whose keys all have the same score, in closed form and in linear time.
+"""Fully masked rows whose keys all have the same score, in closed form and linear time.
 
 Under dropout, all such rows of a head drop the same keys. Else the time would be quadratic.
 """
@@ -21,10 +21,10 @@ def forward(request: Request) -> tuple[Tensor, Tensor, Tensor]:
     call, floor = request.call, request.variant.floor
     assert floor is not None
     batch, heads, _, keys = request.extents
-    level = call.q.new_full((1, 1, 1, 1), floor.value, dtype=torch.float32)
-    row_max = level if call.sink is None else torch.maximum(level, call.sink)
+    score = call.q.new_full((1, 1, 1, 1), floor.value, dtype=torch.float32)
+    row_max = score if call.sink is None else torch.maximum(score, call.sink)
     shift = row_max.masked_fill(row_max == -math.inf, 0)
-    share = keys * (level - shift).exp()
+    share = keys * (score - shift).exp()
     row_sum = share if call.sink is None else share + (call.sink - shift).exp()
     out = share / (
         row_sum.masked_fill(row_sum == 0, 1) if call.spec.empty_rows_are_zero else row_sum

@@ -1,1 +1,5 @@
-"""Reads the formulas of a Spec as what the vendor offers. Nothing here sees a tensor."""
+"""A Spec goes in, and the variant that the vendor supports comes out. No tensor is read.
+
+`variants` splits the score into scale, bias and mask, with the logic in `conditions`. `band` then
+finds a causal mask or a window, and `alibi` finds slopes.
+"""

@@ -1,4 +1,4 @@
-"""Finds the biases that the vendor computes by itself, from one slope for each head."""
+"""Finds ALiBi, which the vendor computes by itself from one slope for each head."""
 
 from __future__ import annotations
 

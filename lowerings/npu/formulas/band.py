@@ -53,6 +53,7 @@ class Band:
 
 @lru_cache(maxsize=1024)
 def band_of(masked: Expr, sizes: tuple[int, ...], queries: int, keys: int) -> Band:
+    """The narrowest band around the visible pairs, and whether it is the whole mask."""
     everything = Band(queries, keys, 1 - queries, keys - 1)
     conditions = conjuncts(~masked)
     if len(conditions) == 1 and (band := _with_prefix(everything, conditions[0], sizes)):
@@ -67,7 +68,7 @@ def band_of(masked: Expr, sizes: tuple[int, ...], queries: int, keys: int) -> Ba
 
 
 def line_of(x: Expr, sizes: tuple[int, ...]) -> Line | None:
-    """None unless `x` is an integer that is linear in the query and the key."""
+    """`x` as a line. None unless it is an integer that is linear in the query and the key."""
     return _as_line(linear_form(x, partial(_sized, sizes))) if x.dtype == torch.int64 else None
 
 
@@ -100,7 +101,7 @@ def _narrowed(band: Band, line: Line | None) -> Band:
 
 
 def _with_prefix(everything: Band, visible: Expr, sizes: tuple[int, ...]) -> Band | None:
-    """The vendor knows a prefix only beside a causal mask that ends at the bottom right."""
+    """The band of a prefix LM, or None. Its causal part must end at the bottom right."""
     lines = [_at_most_zero(~x, sizes) for x in conjuncts(~visible)]
     shift = everything.keys - everything.queries
     match sorted(line for line in lines if line):

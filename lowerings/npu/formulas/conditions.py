@@ -9,7 +9,7 @@ _MOST_UNKNOWNS = 12
 
 
 def implies(premise: Expr, conclusion: Expr) -> bool:
-    """False also where it cannot be shown."""
+    """Whether the conclusion follows from the premise. False where that cannot be shown."""
     claim = ~premise | conclusion
     unknowns = list(dict.fromkeys(_unknowns(claim)))
     return len(unknowns) <= _MOST_UNKNOWNS and _always_holds(claim, unknowns)
@@ -30,7 +30,7 @@ def assuming(fact: Expr, x: Expr) -> Expr:
 
 
 def without_round_trips(root: Expr) -> Expr:
-    """A condition that was turned into numbers and compared again becomes itself."""
+    """`root`, where a condition that was turned into numbers and compared again is itself."""
     done: dict[Expr, Expr] = {}
     for x in walk(root):
         done[x] = y = with_args(x, *(done[arg] for arg in x.args))

@@ -1,6 +1,6 @@
 """Reads a Spec as the one formula that the vendor offers:
 
-dropout(softmax(product * scale + bias, over the pairs that are not hidden))
+dropout(softmax(product * scale + bias, over the pairs that are not masked))
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from compile_attn.lowerings.npu.formulas.conditions import assuming, implies, wi
 
 
 class UnsupportedVariant(Exception):
-    """Says what the vendor's operators cannot do."""
+    """Raised for a Spec that the vendor's operators cannot compute. It says why."""
 
 
 class Dropout(NamedTuple):
@@ -27,7 +27,7 @@ class Dropout(NamedTuple):
 
 
 class Floor(NamedTuple):
-    """The one number that every hidden pair is filled with, or has added to its score."""
+    """The one number that every masked pair is filled with, or has added to its score."""
 
     value: float
     is_added: bool
@@ -38,6 +38,8 @@ _NO_WEIGHT = Floor(-math.inf, is_added=False)
 
 @dataclass(frozen=True)
 class SupportedVariant:
+    """A Spec in the vendor's terms."""
+
     scale: Expr  # The same for all keys of a row.
     bias: Expr | None
     masked: Expr
@@ -47,6 +49,7 @@ class SupportedVariant:
 
 
 def variant_of(spec: Spec) -> SupportedVariant:
+    """The Spec in the vendor's terms. Raises `UnsupportedVariant`."""
     found = _read_once(spec)
     if isinstance(found, str):
         raise UnsupportedVariant(found)
@@ -55,7 +58,7 @@ def variant_of(spec: Spec) -> SupportedVariant:
 
 @lru_cache(maxsize=1024)
 def _read_once(spec: Spec) -> SupportedVariant | str:
-    """A refusal is returned, since the cache would not keep one that is raised."""
+    """The variant, or the reason that there is none: a cache would not keep an exception."""
     try:
         return _read(spec)
     except UnsupportedVariant as cause:
@@ -92,7 +95,7 @@ def _read(spec: Spec) -> SupportedVariant:
 
 
 def _less_what_the_bias_masks(masked: Expr, score: Expr) -> Expr:
-    """A bias that is passed anyway need not be stored in the mask as well, for each head."""
+    """The mask without the tests on a bias that is passed anyway, and masks by itself."""
     own = set(walk(score))
     tests = (x for x in walk(masked) if x.op == "le" and x not in own and _is_low(x.args[1]))
     return substitute(masked, {x: FALSE for x in tests if x.args[0].dtype.is_floating_point})
@@ -103,7 +106,7 @@ def _is_scored(x: Expr) -> bool:
 
 
 def _affine(x: Expr) -> tuple[Expr, Expr]:
-    """The scale and the bias. Rows so low that rounding shows are done again."""
+    """The scale and bias of a score. Roundings are ignored: rows that show them are recomputed."""
     match x.op, [_is_scored(arg) for arg in x.args]:
         case "product", _:
             return const(1, x.dtype), const(0, x.dtype)
@@ -129,7 +132,7 @@ def _affine(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _unclamped(score: Expr) -> Expr:
-    """A last clamp at the level of a mask shows only in rows that are done again."""
+    """The score without a last clamp at a mask's level, which shows only in recomputed rows."""
     x = _unrounded(score)
     return x.args[0] if x.op in ("maximum", "clamp_min") and _is_low(x.args[1]) else score
 

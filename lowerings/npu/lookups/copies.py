@@ -16,7 +16,7 @@ def in_order(request: Request) -> Request:
 
 
 def put_back(request: Request, d_q: Tensor, d_k: Tensor, d_v: Tensor) -> Gradients:
-    """From the gradients of the copy. A place that was read twice gets the sum."""
+    """The gradients of the pools, from those of the copy. A place read twice gets the sum."""
     keys, pools = _keys(request), request.call.pools
 
     def summed(part: Tensor, like: list[Tensor]) -> list[Tensor]:

@@ -22,19 +22,21 @@ _MOST_SLOTS = 2**24  # They are sorted as float32, since the card sorts integers
 
 
 class Entries(NamedTuple):
+    """The compressed entries that each query sees."""
+
     ratio: int
     listed: Tensor | None  # [batch, queries, 1, length], filled up with -1. None for all.
 
 
 def entries_of(request: Request) -> Entries | None:
-    """For a request with two pools. This waits for the device."""
+    """The entries of a request with two pools, or None. This synchronises."""
     batch, _, queries, keys = request.extents
     near, far = (pool.k.shape[2] for pool in request.call.pools)
     if queries > near or near + far >= _MOST_SLOTS:
         return None
     is_masked, device = request.masked.expand(batch, 1, queries, keys), request.call.q.device
     page, slot = request.stored(request.lookup.page), request.stored(request.lookup.slot)
-    # Each row now has its window first, then its entries, then what is hidden.
+    # Each row now has its window first, then its entries, then what is masked.
     slot = torch.where(is_masked, math.inf, slot.float()).sort().values
     is_own = page == torch.arange(batch, device=device).view(-1, 1, 1, 1)
     is_repeated = (slot[..., 1:] == slot[..., :-1]) & slot[..., 1:].isfinite()

@@ -16,21 +16,23 @@ from compile_attn.lowerings.npu.request import Request
 _LARGEST, _MOST_FEATURES = 512, 65_535
 _STEP_FOR_ONE_QUERY, _STEP_FOR_SEVERAL = 16, 128
 _PARTS = (128, 64, 32, 16)  # Of pages that are too large, or that a flat cache does not show.
-_MOST_QUERIES = 128  # With more, a copy costs little, and fusion attention skips hidden tiles.
+_MOST_QUERIES = 128  # With more, a copy costs little, and fusion attention skips empty tiles.
 
 
 @dataclass(frozen=True)
 class Pages:
+    """A paged KV cache, as the inference operator takes it."""
+
     k: Tensor
     v: Tensor
     size: int
     table: Tensor  # [batch, pages]
     lengths: list[int]
-    needs_mask: bool  # Whether a key is hidden that the lengths take in.
+    needs_mask: bool  # Whether a key within the lengths is masked.
 
 
 def pages_of(request: Request) -> Pages | None:
-    """This waits for the device, since the vendor wants the lengths on the host."""
+    """The request's keys as pages, or None. It synchronises: the vendor wants host lengths."""
     call, queries = request.call, request.extents.queries
     is_one_type = call.q.dtype == call.k.dtype == call.v.dtype
     if request.lookup.pools > 1 or queries > _MOST_QUERIES or not is_one_type:
@@ -68,7 +70,7 @@ def _of_size(request: Request, size: int) -> Pages | None:
 
 
 def _viewed(pool: Tensor, size: int) -> Tensor | None:
-    """In one of the vendor's two layouts, if that takes no copy."""
+    """The pool in one of the vendor's two layouts. None if that takes a copy."""
     _, heads, slots, head_dim = pool.shape
     if pool.is_contiguous() and size == slots:
         return pool

@@ -17,7 +17,7 @@ _MOST_KEYS = 1_000_000
 
 
 def as_mask(request: Request) -> Request | None:
-    """None where that is not exact, or takes more room than a copy for each query."""
+    """The restated request. None if it is inexact, or larger than a copy for each query."""
     call, lookup, (batch, _, queries, keys) = request.call, request.lookup, request.extents
     slots = sum(pool.k.shape[2] for pool in call.pools)
     if lookup.page.indices & {"i", "j"} or not request.has_only_a_shared_mask:

@@ -82,7 +82,7 @@ def _split(request: Request) -> Iterator[tuple[_Runs, Request]]:
 
 
 def _find(request: Request) -> Iterator[_Runs]:
-    """This waits for the device."""
+    """The runs, in batches of one length. This synchronises."""
     k, lookup, (batch, _, queries, keys) = request.call.k, request.lookup, request.extents
     above = {"i": apply("maximum", index("i") - 1, 0)}
     same_page, same_slot = (apply("eq", x, _moved(x, above)) for x in (lookup.page, lookup.slot))

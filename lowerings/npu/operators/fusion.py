@@ -45,7 +45,7 @@ def forward(request: Request) -> Rows:
 
 
 def backward(request: Request, given: Given) -> tuple[Tensor, Tensor, Tensor]:
-    """The vendor gets no sink here: it is in the statistics, and autograd has its gradient."""
+    """dQ, dK and dV. The sink is in the statistics already, and autograd has its gradient."""
     heads, key_heads = request.extents.heads, request.call.k.shape[1]
     dtype = biases.working_dtype(request)
     operands = _operands(request, dtype)
@@ -95,7 +95,7 @@ def _takes_sink(q: Tensor) -> bool:
 def _layouts(
     request: Request, tensors: Sequence[Tensor]
 ) -> tuple[Layout | Tokens, Layout | Tokens]:
-    """Of the queries, and of the keys."""
+    """The layouts of the queries and of the keys."""
     if documents := request.documents:
         return documents.queries, documents.keys
     layout = cheapest(tensors)
@@ -103,7 +103,7 @@ def _layouts(
 
 
 def _operands(request: Request, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """The vendor takes no values that are wider than the keys. Zeros change no product."""
+    """q, k and v, with q and k padded by zeros: the vendor's head_dim of v cannot be larger."""
     q, k, v = request.operands(dtype)
     if (missing := v.shape[3] - k.shape[3]) > 0:
         q, k = (torch.nn.functional.pad(x, (0, missing)) for x in (q, k))

@@ -54,13 +54,13 @@ def forward(request: Request, pages: Pages | None = None) -> Rows:
         **_score_arguments(request, pages),
         **_page_arguments(pages),
     )
-    # Only the test for faint rows reads the statistics, and it has room for log(keys).
+    # Only the test for fully masked rows reads the statistics, and it has room for log(keys).
     rows = Rows(layout.unpack(out, heads), log_sum, torch.ones_like(log_sum))
     return rows.with_sink(request.call.sink)
 
 
 def _score_arguments(request: Request, pages: Pages | None) -> dict[str, Any]:
-    """With one query the operator ignores its window, so a window is stored in the mask."""
+    """The mask and the bias. With one query the operator ignores its window, so it is stored."""
     batch, _, queries, keys = request.extents
     to_whole_pages = (0, -keys % pages.size if pages else 0)
     arguments: dict[str, Any] = {}

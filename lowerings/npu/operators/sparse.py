@@ -1,4 +1,4 @@
-"""Calls the vendor's sparse attention on shared keys, which comes in a package of its own."""
+"""Calls the vendor's sparse MLA (MQA with K = V), which comes in a package of its own."""
 
 from __future__ import annotations
 
