@@ -17,10 +17,10 @@ class Attention(nn.Module):
         q, k, v = self.project(x).unflatten(-1, (3, 4, 64)).permute(2, 0, 3, 1, 4)
         scores = q @ k.mT / 8
         i = torch.arange(x.shape[1], device=x.device)
-        hidden = (i > i[:, None]) | (i[:, None] - i >= 384)
+        masked = (i > i[:, None]) | (i[:, None] - i >= 384)
         if self.guarded and scores.isnan().any():
             raise ValueError("NaN in the scores")
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
         return (weights @ v).transpose(1, 2).flatten(2)
 
 

@@ -137,7 +137,7 @@ def test_a_relative_bias_is_a_table_by_distance():
 
 
 @zoo.needs_release_5
-def test_layers_share_one_plan_and_one_spec_and_store_no_mask():
+def test_layers_share_one_block_mask_and_one_spec_and_store_no_mask():
     observed = check_model("llama")
     assert len(observed.calls("tile_plan")) == 1
     assert len(set(observed.specs)) == 1

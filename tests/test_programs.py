@@ -20,7 +20,7 @@ VARIANTS = [
     "sink_concatenated",
     "forgetting_gate",
     "dense_bias",
-    "value_width_differs",
+    "value_head_dim_differs",
 ]
 REPEATABLE = [case.name for case in CASES if not case.random]
 

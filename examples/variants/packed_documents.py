@@ -24,9 +24,9 @@ import compile_attn
 def attention(q: Tensor, k: Tensor, v: Tensor, document: Tensor) -> Tensor:
     i = torch.arange(q.shape[-2], device=q.device)[:, None]
     j = torch.arange(k.shape[-2], device=q.device)
-    hidden = (j > i) | (document[:, None] != document)
+    masked = (j > i) | (document[:, None] != document)
     scores = q @ k.mT / 8
-    return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
+    return scores.masked_fill(masked, -torch.inf).softmax(-1) @ v
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ import compile_attn
 def attention(q: Tensor, k: Tensor, v: Tensor, prompt_length: Tensor) -> Tensor:
     i = torch.arange(q.shape[-2], device=q.device)[:, None]
     j = torch.arange(k.shape[-2], device=q.device)
-    hidden = (j > i) & (j >= prompt_length[:, None, None, None])
+    masked = (j > i) & (j >= prompt_length[:, None, None, None])
     scores = q @ k.mT / 8
-    return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
+    return scores.masked_fill(masked, -torch.inf).softmax(-1) @ v
 
 
 if __name__ == "__main__":

@@ -21,12 +21,12 @@ def positions(queries, keys):
     return torch.arange(queries, device=DEVICE)[:, None], torch.arange(keys, device=DEVICE)
 
 
-def plain(q, k, v, hidden=None, bias=0):
+def plain(q, k, v, masked=None, bias=0):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * SCALE + bias
-    if hidden is None:
+    if masked is None:
         return scores.softmax(-1) @ v
-    return (scores.masked_fill(hidden, -1e30).softmax(-1) * ~hidden) @ v
+    return (scores.masked_fill(masked, -1e30).softmax(-1) * ~masked) @ v
 
 
 def assert_agrees(wanted, leaves, operands, layout, **options):
@@ -77,10 +77,10 @@ def mask_cases():
     ]
 
 
-@pytest.mark.parametrize(("mode", "mask", "options", "hidden"), mask_cases())
-def test_sparse_modes(mode, mask, options, hidden):
+@pytest.mark.parametrize(("mode", "mask", "options", "masked"), mask_cases())
+def test_sparse_modes(mode, mask, options, masked):
     qkv = maker().qkv(7, 9, h=HEADS, d=16)
-    wanted = plain(*qkv, hidden)
+    wanted = plain(*qkv, masked)
     assert_agrees(wanted, qkv, qkv, "BNSD", atten_mask=mask, sparse_mode=mode, **options)
 
 
@@ -115,7 +115,7 @@ def test_packed_sequences(mode):
         i, j = positions(parts[0].shape[2], parts[1].shape[2])
         ahead = j - i - (len(j) - len(i))
         band = (ahead < -9) | (ahead > -1)
-        hidden = {
+        masked = {
             1: shared[: len(i), : len(j)],
             2: j > i,
             3: ahead > 0,
@@ -124,8 +124,8 @@ def test_packed_sequences(mode):
             7: band if n == 3 else ahead > 0,
             8: band if n == 0 else j > i,
         }[mode]
-        outs.append(plain(*parts, hidden)[0].transpose(0, 1))
-        scores = (parts[0] @ parts[1].mT * SCALE).masked_fill(hidden, -math.inf)
+        outs.append(plain(*parts, masked)[0].transpose(0, 1))
+        scores = (parts[0] @ parts[1].mT * SCALE).masked_fill(masked, -math.inf)
         log_sums.append(scores.logsumexp(-1).flatten())
     options = {"sparse_mode": mode, "pre_tokens": 9, "next_tokens": -1, **ENDS}
     options |= {"atten_mask": {1: shared, 6: WITH_PREFIX}.get(mode, TRIANGLE)}

@@ -210,7 +210,7 @@ def test_dropout_is_drawn_anew_and_replayed_in_backward():
 
 def test_a_wrong_argument_raises_the_same_error():
     q, k, v = dense_operands()
-    with pytest.raises(ValueError, match=r"v must have the shape \[2, 11, 2, width\]"):
+    with pytest.raises(ValueError, match=r"v must have the shape \[2, 11, 2, head_dim\]"):
         torch.compile(functional.flash_attn_func, backend="eager")(q, k, v[:, 1:])
 
 

@@ -76,7 +76,7 @@ def test_packed(wrong, message):
         functional.flash_attn_varlen_func(**given | {"max_seqlen_q": 3, "max_seqlen_k": 4} | wrong)
 
 
-def test_stacked():
+def test_qkvpacked():
     with refusal("qkv must have the shape [batch, length, 3, heads, head_dim]"):
         functional.flash_attn_qkvpacked_func(ones(2, 5, 2, 4, 8))
     with refusal("kv must have the shape [tokens, 2, heads, head_dim]"):

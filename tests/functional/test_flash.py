@@ -1,4 +1,4 @@
-"""flash_attn_func, flash_attn_varlen_func and their stacked forms, against a plain formula."""
+"""flash_attn_func, flash_attn_varlen_func and their qkvpacked forms, against a plain formula."""
 
 import math
 
@@ -65,7 +65,7 @@ def test_dense(mask, slopes, softcap):
 
 
 @pytest.mark.parametrize("window", [(-1, 0), (11, 0)])
-def test_a_window_that_only_hides_the_future_has_the_causal_log_sum_exp(window):
+def test_a_window_that_only_masks_the_future_has_the_causal_log_sum_exp(window):
     qkv, options = dense(), {"alibi_slopes": slopes_of(HEADS)}
     got = flash_attn_func(*qkv, **options, window_size=window, return_attn_probs=True)
     assert_agree(got[:2], plain.batched(*qkv, **options, causal=True, alibi_by_key=True)[:2])
@@ -219,7 +219,7 @@ def test_packed_queries_with_paged_keys(page_size, mask):
     assert_agree([probs.abs()], wanted[2:])
 
 
-def test_stacked_forms():
+def test_qkvpacked_and_kvpacked_forms():
     qkv, slopes, lengths = maker().randn(2, 9, 3, HEADS, HEAD_DIM), slopes_of(HEADS), [4, 5]
     options = {"softmax_scale": 0.2, "window_size": (3, 1), "softcap": 2.0, "alibi_slopes": slopes}
     q, k, v = qkv.unbind(2)

@@ -46,7 +46,7 @@ def test_prefill(layout, causal, alibi, biased):
         assert got[0] is o
 
 
-def test_a_bias_may_hide_a_whole_row():
+def test_a_bias_may_mask_a_whole_row():
     qkv = dense()
     bias = maker().additive(maker().keep(1, HEADS, 7, 11, empty=(2,)))
     *got, scores = attention_prefill(*qkv, None, MetaData(0.3, "bshd", bias=bias, use_exp2=True))

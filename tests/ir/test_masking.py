@@ -32,7 +32,7 @@ def mask(fill):
         (where(j <= i, product, 0), False, False),
     ],
 )
-def test_only_masks_that_leave_no_weight_hide(score, hides, finite):
+def test_only_masks_that_leave_no_weight_count_as_masked(score, hides, finite):
     found = find_masks(score)
     assert (found.masked, found.finite) == (~(j <= i) if hides else FALSE, finite)
 

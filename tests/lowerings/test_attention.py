@@ -30,9 +30,9 @@ def documents(q, k, v, ids):
 
 @both_lowerings
 @pytest.mark.parametrize("kind", ["padding", "dense", "finfo.min", "documents"])
-def test_tiles_that_a_tensor_hides_are_never_read(kind, backend):
+def test_tiles_that_a_tensor_masks_are_never_read(kind, backend):
     if backend == "tiled" and DEVICE == "cuda":
-        pytest.skip("on an accelerator the tiled lowering does not read the plan")
+        pytest.skip("on an accelerator the tiled lowering does not read the block mask")
     m = Maker(DEVICE, torch.float32)
     (q, k, v), valid = m.qkv(384, b=1, h=1), torch.arange(384, device=DEVICE) < 256
     dense = valid.expand(384, -1).contiguous()
@@ -81,7 +81,7 @@ def test_gradient_of_a_factor_after_the_softmax(backend):
 
 @both_lowerings
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
-def test_left_padded_rows_see_hidden_tiles_and_pass_gradients_to_a_bias(dtype, backend):
+def test_left_padded_rows_see_empty_tiles_and_pass_gradients_to_a_bias(dtype, backend):
     def program(q, k, v, bias, padding):
         i, j = grid(bias)
         mask = torch.where((j > i) | padding[:, None, None], torch.finfo(dtype).min, 0).to(q.dtype)
@@ -114,7 +114,7 @@ def test_huge_scores_in_full_tiles(backend):
     ("head_dim", "head_dim_v"),
     some([(1, 3), (64, 64), (40, 72), (128, 128), (256, 136)], interpreted=True),
 )
-def test_head_sizes(head_dim, head_dim_v, dtype):
+def test_head_dims(head_dim, head_dim_v, dtype):
     def inputs(m):
         return m.qkv(260, b=1, h=2, d=head_dim, dv=head_dim_v)
 

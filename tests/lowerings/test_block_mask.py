@@ -1,4 +1,4 @@
-"""A tile plan never hides or clears a pair wrongly, and is tight for the usual masks."""
+"""A block mask never calls a tile empty or full wrongly, and is tight for the usual masks."""
 
 import importlib
 import math
@@ -78,7 +78,7 @@ def test_each_tile_has_the_kind_that_its_pairs_give_it(name):
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_the_kernels_build_the_same_plan(name):
+def test_the_kernels_build_the_same_block_mask(name):
     assert torch.equal(build("triton", *MASKS[name])[0], build("tiled", *MASKS[name])[0])
 
 
@@ -111,7 +111,7 @@ def test_runs_are_listed_by_their_edges():
 STREAMING = (j < 4) | ((j <= i) & (i - j < 200))
 
 
-def test_a_strip_leaves_out_the_hidden_tiles_between_its_first_keys_and_its_window():
+def test_a_strip_leaves_out_the_empty_tiles_between_its_first_keys_and_its_window():
     x, score = torch.zeros(1, 1, 20 * BLOCK, 8), node("product", torch.float32)
     spec = Spec(where(STREAMING, score, -math.inf), const(1, torch.float32))
     block_mask = build("tiled", STREAMING, [], 20 * BLOCK, 20 * BLOCK)[0].cpu()
@@ -136,7 +136,7 @@ def test_results_with_such_a_gap(lowering, fill):
     assert check(program, lambda m: m.qkv(1100, b=1, h=1, d=8), **options).sites == 1
 
 
-def test_planning_takes_no_more_steps_for_more_rows(monkeypatch):
+def test_building_a_block_mask_takes_no_more_steps_for_more_rows(monkeypatch):
     counts, classify = Counter(), block_masks._classify
 
     def counting(call, rows):

@@ -1,4 +1,4 @@
-"""The cheaper comparisons of the Hopper kernels hide the same pairs, whatever the limits."""
+"""The cheaper comparisons of the Hopper kernels mask the same pairs, whatever the limits."""
 
 import pytest
 import torch

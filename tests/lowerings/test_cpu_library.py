@@ -59,7 +59,7 @@ def test_a_nan_is_not_hidden(poisoned, length):
 
 
 @pytest.mark.parametrize(
-    "name", ["empty_rows_minus_inf", "returned_max_and_sum", "value_width_differs"]
+    "name", ["empty_rows_minus_inf", "returned_max_and_sum", "value_head_dim_differs"]
 )
 def test_the_rest_stays_tiled(name):
     case = BY_NAME[name]

@@ -114,7 +114,7 @@ def test_a_row_under_a_finite_mask_averages_all_values(splits):
     mask = m.additive(m.first([0, 200], N)[:, None, None], torch.finfo(torch.float32).min)
     q, k, v = m.qkv(2, N, h=2, hk=1, grad=False)
     want = added(q, k, v, mask)
-    v[1, :, 256:] = math.nan  # The other row must not read its hidden tiles.
+    v[1, :, 256:] = math.nan  # The other row must not read its empty tiles.
     compile_attn.enable("triton")
     with split_into(splits), observe():
         got = run(torch.compile(added), (q, k, v, mask))["output 0"]

@@ -142,7 +142,7 @@ def test_tritons_launcher_is_only_a_fallback(monkeypatch, has_driver):
     assert start.called != has_driver
 
 
-def test_layers_share_the_plan_of_a_mask_that_each_spells_out():
+def test_layers_share_the_block_mask_of_a_mask_that_each_spells_out():
     def layers(q, k, v, valid):
         masks = [valid[:, None, None].clone() for _ in range(3)]
         for _ in masks:

@@ -203,7 +203,7 @@ def test_two_dense_tensors():
     [(torch.float16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256)],
     ids=str,
 )
-def test_left_padded_rows_see_hidden_tiles(dtype, head_dim):
+def test_left_padded_rows_see_empty_tiles(dtype, head_dim):
     def program(q, k, v, padding):
         i, j = grid(s := scores(q, k))
         mask = torch.where((j > i) | padding[:, None, None], torch.finfo(dtype).min, 0)

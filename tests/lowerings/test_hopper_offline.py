@@ -75,7 +75,7 @@ def test_narrow_heads_with_no_mask():
         assert_sound(kernel)
 
 
-def test_shared_keys(monkeypatch):
+def test_mla(monkeypatch):
     m, slots = Maker("cpu", torch.bfloat16), torch.zeros(1, 1, 80, 70, dtype=torch.int32)
     near, far = m.randn(1, 1, 80, 512), m.randn(1, 1, 20, 512)
     inputs = (m.randn(1, 64, 80, 512), slots, slots + 1, m.randn(1, 64, 1, 1), near, near, far, far)

@@ -95,7 +95,7 @@ def test_several_blocks_of_queries(monkeypatch, backend):
 
 
 @pytest.mark.parametrize(("dtype", "head_dim"), zip(KERNEL_DTYPES[1:], [576, 512]), ids=str)
-def test_wide_shared_keys(monkeypatch, dtype, head_dim):
+def test_mla(monkeypatch, dtype, head_dim):
     shape = {"heads": 48, "key_heads": 1, "head_dims": (head_dim, head_dim), "lengths": (30, 20)}
     compare(monkeypatch, "triton", dtype, by_query=True, queries=2, are_keys=True, **shape)
 

@@ -90,8 +90,8 @@ def test_a_paged_cache(card, monkeypatch):
             q, k, v, cache_seqlens=m.ints([9]), block_table=m.ints([[0, 0]])
         )
         out.backward(torch.ones_like(out))
-    stacked = {"packed_gqa_forward", "merge_splits", "packed_gqa_backward"}
-    assert_fits(started, CARDS[card], stacked | {"classify_patches"})
+    packed_gqa = {"packed_gqa_forward", "merge_splits", "packed_gqa_backward"}
+    assert_fits(started, CARDS[card], packed_gqa | {"classify_patches"})
 
 
 @pytest.mark.parametrize("card", cards("sm_90"))
@@ -114,8 +114,8 @@ def test_packed_queries_on_pages_in_float32(card, monkeypatch):
     with compiling_for(CARDS[card]) as started:
         out = flash_attn_varlen_func(q, *pages, ends, ends, 3, 3, block_table=m.ints([[0], [1]]))
         out.backward(torch.ones_like(out))
-    stacked = {"packed_gqa_forward", "packed_gqa_deltas", "packed_gqa_backward"}
-    assert_fits(started, CARDS[card], stacked | {"classify_patches"})
+    packed_gqa = {"packed_gqa_forward", "packed_gqa_deltas", "packed_gqa_backward"}
+    assert_fits(started, CARDS[card], packed_gqa | {"classify_patches"})
 
 
 @pytest.mark.parametrize("card", cards("gfx950", "gfx1201"))

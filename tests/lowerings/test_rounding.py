@@ -130,7 +130,7 @@ def test_values_so_small_that_their_rounding_errors_underflow(backend):
     assert check(program, with_common_part, **options).sites == 1
 
 
-def test_the_tiled_lowering_gives_a_remainder_where_it_stands_in_for_a_kernel(monkeypatch):
+def test_the_tiled_lowering_gives_a_residual_where_it_stands_in_for_a_kernel(monkeypatch):
     monkeypatch.setattr(lowerings, "wants_residual", lambda *_: True)
     monkeypatch.setattr(tiled, "backward", triton.backward)
     options = {"dtype": torch.float16, "floor": NO_FLOOR, "lowering": ANY_LOWERING}
@@ -200,8 +200,8 @@ def test_the_gradient_function_of_ascend(monkeypatch, backend, dtype, pieces):
 def looked_up(q, k, v):
     order = torch.arange(3 * k.shape[2], device=k.device) * 7 % (3 * k.shape[2])
     k, v = (x[:, :, order % k.shape[2]] for x in (k, v))
-    hidden = order >= k.shape[2] // 3
-    return logits(q[:, :, :9], k).masked_fill(hidden, -math.inf).softmax(-1) @ v
+    masked = order >= k.shape[2] // 3
+    return logits(q[:, :, :9], k).masked_fill(masked, -math.inf).softmax(-1) @ v
 
 
 @pytest.mark.parametrize("backend", ["tiled", "triton"])
@@ -228,7 +228,7 @@ def test_a_saturated_softmax_in_float32(program, backend):
 
 @each_setting
 def test_wide_keys_that_are_also_the_values(monkeypatch, backend, dtype):
-    heads = 64 if DEVICE == "cuda" else 1  # So many take Hopper's kernel for shared keys.
+    heads = 64 if DEVICE == "cuda" else 1  # So many take Hopper's MLA kernel.
 
     def function(q, k):
         out = npu_sparse_attn_shared_kv(q.permute(2, 0, 1, 3), k[:, None], *[None] * 4, 1)
@@ -255,7 +255,7 @@ def test_training_gives_the_result_of_inference(backend, dtype):
 
 
 @each_setting
-def test_a_call_of_version_2_has_no_remainder_and_keeps_its_gradients(backend, dtype):
+def test_a_call_of_version_2_has_no_residual_and_keeps_its_gradients(backend, dtype):
     spec = (
         '{"version":2,"nodes":[["product","float32",null],["const","float32",0.25],'
         '["mul","float32",null,0,1],["const","float32",1.0]],"formulas":{"score":2,"weight":3},'

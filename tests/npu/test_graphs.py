@@ -67,7 +67,7 @@ def test_waits_in_a_training_step_with_dropout(calls, name, waits):
     assert len(found) == 2 * waits, found
 
 
-def test_a_search_for_faint_rows_counts_as_a_wait_in_each_pass():
+def test_a_search_for_fully_masked_rows_counts_as_a_wait_in_each_pass():
     with counting_waits() as found:
         check(masked(left_padded, -1e4), inputs, backend="npu")
     assert found.count("__int__") == 2
@@ -78,7 +78,7 @@ def test_documents_are_read_again_when_they_change(calls):
     *qkv, ids = inputs(Maker("cpu", torch.float32))
     with observe():
         program = torch.compile(masked(packed))
-        first = program(*qkv, ids.clone())  # It keeps its plan alive, for backward.
+        first = program(*qkv, ids.clone())  # It keeps its block mask alive, for backward.
         ids[-3:] = 2
         torch.testing.assert_close(program(*qkv, ids), masked(packed)(*qkv, ids))
     assert first.requires_grad
@@ -141,7 +141,7 @@ def varlen(q, k, v, ids):
         (masked(packed), "npu", False),
         (varlen, "npu", False),
     ],
-    ids=["padded", "faint rows", "another back end", "dropout", "documents", "function"],
+    ids=["padded", "fully masked rows", "another back end", "dropout", "documents", "function"],
 )
 def test_inductor_is_told_what_to_leave_out(monkeypatch, program, backend, wanted):
     monkeypatch.setattr(_site, "BACKEND", backend)

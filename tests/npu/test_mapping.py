@@ -35,7 +35,7 @@ def biased(bias):
 
 @pytest.fixture
 def searches():
-    """Counts the searches for faint rows, each of which waits for the device."""
+    """Counts the searches for fully masked rows, each of which waits for the device."""
     with mock.patch.object(
         masked_rows, "_rows_to_recompute", wraps=masked_rows._rows_to_recompute
     ) as spy:

@@ -20,7 +20,7 @@ EDGES = [
     "returned_lse",
     "sdpa_dense_mask",
     "shared_kv_all_compressed",
-    "value_width_differs",
+    "value_head_dim_differs",
 ]
 
 

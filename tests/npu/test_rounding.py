@@ -84,7 +84,7 @@ def test_left_padding():
 
 
 @pytest.mark.parametrize("junk", [1e4, math.nan])
-def test_what_hidden_keys_hold_does_no_harm(junk):
+def test_what_masked_keys_hold_does_no_harm(junk):
     def program(q, k, v, ids):
         scores = logits(q, k)
         is_seen = (ids[:, None] == ids) & (ids >= 0)

@@ -26,7 +26,7 @@ def cache(m, queries=1, grad=False):
 
 
 def attend(q, k, v, lengths):
-    """`k` and `v` are [batch, keys, heads, width]."""
+    """`k` and `v` are [batch, keys, heads, head_dim]."""
     k, v = (x.transpose(1, 2).repeat_interleave(2, 1) for x in (k, v))
     s = logits(q, k)
     s = s.masked_fill(grid(s)[1] >= lengths[:, None, None, None], -INF)

@@ -161,7 +161,7 @@ def test_pytorchs_own_call():
 
 
 def attend_to(q, k, v):
-    """`k` and `v` are [batch, queries, chosen, width]."""
+    """`k` and `v` are [batch, queries, chosen, head_dim]."""
     p = (torch.einsum("bhid,bijd->bhij", q, k) / 4).softmax(-1)
     return torch.einsum("bhij,bijd->bhid", p, v)
 
@@ -201,7 +201,7 @@ def test_a_gather(take):
         ("shared_kv_all_compressed", 130, False),
     ],
 )
-def test_shared_keys_are_neither_joined_nor_copied(name, keys, dynamic):
+def test_mla_keys_are_neither_joined_nor_copied(name, keys, dynamic):
     case = BY_NAME[name]
     observed = check(case.fn, lambda m: case.make_inputs(m.device, m.dtype), dynamic=dynamic)
     lookup = the_lookup(observed, 150, 37)

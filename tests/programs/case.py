@@ -134,6 +134,6 @@ def grid(s: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def causal(s: Tensor, fill: float = -INF) -> Tensor:
-    """Hide from query i every key after i."""
+    """Mask every key after the query."""
     i, j = grid(s)
     return s.masked_fill(j > i, fill)

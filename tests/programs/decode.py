@@ -1,4 +1,4 @@
-"""Caches, pages and sparse shared keys."""
+"""Caches, pages and sparse MLA."""
 
 import torch
 from torch import Tensor

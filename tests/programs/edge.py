@@ -33,8 +33,8 @@ def left_padding_added_min(q: Tensor, k: Tensor, v: Tensor, pad: Tensor) -> Tens
     reproduce those probabilities in backward."""
     s = q @ k.mT / 3.0
     i, j = grid(s)
-    hidden = (j > i) | pad[:, None, None, :]
-    mask = torch.zeros_like(hidden, dtype=q.dtype).masked_fill(hidden, torch.finfo(q.dtype).min)
+    masked = (j > i) | pad[:, None, None, :]
+    mask = torch.zeros_like(masked, dtype=q.dtype).masked_fill(masked, torch.finfo(q.dtype).min)
     return (s + mask).softmax(-1) @ v
 
 
@@ -44,8 +44,8 @@ def empty_rows_zeroed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     so outputs and gradients are finite."""
     s = logits(q, k)
     i, j = grid(s)
-    hidden = j > i + k.shape[-2] - q.shape[-2]
-    return s.masked_fill(hidden, -INF).softmax(-1).masked_fill(hidden, 0.0) @ v
+    masked = j > i + k.shape[-2] - q.shape[-2]
+    return s.masked_fill(masked, -INF).softmax(-1).masked_fill(masked, 0.0) @ v
 
 
 def _stale_cache_inputs(m: Maker, poisoned: int) -> Tensors:
@@ -123,14 +123,14 @@ def batch_over_65535(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 @case("edge", lambda m: sum((m.qkv(37, b=1, d=d) for d in (8, 13, 24, 80, 96)), ()), sites=5)
 def head_dims_8_13_24_80_96(*qkv: Tensor) -> Tensors:
-    """Head sizes below the smallest tile, odd, or not a power of two."""
+    """A head_dim below the smallest tile, odd, or not a power of two."""
     triples = zip(qkv[0::3], qkv[1::3], qkv[2::3])
     return tuple(causal(logits(q, k)).softmax(-1) @ v for q, k, v in triples)
 
 
 @case("edge", lambda m: m.qkv(70, b=1, d=192, dv=128) + m.qkv(70, b=1, d=256), sites=2)
 def head_dims_192_256(*qkv: Tensor) -> Tensors:
-    """Head sizes that strain shared memory, in backward above all."""
+    """A head_dim that strains shared memory, in backward above all."""
     triples = zip(qkv[0::3], qkv[1::3], qkv[2::3])
     return tuple(causal(logits(q, k)).softmax(-1) @ v for q, k, v in triples)
 

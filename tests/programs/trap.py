@@ -95,7 +95,7 @@ def finite_mask_leaks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 @case("trap", lambda m: (*m.qkv(order="blhd"), m.first([45, 20], 45).long()), sites=None)
 def mask_filled_with_zero(q: Tensor, k: Tensor, v: Tensor, valid: Tensor) -> Tensor:
-    """A fill of zero hides nothing: padded keys get the weight exp(0)."""
+    """A fill of zero masks nothing: padded keys get the weight exp(0)."""
     q, k, v = (x.permute(0, 2, 1, 3) for x in (q, k, v))
     s = q @ k.mT / 3.0
     pad = (valid == 0).view(2, 1, 1, -1).expand_as(s)

@@ -181,7 +181,7 @@ def dropout_returned_probabilities(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
 
 
 @case("variant", lambda m: m.qkv(45, 71, d=48, dv=80))
-def value_width_differs(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def value_head_dim_differs(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Values are wider than keys."""
     return logits(q, k).softmax(-1) @ v
 

@@ -11,7 +11,7 @@ from tests.stacks.test_export import ATTENTION, Wrapped, assert_same, targets
 
 
 def three_sites(q, k, v, keep):
-    """With no plan, with a plan that reads no tensor, and with one that reads the mask."""
+    """With no block mask, with one that reads no tensor, and with one that reads the mask."""
     q = logits(q, k).softmax(-1) @ v
     q = causal(logits(q, k)).softmax(-1) @ v
     return logits(q, k).masked_fill(~keep, -INF).softmax(-1) @ v

@@ -162,7 +162,7 @@ def test_a_program_that_release_0_1_saved_gives_its_results_and_gradients():
 
 
 def test_a_program_that_was_saved_in_version_3():
-    """It has a site with a remainder, on the back end "triton", and packed sequences."""
+    """It has a site with a residual, on the back end "triton", and packed sequences."""
 
     def formula(q, k, v, bias, ends):
         is_second = torch.arange(12) >= ends[1]

@@ -68,8 +68,8 @@ def added_with_heads_last(q, k, v, mask):
 def padded(q, k, v, mask, fill=-INF, hides=0, shape=(2, 1, 1, N)):
     q, k, v = heads_first(q, k, v)
     scores = q @ k.mT / 3.0
-    hidden = (mask == hides).view(shape).expand_as(scores)
-    return scores.masked_fill(hidden, scores.new_full([], fill)).softmax(-1) @ v
+    masked = (mask == hides).view(shape).expand_as(scores)
+    return scores.masked_fill(masked, scores.new_full([], fill)).softmax(-1) @ v
 
 
 def filled_and_added(q, k, v, keep, mask, fill=LOWEST):
