@@ -1,7 +1,8 @@
 """Prints the formulas of a Spec as Triton functions, which the kernel templates call.
 
-Every function takes `at`, the indices of a tile, and `call`, the run-time arguments. `FULL` says
-that the tile is full: it needs neither masks nor bounds checks.
+They play the part of FlexAttention's `score_mod` and `mask_mod`. Every function takes `at`, the
+indices of a tile, and `call`, the run-time arguments. `FULL` says that the tile is full: it needs
+neither masks nor bounds checks.
 """
 
 from __future__ import annotations
@@ -27,13 +28,13 @@ _log = logging.getLogger("compile_attn.kernels")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Formulas:
-    """A compile-time argument of the kernels."""
+    """The generated functions and flags of one Spec. A kernel takes it as the constexpr `F`."""
 
     cache_key: str  # Triton keys its caches on this, and on the `repr`.
     has_block_mask: bool
     mask_by_batch: bool
     mask_by_head: bool
-    classify: Any = None  # -> is the tile hidden, is it clear
+    classify: Any = None  # -> is the tile all masked, is it all unmasked
     fetch: Any = None  # -> what `score` reads from memory
     score: Any = None  # Of a full tile, it is still to be multiplied by `gain`.
     weight: Any = None
@@ -47,10 +48,10 @@ class Formulas:
     gain: float = 1.0
     reads_dense: bool = False  # Even in full tiles.
     is_weighted: bool = False
-    revisits: bool = False
+    revisits: bool = False  # The mask is finite, so a fully masked row visits empty tiles too.
     has_sink: bool = False
     empty_rows_are_zero: bool = False
-    by_row: tuple[int, ...] = ()  # The slots of the learned reads, in the order of `gradients`.
+    by_row: tuple[int, ...] = ()  # The slots that require gradients, as `gradients` orders them.
     by_column: tuple[int, ...] = ()
     dense: tuple[int, ...] = ()  # With the tables, which may be read at any index.
     returns_weights: bool = False
@@ -67,12 +68,15 @@ _Built = TypeVar("_Built", bound=Formulas)
 
 @lru_cache(maxsize=1024)
 def block_mask_formulas(spec: BlockMaskSpec) -> Formulas:
+    """The function `classify`, for the kernels that build a block mask."""
     source = function("classify(at, call, FULL: tl.constexpr)", Printer().body(spec.tile_tests))
     return build(Formulas, [source], spec, {})
 
 
 @lru_cache(maxsize=1024)
 def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formulas:
+    """The functions for the attention kernels, forward and backward."""
+
     def score(x: Expr) -> list[str]:
         given = {load: f"fetched[{n}]" for n, load in enumerate(_fetched(x))}
         return Printer(may_use_ptx, given).body(x)
@@ -126,6 +130,10 @@ def facts_of(spec: Spec) -> dict[str, Any]:
 
 
 def without_gain(score: Expr) -> tuple[Expr, float]:
+    """The score without its last positive factors, and their product.
+
+    A kernel folds that into the scaling of its `exp2`.
+    """
     gain = 1.0
     while scale := positive_factor(score):
         score, gain = score.args[0], gain * scale
@@ -133,13 +141,15 @@ def without_gain(score: Expr) -> tuple[Expr, float]:
 
 
 def listed_gradients(found: Gradients, spec: Spec) -> tuple[Any, ...]:
-    """Of the product, and of the learned reads by row, by column and dense."""
+    """The gradient of the product, then those of the reads by row, by column and dense."""
     zero = const(0, torch.float32)
     reads = (tuple(found.reads.get(n, zero) for n in part) for part in _grad_slots(spec))
     return found.product or zero, *reads
 
 
 def _grad_slots(spec: Spec) -> tuple[tuple[int, ...], ...]:
+    """The slots that require a gradient, split into those by row, by column and dense."""
+
     def sides(slot: int) -> Set[str]:
         leaf = spec.grad_reads[slot]
         return {"i", "j"} if leaf.op == "gather" else leaf.indices & {"i", "j"}
@@ -151,6 +161,7 @@ def _grad_slots(spec: Spec) -> tuple[tuple[int, ...], ...]:
 
 
 def _count_indirections(*formulas: Expr) -> int:
+    """The longest chain of dependent loads that varies with the key."""
     depths: dict[Expr, int] = {}
     for x in walk(*formulas):
         is_in_loop = x.op in LOADS and "j" in x.indices
@@ -159,6 +170,7 @@ def _count_indirections(*formulas: Expr) -> int:
 
 
 def _fetched(score: Expr) -> list[Expr]:
+    """The loads of a score that can be issued before its matmul."""
     return [x for x in walk(score) if x.op in LOADS and "product" not in x.ops]
 
 
@@ -191,4 +203,5 @@ def function(signature: str, body: Sequence[str]) -> str:
 
 
 def by_kind(full: Sequence[str], partial: Sequence[str]) -> list[str]:
+    """A body with one branch for full tiles and one for partial tiles."""
     return ["if FULL:", *(f"    {x}" for x in full), "else:", *(f"    {x}" for x in partial)]

@@ -1,4 +1,4 @@
-"""How much code the formulas of a Spec make.
+"""Estimates how much code the formulas of a Spec make, to refuse what compiles too slowly.
 
 A kernel repeats them for each pair that a thread holds, and the compiler's time grows faster than
 the code. Near the limits here it takes a few minutes.
@@ -21,7 +21,7 @@ _EFFORT_BY_OP = dict.fromkeys(_FUNCTIONS, 12) | dict.fromkeys(("sin", "cos"), 75
 
 @lru_cache(maxsize=1024)
 def effort_of(spec: Spec) -> int:
-    """In simple operators, such as a sum. In training it includes the derivatives."""
+    """The cost of one pair in simple operators, such as sums. In training, with derivatives."""
     formulas = [spec.score, spec.weight]
     if spec.wants_statistics:
         formulas += [spec.gradients.product or spec.score, *spec.gradients.reads.values()]

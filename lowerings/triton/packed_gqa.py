@@ -1,4 +1,7 @@
-"""The host's side of the kernels with heads as rows."""
+"""Launches the packed GQA kernels, with split-KV where they would not fill the GPU.
+
+They serve decoding, paged and top-k keys, and a head_dim over 256.
+"""
 
 from __future__ import annotations
 
@@ -40,25 +43,29 @@ from compile_attn.lowerings.triton.launches import Count
 from compile_attn.lowerings.triton.tiles import Tiles
 
 MAX_HEAD_DIM = 576
-_MOST_ROWS = 256  # No stack has more.
+_MOST_ROWS = 256  # No pack has more.
 
 
 def is_needed(call: Call) -> bool:
+    """Whether only these kernels take the call, for its lookup or its large head_dim."""
     return call.spec.lookup is not None or max(head_dims(call)) > tiles.MAX_HEAD_DIM
 
 
 def is_faster(call: Call) -> bool:
-    """Forward only. Otherwise each head would read its keys again, and few programs would run."""
+    """Whether the call has so few queries that packing speeds up forward.
+
+    Unpacked, each head would read its keys again, and few programs would run.
+    """
     queries = call.q.shape[2]
     return queries <= 16 or (queries <= 64 and call.keys >= 1024)
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """For a call that needs these kernels."""
+    """Why these kernels cannot run a call that needs them. None if they can."""
     spec = call.spec
     if max(head_dims(call)) > MAX_HEAD_DIM:
-        return f"the Triton kernels take head sizes up to {MAX_HEAD_DIM}"
-    kernel = "the Triton kernel for indexed or wide keys"
+        return f"the Triton kernels take a head_dim up to {MAX_HEAD_DIM}"
+    kernel = "the Triton kernel for indexed keys or a large head_dim"
     if spec.returned_weights or (spec.has_table_grads and spec.wants_statistics):
         return f"{kernel} gives neither the weights nor a table's gradient"
     if (
@@ -73,7 +80,7 @@ def unsupported_reason(call: Call) -> str | None:
 
 
 def fills_the_card(launcher: Launcher, call: Call) -> bool:
-    """With no split of the keys."""
+    """Whether there are enough queries to occupy the SMs without split-KV."""
     return 2 * call.q.shape[0] * call.q.shape[2] >= launcher.target.multiprocessors
 
 
@@ -91,6 +98,7 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
 def _attend_in_splits(
     launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs, splits: int
 ) -> None:
+    """Split-KV: each split writes float32 partial results, which `merge_splits` combines."""
     program, (batch, heads, queries, _), head_dim = (
         launcher.program,
         call.q.shape,
@@ -117,7 +125,7 @@ def _attend_in_splits(
 
 
 def recompute(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
-    """After a kernel that visits no hidden tile, or that may spread a NaN."""
+    """Redo the packs with a fully masked row or a NaN, after a kernel that ignores those."""
     _attend(launcher, call, sink, outputs, RECOMPUTE)
 
 
@@ -164,7 +172,7 @@ def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: Inpu
 
 def pools_of(launcher: Launcher, call: Call) -> Pools:
     def aligned(x: Tensor) -> Strided:
-        """The kernel takes one step between features for all pools."""
+        """The pool, copied if needed: the kernel has one stride along head_dim for all pools."""
         is_odd = call.further and x.stride(3) != 1
         return strided(launcher.program.contiguous(x) if is_odd else x)
 
@@ -182,7 +190,7 @@ def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], split
 
 
 def _most_in_pack(call: Call) -> tuple[int, int]:
-    """Heads and queries, as powers of two. Those that see different keys cannot share a stack."""
+    """The most heads and queries of a pack, as powers of two. All must see the same keys."""
     spec, (_, heads, queries, _) = call.spec, call.q.shape
     members = 1 if spec.block_mask and "h" in spec.block_mask.indices else heads // call.k.shape[1]
     queries = 1 if spec.lookup and spec.lookup.is_by_query else queries
@@ -200,7 +208,7 @@ def _candidates(kernel: str, launcher: Launcher, call: Call) -> list[Tiles]:
 
 
 def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[PackedGqaConfig, int]:
-    """Also returns the number of stacks."""
+    """The kernel's config, and the number of packs."""
     members, queries = _most_in_pack(call)
     members = min(members, size.rows)
     queries = min(queries, size.rows // members)

@@ -24,10 +24,10 @@ def _type(dtype: torch.dtype) -> str:
 
 
 class Printer:
-    """Integers are kept in 32 bits wherever their magnitude is known to allow it."""
+    """Prints one function body. Integers stay in 32 bits wherever their bounds allow it."""
 
     def __init__(self, rough_tanh: bool = False, given: Mapping[Expr, str] | None = None) -> None:
-        """`given` has the source for subexpressions that were computed elsewhere."""
+        """Start a body. `given` has the source for subexpressions that are computed elsewhere."""
         self._rough_tanh, self._given = rough_tanh, given or {}
         self._lines: list[str] = []
         self._names: dict[Expr, str] = {}
@@ -155,6 +155,7 @@ class Printer:
 
 
 def _is_masked_twice(x: Expr) -> bool:
+    """Whether a `where` has a compound condition on the pair; see `select_once`."""
     condition = x.args[0]
     return x.dtype == torch.float32 and condition.op in ("and", "or") and is_dense(condition)
 

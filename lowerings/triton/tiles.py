@@ -1,7 +1,7 @@
-"""Tile sizes, from a table, so that a user's first call does not search.
+"""Tile sizes of the portable kernels, from a table, so that a first call does not autotune.
 
-`benchmarks/tune.py` measures the entries for Hopper. Those for dense tensors at widths over 64, for
-keys at width 256, for float32 and for other cards were not tuned.
+`benchmarks/tune.py` measures the entries for Hopper. These were not tuned: dense tensors at a
+head_dim over 64, `backward_keys` at 256, float32, and other GPUs.
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ MAX_HEAD_DIM_OF_TWO_SUMS = 128  # Past it, the gradients of k and v do not both 
 
 @dataclass(frozen=True)
 class Tiles:
-    rows: int  # Queries. Both sides divide the block of the tile plan.
+    """A kernel's tile shape (BLOCK_M by BLOCK_N), `num_warps` and `num_stages`."""
+
+    rows: int  # Queries. Both sides divide the block mask's tile.
     columns: int  # Keys.
     warps: int
     stages: int
@@ -25,14 +27,16 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Work:
-    head_dim: int  # The larger of the two head sizes.
+    """What the choice of tiles depends on."""
+
+    head_dim: int  # The larger of K's and V's.
     queries: int
     is_float32: bool
     reads_dense: bool
 
 
-# By kernel and width, for 16-bit operands. Two small programs on one multiprocessor beat one large
-# one, since one's softmax runs during the other's matrix products.
+# By kernel and head_dim, for 16-bit operands. Two small programs on one SM beat one large one,
+# since one's softmax runs during the other's matmuls.
 _HOPPER = {
     "forward": {64: Tiles(64, 128, 4, 2), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
     "backward_queries": {
@@ -57,8 +61,8 @@ _OTHERS = {
     "backward_keys": {64: Tiles(32, 64, 4, 2), 128: Tiles(32, 64, 4, 2), 256: Tiles(32, 32, 4, 1)},
     "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 1), 256: Tiles(32, 32, 4, 1)},
 }
-# With heads as rows. A narrow stack waits for memory: alone on its multiprocessor it wants long
-# loads, and where a plan makes lengths differ, many small programs.
+# For packed GQA. A pack of few rows is bound by memory: alone on its SM it wants long loads, and
+# where a block mask makes lengths differ, many small programs.
 _NARROW_PACK = {
     64: Tiles(16, 128, 4, 3),
     128: Tiles(16, 128, 4, 3),
@@ -84,7 +88,7 @@ _PACK_BACKWARD = {
     256: Tiles(32, 32, 8, 2),
     576: Tiles(32, 16, 8, 2),
 }
-_UNEVEN_PROGRAMS = 16  # For each multiprocessor.
+_UNEVEN_PROGRAMS = 16  # For each SM.
 _LEAST_KEYS_IN_SPLIT = 256
 _MOST_SPLITS = 128
 
@@ -105,7 +109,7 @@ def candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
 def packed_gqa_candidates(
     kernel: str, target: Target, work: Work, has_block_mask: bool
 ) -> list[Tiles]:
-    """`work.queries` is the most rows that a stack can use."""
+    """`candidates` for packed GQA. `work.queries` is the most rows that a pack can use."""
     head_dim = min(n for n in _NARROW_PACK if n >= work.head_dim)
     tiles = (_PACK if kernel == "packed_gqa_forward" else _PACK_BACKWARD)[head_dim]
     if kernel == "packed_gqa_forward" and work.queries < tiles.rows:
@@ -119,14 +123,14 @@ def packed_gqa_candidates(
 
 
 def piece_of(head_dim: int, looks_up: bool) -> int:
-    """The narrower a load, the fewer keys each thread has to find."""
+    """How much of head_dim one load takes. In a narrower one, a thread looks up fewer keys."""
     if head_dim > MAX_HEAD_DIM:
         return 128
     return 64 if looks_up else MAX_HEAD_DIM
 
 
 def count_splits(packs: int, keys: int, has_block_mask: bool, target: Target) -> int:
-    """How many programs share the keys of a stack."""
+    """The split-KV count: how many programs share the keys of a pack."""
     wanted = target.multiprocessors * (_UNEVEN_PROGRAMS if has_block_mask else 1)
     return most(1, least(least(wanted // packs, keys // _LEAST_KEYS_IN_SPLIT), _MOST_SPLITS))
 

@@ -112,7 +112,7 @@ def _check_part(site: Site, part: Part) -> None:
     term = part.term
     head_dims = (sum(hint(extent(x.features)) for x in part.products), hint(extent(site.features)))
     if min(head_dims) == 0 or max(head_dims) > MAX_HEAD_DIM:
-        raise Refusal(Reason.SIZE, f"head sizes of {head_dims[0]} and {head_dims[1]}")
+        raise Refusal(Reason.SIZE, f"a head_dim of {head_dims[0]} and of {head_dims[1]}")
     if not part.keys:
         is_alone = len(site.parts) == 1
         raise Refusal(Reason.ONE_KEY) if is_alone else Refusal(Reason.SIZE, "a stretch has one key")

@@ -44,7 +44,7 @@ def with_terms(count):
         (with_steps(before=160), 8, "56 steps in a row between"),
         (with_steps(after=25), 8, "24 steps in a row after"),
         (with_steps(after=160), 8, "24 steps in a row after"),
-        (with_steps(), 1025, "head sizes of 1025"),
+        (with_steps(), 1025, "head_dim of 1025"),
         (with_terms(168), 8, "500 steps"),
     ],
 )

@@ -1,7 +1,13 @@
-"""The fast path for Hopper cards: the same formulas and plan, in warp-specialised kernels.
+"""The Hopper fast path: a pass goes in, and launches of warp-specialised kernels come out.
 
-They are written in Gluon, which changes between releases of Triton. So nothing here imports it
-before it is needed, and the portable kernels take over from one that does not build.
+They take the same formulas and block mask as the portable kernels. They are written in Gluon, which
+changes between releases of Triton. So nothing here imports it before it is needed, and the portable
+kernels take over from one that does not build. Read in this order:
+
+    passes        which calls the dense kernels take, and their launches; `mla` has MLA's
+    tiles         their tile shapes and pipeline depths
+    formulas      the Spec's formulas, reading from shared memory; `comparisons` cheapens masks
+    kernels/      the kernels
 """
 
 from __future__ import annotations
@@ -25,13 +31,15 @@ _unbuildable: set[Hashable] = set()
 
 
 class Pass(NamedTuple):
+    """A forward or backward pass that has a Hopper kernel, and its portable fallback."""
+
     name: str  # Of a function in `module`, which takes the arguments that `portable` takes.
     portable: Callable[..., Any]
     module: str = "passes"
 
 
 def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
-    """Plans a pass with the fast kernel if it takes the call, and else with the portable ones."""
+    """Add a pass's launches: the Hopper kernel's if it takes the call, else the portable ones."""
     kernel, steps = (step.name, call.spec, call.q.dtype, launcher.head_dims), launcher.program.steps
     if launcher.target.is_hopper and kernel not in _unbuildable:
         before = len(steps)
@@ -46,6 +54,7 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
 
 
 def _offer(step: Pass, launcher: Launcher, call: Call) -> Any:
+    """The function that launches the Hopper kernel. None if that does not take the call."""
     name, module = step.name, import_module(f"{__name__}.{step.module}")
     reason = module.unsupported_reason(f"hopper_{name}", call, launcher.operands)
     if reason is None and effort_of(call.spec) > MAX_HOPPER_EFFORT:

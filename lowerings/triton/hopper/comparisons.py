@@ -15,7 +15,7 @@ from compile_attn.lowerings.triton.printer import SATURATED, Printer
 
 
 def cheapened(root: Any) -> Any:
-    """`root` is an expression, or nested tuples of them."""
+    """An expression, or nested tuples of them, with cheaper comparisons."""
     if not isinstance(root, Expr):
         return tuple(map(cheapened, root))
     done: dict[Expr, Expr] = {}
@@ -25,7 +25,7 @@ def cheapened(root: Any) -> Any:
 
 
 def _in_32_bits(x: Expr) -> Expr:
-    """A huge limit compares with a small integer just as one that is merely large."""
+    """A comparison with its 64-bit limit saturated, which changes nothing for a small integer."""
     if x.op not in COMPARISONS or not is_dense(x) or x.args[0].dtype != torch.int64:
         return x
     a, b = x.args
@@ -33,7 +33,7 @@ def _in_32_bits(x: Expr) -> Expr:
 
 
 def _as_one_range(x: Expr) -> Expr:
-    """`place < first or last < place` is one comparison without signs."""
+    """`place < first or last < place` as one unsigned comparison."""
     if x.op != "or" or not is_dense(x) or any(arg.op != "lt" for arg in x.args):
         return x
     (place, first), (last, same) = (arg.args for arg in x.args)

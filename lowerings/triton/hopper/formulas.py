@@ -24,7 +24,11 @@ _PER_PAIR = frozenset({"product", "d_score", "d_weight"})
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StagedFormulas(Formulas):
-    """`score`, `weight` and `gradients` take `staged`: both kinds of vector, and dense tiles."""
+    """`Formulas` whose loads the producer warps make ahead of time; see `staging.py`.
+
+    `score`, `weight` and `gradients` take `staged`: the vectors by query and by key, and the dense
+    tiles.
+    """
 
     by_query: Any = None  # -> the vectors
     by_key: Any = None

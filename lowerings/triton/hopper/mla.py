@@ -1,4 +1,7 @@
-"""The host's side of the kernels for wide keys that many heads share."""
+"""Says which calls the Hopper MLA kernels take, and launches them.
+
+They serve MQA with K = V and a head_dim of 512, on keys that are looked up.
+"""
 
 from __future__ import annotations
 
@@ -27,17 +30,18 @@ from compile_attn.lowerings.triton.launches import Count
 
 
 def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
+    """Why this kernel cannot run the call. None if it can."""
     spec, heads, head_dim = call.spec, call.q.shape[1], head_dims(call)[0]
     if not (spec.lookup and spec.lookup.values_are_keys) or head_dim != HEAD_DIM.value:
-        return "the keys are not the values, or have another width"
+        return "the keys are not the values, or have another head_dim"
     if spec.isolates:
-        return "they would spread a NaN across hidden pairs"
+        return "they would spread a NaN across masked pairs"
     if call.q.dtype not in (torch.float16, torch.bfloat16):
         return "the operands do not have 16 bits"
     if heads // call.k.shape[1] % ROWS.value or (
         spec.block_mask and "h" in spec.block_mask.indices
     ):
-        return "the heads do not share their keys and their mask in sixty-fours"
+        return "the heads that share keys and a mask are no multiple of 64"
     if kernel == "hopper_mla_backward" and spec.grad_reads:
         return "a bias needs its gradient"
     if not all(map(_is_aligned, (call.q, *operands[3:], *(pool.k for pool in call.pools)))):
@@ -72,11 +76,12 @@ def mla_backward(
 
 
 def _copy_in_order(gradient: Tensor, sums: Tensor) -> None:
+    """Copy dK out of the permuted order in which the kernel's atomics leave it."""
     in_order = sums.unflatten(-1, (-1, 4, 2, 2)).transpose(-3, -2)
     gradient.unflatten(-1, (-1, 2, 4, 2)).copy_(in_order)
 
 
 def _is_aligned(x: Tensor) -> bool:
-    """So that Triton can tell, which knows only multiples of 16."""
+    """Whether Triton can tell that rows are aligned. It knows only multiples of 16."""
     *outer, inner = x.stride()
     return inner == 1 and reduce(or_, outer, x.data_ptr()) % 16 == 0

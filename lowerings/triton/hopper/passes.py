@@ -1,4 +1,4 @@
-"""The host's side of the Hopper kernels: which calls they take, and how they are started."""
+"""Says which calls the Hopper forward and backward kernels take, and launches them."""
 
 from __future__ import annotations
 
@@ -52,17 +52,18 @@ class Config:
     dense_stages: tl.constexpr
     registers: tl.constexpr
     spare_registers: tl.constexpr
-    head_dim: tl.constexpr  # Of all operands, padded.
+    head_dim: tl.constexpr  # Of all operands, padded to a power of two.
     head_dim_v: tl.constexpr
     fixes_shift: tl.constexpr
 
 
 class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
-        """`unsupported_reason` has made these checks."""
+        """Skip Triton's checks, which `unsupported_reason` has made."""
 
 
 def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
+    """Why this kernel cannot run the call. None if it can."""
     q, k, v = call.q, call.k, call.v
     if q.dtype != v.dtype or q.dtype not in (torch.float16, torch.bfloat16):
         return "the operands do not have 16 bits"
@@ -71,12 +72,12 @@ def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> s
         return "one of the two consumers would have no queries"
     head_dim = tiles.padded(key_dim)
     if head_dim != tiles.padded(value_dim) or head_dim > tiles.MAX_HEAD_DIM[kernel]:
-        return "no pipeline has these head sizes"
+        return "no pipeline has this head_dim"
     dense = [call.captured[x.value.number] for x in dense_reads(call.spec.score)]
     if len(dense) > _DENSE_TENSORS or dense_reads(call.spec.weight):
         return "there are too many dense tensors, or one after the softmax"
     if (key_dim | value_dim) % 8 or not all(map(is_aligned, (*operands, *dense))):
-        return "the copy engine cannot address a tensor"
+        return "TMA cannot address a tensor"
     if any(x.shape[2:] != (q.shape[2], k.shape[2]) or x.element_size() > 4 for x in dense):
         return "a dense tensor is broadcast, or has 64 bits"
     gathers = (x for x in walk(call.spec.masking.unmasked_score) if x.op == "gather")
@@ -109,7 +110,7 @@ def backward(
     masked_rows: Tensor | None,
     gradients: InputGradients,
 ) -> dict[int, Tensor]:
-    """Writes the gradients of q, k and v. Returns those that are learned by row or by column."""
+    """Write dQ, dK and dV. Return the gradients of the reads by row and by column."""
     q, k, v, formulas = call.q, call.k, call.v, staged_formulas(call.spec)
     (batch, heads, queries, _), head_dim = q.shape, head_dims(call)[0]
     queue = _queue(launcher, call, k, 8 * queries * head_dim * launcher.arguments.group)
@@ -154,7 +155,11 @@ def _run(
     blocks: Callable[[int, int], Sequence[tuple[int, int]]],
     rest: Sequence[Any],
 ) -> None:
-    """`blocks` gives the tile of each tensor in `described`, from the step and the width."""
+    """Launch a kernel, with at most one program for each SM.
+
+    `resident` is the operand that a work tile keeps in shared memory. `blocks` gives the TMA box of
+    each tensor in `described`, from the step and the head_dim.
+    """
     pipeline, head_dim = _pipeline(kernel.__name__, call), tiles.padded(head_dims(call)[0])
     assert pipeline is not None
     pairs = zip(described, blocks(pipeline.step, head_dim), strict=True)
@@ -178,10 +183,10 @@ def _pipeline(kernel: str, call: Call) -> PipelineConfig | None:
 
 
 def _may_fix_shift(call: Call) -> bool:
-    """Whether the first tiles of a row tend to hold scores near its maximum, and that will do.
+    """Whether forward may keep the row maxima of its first tiles, and skip the rescaling.
 
-    A bias may rise steeply along the keys. Its peak is then on the diagonal, which comes first
-    only if the mask cuts through it.
+    Those tiles must hold scores near the maximum. A bias may rise steeply along the keys. Its peak
+    is then on the diagonal, which comes first only if the mask cuts through it.
     """
     unmasked_score, masked = call.spec.masking.unmasked_score, call.spec.masking.masked
     starts_high = "j" not in unmasked_score.indices or (
@@ -198,10 +203,10 @@ def _config(pipeline: PipelineConfig, head_dim_v: int, fixes_shift: bool) -> Con
 
 
 def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int) -> Queue:
-    """The counter is new each time, so that streams and graph replays never share one."""
+    """The scheduler's queue. Its counter is new, so streams and graph replays never share one."""
     taken = None if call.block_mask is None else launcher.program.zeros(1, dtype=torch.int32)
     batch, heads, length, _ = resident.shape
-    # Heads that go together must fill the card, or the last long blocks would run alone.
+    # Heads that go together must fill the GPU, or the last long blocks would run alone.
     filling = launcher.target.multiprocessors * BLOCK // length + 1
     together = most(_CACHED_BYTES // most(1, streamed_bytes), next_power_of_2(filling))
     return Queue(taken, Count(batch * heads), Count(least(batch * heads, together)))
@@ -214,6 +219,7 @@ def _dense(launcher: Launcher, call: Call) -> list[Tensor | None]:
 
 
 def _describe(x: Tensor, rows: int, columns: int) -> Descriptor:
+    """A TMA descriptor of `x`, with a box of this shape."""
     size = x.element_size()
     layout = gl.NVMMASharedLayout(min(128, size * columns), 8 * size, 4)
     make = partial(_Descriptor, block_shape=[1, 1, rows, columns], layout=layout)

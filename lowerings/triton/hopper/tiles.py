@@ -1,4 +1,4 @@
-"""The sizes of the Hopper kernels, from a table, so that a user's first call does not search.
+"""Tile shapes and pipeline depths of the Hopper kernels, from a table, with no autotuning.
 
 Registers and shared memory leave few choices. `benchmarks/hopper.py --tune` times the others.
 """
@@ -11,17 +11,19 @@ from typing import NamedTuple
 from compile_attn._ir.block_mask import BLOCK
 
 HALF = BLOCK // 2  # The rows of one consumer.
-STATE_STAGES = 4
-_SHARED_MEMORY = 227 * 1024 - 1024  # Less barriers, tickets, and what Triton adds.
+STATE_STAGES = 4  # Of the step states; see `staging.py`.
+_SHARED_MEMORY = 227 * 1024 - 1024  # Less barriers, work tiles, and what Triton adds.
 MAX_HEAD_DIM = {"hopper_forward": 256, "hopper_backward": 128}
 
 
 @dataclass(frozen=True)
 class PipelineConfig:
+    """The step and the pipeline depths of one kernel."""
+
     step: int  # Keys in a forward step, queries in a backward step.
-    stages: int  # Steps in shared memory at a time,
-    blocks: int  # and blocks,
-    dense_stages: int  # and dense tiles.
+    stages: int  # Pipeline stages of the streamed operands,
+    blocks: int  # of the resident ones,
+    dense_stages: int  # and of dense masks and biases.
     registers: int  # For a thread of a consumer. The other warps get what remains.
 
 
@@ -33,7 +35,7 @@ class StagedBytes(NamedTuple):
     pair: int
 
 
-# By kernel and padded width.
+# By kernel and padded head_dim.
 _TABLE = {
     "hopper_forward": {
         64: PipelineConfig(128, 3, 3, 2, 232),
@@ -71,6 +73,7 @@ def choose(kernel: str, head_dim: int, staged: StagedBytes) -> PipelineConfig | 
 def _shared_memory(
     kernel: str, pipeline: PipelineConfig, head_dim: int, staged: StagedBytes
 ) -> int:
+    """The bytes of shared memory that a kernel takes with this pipeline."""
     step, row = pipeline.step, 2 * head_dim
     both = 2 * pipeline.stages * step * row + pipeline.dense_stages * BLOCK * step * staged.pair
     if kernel == "hopper_forward":

@@ -7,11 +7,15 @@ import triton.language as tl
 
 
 class Strided(NamedTuple):
+    """A tensor: its pointer, and a tuple of strides."""
+
     pointer: Any
     strides: Any
 
 
 class CallArguments(NamedTuple):
+    """The run-time sizes and tensors that the formulas and the block mask's readers need."""
+
     heads: Any
     group: Any  # Query heads for each key head.
     queries: Any
@@ -22,7 +26,7 @@ class CallArguments(NamedTuple):
 
 
 class RowArguments(NamedTuple):
-    """Contiguous [batch, heads, queries]; see `Cotangents`."""
+    """Backward's row statistics, each contiguous [batch, heads, queries]; see `Cotangents`."""
 
     row_max: Any
     log2_sum: Any
@@ -39,7 +43,7 @@ class Place(NamedTuple):
 
 
 class Pools(NamedTuple):
-    """One entry for each pool. Keys that lie in order count as one."""
+    """The keys and values, with one entry for each pool. Keys that lie in order count as one."""
 
     k: Any
     v: Any
@@ -58,20 +62,20 @@ class Config:
     padded_dim: tl.constexpr
     padded_dim_v: tl.constexpr
     precision: tl.constexpr  # Of a float32 dot.
-    descriptors: tl.constexpr  # Whether operands are tensor descriptors, or Strided.
+    descriptors: tl.constexpr  # Whether operands are TMA descriptors, or Strided.
     isolates: tl.constexpr  # Whether products are guarded; see `isolation.py`.
 
 
 @dataclass(frozen=True, eq=False)
 class PackedGqaConfig:
-    """The same for a kernel whose rows are some heads of a group, for each of a few queries."""
+    """`Config` for packed GQA: a tile's rows are some heads of a group, for a few queries."""
 
     rows: tl.constexpr  # At least the product of the next two.
-    members: tl.constexpr
+    members: tl.constexpr  # Heads of the group.
     queries: tl.constexpr
     columns: tl.constexpr
     stages: tl.constexpr
     head_dim: tl.constexpr
     head_dim_v: tl.constexpr
-    piece: tl.constexpr  # The most features in one load.
+    piece: tl.constexpr  # The most of head_dim in one load.
     precision: tl.constexpr

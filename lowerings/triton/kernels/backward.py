@@ -1,10 +1,15 @@
-"""The backward pass. Tables aside, no two programs add to one number, so gradients repeat exactly.
+"""The portable backward kernels. Tables aside, they use no atomics, so gradients repeat exactly.
 
-Three kernels recompute the same tiles, and differ in which way they sum:
+Three kernels recompute the same tiles of `C.rows` queries by `C.columns` keys, and differ in what a
+program owns and sums over:
 
-    backward_queries   along the keys      for q, and for learned tensors that ignore the key
-    backward_keys      along the queries   for k, v, and learned tensors that ignore the query
-    backward_dense     across heads        for a learned tensor that varies with both, or a table
+    backward_queries   a block of queries   over the keys      dQ, and reads that ignore the key
+    backward_keys      a block of keys      over the queries   dK, dV, and reads by key
+    backward_dense     one tile             over the heads     dense biases and tables
+
+Warps: 4 or 8, all with the same role.
+
+Pipeline: Triton's own, with `C.stages` stages of the streamed operands. `tiles.py` has the sizes.
 """
 
 import triton
@@ -43,7 +48,7 @@ SCAN = tl.constexpr(2048)
 
 @triton.jit
 def find_masked_rows(row_max_ptr: tl.tensor, masked_rows: tl.tensor, queries: tl.tensor) -> None:
-    """For each head, the start of the first block with a faint row, and the end of the last row."""
+    """For each head, the queries from the first block with a fully masked row to the last row."""
     head = tl.program_id(0).to(tl.int64)
     lowest, highest = tl.zeros([SCAN], tl.int32) + queries, tl.zeros([SCAN], tl.int32)
     for first in range(0, queries, SCAN):
@@ -65,7 +70,7 @@ def probabilities_of(
     IS_FULL: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tuple:
-    """The probabilities of a tile, the factor after them, and the whole cotangent of the two."""
+    """Recompute a tile: its probabilities, the factor after them, and their product's gradient."""
     scores = F.score(product, F.fetch(at, call, IS_FULL), at, call, IS_FULL)
     scores *= F.gain if IS_FULL else 1.0
     probability = tl.exp2(tl.fma(scores - stats[0], LOG2_E, -stats[1]))
@@ -87,7 +92,10 @@ def differentiate(
     IS_FULL: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tuple:
-    """The weights of a tile, and what `F.gradients` makes of their cotangent."""
+    """A tile's P and gradients. dS = P * (dP - delta), and `F.gradients` carries that on.
+
+    So a soft cap's derivative, like any other, is in the generated function.
+    """
     probability, factor, d_weighted = probabilities_of(
         product, d_weighted, stats, at, call, IS_FULL, F
     )
@@ -230,7 +238,7 @@ def backward_keys(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """One of `d_k` and `d_v` may be None. The compiler then drops the products that lead to it."""
+    """dK and dV. One may be None, and the compiler then drops the matmuls that lead to it."""
     head, block = own_tile(tl.cdiv(call.keys, C.columns))
     key_heads = call.heads // call.group
     own = (head // key_heads, head % key_heads, block * C.columns)

@@ -1,4 +1,7 @@
-"""`functional._cache.checked_lengths` as one kernel. In PyTorch's operators it takes fifteen."""
+"""Checks the lengths and pages of a KV cache in one launch, where PyTorch takes fifteen.
+
+It is `functional._cache.checked_lengths` as a kernel, with one warp for each sequence.
+"""
 
 import triton
 import triton.language as tl

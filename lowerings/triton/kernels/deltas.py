@@ -1,8 +1,10 @@
-"""Sums probability * d_probability over each row, for a backward pass with no remainder.
+"""Kernels that sum P * dP over each row, for a backward pass with no residual.
 
 That is the row's delta without the error of the stored result; see `Result`. It costs two of
-backward's products once more. Each kernel has the tiles of the one that it precedes, so that both
-get the same bits.
+backward's matmuls once more.
+
+Tiles, warps and pipeline: those of the kernel that follows, `backward_queries` or
+`packed_gqa_backward`, so that both get the same bits.
 """
 
 import triton
@@ -103,7 +105,7 @@ def _add_tile(
     IS_FULL: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tuple:
-    """`sums` are each row's delta so far, and the sum of its probabilities."""
+    """Add a tile to `sums`: each row's delta so far, and the sum of its probabilities."""
     probability, factor, d_weighted = probabilities_of(
         product, d_weighted, stats, at, call, IS_FULL, F
     )
@@ -122,7 +124,7 @@ def _store(
     is_real: tl.tensor,
     SLACK: tl.constexpr,
 ) -> None:
-    """A row with keys in other calls keeps the delta that it was given."""
+    """Store the deltas. A row with keys in other calls keeps the one that it was given."""
     delta = sums[0]
     if d_log_sum is not None:
         delta -= tl.load(d_log_sum + offsets, is_real)

@@ -1,4 +1,14 @@
-"""The forward pass: each program takes a block of queries through an online softmax."""
+"""The portable forward kernel: FlashAttention's online softmax.
+
+Tiles: a program takes `C.rows` queries of one head, and steps through `C.columns` keys at a time.
+`tiles.py` has the sizes. It visits the full tiles of the block mask first, with no mask evaluated,
+and then the partial ones. Empty tiles are skipped, unless a finite mask covers a whole row.
+
+Warps: 4 or 8, all with the same role.
+
+Pipeline: Triton's own, with `C.stages` stages of K and V, and at most two in partial tiles. On
+Hopper, aligned 16-bit operands load by TMA.
+"""
 
 import math
 
@@ -69,6 +79,7 @@ def attend_block(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
+    """Compute and store the results of one block of queries. `own` is (b, h, first query)."""
     b, h, start = own
     i = start + tl.arange(0, C.rows)
     queries = load_rows(q, b, h, start, call.queries, C.rows, False, C)
@@ -115,6 +126,7 @@ def own_queries(call: tl.tuple, C: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def has_masked_row(row_max: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """Whether any valid row is fully masked so far."""
     return tl.max(((row_max <= MASKED_ROW) & valid).to(tl.int32), 0) == 1
 
 
@@ -176,7 +188,7 @@ def _absorb(state: tl.tuple, scores: tl.tensor, TO_BASE_2: tl.constexpr) -> tl.t
 def softmax_step(
     row_max: tl.tensor, row_sum: tl.tensor, scores: tl.tensor, TO_BASE_2: tl.constexpr
 ) -> tl.tuple:
-    """The new maxima and sums, the factor for earlier results, and the weights.
+    """One step of the online softmax: the new `row_max` and `row_sum`, `rescale`, and P.
 
     Scaling follows the subtraction: finfo.min would overflow.
     """

@@ -1,4 +1,4 @@
-"""The names that generated formulas use. Each behaves as its PyTorch namesake."""
+"""The functions that generated formulas call. Each behaves as its PyTorch namesake."""
 
 import triton
 import triton.language as tl
@@ -23,6 +23,7 @@ def load_captured(
     BY_KEY: tl.constexpr,
     FULL: tl.constexpr,
 ) -> tl.tensor:
+    """A load from a captured tensor, bounds-checked along the sides that it varies with."""
     if FULL or not (BY_QUERY or BY_KEY):
         x = tl.load(address)
     elif BY_QUERY and BY_KEY:
@@ -47,7 +48,7 @@ def tile(
 
 @triton.constexpr_function
 def _tile_axis(rank: int) -> int | None:
-    """Three axes are rows of tiles, columns of tiles, and one side of a tile."""
+    """The axis that holds one side of a tile. Of three, the first two count tiles."""
     return 2 if rank == 3 else None
 
 
@@ -173,7 +174,7 @@ def log_sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero, where the exponential form cancels, the Taylor series takes over."""
+    """tanh from `exp`. Near zero, where that form cancels, the Taylor series takes over."""
     square = x * x
     series = x * (
         1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
@@ -183,7 +184,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rough_tanh(x: tl.tensor) -> tl.tensor:
-    """NVIDIA's instruction. It is good to 11 bits, which is as much as 16-bit eager keeps."""
+    """NVIDIA's `tanh.approx`. It is good to 11 bits, which is as much as 16-bit eager keeps."""
     return tl.inline_asm_elementwise(
         "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
     )

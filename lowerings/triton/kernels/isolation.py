@@ -1,4 +1,4 @@
-"""Keeps a NaN or infinity from crossing a hidden pair; see `Spec.isolates`.
+"""Keeps a NaN or infinity from crossing a masked pair; see `Spec.isolates`.
 
 A matrix product spreads one, since zero times NaN is NaN. Guarding every product would slow all
 calls down, so the kernels run unguarded, and a tile whose result is not finite is recomputed.

@@ -31,7 +31,7 @@ def own_square(call: tl.tuple, C: tl.constexpr) -> tl.tuple:
 
 @triton.constexpr_function
 def pipeline_depth(stages: int, is_full: bool) -> int:
-    """Runs of partial tiles are short, and buffers for their masks would crowd out a program."""
+    """`num_stages` for a loop. Partial runs are short, and their masks' buffers cost occupancy."""
     return stages if is_full else min(stages, 2)
 
 

@@ -1,7 +1,7 @@
-"""What the kernels with heads as rows share: a program's rows, and the keys that they visit.
+"""What the packed GQA kernels share: a program's rows, and the keys that they visit.
 
-A stack is some heads of one group, for each of a few queries, so one load of a key serves them all.
-A wide row comes in pieces, each a power of two.
+A *pack* is some heads of one GQA group, for each of a few queries, so one load of a key serves them
+all. A large head_dim comes in *pieces*, each a power of two.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from compile_attn.lowerings.triton.kernels.rounding import residual_of
 
 
 class Pack(NamedTuple):
-    """Rows that are not real repeat one that is."""
+    """The rows of one program. Those that are not real repeat one that is."""
 
     b: Any
     key_head: Any
@@ -41,13 +41,13 @@ def piece_size(head_dim: int, piece: int, n: int) -> int:
 
 @triton.constexpr_function
 def pipeline_depth(formulas: Any, config: Any) -> int:
-    """Triton shares the stages out among loads that wait for each other."""
+    """`num_stages` for the loop over keys. Triton divides it among loads that depend on others."""
     return (config.stages.value - 1) * (1 + formulas.indirections) + 1
 
 
 @triton.jit
 def own_pack(call: tl.tuple, splits: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """This program's stack, and its split of the keys. Late queries, with most keys, go first."""
+    """This program's pack, and its split of the keys. Late queries, with most keys, go first."""
     zero = tl.cast(0, tl.int32)
     parts, blocks = tl.cdiv(zero + call.group, C.members), tl.cdiv(zero + call.queries, C.queries)
     across = call.heads // call.group * parts
@@ -80,7 +80,7 @@ def in_split(pack: tl.tuple, split: tl.tensor, splits: tl.tensor, call: tl.tuple
 
 @triton.jit
 def row_starts(x: tl.tuple, pack: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    """A column of addresses in [batch, heads, queries, width]."""
+    """The address of each row in [batch, heads, queries, head_dim], as a column."""
     return addresses(x, pack.b, pack.h, pack.i, tl.zeros([C.rows, 1], tl.int32))
 
 
@@ -104,7 +104,7 @@ def load_pieces(
 def load_for_backward(
     q: tl.tuple, d_out: tl.tuple, rows: tl.tuple, pack: tl.tuple, C: tl.constexpr
 ) -> tl.tuple:
-    """The stack's queries, their cotangents, and their `RowArguments` as columns."""
+    """The pack's Q and dO, and its `RowArguments` as columns."""
     queries = load_pieces(row_starts(q, pack, C), q.strides[3], True, C.head_dim, C)
     starts, is_real = row_starts(d_out, pack, C), pack.is_real[:, None]
     d_rows = load_pieces(starts, d_out.strides[3], is_real, C.head_dim_v, C)
@@ -115,7 +115,7 @@ def load_for_backward(
 
 @triton.jit
 def is_tainted(out: tl.tuple, pack: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    """Whether a NaN may have spread to the stack's result; see `isolation.py`."""
+    """Whether a NaN may have spread to the pack's result; see `isolation.py`."""
     pieces = load_pieces(row_starts(out, pack, C), out.strides[3], True, C.head_dim_v, C)
     found = tl.full((), False, tl.int1)
     for n in tl.static_range(len(pieces)):
@@ -259,4 +259,5 @@ def stretch(
 
 @triton.jit
 def is_fully_masked(row_max: tl.tensor) -> tl.tensor:
+    """Whether any of these rows is fully masked."""
     return tl.max((row_max <= MASKED_ROW).to(tl.int32), 0) == 1

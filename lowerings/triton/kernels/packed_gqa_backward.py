@@ -1,4 +1,10 @@
-"""The backward pass with heads as rows. The keys' gradients are added up in no fixed order."""
+"""The packed GQA backward kernel: dQ, dK and dV in one pass, for lookups and a large head_dim.
+
+Tiles: a program takes a pack of up to 32 rows, and steps through `C.columns` keys at a time. dQ
+stays in registers. dK and dV go out by float32 atomics, in no fixed order.
+
+Warps and pipeline: as in `packed_gqa_forward.py`.
+"""
 
 import triton
 import triton.language as tl
@@ -23,7 +29,7 @@ def packed_gqa_backward(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`d_pools` and `d_reads` are float32, and start at zero."""
+    """The kernel. `d_pools` and `d_reads` are float32, and start at zero."""
     pack, _ = pack_gqa.own_pack(call, 1, C)
     is_real = pack.is_real[:, None]
     queries, d_rows, stats = pack_gqa.load_for_backward(q, d_out, rows, pack, C)
@@ -50,7 +56,7 @@ def packed_gqa_backward(
 def _add_to_reads(
     d_reads: tl.tuple, gradients: tl.tuple, at: tl.tuple, is_real: tl.tensor, call: tl.tuple
 ) -> None:
-    """`d_reads` have a stride of zero where they broadcast, and the order of `gradients`."""
+    """Add to `d_reads`, which are in the order of `gradients`, and broadcast by strides of 0."""
     rows = tl.zeros(is_real.shape, tl.int32)
     for kind in tl.static_range(3):
         for n in tl.static_range(len(d_reads[kind])):

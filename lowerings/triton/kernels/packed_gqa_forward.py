@@ -1,7 +1,13 @@
-"""The forward pass with heads as rows: for few queries, for keys that are looked up, or wide ones.
+"""The packed GQA forward kernel, with split-KV: for decoding, lookups and a head_dim over 256.
 
-Where the stacks cannot fill the card, several programs take turns at each one's tiles, and
-`merge_splits` puts their sums together.
+Tiles: a program's `C.rows` rows are a pack of heads and queries that share their keys; see
+`pack_gqa.py`. It steps through `C.columns` keys at a time, and evaluates the mask in every tile
+that is not empty. With split-KV, several programs take a pack's tiles round robin, and
+`merge_splits` combines their results.
+
+Warps: 4 or 8, all with the same role.
+
+Pipeline: Triton's own, deepened by the loads that a lookup needs before that of the keys.
 """
 
 import triton
@@ -21,9 +27,7 @@ from compile_attn.lowerings.triton.kernels.rounding import (
 
 WHOLE = tl.constexpr(0)
 SPLIT = tl.constexpr(1)  # The results are not normalised, and each split is one more batch.
-RECOMPUTE = tl.constexpr(
-    2
-)  # Redoes stacks that a NaN spread to, or with a faint row that a split missed.
+RECOMPUTE = tl.constexpr(2)  # Only packs with a NaN, or a fully masked row that was missed.
 
 MERGED_FEATURES = tl.constexpr(128)
 
@@ -115,7 +119,7 @@ def merge_splits(
     HEAD_DIM: tl.constexpr,
     PADDED_SPLITS: tl.constexpr,
 ) -> None:
-    """One program for some features of a row. `parts` are the splits' outputs, in their order."""
+    """Combine the splits' `parts`. A program takes MERGED_FEATURES of one row's head_dim."""
     accs, maxima, sums = parts[0], parts[len(parts) - 2], parts[len(parts) - 1]
     blocks, rows = tl.cdiv(HEAD_DIM, MERGED_FEATURES), call.heads * call.queries
     row, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks

@@ -1,7 +1,7 @@
-"""Recomputes the tiles that a NaN or infinity may have spread to; see `isolation.py`.
+"""Kernels that recompute the tiles to which a NaN may have spread; see `isolation.py`.
 
-Each kernel follows its namesake, or the Hopper kernel that ran in its place.
-A program looks at SPAN rows at once, and nearly always ends there.
+Each follows its namesake, or the Hopper kernel that ran in its place, and has the namesake's tiles,
+warps and pipeline. A program samples SPAN rows at once, and nearly always ends there.
 """
 
 import triton
@@ -96,7 +96,7 @@ def _either_is_tainted(
     ROWS: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """The two results have the head sizes of the keys and of the values. One may be None."""
+    """`is_tainted` for two results, with the head_dim of K and that of V. One may be None."""
     found = tl.full((), False, tl.int1)
     if like_keys is not None:
         found |= is_tainted(like_keys, own, length, ROWS, C.head_dim, C.padded_dim)

@@ -1,7 +1,7 @@
-"""What a result of 16 bits lost to rounding; see `Outputs.residual`.
+"""Computes the residual: what a 16-bit result lost to rounding; see `Outputs.residual`.
 
-It is rounded at the end. Before that its weights were, while their sum was not, so the values'
-common part comes out too large or too small. A row's `drift` says by what share.
+The result is rounded at the end. Before that its weights were, while their sum was not, so the
+values' common part comes out too large or too small. A row's `drift` says by what share.
 """
 
 import triton
@@ -29,7 +29,7 @@ def rescale_drift(sums: tl.tuple, rescale: tl.tensor) -> tl.tuple:
 def track_drift(
     sums: tl.tuple, weights: tl.tensor, dtype: tl.constexpr, F: tl.constexpr
 ) -> tl.tuple:
-    """`weights` are a tile as it meets the values, after any dropout or other factor."""
+    """Add a tile to the two sums. `weights` are P after any dropout or other factor."""
     excess, mass = sums
     if F.keeps_residual:
         excess += tl.sum(rounded(weights, dtype, F) - weights, 1)
@@ -40,7 +40,7 @@ def track_drift(
 
 @triton.jit
 def drift_of(sums: tl.tuple, row_sum: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Zero where weights of both signs cancel, since the result then has no common part."""
+    """Each row's drift. Zero where weights of both signs cancel, and leave no common part."""
     mass = sums[1] if F.is_weighted else row_sum
     return tl.where(tl.abs(sums[0]) < tl.abs(mass) * _LARGEST_DRIFT, sums[0] / mass, 0.0)
 
@@ -49,12 +49,16 @@ def drift_of(sums: tl.tuple, row_sum: tl.tensor, F: tl.constexpr) -> tl.tensor:
 def residual_of(
     result: tl.tensor, drift: tl.tensor, dtype: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
+    """What the exact result exceeds its rounded form by, times `RESIDUAL_GAIN`."""
     return ((tl.fma(result, -drift, result) - rounded(result, dtype, F)) * _GAIN).to(dtype)
 
 
 @triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr, F: tl.constexpr) -> tl.tensor:
-    """In pairs, since NVIDIA rounds a single bfloat16 on the unit that exponentials keep busy."""
+    """`x` rounded to `dtype`, in float32.
+
+    On NVIDIA bfloat16 goes in pairs: a single one takes the unit that exponentials keep busy.
+    """
     narrow = x.to(dtype)
     if F.may_use_ptx and dtype == tl.bfloat16:
         x = tl.inline_asm_elementwise(_UNPACK, "=r,=r,r", [narrow], x.dtype, is_pure=True, pack=2)

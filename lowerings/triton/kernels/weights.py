@@ -1,4 +1,8 @@
-"""Writes the weights out, for programs that use them elsewhere. It follows the forward pass."""
+"""The kernel that writes the attention weights out, for programs that use them elsewhere.
+
+It follows the forward pass, whose row statistics it reads. A program takes one tile of `C.rows`
+queries by `C.columns` keys, so it has no loop and no pipeline.
+"""
 
 import triton
 import triton.language as tl
@@ -27,7 +31,7 @@ def write_weights(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """One program for each tile. Hidden tiles are computed too: the store takes longer anyway."""
+    """One program for each tile. Empty tiles are computed too: the store takes longer anyway."""
     head, row, column = own_square(call, C)
     b, h = head // call.heads, head % call.heads
     at = Place(b, h, row + tl.arange(0, C.rows)[:, None], column + tl.arange(0, C.columns)[None, :])

@@ -1,1 +1,13 @@
-"""Warp-specialised kernels in Gluon. Only their formulas are generated."""
+"""The warp-specialised kernels, in Gluon. Only their formulas, `F`, are generated.
+
+TMA descriptors and a block mask go in, and results or gradients come out. A *work tile* is what the
+scheduler hands out, and a *step* is one tile of its scores. Read in this order:
+
+    pipelines      mbarrier pipelines in shared memory
+    work           the persistent tile scheduler
+    forward        the forward kernel's producers; `softmax` is its consumer
+    backward       the backward kernel's producers; `gradients` is its consumer
+    staging        brings what the formulas read into shared memory
+    mla_forward    MLA, with `mla_backward`
+    language       layouts, and Gluon's names across releases
+"""

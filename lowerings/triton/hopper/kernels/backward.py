@@ -1,8 +1,17 @@
-"""The backward pass, in one kernel. A block is 128 keys, and its steps walk down the queries.
+"""The Hopper backward kernel: dQ, dK and dV in one persistent, warp-specialised pass.
 
-scheduler      takes blocks, and loads their keys and values
-two loaders    stream the queries with their notes, and the cotangents with the dense tiles
-two consumers  each sum the gradients of 64 keys and values; see `gradients.py`
+Tiles: a work tile is 128 keys of one key head. Its steps walk down the queries of every head in the
+GQA group, 128 at a time, or 64 at a head_dim of 128.
+
+Warps:
+
+    2 consumer warpgroups   each accumulate dK and dV for 64 keys; see `gradients.py`
+    1 scheduler warp        takes work tiles, and loads their K and V
+    1 Q producer warp       streams Q, with the row statistics and each step's state
+    1 dO producer warp      streams dO, with the tiles of dense masks and biases
+
+Pipeline: Q and dO have `C.stages` stages each, and K and V have `C.blocks`. The consumers swap
+their halves of dS through two more. `hopper/tiles.py` has the numbers.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +31,8 @@ HUGE = gl.constexpr(1024.0)
 
 
 class Shared(NamedTuple):
+    """The pipelines and buffers in shared memory."""
+
     work_tiles: Any
     k: Any
     v: Any
@@ -36,7 +47,7 @@ class Shared(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of a step's queries. They travel with its note."""
+    """The row statistics of a step's queries. They share the stages and barriers of Q."""
 
     is_huge: Any  # Whether any maximum is. Then it is read from memory, and is not in `offset`.
     offset: Any  # From a score in base 2 to the logarithm of its probability.
@@ -62,7 +73,7 @@ def hopper_backward(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """`d_q` is float32, and lacks the factor `F.d_gain`. It and `d_reads` start at zero."""
+    """The kernel. `d_q` is float32, without the factor `F.d_gain`. It and `d_reads` start at 0."""
     dense = staging.given(dense_0, dense_1)
     d_products = gl.allocate_shared_memory(
         q.dtype, [2, BLOCK, C.step], gl.NVMMASharedLayout(128, 16, 2)

@@ -1,10 +1,19 @@
-"""The forward pass. Five groups of warps stay on each multiprocessor, and each has one job:
+"""The Hopper forward kernel: persistent and warp-specialised, with TMA and WGMMA.
 
-    scheduler      takes blocks of queries, loads them with their notes, and stores their results
-    two loaders    stream the keys with their notes, and the values with the dense tiles
-    two consumers  each take 64 queries through the softmax; see `softmax.py`
+Tiles: a work tile is 128 queries of one head. A step is 128 keys, or 64 at a head_dim of 256.
 
-A block is first tried the quick way. If a consumer doubts the result, it is done again with care.
+Warps:
+
+    2 consumer warpgroups   each take 64 queries through the softmax; see `softmax.py`
+    1 scheduler warp        takes work tiles, loads their Q, and stores their O
+    1 K producer warp       streams K, with each step's state
+    1 V producer warp       streams V, with the tiles of dense masks and biases
+
+Pipeline: K and V have `C.stages` stages each. Q has `C.blocks`, and O leaves through its buffer.
+`hopper/tiles.py` has the numbers.
+
+A work tile first takes the short cuts of `softmax.py`. If a consumer finds that those did not hold,
+the scheduler issues it again, to be computed exactly.
 """
 
 from typing import Any, NamedTuple
@@ -29,9 +38,11 @@ _LAST_ROUNDS = gl.constexpr(4)
 
 
 class Shared(NamedTuple):
+    """The pipelines and buffers in shared memory."""
+
     work_tiles: Any
-    halves: Any  # Of a block's queries, which its result then replaces.
-    doubts: Any  # Whether each row's result is in doubt.
+    halves: Any  # Each consumer's half of Q, which its O then replaces.
+    doubts: Any  # Whether each row has to be recomputed exactly.
     k: Any
     v: Any
     step_states: Any
@@ -149,6 +160,7 @@ def _issue(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
+    """Send a work tile to the other warps, and start the TMA load of its Q."""
     work.send_work_tile(shared.work_tiles, turn, work_tile)
     tma.store_wait(0)  # A result may still be leaving the slot.
     barrier()

@@ -1,7 +1,12 @@
-"""A consumer of the backward pass: it takes half a block of keys down the queries.
+"""The consumer warpgroup of the backward kernel: dK and dV for 64 keys, and a part of dQ.
 
-Tiles are transposed: keys down, queries across. The gradients of the queries, and of what is
-learned by row or by column, are added up in memory, in no fixed order.
+Tiles are transposed: keys down, queries across. Each step is five WGMMAs:
+
+    S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dQ = dS K    dK += dS^T Q
+
+dK and dV stay in registers. dQ needs the dS of both consumers, which they swap through shared
+memory, and goes out by TMA reduce-add. Like the gradients of reads by row or by column, it is
+summed in no fixed order.
 """
 
 from typing import Any, NamedTuple
@@ -34,6 +39,8 @@ from compile_attn.lowerings.triton.kernels.memory import row_offsets
 
 
 class Block(NamedTuple):
+    """What stays the same for all steps of a work tile."""
+
     work_tile: Any
     slot: Any  # Of its keys and values.
     d_q: Any
@@ -52,6 +59,7 @@ def consume(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
+    """The loop of consumer `W` over its work tiles."""
     turn = constant(0, gl.int32)
     counts = (turn, turn)
     work_tile = work.receive_work_tile(shared.work_tiles, turn)
@@ -78,6 +86,7 @@ def consume(
 
 @gluon.jit
 def _is_moderate(shared: gl.tuple, step: gl.tensor, stop: gl.tensor) -> gl.tensor:
+    """Whether `step` is before `stop`, and has no huge row maximum. It waits for its Q."""
     found = constant(False, gl.int1)
     if step < stop:
         slot = pipelines.receive(shared.queries, step)
@@ -98,6 +107,7 @@ def _step(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
+    """One tile of scores: recompute P, and add to dK, dV and dQ."""
     work_tile, resident = (
         block.work_tile,
         pinned(block.slot),
@@ -221,7 +231,10 @@ def _add_sums(
     IS_FULL: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Each warp adds the sums of its own 16 keys, so that none waits for another."""
+    """Add to the gradients of reads by row and column. Each warp sums its own 16 keys.
+
+    So no warp waits for another.
+    """
     for n in gl.static_range(len(gradients[1])):
         sums = gl.sum(
             tile(gradients[1][n], gradients[0], at, call, IS_FULL).reshape([4, HALF // 4, C.step]),
@@ -253,6 +266,7 @@ def _store(
     N: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
+    """Store dK or dV by TMA, through the buffer that dQ uses."""
     FITTING: gl.constexpr = BLOCK // C.head_dim
     buffer = reinterpret(
         room, target.dtype, [FITTING, 1, 1, HALF, C.head_dim], target.layout

@@ -1,4 +1,4 @@
-"""The parts of Gluon whose names differ between releases of Triton, and the layouts that we use."""
+"""Register layouts, compiler fences, and the parts of Gluon that releases name differently."""
 
 from typing import Any
 
@@ -37,25 +37,25 @@ def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any
 
 @gluon.constexpr_function
 def accumulator(columns: int) -> Any:
-    """How a warpgroup holds the result of a matrix product."""
+    """The layout of a WGMMA accumulator in one warpgroup."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
 def down(columns: int) -> Any:
-    """One number for each row of an accumulator."""
+    """The layout of one number for each row of an accumulator."""
     return gl.SliceLayout(1, accumulator(columns))
 
 
 @gluon.constexpr_function
 def across(columns: int) -> Any:
-    """One number for each column of an accumulator."""
+    """The layout of one number for each column of an accumulator."""
     return gl.SliceLayout(0, accumulator(columns))
 
 
 @gluon.constexpr_function
 def for_storing(columns: int) -> Any:
-    """An accumulator after one exchange between lanes, which gives each four neighbours."""
+    """An accumulator's layout after one shuffle, which gives each thread four neighbours."""
     further = [[0, 1 << bit] for bit in range(4, columns.bit_length() - 1)]
     registers, threads = (
         [[0, 1], [0, 2], [8, 0], *further],
@@ -68,6 +68,7 @@ def for_storing(columns: int) -> Any:
 
 @gluon.constexpr_function
 def lanes(warps: int) -> Any:
+    """The layout of a vector with one element for each thread."""
     return gl.BlockedLayout([1], [32], [warps], [0])
 
 
@@ -83,13 +84,13 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def as_operand(x: gl.tensor, dtype: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    """An accumulator as the left side of a product that has COLUMNS. No data moves."""
+    """An accumulator as the A operand of a WGMMA whose result has COLUMNS. No data moves."""
     return gl.convert_layout(x.to(dtype), gl.DotOperandLayout(0, accumulator(COLUMNS), 2))
 
 
 @gluon.jit
 def matrix(buffer: gl.tensor) -> gl.tensor:
-    """A [1, 1, rows, columns] buffer, as tensor descriptors fill it, with two dimensions."""
+    """A [1, 1, rows, columns] buffer, as TMA fills it, with two dimensions."""
     return buffer.reshape([buffer.shape[2], buffer.shape[3]])
 
 
@@ -115,7 +116,7 @@ def select_once(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def keep_order() -> None:
-    """Keeps ptxas from moving a wait for a product above the work that was meant to overlap it.
+    """A fence that keeps ptxas from moving a WGMMA wait above the work that should overlap it.
 
     It moves no instruction across a profiler's event, which has no other effect.
     """

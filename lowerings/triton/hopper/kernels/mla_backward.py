@@ -1,6 +1,11 @@
-"""The backward pass for 64 heads on one wide key. Both warpgroups do all steps of one query.
+"""The Hopper MLA backward kernel: MQA with K = V and a head_dim of 512, on gathered keys.
 
-Adding the keys' gradients up in memory bounds the speed, so that overlaps the next keys' copy.
+Tiles: a program takes 64 heads of one query, and a step is 64 keys.
+
+Warps: two warpgroups with the same role, which split the columns of every WGMMA.
+
+Pipeline: Q, dO and K have one buffer each, filled by cp.async. dQ stays in registers. The atomic
+adds of dK bound the speed, so they overlap the load of the next keys.
 """
 
 from triton.experimental import gluon
@@ -50,7 +55,7 @@ def hopper_mla_backward(
     call: gl.tuple,
     F: gl.constexpr,
 ) -> None:
-    """`sums` are float32, start at zero, and hold the features in the order of `_add`."""
+    """The kernel. `sums` are float32, start at zero, and hold dK in the order of `_add`."""
     dtype: gl.constexpr = q.pointer.dtype.element_ty
     layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
     all_queries = gl.allocate_shared_memory(dtype, [1, ROWS, HEAD_DIM], layout)
@@ -166,7 +171,7 @@ def _add_product(
 
 @gluon.jit
 def _add(targets: gl.tuple, part: gl.tensor, N: gl.constexpr) -> None:
-    """Of every 16 features, a thread's four become neighbours, and go in one instruction."""
+    """Add to dK. Of every 16 features, a thread's four become neighbours, for one vector atomic."""
     part = part.reshape([STEP, _ADDED // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4))
     part = gl.convert_layout(part.reshape([STEP, _ADDED]), _ADDING, assert_trivial=True)
     d = N * _ADDED + gl.arange(0, _ADDED, gl.SliceLayout(0, _ADDING))[None, :]

@@ -1,8 +1,15 @@
-"""The forward pass for 64 heads on one wide key that is also the value. A block is one query.
+"""The Hopper MLA forward kernel: MQA with K = V and a head_dim of 512, on gathered keys.
 
-a gatherer    copies the queries, and each tile's keys from wherever they lie
-a scorer      takes their product through the softmax
-two summers   each add up half of the features, since the sums fill two warpgroups' registers
+Tiles: a work tile is 64 heads of one query, and a step is 64 keys. The kernel is persistent, and
+takes its work tiles round robin.
+
+Warps:
+
+    1 gather warpgroup    loads Q, and each step's keys from wherever they lie, by cp.async
+    1 softmax warpgroup   computes S = Q K^T and P
+    2 output warpgroups   each add P V to half of O, which fills their registers
+
+Pipeline: Q has one stage, and K has two, which serve as V too. P has two, with the rescale factors.
 """
 
 from typing import Any, NamedTuple
@@ -43,9 +50,11 @@ _COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 class Shared(NamedTuple):
+    """The pipelines in shared memory."""
+
     queries: Any
     keys: Any
-    weights: Any  # With a factor for each row's sums. After the last tile, that and a drift.
+    weights: Any  # P and `rescale`. After the last step, 1 / row_sum and the drift.
 
 
 @gluon.jit
@@ -94,7 +103,7 @@ def hopper_mla_forward(
 
 @gluon.jit
 def locate(number: gl.tensor, call: gl.tuple) -> gl.tuple:
-    """A block's batch entry, first head and query. Late queries, with most keys, go first."""
+    """A work tile's batch entry, first head and query. Late queries, with most keys, go first."""
     parts = call.heads // ROWS
     row = number // parts
     return row // call.queries, number % parts * ROWS, call.queries - 1 - row % call.queries
@@ -136,7 +145,7 @@ def _gather(
 
 @gluon.jit
 def _prefetch(q: gl.tuple, own: gl.tuple) -> None:
-    """Into L2, since the scorer waits while its one slot is refilled."""
+    """Prefetch a work tile's Q into L2: the softmax waits while its one stage is refilled."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
     h = own[1] + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     d = gl.arange(0, HEAD_DIM // 64, gl.SliceLayout(0, LAYOUT))[None, :] * 64
@@ -250,7 +259,7 @@ def _sum(
 def _add_quarter(
     acc: gl.tensor, weights: gl.tensor, values: gl.tensor, N: gl.constexpr
 ) -> gl.tensor:
-    """With four warpgroups, ptxas allows no wider product."""
+    """O += P V for a quarter of head_dim. With four warpgroups, ptxas allows no wider WGMMA."""
     return mma(weights, values.slice(N * _QUARTER, _QUARTER, dim=1), acc, is_async=True)
 
 

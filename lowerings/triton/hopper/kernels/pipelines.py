@@ -1,6 +1,7 @@
-"""Rings of buffers in shared memory, through which one warp feeds others.
+"""Producer-consumer pipelines in shared memory, with two mbarriers for each stage.
 
-The n-th item uses slot n % depth. Two barriers guard a slot: `ready` and `free`.
+Item n uses the stage, or slot, n % depth. A producer calls `acquire` and `publish`, and a consumer
+`receive` and `release`. `ready` is a stage's full barrier, and `free` its empty one.
 """
 
 from typing import Any, NamedTuple
@@ -19,13 +20,14 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
 
 
 class Pipeline(NamedTuple):
-    buffers: Any  # A tuple, of one array of slots for each tensor in the ring.
+    buffers: Any  # A tuple, of one array of slots for each tensor in the pipeline.
     ready: Any
     free: Any
 
 
 @gluon.jit
 def tiles_of(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    """Shared memory for COUNT boxes of a TMA descriptor."""
     shape: gl.constexpr = [COUNT] + descriptor.block_type.shape  # noqa: RUF005
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
@@ -39,6 +41,7 @@ def vectors_of(dtype: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr) -
 def new_pipeline(
     buffers: gl.tuple, DEPTH: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
 ) -> gl.tuple:
+    """A pipeline whose stages wait for so many arrivals of writers and of readers."""
     return Pipeline(buffers, _barriers(DEPTH, WRITERS), _barriers(DEPTH, READERS))
 
 
@@ -52,10 +55,10 @@ def _barriers(DEPTH: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def close(all_pipelines: gl.tuple) -> None:
-    """Every ring must end here, even an unused one, or Triton gives its barriers' memory away.
+    """Invalidate the barriers. Every pipeline must end here, or Triton reuses their memory.
 
-    The card caches a barrier until it is invalidated, and writes it back when it switches to
-    another process, over whatever lies there by then.
+    That holds for unused ones too. The GPU caches a barrier until it is invalidated, and writes it
+    back when it switches to another process, over whatever lies there by then.
     """
     for n in gl.static_range(len(all_pipelines)):
         _invalidate(all_pipelines[n].ready)
@@ -112,7 +115,7 @@ def release(pipeline: gl.tuple, n: gl.tensor) -> None:
 
 @gluon.jit
 def stream(pipeline: gl.tuple, n: gl.tensor, descriptor: gl.tensor, corner: gl.tuple) -> None:
-    """Have the copy engine write item n, as one of its writers."""
+    """Load item n by TMA, which counts as one of its writers."""
     slot = acquire(pipeline, n)
     mbarrier.expect(pipeline.ready.index(slot), descriptor.block_type.nbytes)
     load_async(descriptor, corner, pipeline.ready.index(slot), pipeline.buffers[0].index(slot))
@@ -120,7 +123,7 @@ def stream(pipeline: gl.tuple, n: gl.tensor, descriptor: gl.tensor, corner: gl.t
 
 @gluon.jit
 def gather(pipeline: gl.tuple, n: gl.tensor, addresses: gl.tensor, is_there: gl.tensor) -> None:
-    """Copy item n from anywhere, with zeros for what is not there. Each thread is a writer."""
+    """Load item n by cp.async, with zeros for what is not there. Each thread is a writer."""
     slot = acquire(pipeline, n)
     gather_async(pipeline.buffers[0].index(slot), addresses, is_there)
     async_copy.mbarrier_arrive(pipeline.ready.index(slot), increment_count=False)

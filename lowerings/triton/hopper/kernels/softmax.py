@@ -1,8 +1,12 @@
-"""A consumer of the forward pass: it takes half a block of queries through the softmax.
+"""The consumer warpgroup of the forward kernel: the online softmax for 64 queries.
 
-The softmax, more than the products, bounds the speed, so full tiles take short cuts:
+Each step is two WGMMAs, S = Q K^T and O += P V, with P in registers. They are pipelined within the
+warpgroup: one step's exponentials overlap the next one's S, whose scores overlap P V.
 
-- One multiply-add scales and shifts a score. That is exact enough only while the shift is moderate.
+The softmax, more than the matmuls, bounds the speed, so full tiles take short cuts:
+
+- One multiply-add scales a score and subtracts `row_max`. That is exact enough only while `row_max`
+  is moderate.
 - Any shift will do that lets nothing overflow, and bfloat16 weights have float32's range. So with
   `C.fixes_shift` the rows keep the maxima of the tiles before, and nothing is rescaled.
 
@@ -39,6 +43,8 @@ _LARGEST_SUM = gl.constexpr(2.0**100)
 
 
 class Block(NamedTuple):
+    """What stays the same for all steps of a work tile."""
+
     work_tile: Any
     turn: Any
     queries: Any
@@ -47,7 +53,7 @@ class Block(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The weights of tile `step` are still to be taken from `exponents`, and added."""
+    """The state of the online softmax. The P of tile `step` is not yet taken from `exponents`."""
 
     exponents: Any  # In base 2.
     row_max: Any
@@ -71,6 +77,7 @@ def consume(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
+    """The loop of consumer `W` over its work tiles."""
     turn = constant(0, gl.int32)
     step, dense_count = turn, turn
     work_tile = work.receive_work_tile(shared.work_tiles, turn)
@@ -136,6 +143,7 @@ def _begin(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
+    """The first step of a work tile, up to its exponents."""
     product = mma_wait(0, deps=[_multiply(block, shared, step, C)])
     pipelines.release(shared.k, step)
     scores, dense_count = _exact_scores(product, block, step, dense_count, shared, call, W, F, C)
@@ -165,7 +173,7 @@ def _advance(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """One tile's exponentials overlap the next one's product, whose scores overlap the values'."""
+    """Finish one step, and take the next up to its exponents. IS_QUICK takes the short cuts."""
     step, row_max = rows.step + 1, rows.row_max
     product = _multiply(block, shared, step, C)
     keep_order()
@@ -209,6 +217,7 @@ def _advance(
 
 @gluon.jit
 def _multiply(block: gl.tuple, shared: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Start S = Q K^T."""
     keys = matrix(shared.k.buffers[0].index(pipelines.receive(shared.k, step)))
     return mma(block.queries, keys.permute((1, 0)), zeros(C.step), use_acc=False, is_async=True)
 
@@ -223,7 +232,7 @@ def _add_values(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """Starts the product with the values. Its weights must stay alive until it ends."""
+    """Start O += P V. It returns P too, which must stay alive until the WGMMA ends."""
     weights = gl.exp2(pinned(rows.exponents))
     thread_sums = rows.thread_sums + _thread_sums(weights)
     if F.is_weighted:
@@ -259,6 +268,7 @@ def _exact_scores(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
+    """The scores of a step of any kind, fully scaled, and -inf past the last key."""
     if (step >= block.first_full) & (step < block.after_full):
         scores, dense_count = _scores(
             product, block, step, dense_count, shared, call, True, W, F, C
@@ -298,7 +308,7 @@ def _scores(
 
 @gluon.jit
 def _exact_exponents(scores: gl.tensor, row_max: gl.tensor) -> gl.tensor:
-    """Scaling follows the subtraction: finfo.min would overflow, and a huge score not cancel."""
+    """(scores - row_max) in base 2. Scaled first, finfo.min would overflow, and not cancel."""
     return (scores - _shift(row_max)[:, None]) * LOG2_E
 
 
@@ -314,7 +324,7 @@ def _shift(row_max: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _by_thread(x: gl.tensor) -> gl.tensor:
-    """[rows, registers, the four threads of a row, two neighbouring registers]"""
+    """An accumulator as [rows, registers, the four threads of a row, two neighbours]."""
     return x.reshape([HALF, x.shape[1] // 8, 4, 2])
 
 
@@ -325,7 +335,7 @@ def _thread_sums(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _row_maxima(x: gl.tensor) -> gl.tensor:
-    """In two chains for each row, since each comparison waits for the one before."""
+    """The maximum of each row, in two chains, since each comparison waits for the one before."""
     return gl.convert_layout(gl.max(gl.max(gl.max(_by_thread(x), 1), 2), 1), down(x.shape[1]))
 
 
@@ -364,7 +374,7 @@ def _store_half(
     W: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Straight from the registers, since shared memory has no room for it."""
+    """Store a consumer's rows straight from the registers: shared memory has no room for them."""
     LAYOUT: gl.constexpr = for_storing(C.head_dim)
     i = work_tile.start + W * HALF + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]
     d = gl.arange(0, C.head_dim, gl.SliceLayout(0, LAYOUT))[None, :]

@@ -1,7 +1,7 @@
-"""Brings what the formulas read into shared memory, ahead of the warps that need it.
+"""Brings what the formulas read into shared memory, ahead of the consumers.
 
-What varies along one side of a tile is computed once, by a loading warp, and left as a note. Dense
-tensors come through the copy engine.
+What varies along one side of a tile is computed once, by a producer warp. It goes into the *step
+state*, with the tile's position. Dense masks and biases come by TMA.
 """
 
 from typing import Any, NamedTuple
@@ -35,11 +35,13 @@ from compile_attn.lowerings.triton.hopper.kernels.pipelines import (
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
 
-# Notes have no barriers of their own. They ride on a ring of operands, and outlive its slots.
+# Step states have no barriers. They ride on an operand's pipeline, and have more stages than it.
 STATE_STAGES = gl.constexpr(tiles.STATE_STAGES)
 
 
 class StepStates(NamedTuple):
+    """What a producer tells the consumers of each step."""
+
     heads: Any
     starts: Any  # Along the side that the steps walk.
     overhangs: Any  # 1 if the tile reaches beyond the matrix, else 0.
@@ -72,6 +74,7 @@ def compose_step_state(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
+    """The state of the step at `corner`, in the producer's registers."""
     b, h, row, column = corner
     i = row + gl.arange(0, C.step if DOWN else BLOCK, lanes(1))
     j = column + gl.arange(0, BLOCK if DOWN else C.step, lanes(1))
@@ -80,7 +83,7 @@ def compose_step_state(
     by_query, by_key = (), ()
     if not (IS_FULL and F.is_plain):
         by_key = F.by_key(at, call, IS_FULL)
-        if DOWN:  # Else all steps of a block share them; see `stage_queries`.
+        if DOWN:  # Else all steps of a work tile share them; see `stage_queries`.
             by_query = F.by_query(at, call, IS_FULL)
     return StepStates(h, row if DOWN else column, is_beyond.to(gl.int32), by_query, by_key)
 
@@ -99,7 +102,7 @@ def write_step_state(step_states: gl.tuple, step: gl.tensor, step_state: gl.tupl
 def stage_queries(
     step_states: gl.tuple, turn: gl.tensor, work_tile: gl.tuple, call: gl.tuple, F: gl.constexpr
 ) -> None:
-    """Once for a block of the forward pass, so that no load of keys waits for them."""
+    """Write forward's vectors by query, once for a work tile, so that no load of K waits."""
     i = work_tile.start + gl.arange(0, BLOCK, lanes(1))
     by_query = F.by_query(Place(work_tile.b, work_tile.h, i, None), call, False)
     _write_vectors(step_states.by_query, slot_of(turn, STATE_STAGES), by_query)
@@ -123,7 +126,7 @@ def read_step_state(
 ) -> gl.tuple:
     """The indices of warpgroup W's half of a tile, and its vectors by query and by key.
 
-    `turn` is the block's, and is not needed going down.
+    `turn` is the work tile's, and is not needed going DOWN, in backward.
     """
     slot, fixed_slot = slot_of(step, STATE_STAGES), slot_of(step if DOWN else turn, STATE_STAGES)
     own = (work_tile.start + W * HALF + gl.arange(0, HALF, down(C.step)))[:, None]
@@ -147,7 +150,10 @@ def read_step_state(
 
 @gluon.jit
 def overhangs(step_states: gl.tuple, step: gl.tensor) -> gl.tensor:
-    """As a count for a loop. ptxas would turn an `if` into predicates, which all tiles pay for."""
+    """1 if the tile reaches past the matrix, else 0, as the count for a loop.
+
+    ptxas would turn an `if` into predicates, which all tiles pay for.
+    """
     return read_number(step_states.overhangs, slot_of(step, STATE_STAGES))
 
 
@@ -163,7 +169,7 @@ def before(length: gl.tensor, step_states: gl.tuple, step: gl.tensor, C: gl.cons
 
 @gluon.jit
 def given(first: gl.tensor, second: gl.tensor) -> gl.tuple:
-    """Those that are not None. Triton 3.6 cannot pass a tuple of descriptors to a kernel."""
+    """Those of the two that are not None. Triton 3.6 cannot pass a tuple of descriptors."""
     found = ()
     if first is not None:
         found += (first,)
@@ -194,7 +200,7 @@ def stream_dense(
     IS_FULL: gl.constexpr,
     F: gl.constexpr,
 ) -> gl.tensor:
-    """Returns the new count of dense tiles."""
+    """Load a step's dense tiles by TMA, if it needs them. Return the new count of such steps."""
     if needs_dense(F, IS_FULL):
         slot = acquire(pipeline, count)
         for n in gl.static_range(len(descriptors)):
@@ -231,7 +237,7 @@ def read_dense(
             else:
                 half = whole.slice(W * HALF, HALF)
             halves += (half.load(accumulator(C.step)),)
-        fence_async_shared()  # The copy engine writes here next.
+        fence_async_shared()  # TMA writes here next.
         release(pipeline, count)
         count += 1
     return halves, count
