@@ -62,9 +62,10 @@ def _register_flops(counter: Any) -> None:
 
 
 def _register_lowerings(_: Any) -> None:
-    from compile_attn._integration import inductor
+    from compile_attn._integration import aoti, inductor
 
     inductor.register()
+    aoti.register()
 
 
 _once_imported(operators.BACKEND_REGISTRY, lambda x: x.register_backend(_backend, "compile_attn"))

@@ -69,7 +69,12 @@ def _scanning(shape: BlockMaskShape) -> tuple[int, int, int]:
 
 
 def forward(program: Launches, call: Call, outputs: Outputs) -> None:
-    launcher, sink = Launcher(program, call), None if call.sink is None else broadcast(call.sink)
+    launch_forward(Launcher(program, call), call, outputs)
+
+
+def launch_forward(launcher: Launcher, call: Call, outputs: Outputs) -> None:
+    """For a package, a size that varies has a typical value, so no branch may affect the result."""
+    sink = None if call.sink is None else broadcast(call.sink)
     if packed_gqa.is_needed(call) and packed_gqa.fills_the_card(launcher, call):
         hopper.run(_MLA_FORWARD, launcher, call, sink, outputs)
     elif packed_gqa.is_needed(call) or packed_gqa.is_faster(call):

@@ -1,0 +1,129 @@
+"""A site as PyTorch's own operators, with no decision on the host about its sizes or its values.
+
+On a CPU, a score of the form `scale * product + bias` goes to PyTorch's flash kernel. All else is
+computed on the whole matrix of scores. Inductor drops the results that nobody reads.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from compile_attn._ir.call import Call, Outputs
+from compile_attn._ir.expr import (
+    FALSE,
+    TRUE,
+    Expr,
+    const,
+    index,
+    positive_factor,
+    substitute,
+    with_args,
+)
+from compile_attn._ir.masking import MASKED, MASKED_ROW, OVERWHELMING
+from compile_attn._torch.operators import cpu_flash_attention
+from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
+from compile_attn.lowerings.tiled.whole import differentiable
+
+_i, _j = index("i"), index("j")
+# The spellings of a causal mask, with their values for a key that comes after its query.
+_IN_FUTURE = {_i < _j: TRUE, _i + 1 <= _j: TRUE, _j <= _i: FALSE, _j < _i + 1: FALSE}
+
+
+class _Affine(NamedTuple):
+    scale: float
+    bias: Expr  # A fill stands in it as a term.
+    mask: Expr  # The same, with -inf for each fill that is too mild to absorb a product.
+
+
+def decomposed(call: Call) -> Outputs:
+    outputs, score = differentiable(call), _as_affine(call.spec.score)
+    if score is None or not _suits_flash(call):
+        return outputs
+    out, is_exact = _flash(call, score)
+    out = _unless_redone(call, out, is_exact)
+    return outputs._replace(
+        outs=tuple(torch.ops.aten.copy(torch.empty_like(x), out) for x in outputs.outs)
+    )
+
+
+def _suits_flash(call: Call) -> bool:
+    spec, (q, k, v) = call.spec, (call.q, call.k, call.v)
+    if spec.has_sink or spec.lookup or spec.isolates or not spec.weight.equals(1):
+        return False
+    is_alike = q.dtype == k.dtype == v.dtype and statically_known_true(q.shape[3] == v.shape[3])
+    is_as_precise = call.compute_dtype == torch.promote_types(q.dtype, torch.float32)
+    return q.device.type == "cpu" and is_alike and is_as_precise
+
+
+def _as_affine(x: Expr, gain: float = 1.0) -> _Affine | None:
+    """`gain` is the factor that follows `x` in the score."""
+    if x.op == "product":
+        return _Affine(gain, const(0, x.dtype), const(0, x.dtype))
+    scored = [arg for arg in x.args if "product" in arg.ops]
+    factor = positive_factor(x)
+    if len(scored) != 1 or (inner := _as_affine(scored[0], gain * (factor or 1))) is None:
+        return None
+    bias, mask = ([y if arg is scored[0] else arg for arg in x.args] for y in inner[1:])
+    if x.op == "where":
+        place = 2 if scored[0] is x.args[1] else 1
+        if x.args[place].op != "const" or not (fill := x.args[place].value * gain) <= MASKED:
+            return None
+        if fill > OVERWHELMING:
+            mask[place] = const(-math.inf, x.dtype)
+    elif not (factor or x.op in ("add", "narrow") or (x.op == "sub" and scored[0] is x.args[0])):
+        return None
+    return _Affine(inner.scale, with_args(x, *bias), with_args(x, *mask))
+
+
+def _flash(call: Call, score: _Affine) -> tuple[Tensor, Tensor]:
+    """The result, and whether it is the program's.
+
+    It is not where a fill should have discarded a NaN, nor in a fully masked row whose result
+    depends on the value of the fill, or on the rounding of the sum.
+    """
+    evaluate, mask = Evaluator.on(call, Window.whole(call)), score.mask
+    is_causal = substitute(mask, _IN_FUTURE).equals(-math.inf)
+    if is_causal:
+        mask = substitute(mask, {x: ~value for x, value in _IN_FUTURE.items()})
+    added = None
+    if not mask.equals(0):
+        added = _with_four_axes(evaluate(mask), call)
+        added = added.expand(*added.shape[:3], call.keys).contiguous()
+    operands = (
+        x if statically_known_true(x.stride(3) == 1) else x.contiguous()
+        for x in (call.q, call.k, call.v)
+    )
+    out, log_sum = cpu_flash_attention(
+        *operands, 0.0, is_causal, attn_mask=added, scale=score.scale
+    )
+    top = _with_four_axes(evaluate(score.bias), call).amax(-1)
+    if not call.spec.empty_rows_are_zero:
+        out = out.masked_fill((top == -math.inf)[..., None], math.nan)
+    is_ordinary = (log_sum > MASKED_ROW / 2) & (top > MASKED_ROW) & (top < math.inf)
+    is_finite = (call.q.sum(dtype=top.dtype) + call.k.sum(dtype=top.dtype)).isfinite()
+    return out, is_finite & (is_ordinary | (top <= OVERWHELMING)).all()
+
+
+def _with_four_axes(x: Tensor, call: Call) -> Tensor:
+    return x[(None,) * (4 - x.ndim)].to(call.compute_dtype)
+
+
+def _unless_redone(call: Call, out: Tensor, is_exact: Tensor) -> Tensor:
+    """Branches in the package. A branch may use only what it is passed."""
+    tensors = call.listed()
+    varying = [x for x in call.sizes if isinstance(x, torch.SymInt)]
+
+    def redo(_: Tensor, *passed: Any) -> tuple[Tensor]:
+        rest = iter(passed[len(tensors) :])
+        sizes = [next(rest) if isinstance(x, torch.SymInt) else x for x in call.sizes]
+        return keep(differentiable(Call.unpack(call.spec, passed[: len(tensors)], sizes)).outs[0])
+
+    def keep(out: Tensor, *_: Any) -> tuple[Tensor]:
+        return (out.clone(memory_format=torch.contiguous_format),)
+
+    return torch.ops.higher_order.cond(is_exact, keep, redo, (out, *tensors, *varying))[0]
