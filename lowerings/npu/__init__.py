@@ -18,7 +18,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from compile_attn._ir.block_mask import PARTIAL
+from compile_attn._ir.block_mask import PARTIAL_WORD
 from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.npu import capture, limits, readings, routes, vendor
@@ -66,7 +66,7 @@ def seed_slot(spec: Spec) -> int | None:
 
 def block_mask(call: BlockMaskCall, block_mask: Tensor) -> None:
     """Mark every tile partial, which is safe for `tiled`. The vendor skips tiles by itself."""
-    block_mask.fill_(PARTIAL)
+    block_mask.fill_(PARTIAL_WORD)
     if not vendor.is_capturing(block_mask.device):
         readings.start(block_mask)
 

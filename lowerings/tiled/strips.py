@@ -12,7 +12,7 @@ from torch import Tensor
 from compile_attn._ir.block_mask import BLOCK, EMPTY, FULL
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
-from compile_attn.lowerings.tiled.block_masks import kinds_of
+from compile_attn.lowerings.tiled.block_masks import unpacked, words_of
 from compile_attn.lowerings.tiled.evaluate import Window
 
 # Scores in one strip. A CPU wants them in its cache; an accelerator wants few launches.
@@ -67,19 +67,17 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
     heads_at_once = max(1, budget // ((group + copied) * min(queries, rows) * keys))  # Of keys.
     if by_mask and "h" not in call.spec.score.indices:
         heads_at_once *= key_heads
-    kinds = None
-    if (
-        call.spec.block_mask and call.block_mask is not None and on_cpu
-    ):  # Elsewhere, reading it would stall.
-        kinds = kinds_of(call.block_mask, call.spec.block_mask_shape(batch, heads, queries, keys))
+    words, shape = None, call.spec.block_mask_shape(batch, heads, queries, keys)
+    if call.block_mask is not None and on_cpu:  # Elsewhere, reading it would stall.
+        words = words_of(call.block_mask, shape)
     batches = _cut(batch, max(1, heads_at_once // key_heads))
     for b, own_heads, i in product(batches, _cut(key_heads, heads_at_once), _cut(queries, rows)):
         h = slice(own_heads.start * group, own_heads.stop * group)
         runs: tuple[Run, ...] = (Run(slice(0, keys), is_unmasked=False),)
-        if kinds is not None:
+        if words is not None:
             row = slice(i.start // BLOCK, i.start // BLOCK + 1)
-            tiles = Window(b, h, row, slice(None)).of(kinds).flatten(0, 2)
-            runs = _runs(tiles, keys)
+            tiles = Window(b, h, row, slice(None)).of(words).flatten(0, 2)
+            runs = _runs(unpacked(tiles, shape.columns), keys)
         j = slice(runs[0].keys.start, runs[-1].keys.stop)
         yield Strip(Window(b, h, i, j), own_heads, runs)
 

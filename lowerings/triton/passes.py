@@ -58,7 +58,9 @@ def block_mask(program: Launches, call: BlockMaskCall, block_mask: Tensor) -> No
             return
     scan, columns, warps = _scanning(shape)
     programs = heads * (shape.rows + cdiv(shape.columns, columns))
-    program.launch(block_masks.list_runs, programs, (*args, scan, columns), warps)
+    program.launch(block_masks.list_runs, programs, (*args, scan, columns, False), warps)
+    if shape.may_be_coarse:
+        program.launch(block_masks.list_runs, programs, (*args, scan, columns, True), warps)
 
 
 def _scanning(shape: BlockMaskShape) -> tuple[int, int, int]:

@@ -7,8 +7,10 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from compile_attn._ir.block_mask import BLOCK, EMPTY, FULL, KINDS, PARTIAL, BlockMaskShape
+from compile_attn._ir import block_mask as layout
+from compile_attn._ir.block_mask import BLOCK, EMPTY, FULL, KINDS, PARTIAL, BlockMaskShape, room_of
 from compile_attn._ir.call import BlockMaskCall, Call
 from compile_attn._ir.expr import apply, const, index, node, where
 from compile_attn._ir.spec import BlockMaskSpec, Slot, Spec
@@ -17,7 +19,8 @@ from compile_attn.lowerings.tiled.block_masks import add_runs, kinds_of
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.strips import strips
 from tests.harness import DEVICE, check
-from tests.programs.case import grid, logits
+from tests.lowerings.offline import CARDS, compiling_for, fused
+from tests.programs.case import Maker, grid, logits
 
 b, i, j = map(index, "bij")
 QUERIES, KEYS = 3 * BLOCK + 5, 5 * BLOCK + 70
@@ -62,6 +65,25 @@ def build(lowering, keep, captured, queries=QUERIES, keys=KEYS):
     return block_mask, shape
 
 
+def lists_of(block_mask, shape):
+    """For the first batch entry, by row and by column: [lines, KINDS, room + 2]."""
+    rest, found = block_mask[1 + shape.rows * shape.words :], []
+    for lines, tiles in ((shape.rows, shape.columns), (shape.columns, shape.rows)):
+        room = room_of(lines, tiles)
+        found.append(rest[: lines * KINDS * (room // lines + 2)].view(lines, KINDS, -1))
+        rest = rest[KINDS * (room + 2 * lines) :]
+    return found
+
+
+def assert_lowerings_agree(*args):
+    (got, shape), (wanted, _) = (build(name, *args) for name in ("triton", "tiled"))
+    assert torch.equal(kinds_of(got, shape), kinds_of(wanted, shape))
+    for own, other in zip(got.view(shape.batch, -1), wanted.view(shape.batch, -1)):
+        assert own[0] == other[0]
+        assert all(map(torch.equal, lists_of(own, shape), lists_of(other, shape)))
+    return got, shape
+
+
 @pytest.mark.parametrize("name", MASKS)
 def test_each_tile_has_the_kind_that_its_pairs_give_it(name):
     keep, captured = MASKS[name]
@@ -79,7 +101,7 @@ def test_each_tile_has_the_kind_that_its_pairs_give_it(name):
 
 @pytest.mark.parametrize("name", MASKS)
 def test_the_kernels_build_the_same_block_mask(name):
-    assert torch.equal(build("triton", *MASKS[name])[0], build("tiled", *MASKS[name])[0])
+    assert_lowerings_agree(*MASKS[name])
 
 
 @pytest.mark.parametrize(
@@ -97,14 +119,11 @@ def test_the_kernels_build_the_same_block_mask(name):
 )
 def test_lines_that_fill_a_patch_or_a_scan_or_go_past_it(queries, keys):
     keep = (j // 384 % 3 < 1) | (j <= i)
-    built = [build(name, keep, [], queries, keys)[0] for name in ("triton", "tiled")]
-    assert torch.equal(*built)
+    assert_lowerings_agree(keep, [], queries, keys)
 
 
 def test_runs_are_listed_by_their_edges():
-    block_mask, shape = build("tiled", *MASKS["causal"])
-    by_row = block_mask[shape.rows * shape.columns :][: shape.rows * KINDS * (shape.columns + 2)]
-    lists = by_row.view(shape.rows, KINDS, -1)[2, :, :3].tolist()
+    lists = lists_of(*build("tiled", *MASKS["causal"]))[0][2, :, :3].tolist()
     assert (lists[FULL], lists[PARTIAL], lists[EMPTY]) == ([2, 0, 2], [2, 2, 3], [2, 3, 6])
 
 
@@ -147,3 +166,80 @@ def test_building_a_block_mask_takes_no_more_steps_for_more_rows(monkeypatch):
     for length in (4 * BLOCK, 400 * BLOCK):
         build("tiled", STREAMING, [], length, length)
     assert list(counts.values()) == [1, 1]
+
+
+def test_a_million_tokens_take_less_than_50_mb():
+    assert BlockMaskShape(1, 1, 2**20, 2**20).numel * 4 < 50e6
+
+
+def test_all_runs_fit_up_to_128k_tokens():
+    assert room_of(2**17 // BLOCK, 2**17 // BLOCK) == (2**17 // BLOCK) ** 2
+
+
+def test_its_size_adds_no_guard():
+    def allocate(x):
+        return x.new_empty(BlockMaskShape(1, 1, *x.shape).numel)
+
+    graph = make_fx(allocate, tracing_mode="symbolic")(torch.empty(300, 500, device="meta"))
+    [size, _] = next(iter(graph.graph.nodes)).meta["val"].shape
+    assert size.node.shape_env.guards == []
+    longer = torch.empty(2**20, 2**19, device="meta")
+    assert graph(longer).shape == allocate(longer).shape
+
+
+@pytest.fixture
+def crowded(monkeypatch):
+    """A length at which a checkerboard has too many runs. The interpreter gets less room."""
+    if DEVICE != "cpu":
+        return 1100 * BLOCK
+    kernels = importlib.import_module("compile_attn.lowerings.triton.kernels.block_masks")
+    for name, room in (("SHARED_ROOM", 8), ("LEAST_ROOM", 3)):
+        monkeypatch.setattr(layout, name, room)
+        monkeypatch.setattr(kernels, name, kernels.tl.constexpr(room))
+    return 10 * BLOCK
+
+
+def test_coarse_lists_leave_out_only_empty_tiles(crowded):
+    """The second batch entry has few runs, and keeps its full tiles."""
+    ids = torch.arange(crowded - 5) // torch.tensor([[BLOCK], [crowded // 2]]) % 2
+    captured = [ids[:, None, :, None].to(DEVICE), ids[:, None, None].to(DEVICE)]
+    got, shape = assert_lowerings_agree(MASKS["documents"][0], captured, crowded - 5, crowded - 5)
+    first, second = got.cpu().view(2, -1)
+    assert (first[0], second[0]) == (1, 0)
+    assert lists_of(second, shape)[0][0, FULL, :3].tolist() == [2, 0, shape.columns // 2]
+    kinds = kinds_of(got, shape)[0, 0].cpu()
+    for lists, lines in zip(lists_of(first, shape), (kinds, kinds.T)):
+        assert (lists[..., 0] < lists.shape[-1]).all() and not lists[:, FULL].any()
+        passed = torch.zeros(*lists.shape[:2], shape.rows + 1, dtype=torch.int64)
+        is_edge = torch.arange(lists.shape[-1] - 1) < lists[..., :1]
+        is_in = (
+            passed.scatter_add_(2, lists[..., 1:].long(), is_edge.long()).cumsum(2)[..., :-1] % 2
+        )
+        assert (is_in.sum(1) == 1).all() and is_in[:, EMPTY].any()
+        assert (lines[is_in[:, EMPTY] == 1] == EMPTY).all()
+
+
+def test_results_and_gradients_under_a_checkerboard_with_too_many_runs(crowded):
+    def program(q, k, v):
+        i, j = grid(s := logits(q, k))
+        return s.masked_fill(i // BLOCK % 2 != j // BLOCK % 2, -math.inf).softmax(-1) @ v
+
+    def by_colour(*qkv):
+        apart = (x.view(-1, 2, BLOCK, 64).transpose(0, 1).reshape(1, 2, -1, 64) for x in qkv)
+        out = F.scaled_dot_product_attention(*apart)
+        return out.reshape(2, -1, BLOCK, 64).transpose(0, 1).reshape(qkv[0].shape)
+
+    m = Maker(DEVICE, torch.float32 if DEVICE == "cpu" else torch.bfloat16)
+    qkv, d_out = m.qkv(crowded, b=1, h=1, d=64), m.randn(1, 1, crowded, 64, grad=False)
+    outs = (f(*qkv) for f in (torch.compile(program, backend=fused), by_colour))
+    for got, wanted in zip(*((x, *torch.autograd.grad(x, qkv, d_out)) for x in outs)):
+        assert (got - wanted).float().norm() < 0.02 * wanted.float().norm()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a card, the tests above run them")
+@pytest.mark.parametrize("card", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("name", ["causal", "dense"])
+def test_the_kernels_for_a_long_mask_compile(card, name):
+    with compiling_for(CARDS[card]) as started:
+        build("triton", *MASKS[name], 1100 * BLOCK, 1100 * BLOCK)
+    assert [x.name for x in started][1:] == ["list_runs"] * 2

@@ -1,4 +1,4 @@
-"""Builds a tile plan on the device, and reads runs of tiles from it."""
+"""Builds a block mask on the device, and reads runs of tiles from it."""
 
 import triton
 import triton.language as tl
@@ -10,6 +10,8 @@ BLOCK, KINDS = tl.constexpr(layout.BLOCK), tl.constexpr(layout.KINDS)
 FULL = tl.constexpr(layout.FULL)
 PARTIAL = tl.constexpr(layout.PARTIAL)
 EMPTY = tl.constexpr(layout.EMPTY)
+TILES_IN_WORD = tl.constexpr(layout.TILES_IN_WORD)
+SHARED_ROOM, LEAST_ROOM = tl.constexpr(layout.SHARED_ROOM), tl.constexpr(layout.LEAST_ROOM)
 
 
 @triton.jit
@@ -19,14 +21,27 @@ def _grid(call: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _room(lines: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """As `room_of` gives it."""
+    most = tl.maximum(lines * LEAST_ROOM, SHARED_ROOM)
+    return tl.minimum(lines.to(tl.int64) * length, most).to(tl.int32)
+
+
+@triton.jit
+def _kinds_before(call: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """Where the kinds of a row start in a section."""
+    return 1 + row.to(tl.int64) * tl.cdiv(_grid(call)[1], TILES_IN_WORD)
+
+
+@triton.jit
 def _section(call: tl.tuple, b: tl.tensor, h: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """The part of the plan for one head."""
+    """The part of the block mask for one head."""
     rows, columns = _grid(call)
     number = (b if F.mask_by_batch else b * 0).to(tl.int64)
     if F.mask_by_head:
         number = number * call.heads + h
-    tiles = rows.to(tl.int64) * columns
-    return call.block_mask + number * (tiles + KINDS * 2 * (tiles + rows + columns))
+    lists = KINDS * (_room(rows, columns) + _room(columns, rows) + 2 * (rows + columns))
+    return call.block_mask + number * (_kinds_before(call, rows) + lists)
 
 
 @triton.jit
@@ -40,11 +55,25 @@ def run_list(
     F: tl.constexpr,
 ) -> tl.tensor:
     rows, columns = _grid(call)
-    rows, columns = rows.to(tl.int64), columns.to(tl.int64)
-    lists = _section(call, b, h, F) + rows * columns
+    lists = _section(call, b, h, F) + _kinds_before(call, rows)
     if DOWN:
-        lists += rows * KINDS * (columns + 2)
-    return lists + (line * KINDS + kind) * ((rows if DOWN else columns) + 2)
+        lists += KINDS * (_room(rows, columns) + 2 * rows)
+    return lists + (line * KINDS + kind) * (_room_in_line(call, DOWN) + 2)
+
+
+@triton.jit
+def _room_in_line(call: tl.tuple, DOWN: tl.constexpr) -> tl.tensor:
+    rows, columns = _grid(call)
+    lines, length = columns if DOWN else rows, rows if DOWN else columns
+    return _room(lines, length) // lines
+
+
+@triton.jit
+def _load_kinds(
+    section: tl.tensor, call: tl.tuple, row: tl.tensor, column: tl.tensor, is_there: tl.tensor
+) -> tl.tensor:
+    word = tl.load(section + _kinds_before(call, row) + column // TILES_IN_WORD, is_there, 0)
+    return (word >> (column % TILES_IN_WORD * 2)) & 3
 
 
 @triton.jit
@@ -65,12 +94,16 @@ def classify_patches(
     masked, unmasked = F.classify(Place(b, h, i, j), call, True)
     is_whole = (row < call.queries // BLOCK) & (column < call.keys // BLOCK)
     kinds = tl.where(masked, EMPTY, tl.where(unmasked, tl.where(is_whole, FULL, PARTIAL), PARTIAL))
-    target = _section(call, b, h, F) + row * columns + column
-    tl.store(target, kinds, (row < rows) & (column < columns))
+    tl.static_assert(2 * COLUMNS == TILES_IN_WORD)  # A row of a patch is half a word.
+    section = _section(call, b, h, F)
+    halves = (section + _kinds_before(call, row)).to(tl.pointer_type(tl.int16)) + number % across
+    packed = tl.sum(kinds << (column % COLUMNS * 2), 1)[:, None]
+    tl.store(halves, packed.to(tl.int16), row < rows)
+    tl.store(section, 0, number == 0)
     if patches == 1:
         tl.debug_barrier()
-        _list_lines(call, b, h, tl.arange(0, ROWS), False, COLUMNS, F)
-        _list_lines(call, b, h, tl.arange(0, COLUMNS), True, max(2, ROWS), F)
+        _list_lines(call, b, h, tl.arange(0, ROWS), False, COLUMNS, False, F)
+        _list_lines(call, b, h, tl.arange(0, COLUMNS), True, max(2, ROWS), False, F)
 
 
 @triton.jit
@@ -85,7 +118,14 @@ def classify_tiles(call: tl.tuple, F: tl.constexpr) -> None:
         kind = _classify(call, corner, 64, True, F)
     else:  # Clamped indices take many registers, so fewer at a time.
         kind = _classify(call, corner, 8, False, F)
-    tl.store(_section(call, b, h, F) + number, kind)
+    section, column = _section(call, b, h, F), number % columns
+    word = section + _kinds_before(call, number // columns) + column // TILES_IN_WORD
+    shift = column % TILES_IN_WORD * 2
+    tl.atomic_and(
+        word, ~((kind ^ 3) << shift), sem="relaxed"
+    )  # In either order, they leave `kind`.
+    tl.atomic_or(word, kind << shift, sem="relaxed")
+    tl.store(section, 0, number == 0)
 
 
 @triton.jit
@@ -103,17 +143,25 @@ def _classify(
 
 
 @triton.jit
-def list_runs(call: tl.tuple, F: tl.constexpr, SCAN: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """One program for each row of tiles, and for COLUMNS columns. It reads SCAN tiles at once."""
+def list_runs(
+    call: tl.tuple, F: tl.constexpr, SCAN: tl.constexpr, COLUMNS: tl.constexpr, COARSE: tl.constexpr
+) -> None:
+    """One program for each row of tiles, and for COLUMNS columns. It reads SCAN tiles at once.
+
+    A COARSE launch follows a plain one, and lists again the heads whose runs did not fit.
+    """
     rows, columns = _grid(call)
     programs = rows + tl.cdiv(columns, COLUMNS)
     head, line = tl.program_id(0) // programs, tl.program_id(0) % programs
     b, h = head // call.heads, head % call.heads
+    if COARSE:
+        if tl.load(_section(call, b, h, F)) == 0:
+            return
     if line < rows:
-        _list_lines(call, b, h, line + tl.arange(0, 1), False, SCAN, F)
+        _list_lines(call, b, h, line + tl.arange(0, 1), False, SCAN, COARSE, F)
     else:
         lines = (line - rows) * COLUMNS + tl.arange(0, COLUMNS)
-        _list_lines(call, b, h, lines, True, SCAN // COLUMNS, F)
+        _list_lines(call, b, h, lines, True, SCAN // COLUMNS, COARSE, F)
 
 
 @triton.jit
@@ -124,26 +172,50 @@ def _list_lines(
     lines: tl.tensor,
     DOWN: tl.constexpr,
     PLACES: tl.constexpr,
+    COARSE: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
     """Edges fill each kind's list from the front, and other places write zeros from the back."""
     rows, columns = _grid(call)
-    tiles, step = rows if DOWN else columns, columns if DOWN else 1
+    tiles, room = rows if DOWN else columns, _room_in_line(call, DOWN)
     line, kind = lines[:, None, None], tl.arange(0, KINDS + 1)[None, :, None]
-    is_line = line < (columns if DOWN else rows)
-    kinds = _section(call, b, h, F) + line * (1 if DOWN else columns)
+    is_line, section = line < (columns if DOWN else rows), _section(call, b, h, F)
     runs, count = run_list(call, b, h, line, kind, DOWN, F), line * kind * 0
+    cut = None
+    if COARSE:  # Partial runs have up to two more edges than empty ones.
+        empty_runs, kept = run_list(call, b, h, line, EMPTY, DOWN, F), (room - 1) // 2 * 2
+        cut = tl.load(empty_runs + kept + 1, tl.load(empty_runs, is_line, 0) > kept, tiles)
+        tl.debug_barrier()
     for first in range(0, tiles + 1, PLACES):
         place = first + tl.arange(0, PLACES)[None, None, :]
         is_place = is_line & (place <= tiles)
-        after = tl.load(kinds + place * step, is_line & (place < tiles), -1) == kind
-        before = tl.load(kinds + (place - 1) * step, is_place & (place > 0), -1) == kind
-        is_edge = (before != after).to(tl.int32)
+        after = _kinds_along(section, call, line, place, is_line & (place < tiles), cut, DOWN)
+        before = _kinds_along(section, call, line, place - 1, is_place & (place > 0), cut, DOWN)
+        is_edge = ((before == kind) != (after == kind)).to(tl.int32)
         edges = count + tl.cumsum(is_edge, 2)
         slot = tl.where(is_edge == 1, edges, tiles + 1 - (place - edges))
-        tl.store(runs + slot, place * is_edge, is_place & (kind < KINDS))
+        tl.store(runs + slot, place * is_edge, is_place & (kind < KINDS) & (slot <= room + 1))
         count += tl.sum(is_edge, 2)[:, :, None]
     tl.store(runs, count, is_line & (kind < KINDS))
+    tl.store(section + count * 0, 1, count > room + 1)
+
+
+@triton.jit
+def _kinds_along(
+    section: tl.tensor,
+    call: tl.tuple,
+    line: tl.tensor,
+    place: tl.tensor,
+    is_there: tl.tensor,
+    cut: tl.tensor,
+    DOWN: tl.constexpr,
+) -> tl.tensor:
+    """-1 where there is no tile. With a `cut`, they are the kinds for a coarse list."""
+    place = tl.maximum(place, 0)
+    kinds = _load_kinds(section, call, place if DOWN else line, line if DOWN else place, is_there)
+    if cut is not None:
+        kinds = tl.where((kinds == EMPTY) & (place < cut), EMPTY, PARTIAL)
+    return tl.where(is_there, kinds, -1)
 
 
 @triton.jit
@@ -203,9 +275,10 @@ def span_of(
 def tile_kind(
     call: tl.tuple, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor, F: tl.constexpr
 ) -> tl.tensor:
-    columns = _grid(call)[1]
     if F.has_block_mask:
-        kind = tl.load(_section(call, b, h, F) + i // BLOCK * columns + j // BLOCK)
+        section = _section(call, b, h, F)
+        kind = _load_kinds(section, call, i // BLOCK, j // BLOCK, True)
+        kind = tl.maximum(kind, tl.load(section) * PARTIAL)  # Coarse lists have no full tile.
     else:
         whole = (i < call.queries // BLOCK * BLOCK) & (j < call.keys // BLOCK * BLOCK)
         kind = tl.where(whole, FULL, PARTIAL)
