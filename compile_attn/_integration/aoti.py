@@ -16,7 +16,14 @@ from compile_attn import lowerings
 from compile_attn._integration.decomposition import decomposed
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_block_mask_spec, load_spec
-from compile_attn._torch.aoti import CppCall, Layout, decompose, described, lower_to_cpp
+from compile_attn._torch.aoti import (
+    CppCall,
+    Layout,
+    decompose,
+    described,
+    lower_as_layout,
+    lower_to_cpp,
+)
 
 _DEVICES = ("cpu", "cuda")  # On the others, a package calls our operators.
 
@@ -28,6 +35,7 @@ def register() -> None:
     decompose(ops.tile_plan.default, _block_mask)
     lower_to_cpp(ops.attention.default, _forward_in_cpp)
     lower_to_cpp(ops.tile_plan.default, _block_mask_in_cpp)
+    lower_as_layout(ops.pin_strides.default)
 
 
 def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> Any:

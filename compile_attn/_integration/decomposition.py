@@ -25,13 +25,21 @@ from compile_attn._ir.expr import (
     with_args,
 )
 from compile_attn._ir.masking import MASKED, MASKED_ROW, OVERWHELMING
-from compile_attn._torch.operators import cpu_flash_attention
+from compile_attn._torch.operators import assert_async, cpu_flash_attention
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.whole import differentiable
 
 _i, _j = index("i"), index("j")
 # The spellings of a causal mask, with their values for a key that comes after its query.
 _IN_FUTURE = {_i < _j: TRUE, _i + 1 <= _j: TRUE, _j <= _i: FALSE, _j < _i + 1: FALSE}
+
+# Inductor compiles a branch for the strides that were traced, and may then pass it others.
+_library = torch.library.Library("compile_attn", "FRAGMENT")
+_library.define("pin_strides(Tensor x) -> Tensor")
+_library.impl("pin_strides", Tensor.clone, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "compile_attn::pin_strides", lambda x: x.new_empty_strided(x.shape, x.stride()), lib=_library
+)
 
 
 class _Affine(NamedTuple):
@@ -90,6 +98,8 @@ def _flash(call: Call, score: _Affine) -> tuple[Tensor, Tensor]:
     is_causal = substitute(mask, _IN_FUTURE).equals(-math.inf)
     if is_causal:
         mask = substitute(mask, {x: ~value for x, value in _IN_FUTURE.items()})
+    pairs = call.q.new_full((), call.q.shape[2] * call.keys, dtype=torch.int64)
+    assert_async(pairs > 0, "compile_attn: PyTorch's flash kernel needs a query and a key")
     added = None
     if not mask.equals(0):
         added = _with_four_axes(evaluate(mask), call)
@@ -126,4 +136,5 @@ def _unless_redone(call: Call, out: Tensor, is_exact: Tensor) -> Tensor:
     def keep(out: Tensor, *_: Any) -> tuple[Tensor]:
         return (out.clone(memory_format=torch.contiguous_format),)
 
-    return torch.ops.higher_order.cond(is_exact, keep, redo, (out, *tensors, *varying))[0]
+    pinned = map(torch.ops.compile_attn.pin_strides, (out, *tensors))
+    return torch.ops.higher_order.cond(is_exact, keep, redo, (*pinned, *varying))[0]

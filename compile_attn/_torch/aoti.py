@@ -70,6 +70,17 @@ def lower_to_cpp(op: Operator, write: Callable[..., CppCall | None]) -> None:
     lowering.lowerings[op] = lowered
 
 
+def lower_as_layout(op: Operator) -> None:
+    """For an identity, whose result then has the very strides that it was traced with."""
+
+    def lowered(x: Any) -> Any:
+        strides = V.graph.current_node.meta["val"].stride()
+        laid_out = ir.ExternKernel.require_exact_strides(x, strides, allow_padding=False)
+        return laid_out if isinstance(laid_out, ir.TensorBox) else ir.TensorBox(laid_out)
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lowered)
+
+
 def described(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls it outside the trace, with a `Layout` for each tensor and sympy for each size."""
     args, kwargs = tree_map(_describe, (args, kwargs))

@@ -25,7 +25,9 @@ def kept_as_bits(builder: Builder, mask: fx.Node) -> fx.Node:
     octets = call(
         aten.index.Tensor, mask, [*outer, call(aten.clamp_max.default, places, length - 1)]
     )
-    powers = call(aten.pow.Scalar, 2, arange(8, torch.uint8))
+    # With a scalar base, AOTInductor would compute floats and then read them as bytes.
+    twos = call(aten.full.default, [8], 2, dtype=torch.uint8, device=device)
+    powers = call(aten.pow.Tensor_Tensor, twos, arange(8, torch.uint8))
     bits = call(
         aten.sum.dim_IntList, call(aten.mul.Tensor, octets, powers), [-1], dtype=torch.uint8
     )

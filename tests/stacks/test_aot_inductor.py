@@ -43,11 +43,12 @@ def linkable_driver(tmp_path, monkeypatch):
         monkeypatch.setenv("CPLUS_INCLUDE_PATH", "/usr/local/cuda/include", prepend=":")
 
 
-def package(program, given, shapes, folder, sites):
-    with torch.no_grad():
+def package(program, given, shapes, folder, sites, grad=False):
+    with torch.set_grad_enabled(grad):
         exported = export(Wrapped(program), given, dynamic_shapes=shapes and [shapes])
         fused = compile_attn.fuse_exported(exported, backend="triton", strict=True)
-        assert targets(fused).count(ATTENTION) == sites
+    assert targets(fused).count(ATTENTION) == sites
+    with torch.no_grad():
         path = str(folder / "model.pt2")
         return torch._inductor.aoti_compile_and_package(fused, package_path=path)
 
@@ -106,7 +107,8 @@ def padded(q, k, v, keep):
 
 def padded_inputs(n, dtype=torch.float32):
     m = Maker(DEVICE, dtype)
-    return *m.qkv(n, h=2, d=16, grad=False), m.first([n, n - 9], n)
+    qkv = (x.transpose(1, 2) for x in m.qkv(n, h=2, d=16, order="blhd", grad=False))
+    return *qkv, m.first([n, n - 9], n)
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="a CPU has no kernels to refuse it")
@@ -123,9 +125,11 @@ def test_a_causal_and_padded_site_stores_no_scores_unless_it_must(tmp_path):
     path = package(padded, padded_inputs(40), (*[{2: n}] * 3, {1: n}), tmp_path, sites=1)
     assert run_elsewhere([padded_inputs(8192)], tmp_path)[1] < 8192**2
     packaged, (q, k, v, keep) = torch._inductor.aoti_load_package(path), padded_inputs(50)
-    with_nan = k.masked_fill(~keep[:, None, :, None], torch.nan)
+    with_nan = k.clone().masked_fill_(~keep[:, None, :, None], torch.nan)
     for given in ((q, k, v, keep), (q, with_nan, v, keep), (q, k, v, keep.flip(1))):
         assert_same(packaged(*given), padded(*given))
+    with pytest.raises(RuntimeError):  # PyTorch's kernel would end the process.
+        packaged(*padded_inputs(0))
 
 
 LOWEST = torch.finfo(torch.float32).min
@@ -177,7 +181,7 @@ def test_a_package_launches_its_kernels_at_any_size(tmp_path, monkeypatch):
 
     with fake_driver(tmp_path, monkeypatch) as (building, launched):
         with building():
-            path = package(program, given(160, 2), dynamic_shapes(), tmp_path, sites=3)
+            path = package(program, given(160, 2), dynamic_shapes(), tmp_path, sites=3, grad=True)
         assert count_in_source(path, "compile_attn::attention_") == 3
         packaged = torch._inductor.aoti_load_package(path)
         for size in ((5, 3), (260, 1)):
