@@ -16,7 +16,7 @@ from torch import Tensor
 
 from compile_attn import lowerings
 from compile_attn._ir.block_mask import BlockMaskShape
-from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, Outputs, Result
+from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, Outputs, Result, Unreduced
 from compile_attn._ir.serial import load_block_mask_spec, load_spec
 from compile_attn._ir.spec import BlockMaskSpec, Spec
 from compile_attn._torch.host import is_profiling
@@ -98,7 +98,8 @@ def unpack_backward(
     call, rest = Call.unpack(spec, tensors[:inputs], sizes), tensors[inputs:]
     if result := rest[4:given]:
         call = replace(call, result=Result.unlisted(*result))
-    return call, Cotangents(*rest[:4]), call.gradients_in(rest[given:], wanted)
+    form = Unreduced if rest[3].ndim == rest[0].ndim else Cotangents
+    return call, form(*rest[:4]), call.gradients_in(rest[given:], wanted)
 
 
 def unpack_block_mask(

@@ -52,6 +52,24 @@ class Cotangents(NamedTuple):
     delta: Tensor  # d_score = probability * (d_probability - delta)
 
 
+class Unreduced(NamedTuple):
+    """What `Cotangents` are made from, for a lowering that does so in one kernel of its own."""
+
+    d_out: Tensor
+    row_max: Tensor
+    row_sum: Tensor
+    residual: Tensor | None  # In a call it is a tensor, whose rank tells the two forms apart.
+
+    def reduced(self, out: Tensor) -> Cotangents:
+        d_out, row_max, row_sum, residual = self
+        products = torch.addcmul(row_sum.new_zeros(1), d_out, out)  # It widens both with no copy.
+        if residual is not None:
+            products.addcmul_(d_out, residual, value=1 / RESIDUAL_GAIN)
+        is_empty = row_sum == 0
+        log2_sum = row_sum.masked_fill(is_empty, 1).log2()
+        return Cotangents(d_out, row_max.masked_fill(is_empty, 0), log2_sum, products.sum(-1))
+
+
 class Result(NamedTuple):
     """Forward's result, for a backward kernel that works out `delta` by itself.
 

@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.block_mask import BLOCK
-from compile_attn._ir.call import RESIDUAL_GAIN, Call, Cotangents, InputGradients, Outputs, Result
+from compile_attn._ir.call import (
+    RESIDUAL_GAIN,
+    Call,
+    Cotangents,
+    InputGradients,
+    Outputs,
+    Result,
+    Unreduced,
+)
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.masking import MASKED_ROW
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
@@ -28,10 +36,13 @@ def forward(call: Call, outputs: Outputs) -> None:
             _forward_strip(call, strip, outputs)
 
 
-def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
+def backward(call: Call, cotangents: Cotangents | Unreduced, gradients: InputGradients) -> None:
     def zeros(like: Tensor) -> Tensor:
         return torch.zeros_like(like, dtype=call.compute_dtype)
 
+    if isinstance(cotangents, Unreduced):  # It stands in for the Triton kernels.
+        assert call.result is not None
+        cotangents = cotangents.reduced(call.result.out)
     operands = (gradients.q, gradients.k, gradients.v, *gradients.further)
     q, k, v, *further = (None if x is None else zeros(x) for x in operands)
     reads = {slot: zeros(x) for slot, x in gradients.reads.items()}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn._ir.block_mask import BlockMaskShape
+from compile_attn._ir.block_mask import BLOCK, BlockMaskShape
 from compile_attn._ir.call import (
     BlockMaskCall,
     Call,
@@ -17,9 +17,10 @@ from compile_attn._ir.call import (
     InputGradients,
     Outputs,
     Result,
+    Unreduced,
 )
 from compile_attn._ir.expr import Expr
-from compile_attn.lowerings.symbolic import cdiv, least, next_power_of_2
+from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
 from compile_attn.lowerings.triton import hopper, packed_gqa
 from compile_attn.lowerings.triton.codegen import block_mask_formulas
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
@@ -27,6 +28,7 @@ from compile_attn.lowerings.triton.kernels import block_masks, recompute
 from compile_attn.lowerings.triton.kernels import forward as forward_kernels
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
 from compile_attn.lowerings.triton.kernels.deltas import row_deltas
+from compile_attn.lowerings.triton.kernels.preprocess import preprocess
 from compile_attn.lowerings.triton.kernels.weights import write_weights
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
@@ -35,10 +37,13 @@ from compile_attn.lowerings.triton.launcher import (
     results_of,
     strided,
 )
-from compile_attn.lowerings.triton.launches import Launches
+from compile_attn.lowerings.triton.launches import Count, Launches
 from compile_attn.lowerings.triton.tiles import MAX_HEAD_DIM_OF_TWO_SUMS, Tiles
 
 _TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
+_DENSE_PROGRAMS = 8  # For each multiprocessor, that sum the gradient of a bias over the batch,
+_LEAST_IN_PART = 8  # and the batch entries that each is worth starting for.
+_PREPROCESSED_AT_ONCE = 2048  # Elements of d_out, for one program.
 _PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer than that.
 
 
@@ -118,10 +123,13 @@ _MLA_FORWARD = hopper.Pass("mla_forward", packed_gqa.forward, "mla")
 
 
 def backward(
-    program: Launches, call: Call, cotangents: Cotangents, gradients: InputGradients
+    program: Launches, call: Call, cotangents: Cotangents | Unreduced, gradients: InputGradients
 ) -> None:
     launcher, result, masked_rows = Launcher(program, call, cotangents.d_out), call.result, None
-    rows = RowArguments(*map(program.contiguous, cotangents[1:]))
+    if isinstance(cotangents, Unreduced):
+        rows = _preprocess(program, call, cotangents)
+    else:
+        rows = RowArguments(*map(program.contiguous, cotangents[1:]))
     # Returned weights are rounded too, and have no remainder.
     if result and (not call.spec.keeps_residual or call.spec.returned_weights):
         rows = _with_exact_deltas(launcher, call, result, rows)
@@ -145,6 +153,19 @@ def backward(
             program.call(_sum_into, gradient, sums[slot])
         else:
             _dense_gradient(launcher, rows, masked_rows, call.spec.grad_reads[slot], gradient)
+
+
+def _preprocess(program: Launches, call: Call, given: Unreduced) -> RowArguments:
+    assert call.result is not None and given.residual is not None
+    (batch, heads, queries, _), head_dim = call.q.shape, head_dims(call)[1]
+    rows = RowArguments(*(program.empty(batch, heads, queries) for _ in RowArguments._fields))
+    padded = next_power_of_2(head_dim)
+    together = max(1, _PREPROCESSED_AT_ONCE // padded)
+    results = map(strided, (given.d_out, call.result.out, given.residual))
+    statistics = map(program.contiguous, (given.row_max, given.row_sum))
+    args = (*results, *statistics, rows, Count(heads), Count(queries), head_dim, together, padded)
+    program.launch(preprocess, batch * heads * cdiv(queries, together), args)
+    return rows
 
 
 def _with_exact_deltas(
@@ -245,19 +266,29 @@ def _dense_gradient(
 ) -> None:
     which = launcher.formulas.dense.index(leaf.value.number)
     batch, heads, queries = rows.delta.shape
-    shared_by = (1 if "b" in leaf.indices else batch, 1 if "h" in leaf.indices else heads)
-    shape = (batch // shared_by[0], heads // shared_by[1], queries, launcher.arguments.keys)
+    keys, program = launcher.arguments.keys, launcher.program
+    own_heads = heads if "h" in leaf.indices else 1
+    parts, in_part = batch, 1
+    if "b" not in leaf.indices:  # Short sequences have too few tiles to fill the card.
+        tiles = own_heads * cdiv(queries, BLOCK) * cdiv(keys, BLOCK)
+        wanted = _DENSE_PROGRAMS * launcher.target.multiprocessors // tiles
+        in_part = least(batch, most(_LEAST_IN_PART, cdiv(batch, most(1, wanted))))
+        parts = cdiv(batch, in_part)
     target, copies = gradient, 0
     if leaf.op == "gather":
         copies = int(least(64, next_power_of_2(_TABLE_COPIES_NUMEL // gradient.numel() // 2 + 1)))
-        target = launcher.program.zeros(copies, *gradient.shape)
+        target = program.zeros(copies, *gradient.shape)
+    elif "b" not in leaf.indices and parts > 1:
+        target = program.empty(parts, *gradient.shape[1:])
+    shared_by = (1 if "b" in leaf.indices else Count(in_part), 1 if "h" in leaf.indices else heads)
+    rest = (Count(batch), shared_by, masked_rows, launcher.arguments, which, copies)
     launcher.run(
         backward_kernels.backward_dense,
-        partial(_squares, shape),
-        (rows, strided(target), shared_by, masked_rows, launcher.arguments, which, copies),
+        partial(_squares, (parts, own_heads, queries, keys)),
+        (rows, strided(target), *rest),
     )
-    if copies:
-        launcher.program.call(_sum_into, gradient, target)
+    if target is not gradient:
+        program.call(_sum_into, gradient, target)
 
 
 def _squares(shape: Sequence[int], size: Tiles) -> int:

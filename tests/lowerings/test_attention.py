@@ -8,6 +8,7 @@ import torch
 
 import compile_attn
 from compile_attn import lowerings
+from compile_attn.lowerings.triton import targets
 from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, on_both_lowerings, run, some
 from tests.programs import BY_NAME
 from tests.programs.case import Maker, causal, grid, logits
@@ -52,6 +53,20 @@ def test_tiles_that_a_tensor_masks_are_never_read(kind, backend):
         torch.testing.assert_close(
             got[name][:, :, :256], want[name][:, :, :256], atol=1e-4, rtol=1e-4
         )
+
+
+@pytest.mark.parametrize("is_table", [False, True], ids=["dense", "table"])
+def test_a_large_batch_sums_a_shared_gradient_in_parts(is_table):
+    def program(q, k, v, bias):
+        i = torch.arange(9, device=q.device)
+        return added(q, k, v, bias[:, (i[:, None] * i) % 7] if is_table else bias)
+
+    def inputs(m):
+        return *m.qkv(9, b=19, h=2), m.randn(2, 7) if is_table else m.randn(2, 9, 9)
+
+    with mock.patch.object(targets, "build", side_effect=targets.build) as build:
+        assert check(program, inputs, backend="triton").sites
+    assert "backward_dense" in {call.args[0].__name__ for call in build.call_args_list}
 
 
 SHAPES = [(), (2, 1, 1), (2, 1, N, 1), (N, N), (1, 2, 1, N), (2, N, N), (2, 1, N, N), (2, 2, N, N)]

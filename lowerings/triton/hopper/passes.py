@@ -204,8 +204,10 @@ def _config(pipeline: PipelineConfig, head_dim_v: int, fixes_shift: bool) -> Con
 
 def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int) -> Queue:
     """The scheduler's queue. Its counter is new, so streams and graph replays never share one."""
-    taken = None if call.block_mask is None else launcher.program.zeros(1, dtype=torch.int32)
-    batch, heads, length, _ = resident.shape
+    (batch, heads, length, _), program, taken = resident.shape, launcher.program, None
+    if call.block_mask is not None:
+        is_one_wave = batch * heads * cdiv(length, BLOCK) <= launcher.target.multiprocessors
+        taken = (program.empty if is_one_wave else program.zeros)(1, dtype=torch.int32)
     # Heads that go together must fill the GPU, or the last long blocks would run alone.
     filling = launcher.target.multiprocessors * BLOCK // length + 1
     together = most(_CACHED_BYTES // most(1, streamed_bytes), next_power_of_2(filling))

@@ -342,6 +342,7 @@ def backward_dense(
     d_out: tl.tuple,
     rows: tl.tuple,
     d_read: tl.tuple,
+    batch: tl.tensor,
     shared_by: tl.tuple,
     masked_rows: tl.tensor,
     call: tl.tuple,
@@ -358,8 +359,9 @@ def backward_dense(
     own_b, own_h = head // (call.heads // shared_by[1]), head % (call.heads // shared_by[1])
     i, j = row + tl.arange(0, C.rows)[:, None], column + tl.arange(0, C.columns)[None, :]
     acc = tl.zeros([C.rows, C.columns], tl.float32)
-    for reader in range(shared_by[0] * shared_by[1]):
-        at = Place(own_b + reader // shared_by[1], own_h + reader % shared_by[1], i, j)
+    first_b = own_b * shared_by[0]
+    for reader in range(tl.minimum(shared_by[0], batch - first_b) * shared_by[1]):
+        at = Place(first_b + reader // shared_by[1], own_h + reader % shared_by[1], i, j)
         if F.has_block_mask:
             kind = tile_kind(call, at.b, at.h, row, column, F)
             is_needed = kind != EMPTY

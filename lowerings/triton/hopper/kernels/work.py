@@ -34,7 +34,9 @@ from compile_attn.lowerings.triton.kernels.memory import row_offsets
 
 
 class Queue(NamedTuple):
-    taken: Any  # A counter that starts at zero. With no plan all blocks cost the same, so None.
+    # A counter that starts at zero, or at anything if each program has only one work tile. With no
+    # block mask all cost the same, so None.
+    taken: Any
     heads: Any  # Counted across the batch.
     together: Any  # How many heads go through their blocks side by side.
 
@@ -49,6 +51,7 @@ class WorkTile(NamedTuple):
     steps: Any  # Zero ends the program.
 
 
+_COUNTED = gl.constexpr(2**30 - 1)  # So that no content of the counter gives a negative number.
 _FIELDS = gl.constexpr(len(WorkTile._fields))
 
 
@@ -78,7 +81,7 @@ def widened(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr
 @gluon.jit
 def next_block(queue: gl.tuple, number: gl.tensor, F: gl.constexpr) -> gl.tensor:
     if F.has_block_mask:
-        number = gl.atomic_add(queue.taken, 1, sem="relaxed")
+        number = gl.atomic_add(queue.taken, 1, sem="relaxed") & _COUNTED
     return number + gl.num_programs(0)
 
 
