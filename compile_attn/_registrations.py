@@ -71,5 +71,5 @@ def _register_lowerings(_: Any) -> None:
 _once_imported(operators.BACKEND_REGISTRY, lambda x: x.register_backend(_backend, "compile_attn"))
 _once_imported(operators.LOWERINGS, _register_lowerings)
 _once_imported("torch.utils.flop_counter", _register_flops)
-if lowerings.has_torch_npu():
+if lowerings.is_installed("torch_npu"):
     _once_imported(post_grad.POST_GRAD_PASSES, uncaptured.register)

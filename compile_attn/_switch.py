@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import fx
 
 from compile_attn import lowerings
-from compile_attn._integration.fuse import fuse_attention
+from compile_attn._integration.fuse import Selection, fuse_attention
 from compile_attn._integration.stock.patterns import CheckedStockPatterns
 from compile_attn._integration.strict import UnfusedAttentionError, complaint_about
 from compile_attn._torch.compiler import (
@@ -79,7 +79,7 @@ def _compile(
     backend: str, inductor: Any, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
 ) -> Any:
     # Inductor's caches see the rewritten graph, so no setting of ours can find a stale entry.
-    outcomes = fuse_attention(graph, backend)
+    outcomes = fuse_attention(graph, backend, Selection.BEST)
     if _is_strict and (complaint := complaint_about(outcomes)):
         return _raising(complaint)
     inductor = with_joint_pass(inductor, CheckedStockPatterns)

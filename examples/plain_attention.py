@@ -19,7 +19,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("compile_attn").setLevel(logging.INFO)  # Says what was fused.
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    inputs = [torch.randn(1, 4, 1024, 64, device=device, requires_grad=True) for _ in "qkv"]
+    inputs = [torch.randn(1, 4, 2048, 64, device=device, requires_grad=True) for _ in "qkv"]
 
     compile_attn.enable()
     results = []

@@ -1,6 +1,16 @@
 """From a Spec to a kernel. Nothing here knows of graphs.
 
-A lowering is a module with the functions of `Lowering`. The first that can run a call, runs it.
+A call of an operator goes in, and launches that fill its results come out. Read in this order:
+
+this file     the table of lowerings. Each is a module with the functions of `Lowering`.
+tiled         plain PyTorch, and the readable statement of what a Spec means
+costs         the cost model, in which `stock`, the program as written, competes with them
+dispatch      one pass of one site, as the operators and Inductor's code call it
+program       a pass as generated Python, in the `symbolic` sizes of all calls of one kind
+triton        the GPU kernels
+npu           Ascend's operators
+cpu_library   PyTorch's CPU kernel, where it is exact
+empty         calls with no query or no key
 """
 
 from __future__ import annotations
@@ -10,7 +20,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +28,37 @@ from torch import Tensor
 from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
 from compile_attn.lowerings.program import Variant
 
+if TYPE_CHECKING:
+    from compile_attn.lowerings.costs import Work
+
+
+class Entry(NamedTuple):
+    """A row of the table of lowerings."""
+
+    name: str  # Of its module, and of the back end that asks for it.
+    device: str | None  # On which "auto" tries it. None is every device.
+    package: str | None = None  # That it imports,
+    install: str = ""  # and how to get that.
+    is_priced: bool = True  # Else it has no rates in the cost model, and "auto" always fuses.
+    saves_residual: bool = False  # For backward in 16 bits; see `Outputs.residual`.
+    returns_weights: bool = True
+
+
+# The first that supports a call runs it.
+LOWERINGS = (
+    Entry("triton", "cuda", "triton", "Triton: pip install triton", saves_residual=True),
+    Entry(
+        "npu",
+        "npu",
+        "torch_npu",
+        "Ascend's CANN toolkit, and the release of torch_npu that matches your PyTorch:"
+        " pip install torch_npu",
+        is_priced=False,
+        returns_weights=False,
+    ),
+    Entry("cpu_library", "cpu"),
+    Entry("tiled", None),
+)
 BACKENDS = ("auto", "triton", "tiled", "npu")
 
 _unbuildable: set[Hashable] = set()
@@ -40,6 +81,9 @@ class Lowering(Protocol):
 
     def unsupported_reason(self, call: Call | BlockMaskCall) -> str | None: ...
 
+    def work(self, call: Call) -> Work | None:
+        """For the cost model. None if the shapes show that it does not support the call."""
+
     def block_mask(self, call: BlockMaskCall, block_mask: Tensor) -> Variant | None: ...
 
     def forward(self, call: Call, outputs: Outputs) -> Variant | None: ...
@@ -49,28 +93,38 @@ class Lowering(Protocol):
     ) -> Variant | None: ...
 
 
+@cache
+def entries_for(backend: str, device_type: str) -> tuple[Entry, ...]:
+    """Those that a back end tries on a device, in order. The last runs everything."""
+    if backend == "auto":
+        return tuple(x for x in LOWERINGS if x.device in (device_type, None))
+    return tuple(x for x in LOWERINGS if x.name == backend or x.device is None)
+
+
+def preferred(backend: str, device: torch.device) -> Entry:
+    return entries_for(backend, device.type)[0]
+
+
 def serves(backend: str, device: torch.device) -> bool:
-    """Whether fusing is worth it. Where we have no kernel, `auto` keeps the vendor's own."""
-    if wants_npu(backend, device) and has_torch_npu():
-        vendor = importlib.import_module(f"{__name__}.npu.vendor")
-        if not vendor.has_fused_attention(device):
-            return False
-    return backend == "tiled" or device.type in ("cpu", "cuda", "npu")
+    """Whether we have a lowering for a device. A vendor's may say that it lacks a card."""
+    entry = preferred(backend, device)
+    if entry.package and not is_installed(entry.package):
+        return True  # The tiled lowering stands in.
+    has_card = getattr(_load(entry.name), "serves", lambda _: True)(device)
+    return has_card and (backend == "tiled" or any(x.device == device.type for x in LOWERINGS))
 
 
-def wants_npu(backend: str, device: torch.device) -> bool:
-    return backend == "npu" or (backend == "auto" and device.type == "npu")
-
-
-def wants_tiled(backend: str, device: torch.device) -> bool:
-    """For backward, and not only as a fallback."""
-    return backend == "tiled" or (backend == "auto" and device.type == "cpu")
+def rivals_sdpa(device: torch.device) -> bool:
+    """Whether our kernels have been measured against SDPA's on such a device, and can win."""
+    entry = preferred("auto", device)
+    if not (entry.package and is_installed(entry.package)):
+        return False
+    return getattr(_load(entry.name), "rivals_sdpa", lambda _: False)(device)
 
 
 def wants_residual(backend: str, values: Tensor) -> bool:
-    """Where backward follows. The tiled lowering needs none, and Ascend's operators take none."""
-    is_useless = wants_tiled(backend, values.device) or wants_npu(backend, values.device)
-    return values.element_size() < 4 and not is_useless
+    """Whether a forward pass that backward follows should store its residual."""
+    return values.element_size() < 4 and preferred(backend, values.device).saves_residual
 
 
 def require(backend: str) -> None:
@@ -78,23 +132,21 @@ def require(backend: str) -> None:
     if backend not in BACKENDS:
         choices = ", ".join(map(repr, BACKENDS))
         raise ValueError(f"compile_attn has no backend {backend!r}; the choices are {choices}")
-    if backend == "triton" and not has_triton():
-        raise ImportError("compile_attn's backend 'triton' needs Triton: pip install triton")
-    if backend == "npu" and not has_torch_npu():
-        raise ImportError(
-            "compile_attn's backend 'npu' needs Ascend's CANN toolkit, and the release of "
-            "torch_npu that matches your PyTorch: pip install torch_npu"
-        )
+    for entry in LOWERINGS:
+        if entry.name == backend and entry.package and not is_installed(entry.package):
+            raise ImportError(f"compile_attn's backend {backend!r} needs {entry.install}")
 
 
 @cache
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
 
 
-@cache
-def has_torch_npu() -> bool:
-    return importlib.util.find_spec("torch_npu") is not None
+def work_of(call: Call) -> Work:
+    """What the lowering that "auto" picks would do. It reads only the shapes of the tensors."""
+    entries = entries_for("auto", call.q.device.type)
+    usable = (x for x in entries if not x.package or is_installed(x.package))
+    return next(filter(None, (_load(x.name).work(call) for x in usable)))
 
 
 def run(
@@ -113,37 +165,28 @@ def choose(backend: str, call: Call | BlockMaskCall) -> Lowering:
     if (empty := _load("empty")).unsupported_reason(call) is None:
         return empty
     name, reason = choice(backend, call)
-    if reason and backend in ("triton", "npu"):
+    if reason and backend != "auto":
         _warn_of_fallback(reason)
     return _load(name)
 
 
 def choice(backend: str, call: Call | BlockMaskCall) -> Choice:
     device = call.device if isinstance(call, BlockMaskCall) else call.q.device
-    if wants_npu(backend, device):
-        is_installed = has_torch_npu()
-        reason = (
-            _load("npu").unsupported_reason(call) if is_installed else "torch_npu is not installed"
-        )
-        return Choice("tiled", reason) if reason else Choice("npu")
-    wants_triton = backend == "triton" or (backend == "auto" and device.type == "cuda")
-    if wants_triton and not (_unbuildable and call.spec in _unbuildable):
-        reason = (
-            _load("triton").unsupported_reason(call) if has_triton() else "Triton is not installed"
-        )
-        return Choice("tiled", reason) if reason else Choice("triton")
-    if (
-        backend == "auto"
-        and device.type == "cpu"
-        and _load("cpu_library").unsupported_reason(call) is None
-    ):
-        return Choice("cpu_library")
-    return Choice("tiled")
+    *entries, last = entries_for(backend, device.type)
+    reason = None
+    for entry in entries if call.spec not in _unbuildable else ():
+        if entry.package and not is_installed(entry.package):
+            reason = f"{entry.package} is not installed"
+        elif (own := _load(entry.name).unsupported_reason(call)) is None:
+            return Choice(entry.name)
+        elif entry.package:  # PyTorch's own kernel is only a shortcut, so missing it is no news.
+            reason = own
+    return Choice(last.name, reason)
 
 
 def check_cache_lengths(checked: Tensor, tensors: Sequence[Tensor | None], *rest: object) -> bool:
     """Fills `checked` by Triton's kernel for that. False if there is none."""
-    if not has_triton() or check_cache_lengths in _unbuildable:
+    if not is_installed("triton") or check_cache_lengths in _unbuildable:
         return False
     try:
         importlib.import_module(f"{__name__}.triton").check_cache_lengths(checked, tensors, *rest)

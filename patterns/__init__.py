@@ -11,27 +11,29 @@ site        what recognition hands to emission
 layout      sorts the axes into batch, head, query and key
 lookups     spares the copies of keys that are taken by their indices
 meshes      stands in for the operator on DTensors
+originals   counts the original program's work for a site
 policy      what the caller decides
 refusal     why a site is left alone, such as for one of the `limits`
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from torch import fx
 
 from compile_attn._torch.nodes import hidden_bodies, location_of
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.emit import emit
-from compile_attn.patterns.policy import Policy
+from compile_attn.patterns.originals import original_of
+from compile_attn.patterns.policy import Estimate, Policy
 from compile_attn.patterns.recognition.candidates import Candidate, find_candidates
 from compile_attn.patterns.recognition.near_misses import loose_ends, products_by_hand
 from compile_attn.patterns.recognition.recognise import Recogniser
 from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.site import Site
-from compile_attn.patterns.tracing.library_calls import is_library_kernel
+from compile_attn.patterns.tracing.library_calls import is_library_kernel, mask_of, sdpa_kernels
 from compile_attn.patterns.tracing.names import (
     all_calls,
     may_hold_attention,
@@ -50,6 +52,7 @@ class Outcome:
     value: Value | None = None  # The softmax of a refusal, or the result of PyTorch's kernel.
     call: fx.Node | None = None
     refusal: Refusal | None = None
+    estimate: Estimate | None = None
 
     @property
     def location(self) -> str:
@@ -59,48 +62,106 @@ class Outcome:
 def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
     """Replace each attention site, all or nothing."""
     try:
-        traces = trace(module) if may_hold_attention(module) else []
+        traces = trace(module, policy) if may_hold_attention(module) else []
         if products := {node for each in traces for node in products_by_hand(each)}:
-            traces = trace(module, products)
-        work = [(each, Builder(each), find_candidates(each)) for each in traces]
-        unrecognised = [x for each, _, found in work for x in _unrecognised(each, found, policy)]
+            traces = trace(module, policy, products)
+        rewriters = [_Rewriter(each, policy) for each in traces]
     except Exception as error:
         nodes = softmax_calls(module)
         if not nodes and not isinstance(error, Refusal):
             nodes = all_calls(module)[:1]  # An error of ours is reported all the same.
         yield from (_refused(node, None, error, policy) for node in nodes)
         return
-    for _, builder, found in work:
-        recogniser = Recogniser(found)
-        outcomes = [x for each in found for x in _fuse(each, recogniser, builder, policy)]
-        builder.finish()
-        yield from {x.call or id(x): x for x in outcomes}.values()  # Sites may share a call.
-    yield from unrecognised
+    for rewriter in rewriters:
+        yield from rewriter.run()
+    for rewriter in rewriters:
+        yield from rewriter.unrecognised
 
 
-def _fuse(
-    candidate: Candidate, recogniser: Recogniser, builder: Builder, policy: Policy
-) -> list[Outcome]:
-    node = candidate.contraction.step.node
-    try:
-        if not (sites := recogniser.recognise(candidate)):
-            return []
-        if policy.excludes(node):
-            raise Refusal(Reason.EXCLUDED)
-        if not policy.serves(device := candidate.contraction.device):
-            raise Refusal(Reason.DEVICE, str(device))
-        return [Outcome(node, call=call) for call in _emit_first(sites, builder, policy)]
-    except Exception as error:
-        return [_refused(node, next(reversed(candidate.softmaxes), None), error, policy)]
+class _Rewriter:
+    """Rewrites one graph: the root, or the body of an activation checkpoint."""
+
+    def __init__(self, trace: Trace, policy: Policy) -> None:
+        self._policy, self._builder, self._sdpa = policy, Builder(trace), sdpa_kernels(trace)
+        self._candidates = find_candidates(trace)
+        self._recogniser = Recogniser(self._candidates)
+        self._priced: set[Value] = set()  # Work that several sites share counts for the first.
+        found = _unrecognised(trace, self._candidates, policy)
+        self.unrecognised = list(map(self._kept_if_unmasked, found))
+
+    def run(self) -> list[Outcome]:
+        groups = _by_softmax(self._candidates)
+        outcomes = [self._kept_if_unmasked(x) for group in groups for x in self._compete(group)]
+        self._builder.finish()
+        return list({x.call or id(x): x for x in outcomes}.values())  # Sites may share a call.
+
+    def _compete(self, group: Sequence[Candidate]) -> list[Outcome]:
+        """Fuse the sites of one softmax, and undo that if the original is the better choice."""
+        outcomes: list[Outcome] = []
+        try:
+            with self._builder.transaction() as changes:
+                outcomes = [x for candidate in group for x in self._fuse(candidate)]
+                if not any(x.call for x in outcomes):
+                    return outcomes
+                own = set(changes.bypassed()) - self._priced
+                self._priced |= own
+                original = original_of(group, own, self._sdpa.get(group[0].contraction.step.node))
+                estimate = self._policy.estimate(original, changes.added())
+                outcomes = [replace(x, estimate=estimate) if x.call else x for x in outcomes]
+                if estimate and self._policy.only_if_worth_it and not estimate.is_worth_fusing:
+                    raise Refusal(Reason.FASTER_AS_WRITTEN)
+                return outcomes
+        except Exception as error:
+            softmax = next(reversed(group[0].softmaxes), None)
+            left = {
+                x.node: replace(_refused(x.node, softmax, error, self._policy), estimate=x.estimate)
+                for x in outcomes
+                if x.call
+            }
+            return [*left.values(), *(x for x in outcomes if not x.call)]
+
+    def _fuse(self, candidate: Candidate) -> list[Outcome]:
+        node, policy = candidate.contraction.step.node, self._policy
+        try:
+            if not (sites := self._recogniser.recognise(candidate)):
+                return []
+            if policy.excludes(node):
+                raise Refusal(Reason.EXCLUDED)
+            if not policy.serves(device := candidate.contraction.device):
+                raise Refusal(Reason.DEVICE, str(device))
+            return [Outcome(node, call=call) for call in self._emit_first(sites)]
+        except Exception as error:
+            return [_refused(node, next(reversed(candidate.softmaxes), None), error, policy)]
+
+    def _emit_first(self, sites: list[Site]) -> list[fx.Node]:
+        """Emit the first that the graph has all the tensors for."""
+        builder = self._builder
+        for site in sites[:-1]:
+            with falling_back("write a call that looks keys up"), builder.transaction():
+                return emit(site, builder, self._policy)
+        with builder.transaction():
+            return emit(sites[-1], builder, self._policy)
+
+    def _kept_if_unmasked(self, outcome: Outcome) -> Outcome:
+        """SDPA with no mask is fused already, so leaving it is never a miss."""
+        kernel, refusal = self._sdpa.get(outcome.node), outcome.refusal
+        if kernel is None or mask_of(kernel) is not None or refusal is None:
+            return outcome
+        is_error = refusal.reason is Reason.INTERNAL_ERROR
+        return outcome if is_error else replace(outcome, value=kernel, refusal=None)
 
 
-def _emit_first(sites: list[Site], builder: Builder, policy: Policy) -> list[fx.Node]:
-    """The first that the graph has all it takes for."""
-    for site in sites[:-1]:
-        with falling_back("write a call that looks keys up"), builder.transaction():
-            return emit(site, builder, policy)
-    with builder.transaction():
-        return emit(sites[-1], builder, policy)
+def _by_softmax(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
+    """The candidates in groups that share a softmax. Fusing only some of one would save nothing."""
+    groups: list[list[Candidate]] = []
+    group_of: dict[Value, list[Candidate]] = {}
+    for candidate in candidates:
+        last = candidate.softmaxes[-1:]
+        if not (last and last[0] in group_of):
+            groups.append([])
+        group = group_of.setdefault(last[0], groups[-1]) if last else groups[-1]
+        group.append(candidate)
+    return groups
 
 
 def _unrecognised(trace: Trace, candidates: list[Candidate], policy: Policy) -> Iterator[Outcome]:

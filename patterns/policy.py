@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+
+from compile_attn._ir.original import Original
+
+
+class Estimate(NamedTuple):
+    """The cost model's view of a site."""
+
+    kernel: str  # That would run the fused call.
+    gain: float  # The original's time over the fused call's.
+    is_worth_fusing: bool  # For its time, or for its memory.
 
 
 @dataclass(frozen=True)
@@ -15,3 +26,8 @@ class Policy:
     serves: Callable[[torch.device], bool]
     wants_residual: Callable[[Tensor], bool]  # With these values, where backward follows.
     excludes: Callable[[fx.Node], bool]
+    # Whether a call of SDPA with no mask is a site. Else it keeps PyTorch's kernel.
+    takes_unmasked_sdpa: Callable[[torch.device], bool]
+    # From the original and the nodes that would replace it. None if there is no model for them.
+    estimate: Callable[[Original, Sequence[fx.Node]], Estimate | None]
+    only_if_worth_it: bool  # Else the estimate is only reported.

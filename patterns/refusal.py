@@ -28,6 +28,7 @@ class Reason(Enum):
     DEVICE = "we have no kernel for the device"
     INTERNAL_ERROR = "compile_attn hit an error of its own"
     EXCLUDED = "compile_attn.exclude() covers it"
+    FASTER_AS_WRITTEN = "it could be fused, but at these sizes PyTorch's own code is as fast here"
     ONE_KEY = "there is one key, so there is nothing to gain"
     NOT_ATTENTION = "this softmax is no attention, but a router, a gate or a pooling"
 
@@ -42,7 +43,8 @@ class Reason(Enum):
     @property
     def is_miss(self) -> bool:
         """Whether attention that should have been fused was not."""
-        return self not in (Reason.EXCLUDED, Reason.ONE_KEY, Reason.NOT_ATTENTION)
+        harmless = (Reason.EXCLUDED, Reason.FASTER_AS_WRITTEN, Reason.ONE_KEY, Reason.NOT_ATTENTION)
+        return self not in harmless
 
 
 _REMEDIES = {
@@ -69,6 +71,7 @@ _REMEDIES = {
     Reason.DEVICE: 'Move the model to a CPU or a GPU, or call enable(backend="tiled").',
     Reason.INTERNAL_ERROR: "Please report it, with the output under COMPILE_ATTN_LOG=debug.",
     Reason.EXCLUDED: "Take it out of the exclusion.",
+    Reason.FASTER_AS_WRITTEN: "Nothing needs to change. A named back end fuses it all the same.",
     Reason.ONE_KEY: "Nothing needs to change.",
     Reason.NOT_ATTENTION: "Nothing needs to change.",
 }

@@ -9,6 +9,7 @@ from torch._inductor import config as inductor_config
 
 import compile_attn
 from compile_attn import lowerings
+from compile_attn._integration import fuse
 from compile_attn.lowerings import dispatch
 
 settings.register_profile(
@@ -20,7 +21,7 @@ settings.load_profile("quick")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 inductor_config.cpp.vec_isa_ok = os.environ["TORCHINDUCTOR_VEC_ISA_OK"] == "1"
 
-if lowerings.has_triton():  # The interpreter would work out overflows, and then ignore them.
+if lowerings.is_installed("triton"):  # The interpreter would find overflows, and ignore them.
     from triton.runtime.interpreter import interpreter_builder as builder
 
     builder.options = replace(builder.options, sanitize_overflow=False)
@@ -48,3 +49,10 @@ def fresh_compiler():
     compile_attn.disable()
     torch.compiler.reset()
     dispatch.forget()
+
+
+@pytest.fixture(autouse=True)
+def fusing_all(request, monkeypatch):
+    """The tests' sites are tiny, so the cost model would leave them to PyTorch."""
+    if not request.node.get_closest_marker("competes"):
+        monkeypatch.setattr(fuse, "_competes", lambda *_: False)

@@ -37,6 +37,7 @@ def test_a_variant_is_fused_and_prints_what_its_docstring_shows(name, capsys):
     assert capsys.readouterr().out == textwrap.dedent(shown)
 
 
+@pytest.mark.competes
 def test_the_readme_shows_what_explain_prints(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.chdir(ROOT)
@@ -44,7 +45,7 @@ def test_the_readme_shows_what_explain_prints(monkeypatch, capsys):
     printed, shown = capsys.readouterr().out, (ROOT / "README.md").read_text()
     # Dynamo words the reason for a break, and does so anew in each release.
     assert printed.splitlines()[0] in shown
-    assert printed[printed.index("Not fused") :].split("  backend")[0] in shown
+    assert printed[printed.index("Not fused") :].split("  gain")[0] in shown
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def test_twenty_shapes_need_no_more_graphs_than_stock_and_two_specs():
                 torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
         graphs.append(len(observed.graphs))
     assert graphs[1] <= graphs[0]
-    assert sum(observed.ran.values()) == 19  # A single key is left alone.
+    assert max(observed.ran.values()) == 19  # A single key is left alone.
     assert len(set(observed.specs)) <= 2
 
 

@@ -108,7 +108,10 @@ def test_a_wrong_backend_lists_the_choices_and_changes_nothing(wrong):
 
 
 def test_asking_for_triton_without_it_says_what_to_install():
-    with mock.patch.object(lowerings, "has_triton", bool), pytest.raises(ImportError, match="pip"):
+    with (
+        mock.patch.object(lowerings, "is_installed", lambda _: False),
+        pytest.raises(ImportError, match="pip"),
+    ):
         compile_attn.enable("triton")
 
 

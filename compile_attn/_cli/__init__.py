@@ -22,7 +22,7 @@ from compile_attn._cli.models import is_script
 from compile_attn._cli.output import CommandError, first_line, is_out_of_memory
 
 _STATUS = """exit status:
-  0  all attention is fused (explain), results agree (verify), ours is no slower (bench)
+  0  no attention is missed (explain), results agree (verify), ours is no slower (bench)
   1  that is not so
   2  the command could not be carried out
 """

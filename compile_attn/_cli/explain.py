@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> Result:
     report = _of_script(args) if models.is_script(args.model) else _of_config(args)
     if args.html:
         report.save(args.html)
-    fused = any(site.fused for site in report.sites)
-    passed = fused and not any(site.missed for site in report.sites)
+    is_found = any(site.backend for site in report.sites)
+    passed = is_found and not any(site.missed for site in report.sites)
     return Result(str(report), json.loads(report.to_json()), passed)
 
 

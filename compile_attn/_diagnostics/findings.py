@@ -65,10 +65,16 @@ class Site:
     also_in: tuple[str, ...] = ()  # After a graph break, more layers may run the same graph.
     reason: Reason | None = None
     mask: Picture | None = None
+    gain: float | None = None  # The cost model's: the original's time over the fused call's.
+
+    @property
+    def faster_as_written(self) -> bool:
+        """Whether it could be fused, and stays with PyTorch because that is as fast here."""
+        return self.reason is not None and self.reason.code == refusal.Reason.FASTER_AS_WRITTEN.code
 
     @property
     def missed(self) -> bool:
-        """Whether this is attention that is neither fused nor excluded."""
+        """Whether this is attention that should have been fused, and could not be."""
         harmless = {x.code for x in refusal.Reason if not x.is_miss}
         return self.reason is not None and self.reason.code not in harmless
 

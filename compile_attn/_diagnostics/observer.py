@@ -19,7 +19,7 @@ from compile_attn._diagnostics.findings import Site
 from compile_attn._diagnostics.flow import Flow, Origin, is_within_a_graph
 from compile_attn._diagnostics.places import Place, Places, moved
 from compile_attn._diagnostics.report import Report
-from compile_attn._integration.fuse import fuse_attention
+from compile_attn._integration.fuse import Selection, fuse_attention
 from compile_attn._integration.operators import BACKEND_ARGUMENT
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
@@ -81,7 +81,7 @@ class Observer:
         """The Dynamo back end: fuse the graph's attention, and return an interpreter for it."""
         within = self.places.running_module()
         backend, graph = _switch.current_backend(), _Graph(break_after(module), within)
-        for n, outcome in enumerate(fuse_attention(module, backend)):
+        for n, outcome in enumerate(fuse_attention(module, backend, Selection.ALL_WITH_ESTIMATES)):
             graph.sites.append(sites.of_outcome(outcome, self.places.of_node(outcome.node, within)))
             if outcome.call is not None:
                 outcome.call.target = self._describing(graph, n, backend, outcome.call)
@@ -100,7 +100,7 @@ class Observer:
 
         def is_half(site: Site) -> bool:
             """A graph sees only its own half of a site that is cut. The flow has seen the whole."""
-            if site.reason is None:
+            if site.reason is None or site.faster_as_written:
                 return False
             return site.location in lines or site.reason.code == Reason.GRAPH_BREAK.code
 

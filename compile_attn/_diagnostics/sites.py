@@ -33,7 +33,11 @@ def of_outcome(outcome: Outcome, place: Place) -> Site:
         if value is None:
             return site
         return replace(site, shapes={"weights": _shape(value)}, dtype=_name(value.dtype))
-    site = Site(True, *line_at(place.location), place.module)
+    site = Site(outcome.call is not None, *line_at(place.location), place.module)
+    if estimate := outcome.estimate:
+        if not estimate.is_worth_fusing:
+            site = _refused(place, refusal.Refusal(refusal.Reason.FASTER_AS_WRITTEN))
+        site = replace(site, gain=float(f"{estimate.gain:.2g}"))
     if value is None:
         return site
     shapes = {name: _shape(value[name]) for name in _OPERANDS if name in value.arguments}

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from compile_attn._diagnostics.findings import (
     CUTS_A_SITE,
@@ -38,14 +39,23 @@ class Entry:
 
 def headline(report: Findings) -> str:
     """The first line of a report, which counts the sites and the graph breaks."""
-    fused = len(_modules(x for x in report.sites if x.fused))
-    missed = len(_modules(x for x in report.sites if x.missed))
-    parts = [f"{fused} of {_count(fused + missed, 'attention site')} fused"]
-    if not fused + missed:
-        parts = ["No attention to fuse was found"]
-    if others := len(_modules(report.sites)) - fused - missed:
+    tests = (attrgetter("fused"), attrgetter("missed"), attrgetter("faster_as_written"), _is_sdpa)
+    fused, missed, faster, sdpa = (len(_modules(filter(test, report.sites))) for test in tests)
+    parts = [f"{fused} of {_count(fused + missed, 'attention site')} fused"] * bool(fused + missed)
+    for count, state in (
+        (faster, "could be fused but left to PyTorch (faster here)"),
+        (sdpa, "on PyTorch's own fused kernel"),
+    ):
+        if count:
+            parts.append(f"{f'{count} more' if parts else _count(count, 'attention site')} {state}")
+    parts = parts or ["No attention to fuse was found"]
+    if others := len(_modules(report.sites)) - fused - missed - faster - sdpa:
         parts.append(f"{others} more left alone")
     return ", ".join([*parts, _count(len(report.graph_breaks), "graph break")])
+
+
+def _is_sdpa(site: Site) -> bool:
+    return site.backend == "pytorch" and not site.fused
 
 
 def entries(report: Findings) -> Iterator[Entry]:
@@ -77,7 +87,7 @@ def _of_sites(sites: list[Site]) -> Entry:
         "at": _short(site.location),
         "shapes": f"{shapes}, {site.dtype}" if shapes else "",
     }
-    if reason := site.reason:
+    if (reason := site.reason) and not site.faster_as_written:
         facts["why"] = str(reason)
         if not site.missed:
             return Entry(f"Left alone: {count}", "plain", facts)
@@ -86,6 +96,12 @@ def _of_sites(sites: list[Site]) -> Entry:
         facts |= {"code": reason.source, "fix": reason.remedy}
         return Entry(f"Not fused: {count}", "bad", facts)
     facts |= {"has": site.features, "score": site.formula or ""}
+    if site.gain is not None:
+        facts["gain"] = f"{site.gain:g} times as fast when fused, by the cost model"
+    if site.faster_as_written:
+        return Entry(f"Left to PyTorch: {count}", "plain", facts | {"why": str(reason)}, site.mask)
+    if _is_sdpa(site):
+        return Entry(f"On PyTorch's own kernel: {count}", "plain", facts)
     facts["backend"] = site.backend or ""
     if site.fallback:
         facts["backend"] += f", since {site.fallback}"

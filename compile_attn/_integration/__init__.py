@@ -3,6 +3,7 @@
 A Dynamo graph goes in, and one that calls our operators comes out. Read in this order:
 
 fuse               the pass over a Dynamo graph, with `exclusion` and `strict`
+competition        decides between a fused call and the program as it was written
 operators          the `torch.library` operators that the pass writes into the graph
 autograd           their gradients
 inductor           their lowering to calls in Inductor's generated code

@@ -87,7 +87,7 @@ def _in_cpp(
 ) -> CppCall | None:
     device = results[0].device
     wants_triton = backend == "triton" or (backend == "auto" and device.type == "cuda")
-    if not (wants_triton and lowerings.has_triton()):
+    if not (wants_triton and lowerings.is_installed("triton")):
         return None
     from compile_attn.lowerings.triton import cpp
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import RESIDUAL_GAIN, Call, Cotangents, Outputs, Result
+from compile_attn._ir.call import Call, Cotangents, Outputs, Result, Unreduced
 from compile_attn._ir.serial import dumps, load_spec
-from compile_attn._torch.operators import is_transformed
+from compile_attn._torch.operators import are_plain, direct_call, is_transformed
 from compile_attn.lowerings.tiled.whole import differentiable
 
 _Compute = Callable[[str, str, list[Tensor], list[int]], list[Tensor]]
@@ -66,7 +66,7 @@ class _Attention(torch.autograd.Function):
 def _gradients(
     ctx: Any, d_outputs: Sequence[Tensor], is_needed: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Work that is linear in the length is left to Inductor, which fuses it with its neighbours."""
+    """The gradients of the operator's tensors. Rare terms of `delta` are left to PyTorch."""
     out, row_max, row_sum, weights, residual, *tensors = ctx.saved_tensors
     call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
     if not call.spec.wants_statistics:
@@ -76,34 +76,35 @@ def _gradients(
     given = Outputs.unlisted(call.spec, d_outputs)
     d_outs = [x for x in given.outs if x is not None]
     d_out = reduce(torch.add, d_outs) if d_outs else torch.zeros_like(out)
-    products = torch.addcmul(row_sum.new_zeros(1), d_out, out)  # It widens both with no copy.
-    if residual is not None:
-        products.addcmul_(d_out, residual, value=1 / RESIDUAL_GAIN)
-    delta, d_log_sum = products.sum(-1), None
-    if given.row_sum is not None:
-        d_log_sum = given.row_sum * row_sum
-        delta = delta - d_log_sum
-    spec, read = call.spec, tensors
-    if given.weights is not None:
-        read = [*tensors, given.weights]
-        delta = delta + (given.weights.to(row_sum.dtype) * weights).sum(-1)
-    elif weights is not None:
-        spec = replace(spec, returned_weights=None)
-    empty = row_sum == 0
-    row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
+    unreduced, spec, read = Unreduced(d_out, row_max, row_sum, residual), call.spec, tensors
+    d_log_sum = None if given.row_sum is None else given.row_sum * row_sum
+    wants_d_sink = call.sink is not None and is_needed[3]
+    is_usual = d_log_sum is None and weights is None and not wants_d_sink
+    cotangents: Cotangents | Unreduced = unreduced
+    if not (is_usual and residual is not None and lowerings.wants_residual(ctx.backend, out)):
+        _, row_max, log2_sum, delta = unreduced.reduced(out)
+        if d_log_sum is not None:
+            delta = delta - d_log_sum
+        if given.weights is not None:
+            read = [*tensors, given.weights]
+            delta = delta + (given.weights.to(row_sum.dtype) * weights).sum(-1)
+        elif weights is not None:
+            spec = replace(spec, returned_weights=None)
+        cotangents = Cotangents(d_out, row_max, log2_sum, delta)
 
     wanted = [n for n in call.differentiable if is_needed[n]]
-    cotangents = list(Cotangents(d_out, row_max, row_sum.log2(), delta))
-    cotangents += Result(out, d_log_sum, has_all_keys=True).listed()
+    listed = cast(list[Tensor], [*cotangents, *Result(out, d_log_sum, has_all_keys=True).listed()])
     backend = ctx.backend
-    if weights is not None and lowerings.wants_npu(backend, out.device):
+    if weights is not None and not lowerings.preferred(backend, out.device).returns_weights:
         backend = "tiled"  # As in forward, whose dropout the vendor cannot replay.
-    found = torch.ops.compile_attn.attention_backward(
-        dumps(spec), backend, read, ctx.sizes, cotangents, wanted
-    )
+    operator: Any = torch.ops.compile_attn.attention_backward.default
+    if are_plain([*read, *listed]):
+        operator = direct_call(operator)
+    found = operator(dumps(spec), backend, read, ctx.sizes, listed, wanted)
     gradients = dict(zip(wanted, found, strict=True))
-    if call.sink is not None and is_needed[3]:
-        share = (call.sink - row_max[..., None]).exp() / row_sum[..., None]
+    if call.sink is not None and wants_d_sink:
+        divisor = row_sum.masked_fill(row_sum == 0, 1)
+        share = (call.sink - row_max[..., None]).exp() / divisor[..., None]
         gradients[3] = (-share * delta[..., None]).sum_to_size(call.sink.shape).to(call.sink.dtype)
     return [gradients.get(n) for n in range(len(tensors))]
 

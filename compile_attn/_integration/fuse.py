@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import warnings
+from enum import Enum
 from functools import partial
 
+import torch
 from torch import fx
 
 from compile_attn import lowerings, patterns
-from compile_attn._integration import checkpoint_policy
+from compile_attn._integration import checkpoint_policy, competition
 from compile_attn._integration.exclusion import is_excluded
 from compile_attn._integration.npu import dropout
 from compile_attn._integration.stock.patterns import mark_excluded
@@ -19,12 +21,26 @@ _log = logging.getLogger("compile_attn")
 _warned: set[tuple[type, str]] = set()
 
 
-def fuse_attention(graph: fx.GraphModule, backend: str) -> list[patterns.Outcome]:
+class Selection(Enum):
+    """Which sites "auto" fuses. A named back end fuses all that it can."""
+
+    ALL = "for graphs that Inductor may never see, whose original the cost model does not know"
+    BEST = "those that the cost model favours"
+    ALL_WITH_ESTIMATES = "for a report, which describes a site by its fused call"
+
+
+def fuse_attention(
+    graph: fx.GraphModule, backend: str, selection: Selection = Selection.ALL
+) -> list[patterns.Outcome]:
+    competes = _competes(backend, selection)
     policy = patterns.Policy(
         backend,
         serves=partial(lowerings.serves, backend),
         wants_residual=partial(lowerings.wants_residual, backend),
         excludes=is_excluded,
+        takes_unmasked_sdpa=partial(_takes_unmasked_sdpa, backend, competes),
+        estimate=competition.estimate if competes else lambda *_: None,
+        only_if_worth_it=selection is Selection.BEST,
     )
     outcomes = list(patterns.rewrite(graph, policy))
     dropout.keep_off_the_vendors_stream(graph, backend)
@@ -41,6 +57,14 @@ def fuse_attention(graph: fx.GraphModule, backend: str) -> list[patterns.Outcome
         else:
             _log.info("left attention unfused at %s: %s", location, refusal)
     return outcomes
+
+
+def _competes(backend: str, selection: Selection) -> bool:
+    return backend == "auto" and selection is not Selection.ALL
+
+
+def _takes_unmasked_sdpa(backend: str, competes: bool, device: torch.device) -> bool:
+    return lowerings.rivals_sdpa(device) if competes else backend == "triton"
 
 
 def _warn_once(error: BaseException | None, location: str) -> None:

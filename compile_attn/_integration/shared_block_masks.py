@@ -5,12 +5,13 @@ AOTAutograd merges equal nodes only in a graph that has a backward pass.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch import fx
 
-from compile_attn._torch.nodes import makes_new_symbols
+from compile_attn._torch.nodes import REALIZED, makes_new_symbols
 from compile_attn._torch.operators import Operator, name_of
 
 
@@ -33,6 +34,20 @@ def share_block_masks(graph: fx.Graph) -> None:
         if first.setdefault(key, node) is not node:
             node.replace_all_uses_with(first[key])
             graph.erase_node(node)
+
+
+def store_once(graph: fx.Graph) -> None:
+    """Have Inductor store a tensor that several calls read. It would give each its own copy."""
+    calls = (x for x in graph.nodes if getattr(x.target, "namespace", None) == "compile_attn")
+    readers = Counter(_base_of(x) for call in calls for x in call.all_input_nodes)
+    for node, count in readers.items():
+        if count > 1 and node.op == "call_function":
+            node.meta[REALIZED] = True
+
+
+def _base_of(node: fx.Node) -> fx.Node:
+    is_view = isinstance(node.target, Operator) and node.target.is_view
+    return _base_of(node.all_input_nodes[0]) if is_view else node
 
 
 def _reached_from(nodes: Iterable[fx.Node], is_passed: Callable[[fx.Node], bool]) -> set[fx.Node]:

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
 
 def is_plain_fake(x: object) -> bool:
@@ -79,6 +79,35 @@ def guard_on(condition: bool | torch.SymBool) -> bool:
     if isinstance(condition, bool) or statically_known_true(condition):
         return bool(condition)
     return not condition.node.shape_env._suppress_guards_tls() and bool(condition)
+
+
+def guard_on_range(condition: bool | torch.SymBool) -> bool:
+    """Like `guard_on`, for a condition that narrows sizes. False adds no guard.
+
+    Dynamo raises if a guard narrows a range that the user gave to `mark_dynamic`.
+    """
+    if isinstance(condition, bool) or statically_known_true(condition):
+        return bool(condition)
+    contexts = (x.symbolic_context for x in condition.node.shape_env.tracked_fakes or ())
+    limits = (x for each in contexts for x in getattr(each, "constraint_sizes", None) or ())
+    is_pinned = any(isinstance(x, StrictMinMaxConstraint) for x in limits)
+    return bool(condition.node.hint) and not is_pinned and guard_on(condition)
+
+
+def sdpa_kernel_for(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """The ATen kernel that SDPA picks for these fake tensors. None if it has none for them."""
+    names: list[str] = []
+
+    class Spy(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(op._opname)
+            return op(*args, **(kwargs or {}))
+
+    mode = fake_mode_of([q])
+    assert mode is not None
+    with fake_execution(mode), without_guards(mode), Spy():
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    return next((x for x in names if x.startswith("_scaled_dot_product")), None)
 
 
 def autocast_devices() -> tuple[str, ...]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 is_profiling = torch.autograd._profiler_enabled
+cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 @cache

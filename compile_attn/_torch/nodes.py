@@ -21,6 +21,7 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+REALIZED = "inductor_realize_to_strides"  # In a node's meta: Inductor stores its result.
 OVERWRITTEN_AFTERWARDS = "is_overwritten_afterwards"  # A key in the `meta` of an input.
 
 _HOOKS = ("register_hook", "retain_grad")

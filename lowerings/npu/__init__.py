@@ -30,6 +30,10 @@ from compile_attn.lowerings.npu.request import Request
 __all__ = ["backward", "block_mask", "forward", "is_capturable", "seed_slot", "unsupported_reason"]
 
 
+def serves(device: torch.device) -> bool:
+    return vendor.has_fused_attention(device)
+
+
 def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
     """Why the vendor's operators cannot run the call. None if they can."""
     device = call.device if isinstance(call, BlockMaskCall) else call.q.device

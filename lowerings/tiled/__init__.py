@@ -8,8 +8,9 @@ from __future__ import annotations
 from compile_attn._ir.call import BlockMaskCall, Call
 from compile_attn.lowerings.tiled.attention import backward, forward
 from compile_attn.lowerings.tiled.block_masks import block_mask
+from compile_attn.lowerings.tiled.costs import work
 
-__all__ = ["backward", "block_mask", "forward", "unsupported_reason"]
+__all__ = ["backward", "block_mask", "forward", "unsupported_reason", "work"]
 
 
 def unsupported_reason(call: Call | BlockMaskCall) -> str | None:

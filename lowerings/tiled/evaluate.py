@@ -64,7 +64,7 @@ class Evaluator:
                 return torch.full((), number, dtype=x.dtype, device=self._device)
             case "index":
                 part = getattr(self._window, x.value)
-                positions = torch.arange(part.start, part.stop, device=self._device)
+                positions = torch.arange(part.start, part.stop, part.step or 1, device=self._device)
                 return positions.view([-1 if axis == x.value else 1 for axis in AXES])
             case "read":
                 return self._window.of(self._captured[x.value.number]).to(x.dtype)

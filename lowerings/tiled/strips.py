@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -54,15 +55,23 @@ class Strip:
         return Strip(self.window._replace(j=slice(0, keys)), self.key_heads, tuple(runs))
 
 
+def count_strips(call: Call, by_mask: bool = False) -> int:
+    """Roughly, for the cost model."""
+    batch, heads, queries, _ = call.q.shape
+    rows = min(queries, _rows_by_mask(call) if by_mask else BLOCK)
+    stored = batch * (1 if by_mask else heads)
+    at_once = max(1, _scores_in_strip(call) // (rows * call.keys))
+    return math.ceil(queries / rows) * math.ceil(stored / at_once)
+
+
 def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
     """`by_mask` is for a caller that stores only the masks of a strip, and not its scores."""
     batch, heads, queries, _ = call.q.shape
     key_heads, keys = call.k.shape[1], call.keys
     group = heads // key_heads
     on_cpu = call.q.device.type == "cpu"
-    budget = _CPU_STRIP if on_cpu else _ACCELERATOR_STRIP
-    budget //= 1 + len(walk(call.spec.score, call.spec.weight)) // _TERMS_IN_STRIP
-    rows = _rows_in_strip(call, budget)
+    budget = _scores_in_strip(call)
+    rows = _rows_by_mask(call) if by_mask else _rows_in_strip(call, budget)
     copied = call.k.shape[3] if call.spec.lookup else 0  # A key that is looked up takes room too.
     heads_at_once = max(1, budget // ((group + copied) * min(queries, rows) * keys))  # Of keys.
     if by_mask and "h" not in call.spec.score.indices:
@@ -75,11 +84,23 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
         h = slice(own_heads.start * group, own_heads.stop * group)
         runs: tuple[Run, ...] = (Run(slice(0, keys), is_unmasked=False),)
         if words is not None:
-            row = slice(i.start // BLOCK, i.start // BLOCK + 1)
+            row = slice(i.start // BLOCK, (i.stop - 1) // BLOCK + 1)
             tiles = Window(b, h, row, slice(None)).of(words).flatten(0, 2)
             runs = _runs(unpacked(tiles, shape.columns), keys)
         j = slice(runs[0].keys.start, runs[-1].keys.stop)
         yield Strip(Window(b, h, i, j), own_heads, runs)
+
+
+def _scores_in_strip(call: Call) -> int:
+    budget = _CPU_STRIP if call.q.device.type == "cpu" else _ACCELERATOR_STRIP
+    return budget // (1 + len(walk(call.spec.score, call.spec.weight)) // _TERMS_IN_STRIP)
+
+
+def _rows_by_mask(call: Call) -> int:
+    """PyTorch's kernel is faster on more queries, and a mask of keys alone is the same for all."""
+    if "i" not in call.spec.score.indices:
+        return call.q.shape[2]
+    return 2 * BLOCK if call.keys >= 8 * BLOCK else BLOCK
 
 
 def _rows_in_strip(call: Call, budget: int) -> int:

@@ -9,10 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.call import (
+    BlockMaskCall,
+    Call,
+    Cotangents,
+    InputGradients,
+    Outputs,
+    Unreduced,
+)
 from compile_attn.lowerings import BuildError, dispatch, empty
+from compile_attn.lowerings.costs import Work
 from compile_attn.lowerings.program import Variant
-from compile_attn.lowerings.triton import packed_gqa, passes
+from compile_attn.lowerings.triton import costs, packed_gqa, passes
 from compile_attn.lowerings.triton.effort import MAX_EFFORT, effort_of
 from compile_attn.lowerings.triton.kernels.cache_lengths import check_lengths
 from compile_attn.lowerings.triton.launcher import strided
@@ -49,6 +57,14 @@ def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
     return None
 
 
+def rivals_sdpa(device: torch.device) -> bool:
+    return target_of(device).is_hopper
+
+
+def work(call: Call) -> Work | None:
+    return None if unsupported_reason(call) else costs.work(call)
+
+
 def block_mask(call: BlockMaskCall, block_mask: Tensor) -> Variant:
     unpack = partial(dispatch.unpack_block_mask, call.spec)
     return _run(passes.block_mask, unpack, [*call.captured, block_mask], [*call.sizes, *call.shape])
@@ -60,8 +76,9 @@ def forward(call: Call, outputs: Outputs) -> Variant:
     return _run(passes.forward, unpack, [*inputs, *outputs.listed()], call.sizes)
 
 
-def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> Variant:
-    inputs, given = call.listed(), [*cotangents, *(call.result.listed() if call.result else ())]
+def backward(call: Call, cotangents: Cotangents | Unreduced, gradients: InputGradients) -> Variant:
+    inputs = call.listed()
+    given: list[Any] = [*cotangents, *(call.result.listed() if call.result else ())]
     wanted = call.places_of(gradients)
     unpack = partial(dispatch.unpack_backward, call.spec, len(inputs), len(given), wanted)
     return _run(passes.backward, unpack, [*inputs, *given, *gradients.listed()], call.sizes)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -38,6 +38,13 @@ _SIZE_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+class Changes(NamedTuple):
+    """What a transaction has done so far."""
+
+    added: Callable[[], list[fx.Node]]
+    bypassed: Callable[[], list[Value]]
+
+
 class Builder:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._graph = trace, trace.module.graph
@@ -48,6 +55,7 @@ class Builder:
         self._added: list[fx.Node] = []
         self._held: dict[Value, None] = {}  # What the added nodes read.
         self._bypassed: dict[Value, None] = {}  # What they compute in the program's stead.
+        self._replaced: list[Value] = []
         self._shared: dict[Hashable, tuple[Step, fx.Node]] = {}
         self._replacements: list[tuple[fx.Node, fx.Node]] = []
         self._symbols: dict[Any, tuple[Step, int | None]] = {}
@@ -60,20 +68,23 @@ class Builder:
                     self._symbols[symbol_of(size)] = (step, dim)
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """On an error, what was added within it is taken out again."""
-        added, replaced = len(self._added), len(self._replacements)
-        counts = [(values, len(values)) for values in (self._held, self._bypassed)]
+    def transaction(self) -> Iterator[Changes]:
+        """On an error, what was done within it is undone. It yields a view of that."""
+        added, replacements = len(self._added), len(self._replacements)
+        held, bypassed, replaced = len(self._held), len(self._bypassed), len(self._replaced)
         try:
-            yield
+            yield Changes(lambda: self._added[added:], lambda: list(self._bypassed)[bypassed:])
         except Exception:
             while len(self._added) > added:
                 self._graph.erase_node(self._added.pop())
-            del self._replacements[replaced:]
-            for values, count in counts:
+            while len(self._replaced) > replaced:
+                self._replaced.pop().is_replaced = False
+            del self._replacements[replacements:]
+            for values, count in ((self._held, held), (self._bypassed, bypassed)):
                 while len(values) > count:
                     values.popitem()
-            self._shared = {}
+            kept = set(self._added)
+            self._shared = {key: x for key, x in self._shared.items() if x[1] in kept}
             raise
 
     @contextmanager
@@ -229,6 +240,7 @@ class Builder:
                 if each.in_place or not each.can_be_redone:
                     raise Refusal(Reason.OVERWRITTEN)
                 redone[each] = self._redo(each, lambda x: redone.get(x) or self.tensor(x))
+            self._replaced += [each] * (not each.is_replaced)
             each.is_replaced = True
             if each.holder is not None and each in redone:
                 self._replacements.append((each.holder.node, redone[each]))

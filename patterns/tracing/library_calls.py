@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from compile_attn._torch.fakes import is_distributed, is_plain_fake
 from compile_attn._torch.operators import (
@@ -20,20 +20,22 @@ from compile_attn._torch.operators import (
     safe_softmax,
 )
 from compile_attn.patterns.axes import agree, hint, laid_out_like
+from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
-from compile_attn.patterns.values import Value
+from compile_attn.patterns.values import Trace, Value
 
 _library_attention = F.scaled_dot_product_attention
+_SDPA = "_scaled_dot_product"  # How the names of its kernels start.
 _IN_BASE_2 = ("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
 _LOG2_E = math.log2(math.e)
 _KEY_PADDING = 1  # The `mask_type` of a mask of [batch, keys].
 
 
 def spelled_out(
-    function: Callable[..., Any], value_of: Callable[[Tensor], Value]
+    function: Callable[..., Any], value_of: Callable[[Tensor], Value], policy: Policy
 ) -> Callable[..., Any]:
-    attention = partial(_attention, value_of)
+    attention = partial(_attention, value_of, policy)
     if function is F.multi_head_attention_forward:  # The same code, calling our spelling.
         scope = function.__globals__ | {"scaled_dot_product_attention": attention}
         return FunctionType(function.__code__, scope, None, function.__defaults__)
@@ -52,8 +54,17 @@ def spelled_out(
 def is_library_kernel(value: Value) -> bool:
     """A call that we left to PyTorch, whose own kernel fuses it."""
     native = (native_attention.__name__, native_encoder_layer.__name__)
-    is_kernel = value.name.startswith("_scaled_dot_product") or value.name in native
+    is_kernel = value.name.startswith(_SDPA) or value.name in native
     return is_kernel and value.is_live and not value.output
+
+
+def sdpa_kernels(trace: Trace) -> dict[fx.Node, Value]:
+    """The results of SDPA's kernels, by the node that calls each, even if it was spelled out."""
+    return {x.step.node: x for x in trace.values if x.name.startswith(_SDPA) and not x.output}
+
+
+def mask_of(kernel: Value) -> Value | None:
+    return kernel.arguments.get("attn_mask") or kernel.arguments.get("attn_bias")
 
 
 def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
@@ -73,6 +84,7 @@ def _usual_scale(query: Tensor) -> float:
 
 def _attention(
     value_of: Callable[[Tensor], Value],
+    policy: Policy,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -88,7 +100,8 @@ def _attention(
     )
     if not is_plain_fake(like) or is_distributed(like) or (is_causal and attn_mask is not None):
         return like
-    if attn_mask is None and not all(_is_repeated(value_of(x)) for x in (key, value)):
+    is_plain = attn_mask is None and not all(_is_repeated(value_of(x)) for x in (key, value))
+    if is_plain and not _may_be_replaced(value_of(like), query, policy):
         return like  # It is on a vendor's kernel, or the trace has seen its parts.
     is_added = attn_mask is not None and attn_mask.dtype in (torch.float32, torch.bfloat16)
     may_overflow = is_added and _kernel_of(value_of(like)) in _IN_BASE_2
@@ -101,7 +114,8 @@ def _attention(
         attn_mask = query.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
-            attn_mask = torch.where(attn_mask, 0.0, -math.inf)
+            # As large as the scores, it is inlined, and the kernel reads the booleans themselves.
+            attn_mask = torch.where(attn_mask.expand_as(scores), 0.0, -math.inf)
         elif torch.is_autocast_enabled(query.device.type):
             attn_mask = attn_mask.to(like.dtype)
         scores = scores + attn_mask.to(scores.dtype)
@@ -109,6 +123,13 @@ def _attention(
         scores = scores * _LOG2_E / _LOG2_E
     out = F.dropout(safe_softmax(scores), dropout_p).to(like.dtype) @ value
     return laid_out_like(out, like)
+
+
+def _may_be_replaced(result: Value, query: Tensor, policy: Policy) -> bool:
+    """Whether to spell out a call that has no mask. Doing so must add no guard."""
+    has_fixed_scale = isinstance(query.shape[-1], int)
+    is_kernel = _kernel_of(result).startswith(_SDPA)
+    return is_kernel and has_fixed_scale and policy.takes_unmasked_sdpa(query.device)
 
 
 def _kernel_of(result: Value) -> str:

@@ -30,6 +30,7 @@ from compile_attn._torch.nodes import (
     takes_derivatives,
 )
 from compile_attn._torch.operators import tree_leaves, tree_map
+from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.tracing.by_hand import as_matrix_product
 from compile_attn.patterns.tracing.library_calls import spelled_out
@@ -40,7 +41,9 @@ from compile_attn.patterns.values import Trace
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def trace(module: fx.GraphModule, products: Collection[fx.Node] = ()) -> list[Trace]:
+def trace(
+    module: fx.GraphModule, policy: Policy, products: Collection[fx.Node] = ()
+) -> list[Trace]:
     """The records of the graph and of the activation checkpoints within it.
 
     `products` are sums of multiplications, to be recorded as matrix products.
@@ -53,7 +56,7 @@ def trace(module: fx.GraphModule, products: Collection[fx.Node] = ()) -> list[Tr
         return []
     traces: list[Trace] = []
     with restoring_modes(), fake_execution(mode):
-        _Interpreter(module, mode, traces, products).run()
+        _Interpreter(module, mode, traces, policy, products).run()
     return traces
 
 
@@ -65,10 +68,11 @@ class _Interpreter:
         module: fx.GraphModule,
         mode: FakeTensorMode,
         traces: list[Trace],
+        policy: Policy,
         products: Collection[fx.Node],
     ) -> None:
         self._module, self._mode, self._traces, self._products = module, mode, traces, products
-        self._recorder = Recorder()
+        self._policy, self._recorder = policy, Recorder()
         self._results: dict[fx.Node, Any] = {}
 
     def run(self, is_recomputed: bool = False) -> None:
@@ -99,13 +103,14 @@ class _Interpreter:
             return self._stand_in(node, may_write=not is_transparent(node))
         if not is_transparent(node):
             if body := checkpointed_body(node):
-                _Interpreter(body, self._mode, self._traces, self._products).run(is_recomputed=True)
+                inner = _Interpreter(body, self._mode, self._traces, self._policy, self._products)
+                inner.run(is_recomputed=True)
             return self._stand_in(node, may_write=True)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._results.__getitem__)
         called = (
             getattr(type(args[0]), node.target) if isinstance(node.target, str) else node.target
         )
-        function = spelled_out(called, self._recorder.value_of)
+        function = spelled_out(called, self._recorder.value_of, self._policy)
         try:
             with self._recorder:
                 result = function(*args, **kwargs)

@@ -12,7 +12,7 @@ from compile_attn._ir.spec import Spec
 
 @pytest.fixture(autouse=True)
 def without_torch_npu(monkeypatch):
-    monkeypatch.setattr(lowerings, "has_torch_npu", lambda: False)
+    monkeypatch.setattr(lowerings, "is_installed", lambda _: False)
 
 
 def test_the_error_says_what_to_install():

@@ -1,4 +1,4 @@
-"""On a CPU, inference takes PyTorch's own kernel where that is exact, and `tiled` elsewhere."""
+"""On a CPU, PyTorch's own kernel runs where it is exact, and `tiled` elsewhere."""
 
 import math
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import DEVICE, check
+from tests.harness import ANY_LOWERING, DEVICE, check
 from tests.programs import BY_NAME
-from tests.programs.case import leaf
+from tests.programs.case import causal, leaf, logits
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the harness puts its inputs on the GPU")
 N = 300
@@ -22,8 +22,16 @@ MASKS = {
 }
 
 
+def lowerings_of(program, inputs, **options):
+    """Those that ran, once the result has agreed with eager's."""
+    observed = check(program, inputs, backend="auto", lowering=ANY_LOWERING, **options)
+    assert observed.sites
+    return set(observed.ran)
+
+
 def check_inference(program, inputs, lowering, **options):
-    assert check(program, inputs, backend="auto", lowering=lowering, train=False, **options).sites
+    ran = lowerings_of(program, inputs, train=False, **options)
+    assert (("tiled", "forward") in ran) == (lowering == "tiled")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
@@ -64,3 +72,39 @@ def test_a_nan_is_not_hidden(poisoned, length):
 def test_the_rest_stays_tiled(name):
     case = BY_NAME[name]
     check_inference(case.fn, lambda m: case.make_inputs(m.device, m.dtype), "tiled")
+
+
+IN_THE_LIBRARY = {("cpu_library", "forward"), ("cpu_library", "backward")}
+SPELLINGS = {
+    "none": lambda s, keep: s,
+    "causal": lambda s, keep: causal(s),
+    "filled": lambda s, keep: s.masked_fill(~keep, -1e9),
+    "added": lambda s, keep: s + torch.where(keep, 0.0, -1e35).to(s.dtype),
+    "both": lambda s, keep: torch.where(keep, causal(s) + 0.5, -math.inf),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_training(spelling):
+    def program(q, k, v, keep):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return SPELLINGS[spelling](logits(q, k), keep).softmax(-1) @ v
+
+    def inputs(m):
+        return *m.qkv(N, h=4, hk=2), MASKS["padding"](m)
+
+    assert lowerings_of(program, inputs) == IN_THE_LIBRARY
+
+
+@pytest.mark.parametrize(
+    ("gain", "mean", "first_key", "redone"),
+    [(30, 0, 0, "forward"), (1, 1000, 0, "backward"), (1, 0, 5, "forward")],
+    ids=["huge scores", "values with a common part", "a fully masked row"],
+)
+def test_what_the_kernel_would_get_wrong_is_done_again(gain, mean, first_key, redone):
+    def program(q, k, v):
+        is_padding = torch.arange(N) < first_key
+        scores = (logits(q, k) * gain).masked_fill(is_padding, -1e9)
+        return scores.masked_fill(torch.ones(N, N).triu(1) > 0, -1e9).softmax(-1) @ (v + mean)
+
+    assert ("tiled", redone) in lowerings_of(program, lambda m: m.qkv(N))

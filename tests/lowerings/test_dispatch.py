@@ -156,3 +156,18 @@ def test_layers_share_the_block_mask_of_a_mask_that_each_spells_out():
     torch.testing.assert_close(got, layers(*inputs), atol=1e-4, rtol=1e-4)
     assert len(re.findall(r"tile_plan_\w+\(\[", code)) == 1
     assert len({x.data_ptr() for x in got}) == len(got)
+
+
+def test_layers_read_one_copy_of_a_mask_that_the_graph_computes():
+    def layers(q, k, v, ages):
+        bias = (-ages.abs())[:, None, None]
+        for _ in range(3):
+            q = (logits(q, k) + bias).softmax(-1) @ v
+        return q
+
+    compile_attn.enable("tiled")
+    m = Maker(DEVICE, torch.float32)
+    inputs = (*m.qkv(20, b=2, grad=False), torch.randn(2, 20, device=DEVICE))
+    got, [code] = run_and_get_code(torch.compile(layers), *inputs)
+    torch.testing.assert_close(got, layers(*inputs), atol=1e-4, rtol=1e-4)
+    assert len(re.findall(r"empty_strided_\w+\(\(2, (1, 1, )?20\)", code)) == 1

@@ -161,7 +161,7 @@ def dtensors_keep_their_residual(mesh):
     m = Maker("cpu", torch.bfloat16)
     tensors = m.randn(2, HEADS, N, HEAD_DIM, std=0.5), *m.many(2, 2, HEADS, N, HEAD_DIM, mean=16)
     given = [distribute_tensor(x.detach(), mesh, [Shard(0)]).requires_grad_() for x in tensors]
-    with observe() as observed, mock.patch.object(lowerings, "wants_tiled", return_value=False):
+    with observe() as observed, mock.patch.object(lowerings, "wants_residual", return_value=True):
         out = torch.compile(program, fullgraph=True)(*given).full_tensor()
         out.backward(cotangent(out, 0))
     (wanted := program(*(x.double() for x in tensors))).backward(cotangent(wanted, 0))

@@ -22,7 +22,7 @@ def keep_off_the_vendors_stream(root: fx.GraphModule, backend: str) -> None:
     for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
         for seed in module.graph.find_nodes(op="call_function", target=draw):
             calls = [user for user in seed.users if user.target is attention]
-            if not calls or not lowerings.wants_npu(backend, _device_of(seed)):
+            if not calls or lowerings.preferred(backend, _device_of(seed)).name != "npu":
                 continue
             if len(calls) > 1:
                 for call in calls:

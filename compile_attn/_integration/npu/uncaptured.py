@@ -41,7 +41,7 @@ def _mark(node: fx.Node) -> None:
 
 def _is_capturable(spec: str, backend: str, tensors: list[torch.Tensor], sizes: list[Any]) -> bool:
     """Judged by the sizes of the call that is being compiled, with no guard on them."""
-    if not lowerings.wants_npu(backend, tensors[0].device):
+    if lowerings.preferred(backend, tensors[0].device).name != "npu":
         return True
     from compile_attn._torch.fakes import hint_of
     from compile_attn.lowerings import npu

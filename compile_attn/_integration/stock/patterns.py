@@ -13,7 +13,7 @@ from typing import Any
 from torch import fx
 
 from compile_attn._integration.exclusion import is_excluded
-from compile_attn._integration.shared_block_masks import share_block_masks
+from compile_attn._integration.shared_block_masks import share_block_masks, store_once
 from compile_attn._integration.stock.match import MatchedSite, Mismatch, read_match
 from compile_attn._integration.stock.sdpa import CorrectedSdpa, keep_layouts
 from compile_attn._torch.compiler import (
@@ -39,6 +39,7 @@ class CheckedStockPatterns(CustomGraphPass):
         for pattern in inductor_attention_patterns():
             pattern.extra_check = _Checked(pattern.extra_check)
         share_block_masks(graph)
+        store_once(graph)
         for custom_pass in self._passes:
             custom_pass(graph)
 

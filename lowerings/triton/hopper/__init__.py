@@ -53,6 +53,13 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
     return step.portable(launcher, call, *rest)
 
 
+def takes(call: Call) -> bool:
+    """Whether the prefill kernels would run a call, with its backward pass if it has one."""
+    passes, operands = import_module(f"{__name__}.passes"), (call.q, call.k, call.v)
+    kernels = ("hopper_forward", "hopper_backward")[: 1 + call.spec.keeps_residual]
+    return not any(passes.unsupported_reason(x, call, operands) for x in kernels)
+
+
 def _offer(step: Pass, launcher: Launcher, call: Call) -> Any:
     """The function that launches the Hopper kernel. None if that does not take the call."""
     name, module = step.name, import_module(f"{__name__}.{step.module}")

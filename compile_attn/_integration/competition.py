@@ -1,0 +1,141 @@
+"""Decides, for one site, between the fused call and the program as it was written.
+
+Time is judged at the sizes of the call that is being compiled. Memory must hold at all sizes, so a
+site that stays with PyTorch gets a guard, past which it is compiled again and fused.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, fx
+
+from compile_attn import lowerings
+from compile_attn._ir.block_mask import BLOCK
+from compile_attn._ir.call import Call
+from compile_attn._ir.expr import LOADS
+from compile_attn._ir.original import Original
+from compile_attn._ir.serial import load_spec
+from compile_attn._torch.fakes import guard_on_range, hint_of, sdpa_kernel_for, storage_id
+from compile_attn._torch.nodes import example_of
+from compile_attn.lowerings import costs, stock
+from compile_attn.lowerings.costs import Work
+from compile_attn.patterns.policy import Estimate
+
+# The original may store this much for a site, or as much as the fused call's own tensors take.
+SMALL_BYTES = 128 * 2**20
+_LEAST_GAIN = 1.1  # The model is about this far off, and PyTorch's code is the safe side.
+_LEAST_GAIN_WITH_PADDING = 0.95  # The estimate is for a batch with none, and most have some.
+_LEAST_GAIN_OVER_PLAIN_SDPA = 1.3  # There the model flatters our kernels at odd head_dims.
+_COPIES = ("cat", "clone", "contiguous", "reshape", "_to_copy", "to")
+
+
+class Contest(NamedTuple):
+    """The two ways to run a site. The tensors of the calls are `Shaped`."""
+
+    original: Original
+    calls: Sequence[Call]
+    copied_bytes: int  # To bring the operands into the operator's shapes and types.
+
+    @classmethod
+    def of(cls, original: Original, added: Sequence[fx.Node]) -> Contest:
+        """`added` are the nodes that would replace the site."""
+        nodes = _operator_calls(added)
+        if original.is_textbook:
+            q, k, v = _call_of(nodes[0]).listed()[:3]
+            original = original._replace(sdpa_kernel=sdpa_kernel_for(q, k, v))
+        return cls(original, [_call_of(x, Shaped.like) for x in nodes], _copied_bytes(added))
+
+    def fused_work(self) -> list[Work]:
+        first, *others = map(lowerings.work_of, self.calls)
+        return [first._replace(operand_bytes=first.operand_bytes + 2 * self.copied_bytes), *others]
+
+    def original_work(self) -> Work:
+        return stock.work(self.original, self.calls[0])
+
+
+def estimate(original: Original, added: Sequence[fx.Node]) -> Estimate | None:
+    nodes = _operator_calls(added)  # There are none on DTensors, where all ranks must choose alike.
+    if not nodes or not lowerings.preferred("auto", _call_of(nodes[0]).q.device).is_priced:
+        return None
+    contest, seconds = Contest.of(original, added), partial(costs.seconds, original.has_backward)
+    fused = contest.fused_work()
+    gain = seconds(contest.original_work()) / sum(map(seconds, fused))
+    least = _least_gain(contest)
+    is_worth_fusing = gain >= least or not _fits_as_written(original, _call_of(nodes[0]))
+    return Estimate(fused[0].kernel, gain, is_worth_fusing)
+
+
+def _operator_calls(nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    return [x for x in nodes if x.target is torch.ops.compile_attn.attention.default]
+
+
+def _least_gain(contest: Contest) -> float:
+    original, call = contest.original, contest.calls[0]
+    if original.sdpa_kernel and not original.mask_bytes:
+        return _LEAST_GAIN_OVER_PLAIN_SDPA
+    # On a CPU a strip holds several sequences, and so rarely skips their padding.
+    may_skip = call.keys > BLOCK and call.q.device.type != "cpu"
+    return (
+        _LEAST_GAIN_WITH_PADDING
+        if may_skip and call.spec.masking.masked.ops & LOADS
+        else _LEAST_GAIN
+    )
+
+
+def _fits_as_written(original: Original, call: Call) -> bool:
+    if call.spec.returned_weights:  # Then both store them.
+        return True
+    tensors = (call.q, call.q, call.k, call.v, *call.captured)  # The result is as large as q.
+    own = sum(x.numel() * x.element_size() for x in tensors if 0 not in map(hint_of, x.stride()))
+    return guard_on_range(original.stored_bytes <= torch.sym_max(SMALL_BYTES, own))
+
+
+def _copied_bytes(added: Sequence[fx.Node]) -> int:
+    def is_copy(node: fx.Node) -> bool:
+        if getattr(node.target, "_opname", None) not in _COPIES:
+            return False
+        return storage_id(example_of(node)) != storage_id(example_of(node.all_input_nodes[0]))
+
+    copies = (Shaped.like(example_of(x)) for x in added if is_copy(x))
+    return sum(x.numel() * x.element_size() for x in copies)
+
+
+def _call_of(node: fx.Node, stand_in: Callable[[Tensor], Any] = lambda x: x) -> Call:
+    text, _, tensors, sizes = cast(Any, fx.node.map_arg(node.args, example_of))
+    return Call.unpack(load_spec(text), [*map(stand_in, tensors)], [*map(_hint, sizes)])
+
+
+def _hint(size: Any) -> int:
+    return hint_of(size) or 0
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """Stands for a tensor, with the sizes of the call that is being compiled and no guard."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def like(cls, x: Tensor) -> Shaped:
+        return cls(tuple(map(_hint, x.shape)), tuple(map(_hint, x.stride())), x.dtype, x.device)
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self.strides if dim is None else self.strides[dim]
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def data_ptr(self) -> int:
+        return 0  # It is taken to be aligned.

@@ -1,0 +1,23 @@
+"""A site as the program wrote it, reduced to the counts that decide how long PyTorch takes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+
+class Original(NamedTuple):
+    """The counts are those of the call that is being compiled, and of its forward pass."""
+
+    sdpa_kernel: str | None  # The ATen operator, if the program calls SDPA.
+    is_causal: bool  # SDPA's flag, with which it skips tiles.
+    mask_bytes: int  # Of the mask that SDPA reads.
+    # Whether it is `softmax(q @ k.mT * scale) @ v` and no more, which Inductor turns into SDPA.
+    is_textbook: bool
+    has_backward: bool
+    lengths_vary: bool  # From call to call.
+    pairs: int  # Of a query and a key, over all heads.
+    flops: int  # Of the matrix products.
+    operand_bytes: int  # Read and written for queries, keys and values, with their copies.
+    stored_bytes: int | torch.SymInt  # Of the weights, or of SDPA's mask, in every call.

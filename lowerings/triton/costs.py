@@ -1,0 +1,37 @@
+"""Which family of Triton kernels a call's shapes lead to, and the work that it then does."""
+
+from __future__ import annotations
+
+from compile_attn._ir.block_mask import BLOCK
+from compile_attn._ir.call import Call
+from compile_attn.lowerings import costs
+from compile_attn.lowerings.costs import Work
+from compile_attn.lowerings.symbolic import cdiv, next_power_of_2
+from compile_attn.lowerings.triton import hopper, packed_gqa, targets
+
+_TILE = 64  # About that of the portable kernels.
+_LEAST_ROWS = 16  # That a matrix product takes.
+
+
+def work(call: Call) -> Work:
+    target = targets.target_of(call.q.device)
+    (batch, heads, queries, key_dim), value_dim = call.q.shape, call.v.shape[3]
+    kernel, rows, columns = "portable", _TILE if queries > _LEAST_ROWS else _LEAST_ROWS, _TILE
+    programs = batch * heads * cdiv(queries, rows)
+    if packed_gqa.is_needed(call) or packed_gqa.is_faster(call):
+        is_by_query = call.spec.lookup and call.spec.lookup.is_by_query
+        packs, packed = (queries, 1) if is_by_query else (1, queries)
+        rows = _LEAST_ROWS
+        programs = batch * call.k.shape[1] * packs * cdiv(heads // call.k.shape[1] * packed, rows)
+    else:
+        if target.is_hopper and hopper.takes(call):
+            kernel, rows, columns = "hopper", BLOCK, BLOCK
+            programs = batch * heads * cdiv(queries, rows)
+        programs = max(programs, target.multiprocessors)  # These kernels never split the keys.
+    if call.v.element_size() > 2:
+        kernel = "portable_float32"
+    pairs = programs * rows * cdiv(call.keys, columns) * columns * costs.visited_share(call)
+    counts = costs.on_pairs(kernel, call, pairs)
+    least = _TILE if kernel == "hopper" else _LEAST_ROWS
+    padded_dims = sum(max(least, next_power_of_2(x)) for x in (key_dim, value_dim))
+    return counts._replace(flops=2 * pairs * padded_dims, rows=programs * rows)

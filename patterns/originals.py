@@ -1,0 +1,70 @@
+"""Counts the work that the original program does for a site, for the choice of whether to fuse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+from compile_attn._ir.original import Original
+from compile_attn.patterns.axes import hint
+from compile_attn.patterns.recognition.candidates import Candidate
+from compile_attn.patterns.rules import VIEWS
+from compile_attn.patterns.rules.reductions import CONTRACTIONS
+from compile_attn.patterns.tracing.library_calls import mask_of
+from compile_attn.patterns.values import Size, Value
+
+_COPIES = ("clone", "repeat")  # Among `VIEWS`, since their rules only rearrange.
+
+
+def original_of(
+    group: Sequence[Candidate], replaced: Collection[Value], sdpa: Value | None
+) -> Original:
+    """`replaced` are the values that only the original computes. `sdpa` is its kernel's result."""
+    contraction = group[0].contraction
+    weights = contraction.inputs[group[0].side]
+    products = [x for x in replaced if x.name in CONTRACTIONS]
+    operands = [x for product in products for x in (*product.inputs[-2:], product)]
+    operands = [x for x in operands if x.numel != weights.numel] or operands
+    stored: Size = math.prod(weights.shape) * weights.dtype.itemsize
+    mask_bytes = 0
+    if sdpa is not None:
+        operands = [sdpa["query"], sdpa["key"], sdpa["value"], contraction]
+        mask = mask_of(sdpa)
+        stored = 0 if mask is None else _distinct_bytes(mask)
+        mask_bytes = hint(stored)
+    return Original(
+        sdpa_kernel=None if sdpa is None else sdpa.name,
+        is_causal=sdpa is not None and bool(sdpa.arguments.get("is_causal")),
+        mask_bytes=mask_bytes,
+        is_textbook=sdpa is None and _is_textbook(weights, replaced),
+        has_backward=contraction.step.modes.grad and contraction.requires_grad,
+        lengths_vary=not all(isinstance(size, int) for size in weights.shape[-2:]),
+        pairs=weights.numel,
+        flops=sum(2 * x.numel * hint(x.inputs[-2].shape[-1]) for x in products),
+        operand_bytes=sum(_traffic(x, replaced) for x in operands),
+        stored_bytes=stored,
+    )
+
+
+def _distinct_bytes(value: Value) -> Size:
+    sizes = (size for size, step in zip(value.shape, value.strides, strict=True) if hint(step))
+    return math.prod(sizes) * value.dtype.itemsize
+
+
+def _traffic(operand: Value, replaced: Collection[Value]) -> int:
+    """The bytes moved for an operand of a product. A copy is also read and written."""
+    origin = operand
+    while origin in replaced and origin.name in VIEWS and origin.name not in _COPIES:
+        origin = origin.source
+    is_copy = origin in replaced and origin.name not in CONTRACTIONS
+    return operand.numel * operand.dtype.itemsize * (3 if is_copy else 1)
+
+
+def _is_textbook(weights: Value, replaced: Collection[Value]) -> bool:
+    """Inductor's patterns allow no cast, and after a copy of an operand only a division."""
+    steps = [x for x in replaced if x.name not in VIEWS]
+    scales_scores = all(x.numel == weights.numel for x in steps if x.name in ("mul", "div"))
+    is_copied = any(x.name in _COPIES and x.numel != weights.numel for x in replaced)
+    scalings = ("div",) if is_copied else ("div", "mul")
+    wanted = [sorted(["bmm", scaling, "_softmax", "bmm"]) for scaling in scalings]
+    return scales_scores and sorted(x.name for x in steps) in wanted
