@@ -1,3 +1,3 @@
 """The fixed GPU workloads. Importing a suite registers them."""
 
-from suites import decode, models, packed, plain, sparse, variants  # noqa: F401
+from suites import decode, host, jobs, models, packed, plain, shapes, sparse, steps, variants  # noqa: F401

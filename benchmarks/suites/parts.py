@@ -71,3 +71,31 @@ def causal_program(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def unmasked_program(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attend(scores(q, k)[0], v)
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1], **options
+    )
+
+
+def first_keys(b: int, n: int, least: float) -> Tensor:
+    """[b, n], true for the tokens of sequences whose lengths fall evenly from n to least * n."""
+    return torch.arange(n, device=DEVICE) < torch.linspace(n, least * n, b, device=DEVICE)[:, None]
+
+
+def fa4(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None = None, longest: int = 0, **options: Any
+) -> Tensor:
+    """`starts` are those of the sequences in a batch of one."""
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if starts is None:
+        out = flash_attn_func(q, k, v, **options)
+    else:
+        lengths = dict(
+            cu_seqlens_q=starts, cu_seqlens_k=starts, max_seqlen_q=longest, max_seqlen_k=longest
+        )
+        out = flash_attn_varlen_func(q.squeeze(0), k.squeeze(0), v.squeeze(0), **lengths, **options)
+    return (out[0] if isinstance(out, tuple) else out).view(*q.shape[:3], -1).transpose(1, 2)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ class Problem:
     bytes_read: float = 0.0
     tolerance: float = 0.03
     last_rows: Call | None = None  # Of the right output, for a workload too large for any peer.
+    warm_ups: int = 3
+    passes: tuple[str, ...] = ("forward", "training")
     program: Callable[[], Tensor] | None = None  # Not compiled, for the scripts that tune.
 
 
@@ -85,4 +88,6 @@ def kernel_problem(
         return Entry(lambda: fn(*inputs), [x for x in inputs if x.requires_grad])
 
     entries = {name: partial(entry, fn, name in ("stock", "flex")) for name, fn in peers.items()}
+    if not find_spec("flash_attn"):
+        entries.pop("fa4", None)
     return Problem(partial(entry, program, True), entries, timer, program=lambda: program(*inputs))

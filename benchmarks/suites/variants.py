@@ -14,6 +14,7 @@ from suites.parts import (
     blocks,
     causal_program,
     cudnn,
+    fa4,
     flex,
     hide,
     is_causal,
@@ -33,6 +34,7 @@ def causal(shape: tuple[int, ...]) -> Problem:
         stock=causal_program,
         flex=lambda q, k, v: flex(q, k, v, mask),
         cudnn=partial(cudnn, causal=True),
+        fa4=partial(fa4, causal=True),
     )
     return kernel_problem(causal_program, qkv(*shape), **peers)
 
