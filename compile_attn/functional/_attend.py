@@ -21,10 +21,10 @@ class Options:
     The tensors have four dimensions, and broadcast to [batch, heads, queries, keys].
     """
 
-    scale: float | None = None
+    scale: float | Tensor | None = None
     causal: bool = False
-    left: int = -1  # Of a window. A negative side has no limit.
-    right: int = -1
+    left: int | Tensor = -1  # Of a window; see `window_side`.
+    right: int | Tensor = -1
     softcap: float = 0.0
     dropout_p: float = 0.0
     deterministic: bool = False
@@ -34,7 +34,7 @@ class Options:
     empty_lse: float | None = None  # That of a row with no key. None if no row's is wanted.
     probs_dtype: torch.dtype | None = None  # None if no probabilities are wanted.
     # The log-sum-exp counts ALiBi from a sequence's first key, and not from the query.
-    alibi_from_first_key: bool = False
+    alibi_from_first_key: bool | Tensor = False
     isolates: bool = False  # The keys are of several sequences; see `Spec.isolates`.
 
 
@@ -61,9 +61,13 @@ class PackedReach(NamedTuple):
     last_owner: int
     query_boundaries: Tensor
     key_boundaries: Tensor
+    query_counts: Tensor | None = None
+    key_counts: Tensor | None = None
 
     def positions(self, q: Tensor) -> Tensor:
-        shifts = self.key_boundaries.diff() - self.query_boundaries[1:]
+        queries = counts_of(self.query_boundaries, self.query_counts)
+        keys = counts_of(self.key_boundaries, self.key_counts)
+        shifts = keys - queries - self.query_boundaries[:-1]
         return Reach(shifts[(self.owner - 1).clamp(0, self.last_owner)]).positions(q)
 
 
@@ -107,7 +111,7 @@ def attend(
         evaluate,
         [q, k, v] if options.sink is None else [q, k, v, options.sink],
         inputs if paging is None else {**inputs, **_places(k, paging)},
-        scale=options.scale,
+        scale=None if isinstance(options.scale, Tensor) else options.scale,
         softcap=options.softcap,
         dropout_p=options.dropout_p,
         deterministic=options.deterministic,
@@ -126,10 +130,26 @@ def attend(
     if options.empty_lse is not None:
         is_empty = row_sum == 0
         lse = row_max + row_sum.masked_fill(is_empty, 1).log()
-        if options.alibi_from_first_key and options.slopes is not None:
-            lse = lse + (options.slopes * reach.positions(q))[..., 0]
+        if options.alibi_from_first_key is not False and options.slopes is not None:
+            positions = reach.positions(q) * options.alibi_from_first_key
+            lse = lse + (options.slopes * positions)[..., 0]
         lse = lse.masked_fill(is_empty, options.empty_lse)
     return Attended(out.transpose(1, 2), lse, probs[0] if probs else None)
+
+
+def window_side(side: int | Tensor, most: int) -> int | Tensor | None:
+    """A side of a window, cut to `most`: more masks nothing, and could overflow in a kernel.
+
+    A negative side has no limit. That gives None, or `most` for a tensor, which is not read here.
+    """
+    if isinstance(side, Tensor):
+        return torch.where(side < 0, most, side.clamp(max=most))
+    return min(side, most) if side >= 0 else None
+
+
+def counts_of(boundaries: Tensor, counts: Tensor | None) -> Tensor:
+    """How many tokens of each packed sequence are in use: by default all."""
+    return boundaries.diff() if counts is None else counts
 
 
 def written(result: Tensor, out: Tensor | None) -> Tensor:
@@ -150,12 +170,11 @@ def _inputs(
         **reach._asdict(),
         "slopes": options.slopes,
         "bias": options.bias,
+        "scale": options.scale if isinstance(options.scale, Tensor) else None,
     }
-    # A longer window masks nothing more, and could overflow in a kernel.
-    if options.left >= 0:
-        inputs["left"] = min(options.left, keys)
-    if options.right >= 0 and not options.causal:
-        inputs["right"] = min(options.right, queries)
+    right = None if options.causal else window_side(options.right, queries)
+    for name, side in (("left", window_side(options.left, keys)), ("right", right)):
+        inputs[name] = side.view(1, 1, 1, 1) if isinstance(side, Tensor) else side
     if options.dropout_p > 0:
         seed = torch.randint(DRAWS, (1, 1, 1, 1), device=q.device)
         inputs.update(seed=seed, heads=heads, queries=queries)
@@ -179,5 +198,6 @@ def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Att
     out = (scores @ v[:, :1]).transpose(1, 2).to(q.dtype).contiguous()
     lse = None
     if options.empty_lse is not None:
-        lse = scores.sum(-1, dtype=compute_dtype(q.dtype)) + options.empty_lse
+        alone = options.empty_lse if options.sink is None else options.sink[..., 0]
+        lse = scores.sum(-1, dtype=compute_dtype(q.dtype)) + alone
     return Attended(out, lse, scores.to(options.probs_dtype) if options.probs_dtype else None)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from compile_attn import lowerings
 from compile_attn._torch.operators import are_plain, share_memory
-from compile_attn.functional._attend import Attended, Options, Paging, Reach, attend
+from compile_attn.functional._attend import Attended, Options, Paging, Reach, attend, window_side
 from compile_attn.functional._checks import INTEGERS, as_int, assert_all, check_tensor
 
 _TOO_LONG = "cache_seqlens is out of range: with the new keys, it exceeds the cache"
@@ -71,7 +71,7 @@ def checked_lengths(
     q: Tensor,
     cache: Cache,
     new: int,
-    left: int = -1,
+    left: int | Tensor = -1,
     leftpad: Tensor | None = None,
 ) -> Tensor | int:
     """`cache_seqlens` as an int, or as int64 [batch, 1] with `-new` for padding requests.
@@ -95,19 +95,19 @@ def checked_lengths(
         return checked
     checked = torch.where(cache.table.amax(1, keepdim=True) < 0, -new, checked)
     stop = checked + new if new else checked
-    first = _first_used(stop, q.shape[1], min(left, cache.capacity), leftpad)
+    first = _first_used(stop, q.shape[1], window_side(left, cache.capacity), leftpad)
     assert_pages(cache, None if first is None else first.minimum(checked), stop)
     return checked
 
 
 def _checked_at_once(
-    lengths: Tensor, q: Tensor, cache: Cache, new: int, left: int, leftpad: Tensor | None
+    lengths: Tensor, q: Tensor, cache: Cache, new: int, left: int | Tensor, leftpad: Tensor | None
 ) -> Tensor | None:
     """The same checks in one launch, for eager decoding, which the host bounds. Else None."""
     tensors = (lengths, cache.table, leftpad)
     if torch.compiler.is_compiling() or not (lengths.is_cuda and len(lengths) and cache.capacity):
         return None
-    if not are_plain([x for x in tensors if x is not None]):
+    if isinstance(left, Tensor) or not are_plain([x for x in tensors if x is not None]):
         return None
     checked = lengths.new_empty((len(lengths), 1), dtype=torch.int64)
     window = cache.capacity if left < 0 else q.shape[1] + min(left, cache.capacity)
@@ -165,9 +165,11 @@ def _apart_from(cache: Cache, x: Tensor) -> Tensor:
     return x.clone() if is_view else x
 
 
-def _first_used(stop: Tensor, queries: int, left: int, leftpad: Tensor | None) -> Tensor | None:
+def _first_used(
+    stop: Tensor, queries: int, left: int | Tensor | None, leftpad: Tensor | None
+) -> Tensor | None:
     """The first slot in use. Those that the window has passed may have been given away."""
-    if left < 0:
+    if left is None:
         return leftpad
     first = stop - (queries + left)
     return first if leftpad is None else torch.maximum(first, leftpad)
@@ -183,11 +185,11 @@ def attend_to_cache(
     q: Tensor, cache: Cache, stop: Tensor | int, options: Options, leftpad: Tensor | None = None
 ) -> Attended:
     """Attend to each sequence's keys, from its `leftpad` to before its `stop`."""
-    queries, left = q.shape[1], min(options.left, cache.capacity)
+    queries, left = q.shape[1], window_side(options.left, cache.capacity)
     k, v = cache.k.flatten(2, -2), cache.v.flatten(2, -2)
     if not isinstance(stop, Tensor):
-        if leftpad is None and cache.table is None:
-            start = max(stop - queries - left, 0) if left >= 0 else 0
+        if leftpad is None and cache.table is None and not isinstance(left, Tensor):
+            start = 0 if left is None else max(stop - queries - left, 0)
             return attend(q, k[:, start:stop], v[:, start:stop], options)
         stop = torch.full((q.shape[0], 1), stop, device=q.device)
     stop = stop.clamp(0, cache.capacity)

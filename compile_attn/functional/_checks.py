@@ -9,9 +9,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from compile_attn._ir.expr import compute_dtype
 from compile_attn._torch.operators import assert_async
 
 Shape = Sequence[int | str]  # A name stands for any size.
+Window = Sequence[int | Tensor | None] | Tensor | None
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
@@ -119,6 +121,49 @@ def checked_number(name: str, x: Any) -> float:
 
 def checked_scale(name: str, x: object) -> float | None:
     return None if x is None else checked_number(name, x)
+
+
+def checked_scale_or_tensor(name: str, x: object, q: Tensor) -> float | Tensor | None:
+    """A scale. A tensor of one element becomes [1, 1, 1, 1], and keeps its gradient."""
+    if not isinstance(x, Tensor):
+        return checked_scale(name, x)
+    check_tensor(name, x, [(), (1,)], FLOATS)
+    return x.to(q.device, compute_dtype(q.dtype)).view(1, 1, 1, 1)
+
+
+def checked_window(window: Any, q: Tensor) -> tuple[int | Tensor, int | Tensor]:
+    """The sides of a window. One that the host cannot read at once is a tensor with no shape."""
+    if window is None:
+        return -1, -1
+    is_listed = isinstance(window, (tuple, list)) or getattr(window, "ndim", None) == 1
+    if is_listed and len(window) == 2:
+        left, right = _as_side(window[0], q), _as_side(window[1], q)
+        if left is not None and right is not None:
+            return left, right
+    raise ValueError(f"window_size must be two ints, (left, right), not {window}")
+
+
+def _as_side(x: Any, q: Tensor) -> int | Tensor | None:
+    if x is None:
+        return -1
+    if (number := as_int(x)) is not None or getattr(x, "ndim", None) != 0:
+        return number
+    side = torch.as_tensor(x)
+    if side.dtype not in INTEGERS:
+        return None
+    is_at_hand = side.is_cpu and not torch.compiler.is_compiling()
+    return int(side) if is_at_hand else side.to(q.device, torch.int64)
+
+
+def checked_sink(q: Tensor, heads: int, **by_name: Tensor | None) -> Tensor | None:
+    """The sinks as [1, heads, 1, 1], from the one of these arguments that is given."""
+    given = [name for name, x in by_name.items() if x is not None]
+    if len(given) > 1:
+        raise ValueError(f"{given[0]} and {given[1]} name the same sinks: give only one")
+    if not given:
+        return None
+    sink = check_tensor(given[0], by_name[given[0]], [(heads,)], FLOATS, q.device)
+    return sink.to(compute_dtype(q.dtype))[None, :, None, None]
 
 
 def checked_dropout(dropout_p: object) -> float:

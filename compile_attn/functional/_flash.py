@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from compile_attn.functional._attend import Options, Paging, attend, written
+from compile_attn.functional._attend import Options, Paging, attend, counts_of, window_side, written
 from compile_attn.functional._cache import (
     Cache,
     append,
@@ -22,6 +22,7 @@ from compile_attn.functional._cache import (
 )
 from compile_attn.functional._checks import (
     INTEGERS,
+    Window,
     as_int,
     assert_all,
     check_boundaries,
@@ -32,8 +33,10 @@ from compile_attn.functional._checks import (
     check_tensor,
     checked_dropout,
     checked_number,
-    checked_scale,
+    checked_scale_or_tensor,
+    checked_sink,
     checked_slopes,
+    checked_window,
 )
 from compile_attn.functional._packed import attend_packed
 from compile_attn.functional._rotary import checked_rotary, rotated
@@ -49,15 +52,17 @@ def flash_attn_func(
     k: Tensor,
     v: Tensor,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
     out: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
 ) -> Any:
     """Attention on [batch, length, heads, head_dim].
 
@@ -67,6 +72,7 @@ def flash_attn_func(
     check_operands("bshd", q, k, v)
     check_out("out", out, q, v)
     options = _checked_options(
+        q,
         softmax_scale,
         causal,
         window_size,
@@ -74,6 +80,7 @@ def flash_attn_func(
         dropout_p=dropout_p,
         deterministic=deterministic,
         slopes=checked_slopes(alibi_slopes, q, q.shape[0], q.shape[2]),
+        sink=checked_sink(q, q.shape[-2], s_aux=s_aux, learnable_sink=learnable_sink),
         wants_lse=return_attn_probs,
         probs_dtype=q.dtype if return_attn_probs else None,
         longest=k.shape[1],
@@ -88,20 +95,24 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     out: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
 ) -> Any:
     """Attention on sequences that are packed as [tokens, heads, head_dim].
 
@@ -111,12 +122,18 @@ def flash_attn_varlen_func(
     check_operands("thd", q, k, v, key_layout="thd" if block_table is None else "pshd")
     check_out("out", out, q, v)
     sequences = check_boundaries("cu_seqlens_q", cu_seqlens_q, q.device).shape[0] - 1
-    check_boundaries("cu_seqlens_k", cu_seqlens_k, q.device, sequences)
+    if block_table is not None and seqused_k is not None:  # Only the lengths count, not the starts.
+        check_tensor("seqused_k", seqused_k, [(sequences,)], INTEGERS, q.device)
+        cu_seqlens_k, seqused_k = F.pad(seqused_k.cumsum(0), (1, 0)), None
+    cu_seqlens_k = check_boundaries("cu_seqlens_k", cu_seqlens_k, q.device, sequences)
+    _check_used("seqused_q", seqused_q, cu_seqlens_q)
+    _check_used("seqused_k", seqused_k, cu_seqlens_k)
     if return_attn_probs:
         check_longest("max_seqlen_q", max_seqlen_q)
     if return_attn_probs or (block_table is not None and max_seqlen_k is not None):
         check_longest("max_seqlen_k", max_seqlen_k)
     options = _checked_options(
+        q,
         softmax_scale,
         causal,
         window_size,
@@ -124,6 +141,7 @@ def flash_attn_varlen_func(
         dropout_p=dropout_p,
         deterministic=deterministic,
         slopes=checked_slopes(alibi_slopes, q, sequences, q.shape[1]),
+        sink=checked_sink(q, q.shape[-2], s_aux=s_aux, learnable_sink=learnable_sink),
         wants_lse=return_attn_probs,
         probs_dtype=q.dtype if return_attn_probs else None,
         longest=as_int(max_seqlen_k),
@@ -133,10 +151,12 @@ def flash_attn_varlen_func(
         cache = checked_cache(q, k, v, sequences, "k", block_table=block_table)
         if (most := as_int(max_seqlen_k)) is not None and k.shape[1] > 0:  # A table can be wider.
             cache = Cache(k, v, block_table[:, : (most + k.shape[1] - 1) // k.shape[1]])
-        paging = _packed_paging(cache, cu_seqlens_q, cu_seqlens_k, options.left)
+        paging = _packed_paging(
+            cache, counts_of(cu_seqlens_q, seqused_q), cu_seqlens_k, options.left
+        )
     longest = (max_seqlen_q, max_seqlen_k)
     result, lse, probs = attend_packed(
-        q, k, v, options, cu_seqlens_q, cu_seqlens_k, longest, paging
+        q, k, v, options, cu_seqlens_q, cu_seqlens_k, longest, paging, (seqused_q, seqused_k)
     )
     result = written(result, out)
     return (result, lse, _or_empty(probs, q)) if return_attn_probs else result
@@ -153,9 +173,9 @@ def flash_attn_with_kvcache(
     cache_seqlens: Tensor | int | None = None,
     cache_batch_idx: Tensor | None = None,
     block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -164,6 +184,8 @@ def flash_attn_with_kvcache(
     *,
     cache_leftpad: Tensor | None = None,
     out: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
 ) -> Any:
     """Write `k` and `v` into the caches after `cache_seqlens` slots, and attend to the caches.
 
@@ -185,11 +207,13 @@ def flash_attn_with_kvcache(
         block_table=block_table,
     )
     options = _checked_options(
+        q,
         softmax_scale,
         causal,
         window_size,
         softcap,
         slopes=checked_slopes(alibi_slopes, q, batch, q.shape[2]),
+        sink=checked_sink(q, q.shape[-2], s_aux=s_aux, learnable_sink=learnable_sink),
         wants_lse=return_softmax_lse,
         longest=cache.capacity,
     )
@@ -219,7 +243,7 @@ def flash_attn_with_kvcache(
                 most = as_int(cache_seqlens)
                 positions = cache.capacity if most is None else most + k.shape[1]
                 rotary = checked_rotary(rotary_cos, rotary_sin, rotary_interleaved, q, positions)
-                advances = causal or options.left >= 0 or options.right >= 0
+                advances = True if causal else (options.left >= 0) | (options.right >= 0)
                 q, k = rotated(q, rotary, lengths, advances), rotated(k, rotary, lengths)
             append(cache, k, v, lengths)
             found = attend_to_cache(q, cache, stop, options, cache_leftpad)
@@ -234,11 +258,19 @@ def _check_order(
     if isinstance(block_table, Tensor) and block_table.dim() == 1:
         raise ValueError(f"block_table must have the shape [{batch}, pages]. {_NEWER_ORDER}")
     if isinstance(scale, Tensor) and scale.dim() == 2:
-        raise TypeError(f"softmax_scale must be a Python number, not a table. {_NEWER_ORDER}")
+        raise TypeError(f"softmax_scale must be a number, not a table. {_NEWER_ORDER}")
     if isinstance(causal, Real) and not isinstance(causal, bool) and causal != 0:
         raise TypeError(f"causal must be True or False, not {causal}. {_NEWER_ORDER}")
     if isinstance(window_size, bool):
         raise TypeError(f"window_size must be two ints, not {window_size}. {_NEWER_ORDER}")
+
+
+def _check_used(name: str, used: Tensor | None, boundaries: Tensor) -> None:
+    """Check a `seqused`: how many tokens of each packed sequence count."""
+    if used is not None:
+        check_tensor(name, used, [(boundaries.shape[0] - 1,)], INTEGERS, boundaries.device)
+        fits = (used >= 0) & (used <= boundaries.diff())
+        assert_all(fits, f"{name} is out of range of its sequence")
 
 
 def _or_empty(probs: Tensor | None, q: Tensor) -> Tensor:
@@ -246,12 +278,14 @@ def _or_empty(probs: Tensor | None, q: Tensor) -> Tensor:
 
 
 def _checked_options(
-    softmax_scale: float | None,
+    q: Tensor,
+    softmax_scale: float | Tensor | None,
     causal: bool,
-    window_size: Sequence[int],
+    window_size: Window,
     softcap: float,
     *,
     slopes: Tensor | None,
+    sink: Tensor | None,
     wants_lse: bool,
     longest: int | None,
     dropout_p: float = 0.0,
@@ -262,15 +296,16 @@ def _checked_options(
     check_flag("causal", causal)
     check_flag("deterministic", deterministic)
     dropout_p = checked_dropout(dropout_p)
-    is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
-    left, right = (as_int(window_size[0]), as_int(window_size[1])) if is_pair else (None, None)
-    if left is None or right is None:
-        raise ValueError(f"window_size must be two ints, (left, right), not {window_size}")
+    left, right = checked_window(window_size, q)
     # The original's causal kernel adds slope * j, which differs by a constant in each row.
-    is_plain_causal = wants_lse and slopes is not None and (bool(causal) or right == 0)
-    is_plain_causal = is_plain_causal and (left < 0 or (longest is not None and left >= longest))
+    is_plain_causal: bool | Tensor = False
+    if wants_lse and slopes is not None and sink is None:
+        sees_all = left < 0 if longest is None else (left < 0) | (left >= longest)
+        is_plain_causal = sees_all if causal else sees_all & (right == 0)
+        if not isinstance(is_plain_causal, Tensor):
+            is_plain_causal = bool(is_plain_causal)
     return Options(
-        scale=checked_scale("softmax_scale", softmax_scale),
+        scale=checked_scale_or_tensor("softmax_scale", softmax_scale, q),
         causal=causal,
         left=left,
         right=right,
@@ -278,6 +313,7 @@ def _checked_options(
         dropout_p=dropout_p,
         deterministic=deterministic,
         slopes=slopes,
+        sink=sink,
         empty_lse=math.inf if wants_lse else None,
         probs_dtype=probs_dtype if dropout_p > 0 else None,
         alibi_from_first_key=is_plain_causal,
@@ -285,13 +321,14 @@ def _checked_options(
 
 
 def _packed_paging(
-    cache: Cache, query_boundaries: Tensor, key_boundaries: Tensor, left: int
+    cache: Cache, query_counts: Tensor, key_boundaries: Tensor, left: int | Tensor
 ) -> Paging:
     """The sequences of a paged cache end to end, each with room for as many keys as it can have."""
-    counts = query_boundaries.diff()[:, None]
+    counts = query_counts[:, None]
     lengths = key_boundaries.diff()[:, None] * (counts > 0)  # A request with no query is padding.
     stop = lengths.clamp(0, cache.capacity)
     assert_all(stop == lengths, "cu_seqlens_k is out of range of block_table or max_seqlen_k")
-    first = stop - counts - min(left, cache.capacity) if left >= 0 else None
+    reach = window_side(left, cache.capacity)
+    first = None if reach is None else stop - counts - reach
     assert_pages(cache, first, stop)
     return paging_of(cache, first, stop, is_packed=True)

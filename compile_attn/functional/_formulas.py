@@ -15,6 +15,7 @@ For packed sequences, those first three follow from these:
 
     owner            for each query, how many boundaries lie at or before it
     query_boundaries, key_boundaries        of the sequences from 0 to `last_owner`
+    query_counts, key_counts                if only so many of each sequence are in use
 
 Keys in a cache are looked up, by these. The tensors have one row for each sequence.
 
@@ -51,7 +52,7 @@ from compile_attn._ir.spec import Lookup, Slot, Spec
 from compile_attn.functional import _site
 
 i, j = index("i"), index("j")
-_BY_SEQUENCE = ("used", "table", "query_boundaries", "key_boundaries")
+_BY_SEQUENCE = ("used", "table", "query_boundaries", "key_boundaries", "query_counts", "key_counts")
 
 
 class _Read(NamedTuple):
@@ -102,7 +103,7 @@ def evaluate(
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
     sizes = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
     page_size = sizes.pop("page_size", None)
-    factor = _site.scale_of(q, scale)
+    factor = tensors["scale"] if "scale" in tensors else _site.scale_of(q, scale)
     if isinstance(factor, Tensor):
         tensors["scale"] = factor
     captured = list(tensors.values())
@@ -162,14 +163,21 @@ def _packed_reach(given: Mapping[str, Expr]) -> dict[str, Expr]:
     owner = given["owner"] - 1
     nearest = clamp_to(owner, given["last_owner"])
 
-    def boundary(side: str, place: Expr) -> Expr:
-        return node("gather", torch.int64, [place], given[f"{side}_boundaries"].value)
+    def entry(name: str, place: Expr) -> Expr:
+        return node("gather", torch.int64, [place], given[name].value)
 
-    first, stop = boundary("key", nearest), boundary("key", nearest + 1)
+    def stop_of(side: str) -> Expr:
+        if f"{side}_counts" in given:
+            return entry(f"{side}_boundaries", nearest) + entry(f"{side}_counts", nearest)
+        return entry(f"{side}_boundaries", nearest + 1)
+
+    first, stop = entry("key_boundaries", nearest), stop_of("key")
     if (capacity := given.get("capacity")) is not None:
         first, length = nearest * capacity, clamp_to(stop - first, capacity)
         stop = first + length
-    query_stop, is_owned = boundary("query", nearest + 1), apply("eq", owner, nearest)
+    query_stop, is_owned = stop_of("query"), apply("eq", owner, nearest)
+    if "query_counts" in given:
+        is_owned &= i < query_stop
     return {"shift": stop - query_stop, "first": first, "stop": where(is_owned, stop, 0)}
 
 

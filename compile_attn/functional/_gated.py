@@ -16,6 +16,7 @@ from compile_attn.functional._checks import (
     check_operands,
     check_tensor,
     checked_scale,
+    checked_sink,
 )
 from compile_attn.functional._packed import owners
 
@@ -47,15 +48,13 @@ def attn_decoding_one_step(
     (_, sequences, heads, head_dim), (_, tokens, key_heads, _) = q.shape, k.shape
     check_boundaries("cu_seqlens", cu_seqlens, q.device, sequences)
     assert_boundaries("cu_seqlens", cu_seqlens, tokens)
-    bias = sink = None
+    bias = None
     if g is not None:
         check_tensor("g", g, [(1, tokens, heads), (1, tokens, key_heads)], FLOATS, q.device)
         gain = (head_dim**-0.5 if scale is None else scale) if do_gate_scale else 1.0
         bias = _sums_after(g[0].T.double() * gain, cu_seqlens).to(compute_dtype(q.dtype))
         bias = bias.repeat_interleave(heads // g.shape[2], 0)[None, :, None]
-    if sink_bias is not None:
-        check_tensor("sink_bias", sink_bias, [(heads,)], FLOATS, q.device)
-        sink = sink_bias.to(compute_dtype(q.dtype))[None, :, None, None]
+    sink = checked_sink(q, heads, sink_bias=sink_bias)
     paging = Paging(cu_seqlens[None, :: max(sequences, 1)], None, tokens)
     reach = Reach(0, cu_seqlens[None, None, :-1, None], cu_seqlens[None, None, 1:, None])
     return attend(q, k, v, Options(scale, bias=bias, sink=sink, isolates=True), reach, paging).out

@@ -31,12 +31,18 @@ def checked_rotary(
     return Rotary(cos, sin, interleaved)
 
 
-def rotated(x: Tensor, rotary: Rotary, start: Tensor | int, advances: bool = True) -> Tensor:
+def rotated(
+    x: Tensor, rotary: Rotary, start: Tensor | int, advances: bool | Tensor = True
+) -> Tensor:
     """`x`, of [batch, length, heads, head_dim], with token t rotated to position `start + t`.
 
     Unless it `advances`, all tokens stand at `start`.
     """
-    positions = start + torch.arange(x.shape[1] if advances else 1, device=x.device)
+    if isinstance(advances, Tensor):
+        steps = torch.arange(x.shape[1], device=x.device) * advances
+    else:
+        steps = torch.arange(x.shape[1] if advances else 1, device=x.device)
+    positions = start + steps
     rows, pairs = positions.clamp(0, rotary.cos.shape[0] - 1)[..., None], rotary.cos.shape[1]
     cos, sin = rotary.cos[rows], rotary.sin[rows]
     wide = x.to(compute_dtype(x.dtype))
