@@ -33,7 +33,7 @@ def fuse_exported(
     require_names("fakes", "nodes", "operators")
     module = _copy_of(program.graph_module)
     _mark_overwritten(module.graph, program)
-    with _keeping_names(module.graph, program), lending_examples(module.graph):
+    with _keeping_names(module.graph, program), lending_examples(module):
         outcomes = fuse_attention(module, backend)
     if strict and (complaint := complaint_about(outcomes)):
         raise UnfusedAttentionError(complaint)
@@ -83,4 +83,7 @@ def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
         new.name, new.meta = old.name, dict(old.meta)
     copied = fx.GraphModule(module, graph)
     copied.meta = dict(module.meta)
+    for name, body in list(copied.named_children()):
+        if isinstance(body, fx.GraphModule):
+            setattr(copied, name, _copy_of(body))
     return copied

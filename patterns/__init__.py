@@ -11,6 +11,7 @@ site        what recognition hands to emission
 layout      sorts the axes into batch, head, query and key
 lookups     spares the copies of keys that are taken by their indices
 meshes      stands in for the operator on DTensors
+region_masks  copies the nodes of a mask into the regions that read it
 originals   counts the original program's work for a site
 policy      what the caller decides
 refusal     why a site is left alone, such as for one of the `limits`
@@ -19,11 +20,13 @@ refusal     why a site is left alone, such as for one of the `limits`
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from torch import fx
 
-from compile_attn._torch.nodes import hidden_bodies, location_of
+from compile_attn._torch.nodes import location_of
+from compile_attn._torch.regions import bodies_of
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.emit import emit
 from compile_attn.patterns.originals import original_of
@@ -32,10 +35,13 @@ from compile_attn.patterns.recognition.candidates import Candidate, find_candida
 from compile_attn.patterns.recognition.near_misses import loose_ends, products_by_hand
 from compile_attn.patterns.recognition.recognise import Recogniser
 from compile_attn.patterns.refusal import Reason, Refusal, falling_back
+from compile_attn.patterns.region_masks import copy_masks
 from compile_attn.patterns.site import Site
+from compile_attn.patterns.tracing.derivatives import refusal_for
 from compile_attn.patterns.tracing.library_calls import is_library_kernel, mask_of, sdpa_kernels
 from compile_attn.patterns.tracing.names import (
     all_calls,
+    is_softmax_call,
     may_hold_attention,
     product_calls,
     softmax_calls,
@@ -61,11 +67,19 @@ class Outcome:
 
 def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
     """Replace each attention site, all or nothing."""
+    with ExitStack() as afterwards:
+        yield from _rewrite(module, policy, afterwards)
+
+
+def _rewrite(module: fx.GraphModule, policy: Policy, afterwards: ExitStack) -> Iterator[Outcome]:
     try:
         traces = trace(module, policy) if may_hold_attention(module) else []
         if products := {node for each in traces for node in products_by_hand(each)}:
             traces = trace(module, policy, products)
-        rewriters = [_Rewriter(each, policy) for each in traces]
+        while [afterwards.callback(mask.settle) for mask in copy_masks(traces)]:
+            traces = trace(module, policy, products)
+        traced = {each.module for each in traces}
+        rewriters = [_Rewriter(each, policy, traced) for each in traces]
     except Exception as error:
         nodes = softmax_calls(module)
         if not nodes and not isinstance(error, Refusal):
@@ -79,14 +93,14 @@ def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
 
 
 class _Rewriter:
-    """Rewrites one graph: the root, or the body of an activation checkpoint."""
+    """Rewrites one graph: the root, or the body of a region."""
 
-    def __init__(self, trace: Trace, policy: Policy) -> None:
+    def __init__(self, trace: Trace, policy: Policy, traced: set[fx.GraphModule]) -> None:
         self._policy, self._builder, self._sdpa = policy, Builder(trace), sdpa_kernels(trace)
         self._candidates = find_candidates(trace)
         self._recogniser = Recogniser(self._candidates)
         self._priced: set[Value] = set()  # Work that several sites share counts for the first.
-        found = _unrecognised(trace, self._candidates, policy)
+        found = _unrecognised(trace, self._candidates, policy, traced)
         self.unrecognised = list(map(self._kept_if_unmasked, found))
 
     def run(self) -> list[Outcome]:
@@ -164,14 +178,20 @@ def _by_softmax(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
     return groups
 
 
-def _unrecognised(trace: Trace, candidates: list[Candidate], policy: Policy) -> Iterator[Outcome]:
+def _unrecognised(
+    trace: Trace, candidates: list[Candidate], policy: Policy, traced: set[fx.GraphModule]
+) -> Iterator[Outcome]:
     yield from (Outcome(x.step.node, x) for x in trace.values if is_library_kernel(x))
     for softmax, refusal in loose_ends(trace, candidates):
         yield _refused(softmax.step.node, softmax, refusal, policy)
+    spans: dict[fx.Node, Refusal] = {}
+    for span in trace.differentiated:
+        spans |= dict.fromkeys(span, refusal_for(span))
+    yield from (_refused(x, None, why, policy) for x, why in spans.items() if is_softmax_call(x))
     for step in trace.steps:
-        for body in hidden_bodies(step.node):
-            if product_calls(body):
-                refusal = Refusal(Reason.OPAQUE_CODE, location=step.location)
+        for body in bodies_of(step.node):
+            if body not in traced and product_calls(body):
+                refusal = spans.get(step.node, Refusal(Reason.OPAQUE_CODE, location=step.location))
                 yield from (_refused(node, None, refusal, policy) for node in softmax_calls(body))
 
 

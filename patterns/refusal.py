@@ -52,8 +52,8 @@ _REMEDIES = {
     " torch.where can stand in for a branch on a tensor.",
     Reason.NOT_COMPILED: "Remove torch.compiler.disable, or whatever makes Dynamo skip this"
     " function, such as too many recompilations.",
-    Reason.OPAQUE_CODE: "Write it with plain operators, outside custom autograd functions,"
-    " torch.cond and tensor hooks.",
+    Reason.OPAQUE_CODE: "Write it with plain operators, outside custom autograd functions and"
+    " tensor hooks. Keep both products in the same checkpoint, torch.cond, loop or region.",
     Reason.UNKNOWN_STEP: "Between the products, use only the softmax and steps that treat each"
     " pair alone. Compute anything else from the queries and keys beforehand.",
     Reason.NOT_A_SOFTMAX: "Normalise over the keys, and after that only scale, drop or zero the"

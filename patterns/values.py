@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -167,10 +167,11 @@ class Value:
 
 @dataclass(frozen=True)
 class Trace:
-    """The record of one graph: the root, or the body of an activation checkpoint."""
+    """The record of one graph: the root, or the body of a region such as a checkpoint."""
 
     module: fx.GraphModule
     fake_mode: FakeTensorMode
     steps: list[Step]
     values: list[Value]
     is_recomputed: bool = False  # In backward, as the body of a checkpoint is.
+    differentiated: Sequence[list[fx.Node]] = ()  # Runs of nodes that the record leaves out.

@@ -24,10 +24,12 @@ from compile_attn._integration.operators import BACKEND_ARGUMENT
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch.nodes import break_after
+from compile_attn._torch.regions import bodies_of
 from compile_attn._torch.watching import (
     CompiledModule,
     backward_uncompiled,
     is_compiled,
+    is_traced,
     leaving_no_compiled_code,
     listening_for_breaks,
     original_of,
@@ -35,6 +37,7 @@ from compile_attn._torch.watching import (
 from compile_attn.patterns import meshes
 from compile_attn.patterns.emission.builder import MADE_FROM
 from compile_attn.patterns.refusal import Reason
+from compile_attn.patterns.tracing.names import all_calls
 
 GENERATE_WARNING = (
     "torch.compile(model).generate(...) compiles nothing, because generate is looked up on the"
@@ -82,7 +85,8 @@ class Observer:
         within = self.places.running_module()
         backend, graph = _switch.current_backend(), _Graph(break_after(module), within)
         for n, outcome in enumerate(fuse_attention(module, backend, Selection.ALL_WITH_ESTIMATES)):
-            graph.sites.append(sites.of_outcome(outcome, self.places.of_node(outcome.node, within)))
+            site = sites.of_outcome(outcome, self.places.of_node(outcome.node, within))
+            graph.sites.append(self._with_other_callers(site, outcome.node, module, within))
             if outcome.call is not None:
                 outcome.call.target = self._describing(graph, n, backend, outcome.call)
         _make_block_masks_tiled(module)
@@ -105,13 +109,21 @@ class Observer:
             return site.location in lines or site.reason.code == Reason.GRAPH_BREAK.code
 
         found = [
-            replace(site, also_in=tuple(moved(site.module, graph.module, x) for x in graph.others))
+            _with_other_runs(site, graph)
             for graph in self._graphs
             for site in graph.sites
             if not is_half(site)
         ]
         warnings = tuple(dict.fromkeys(self.warnings))
         return Report((*found, *whole.values()), self._breaks.described(strays), warnings)
+
+    def _with_other_callers(
+        self, site: Site, node: fx.Node, root: fx.GraphModule, within: str
+    ) -> Site:
+        """Layers that are one nested region share its body, and so its sites."""
+        calls = (x for x in all_calls(root) if node.graph.owning_module in bodies_of(x))
+        paths = [self.places.of_node(x, within).module for x in calls]
+        return replace(site, also_in=tuple(moved(site.module, paths[0], x) for x in paths[1:]))
 
     def _run(self, module: fx.GraphModule, graph: _Graph, *inputs: Any) -> Any:
         """Interpret a graph node by node, so that the flow knows which node is running."""
@@ -144,7 +156,7 @@ class Observer:
         """A stand-in for a fused call. It runs the tiled lowering, and first completes the site."""
 
         def attention(spec: str, _: str, tensors: list[Tensor], sizes: list[int]) -> Any:
-            if graph.sites[number].backend is None:
+            if graph.sites[number].backend is None and not is_traced(tensors[0]):
                 call = Call.unpack(load_spec(spec), tensors, sizes)
                 with torch.no_grad():
                     graph.sites[number] = sites.as_called(graph.sites[number], call, backend)
@@ -173,6 +185,13 @@ class Observer:
         if not is_compiled(module):
             self.warnings.append(GENERATE_WARNING)
         return found
+
+
+def _with_other_runs(site: Site, graph: _Graph) -> Site:
+    """`site` with its paths in the other modules that ran its graph."""
+    paths = (site.module, *site.also_in)
+    others = (moved(path, graph.module, x) for x in graph.others for path in paths)
+    return replace(site, also_in=(*site.also_in, *others))
 
 
 def _make_block_masks_tiled(module: fx.GraphModule) -> None:

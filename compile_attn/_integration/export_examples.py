@@ -14,16 +14,17 @@ from compile_attn._torch.operators import tree_map
 
 
 @contextmanager
-def lending_examples(graph: fx.Graph) -> Iterator[None]:
+def lending_examples(module: fx.GraphModule) -> Iterator[None]:
     """They are aliases of export's, and add no guard, so work on them leaves the program as it was.
 
     A node that is added meanwhile keeps its example, under export's name for it.
     """
-    with without_guards(fake_mode_of([node.meta.get("val") for node in graph.nodes])):
-        for node in graph.nodes:
+    graphs = [x.graph for x in module.modules() if isinstance(x, fx.GraphModule)]
+    with without_guards(fake_mode_of([node.meta.get("val") for node in module.graph.nodes])):
+        for node in (x for graph in graphs for x in graph.nodes):
             node.meta["example_value"] = tree_map(_learned_alias, node.meta.get("val"))
         yield
-    for node in graph.nodes:
+    for node in (x for graph in graphs for x in graph.nodes):
         node.meta.setdefault("val", node.meta.pop("example_value"))
 
 

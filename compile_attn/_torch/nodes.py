@@ -65,12 +65,12 @@ def makes_new_symbols(node: fx.Node) -> bool:
     return bool(node.meta.get("unbacked_bindings"))
 
 
-def checkpointed_body(node: fx.Node) -> fx.GraphModule | None:
-    if getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
-        return None
-    body = node.args[0]
-    assert isinstance(body, fx.Node)
-    return getattr(node.graph.owning_module, str(body.target))
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def is_snapshot(node: fx.Node) -> bool:
+    return str(node.target) == "compile_attn.snapshot.default"
 
 
 def calls_in_custom_function(node: fx.Node) -> list[str]:
@@ -83,14 +83,19 @@ def calls_in_custom_function(node: fx.Node) -> list[str]:
     return [str(x.target) for x in nodes if x.op.startswith("call_")]
 
 
-def hidden_bodies(node: fx.Node) -> list[fx.GraphModule]:
-    """The graphs that a node such as `cond` runs. Of a custom function, only its forward."""
-    if not isinstance(node.target, HigherOrderOperator) or checkpointed_body(node):
-        return []
-    names = [str(x.target) for x in node.all_input_nodes if x.op == "get_attr"]
-    found = [getattr(node.graph.owning_module, name, None) for name in names]
-    bodies = [x for x in found if isinstance(x, fx.GraphModule)]
-    return bodies[:1] if node.target.__name__ == "autograd_function_apply" else bodies
+def transforms_entered_by(node: fx.Node) -> int:
+    """1 if `node` enters a transform of torch.func, -1 if it leaves one, and else 0."""
+    name = _name_of(node) if node.op == "call_function" else ""
+    return name.endswith("_increment_nesting") - name.endswith("_decrement_nesting")
+
+
+def starts_func_grad(node: fx.Node) -> bool:
+    return node.op == "call_function" and _name_of(node).lstrip("_") == "grad_increment_nesting"
+
+
+def toggles_saved_tensor_hooks(node: fx.Node) -> bool:
+    """Whether it is one of the pair of nodes around a `torch.func.grad`."""
+    return node.op == "call_function" and _name_of(node).startswith("_saved_tensors_hooks_")
 
 
 def takes_derivatives(node: fx.Node) -> bool:

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_attn._torch.operators import Operator, is_composite, tree_leaves
@@ -151,6 +151,11 @@ class Bystander(TorchDispatchMode):
 def is_wrapper(x: Tensor) -> bool:
     """Whether `x` is of a subclass that handles operators itself, as jagged tensors do."""
     return torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` only stands for a tensor, as when autograd looks into the body of a region."""
+    return is_fake(x)
 
 
 def _is_ordinary(x: object) -> bool:

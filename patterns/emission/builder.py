@@ -114,7 +114,14 @@ class Builder:
         with removing_dead_code(self._trace, {value.step for value in self._bypassed}):
             for old, new in dict(self._replacements).items():  # The last for each node wins.
                 old.replace_all_uses_with(new)
+                if getattr(example_of(old), "requires_grad", False):
+                    self._mark_differentiable(new)
         self._trace.module.recompile()
+
+    def _mark_differentiable(self, node: fx.Node) -> None:
+        """A nested region gives no gradient to a result whose example has none."""
+        with fake_execution(self._trace.fake_mode):
+            node.meta["example_value"] = example_of(node).detach().requires_grad_()
 
     def example(self, node: fx.Node) -> Any:
         return self._examples[node] if node in self._examples else example_of(node)

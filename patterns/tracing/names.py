@@ -19,6 +19,10 @@ def softmax_calls(module: fx.GraphModule) -> list[fx.Node]:
     return _calls_named(module, _SOFTMAXES)
 
 
+def is_softmax_call(node: fx.Node) -> bool:
+    return node.op.startswith("call_") and _is_named(node, _SOFTMAXES)
+
+
 def product_calls(module: fx.GraphModule) -> list[fx.Node]:
     return _calls_named(module, _PRODUCTS)
 
@@ -30,5 +34,8 @@ def all_calls(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def _calls_named(module: fx.GraphModule, pattern: str) -> list[fx.Node]:
-    calls = all_calls(module)
-    return [x for x in calls if re.search(pattern, getattr(x.target, "__name__", str(x.target)))]
+    return [x for x in all_calls(module) if _is_named(x, pattern)]
+
+
+def _is_named(node: fx.Node, pattern: str) -> bool:
+    return bool(re.search(pattern, getattr(node.target, "__name__", str(node.target))))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,22 +22,21 @@ from compile_attn._torch.fakes import (
 from compile_attn._torch.nodes import (
     adds_hook,
     can_be_saved,
-    checkpointed_body,
     example_of,
-    frames_of,
+    is_snapshot,
     is_transparent,
-    location_of,
     makes_new_symbols,
-    takes_derivatives,
+    toggles_saved_tensor_hooks,
 )
 from compile_attn._torch.operators import tree_leaves, tree_map
+from compile_attn._torch.regions import Region, region_of
 from compile_attn.patterns.policy import Policy
-from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.tracing.by_hand import as_matrix_product
+from compile_attn.patterns.tracing.derivatives import differentiated_spans
 from compile_attn.patterns.tracing.library_calls import spelled_out
-from compile_attn.patterns.tracing.names import all_calls
+from compile_attn.patterns.tracing.names import may_hold_attention
 from compile_attn.patterns.tracing.recorder import Recorder
-from compile_attn.patterns.values import Trace
+from compile_attn.patterns.values import Modes, Trace
 
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -44,43 +44,53 @@ _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 def trace(
     module: fx.GraphModule, policy: Policy, products: Collection[fx.Node] = ()
 ) -> list[Trace]:
-    """The records of the graph and of the activation checkpoints within it.
+    """The records of the regions within the graph, each before its caller, and of the graph.
 
     `products` are sums of multiplications, to be recorded as matrix products.
     """
-    if found := list(filter(takes_derivatives, all_calls(module))):
-        placed = (location_of(node) for node in found if frames_of(node))
-        raise Refusal(Reason.DERIVATIVE, location=next(placed, None))
+    spans = differentiated_spans(module)
     mode = fake_mode_of([example_of(node) for node in module.graph.nodes])
     if mode is None:
         return []
-    traces: list[Trace] = []
+    shared = _Shared(mode, policy, products)
     with restoring_modes(), fake_execution(mode):
-        _Interpreter(module, mode, traces, policy, products).run()
-    return traces
+        _Interpreter(module, shared, spans).run()
+    return [x for x in shared.traces.values() if x.module not in shared.ambiguous]
+
+
+@dataclass
+class _Shared:
+    """What the interpreters of a graph and of its regions have in common."""
+
+    mode: FakeTensorMode
+    policy: Policy
+    products: Collection[fx.Node]
+    traces: dict[fx.GraphModule, Trace] = field(default_factory=dict)
+    # Bodies that are called under several modes, so that no one record is true of all calls.
+    ambiguous: set[torch.nn.Module] = field(default_factory=set)
 
 
 class _Interpreter:
-    """Runs the nodes of one graph under a `Recorder`, and appends its `Trace` to `traces`."""
+    """Runs the nodes of one graph under a `Recorder`, and adds its `Trace` to those shared."""
 
     def __init__(
-        self,
-        module: fx.GraphModule,
-        mode: FakeTensorMode,
-        traces: list[Trace],
-        policy: Policy,
-        products: Collection[fx.Node],
+        self, module: fx.GraphModule, shared: _Shared, spans: Sequence[list[fx.Node]] = ()
     ) -> None:
-        self._module, self._mode, self._traces, self._products = module, mode, traces, products
-        self._policy, self._recorder = policy, Recorder()
+        self._module, self._shared, self._mode = module, shared, shared.mode
+        self._recorder, self._spans = Recorder(), spans
+        self._span_of = {node: span for span in spans for node in span}
+        self._carried: Collection[fx.Node] = ()
         self._results: dict[fx.Node, Any] = {}
 
-    def run(self, is_recomputed: bool = False) -> None:
+    def run(self, region: Region | None = None) -> None:
         recorder, nodes = self._recorder, self._module.graph.nodes
+        if region:
+            inputs = self._module.graph.find_nodes(op="placeholder")
+            self._carried = set(inputs) - set(region.inputs_of(self._module))
         hooked = {id(example_of(node.all_input_nodes[0])) for node in nodes if adds_hook(node)}
         for node in nodes:
             for source in node.all_input_nodes:  # A hook also counts for the uses before it.
-                if id(example_of(source)) in hooked:
+                if id(example_of(source)) in hooked and self._results[source] is not None:
                     recorder.hide_origin(self._results[source])
             recorder.begin(node)
             result = self._results[node] = self._run_node(node)
@@ -89,8 +99,9 @@ class _Interpreter:
             recorder.steps[-1].results.extend(map(recorder.memory_of, _tensors(result)))
         for value in reversed(recorder.values):
             value.is_live = value.escapes or bool(value.live_users)
-        self._traces.append(
-            Trace(self._module, self._mode, recorder.steps, recorder.values, is_recomputed)
+        is_recomputed = region is not None and region.is_recomputed
+        self._shared.traces[self._module] = Trace(
+            self._module, self._mode, recorder.steps, recorder.values, is_recomputed, self._spans
         )
 
     def _run_node(self, node: fx.Node) -> Any:
@@ -99,26 +110,48 @@ class _Interpreter:
             return self._leave(node)
         if isinstance(example, _SCALARS):  # Running `.item()` again would invent a new symbol.
             return self._stand_in(node, may_write=False) if "item" in str(node.target) else example
+        if node in self._span_of:
+            return self._skip(node, self._span_of[node])
+        if toggles_saved_tensor_hooks(node):
+            return None
+        if (region := region_of(node)) and any(map(may_hold_attention, region.bodies)):
+            return self._stand_in(node, may_write=self._enter(region))
         if makes_new_symbols(node):
             return self._stand_in(node, may_write=not is_transparent(node))
         if not is_transparent(node):
-            if body := checkpointed_body(node):
-                inner = _Interpreter(body, self._mode, self._traces, self._policy, self._products)
-                inner.run(is_recomputed=True)
-            return self._stand_in(node, may_write=True)
+            return self._stand_in(node, may_write=not is_snapshot(node))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._results.__getitem__)
         called = (
             getattr(type(args[0]), node.target) if isinstance(node.target, str) else node.target
         )
-        function = spelled_out(called, self._recorder.value_of, self._policy)
+        function = spelled_out(called, self._recorder.value_of, self._shared.policy)
         try:
             with self._recorder:
                 result = function(*args, **kwargs)
-                return (
-                    as_matrix_product(result, self._recorder) if node in self._products else result
-                )
+                is_product = node in self._shared.products
+                return as_matrix_product(result, self._recorder) if is_product else result
         except DataDependentOutputException:  # Dynamo knew the value of a constant tensor.
             return self._stand_in(node, may_write=True)
+
+    def _enter(self, region: Region) -> bool:
+        """Record the bodies of a region. Returns whether they may write to its operands."""
+        traces = self._shared.traces
+        with region.modes():
+            for body in region.bodies:
+                if body not in traces:
+                    _Interpreter(body, self._shared).run(region)
+                elif traces[body].steps[0].modes != Modes.current():
+                    self._shared.ambiguous.update(body.modules())
+        values = (x for body in region.bodies for x in traces[body].values)
+        return any(x.memory.placeholder and x.memory.writes for x in values)
+
+    def _skip(self, node: fx.Node, span: list[fx.Node]) -> Any:
+        """A node under `torch.func.grad`. The span counts as one node that we cannot see into."""
+        inside = self._span_of
+        if node is not span[-1] and all(inside.get(x) is span for x in node.users):
+            return None
+        sources = (x for each in span for x in each.all_input_nodes if inside.get(x) is not span)
+        return self._stand_in(node, may_write=True, sources=list(dict.fromkeys(sources)))
 
     def _leave(self, output: fx.Node) -> None:
         """Record what the caller of the graph can see: its outputs and its inputs."""
@@ -129,10 +162,10 @@ class _Interpreter:
             for tensor in _tensors([self._results[x] for x in inputs if not can_be_saved(x)]):
                 self._recorder.forget(tensor, requires_grad=False)
 
-    def _stand_in(self, node: fx.Node, may_write: bool) -> Any:
+    def _stand_in(self, node: fx.Node, may_write: bool, sources: Sequence[fx.Node] = ()) -> Any:
         """Dynamo's example as the result of an opaque node, of which we assume the worst."""
         memories = {}
-        for source in node.all_input_nodes:
+        for source in sources or node.all_input_nodes:
             pairs = zip(_tensors(example_of(source)), _tensors(self._results[source]), strict=False)
             for example, tensor in pairs:
                 self._recorder.steps[-1].reads.append(self._recorder.value_of(tensor))
@@ -146,7 +179,10 @@ class _Interpreter:
             if not isinstance(example, Tensor):
                 return example
             tensor = fake_alias(self._mode, example)  # Dynamo's own must not be edited.
-            value = self._recorder.introduce(tensor, example.requires_grad)
+            # A loop's example is of its first turn. In later ones any float may need a gradient.
+            is_carried = node in self._carried and example.is_floating_point()
+            requires_grad = example.requires_grad or (is_carried and torch.is_grad_enabled())
+            value = self._recorder.introduce(tensor, requires_grad)
             if node.op in ("placeholder", "get_attr"):
                 value.memory.placeholder = value.memory.placeholder or node
             if value.is_plain and (shared := memories.get(storage_id(example))):

@@ -116,11 +116,8 @@ def test_a_site_in_a_pytorch_layer_is_placed_at_its_caller():
     assert (site.fused, site.location.file, site.module) == (True, __file__, "layer")
 
 
-def whole_site_in_cond(q, k, v):
-    def attend(q, k, v):
-        return (q @ k.mT).softmax(-1) @ v
-
-    return torch.cond(q.sum() > 0, attend, lambda q, k, v: v.clone(), (q, k, v))
+def half_a_site_in_cond(q, k, v):
+    return torch.cond(q.sum() > 0, torch.sin, torch.cos, (q @ k.mT,)).softmax(-1) @ v
 
 
 def sorted_weights(q, k, v):
@@ -139,7 +136,7 @@ def two_dimensional(q, k, v):
 @pytest.mark.parametrize(
     ("program", "culprit"),
     [
-        (whole_site_in_cond, "torch.cond"),
+        (half_a_site_in_cond, "torch.cond"),
         (sorted_weights, ".sort("),
         (by_hand_over_the_queries, "e.sum("),
         (two_dimensional, ".cumsum("),

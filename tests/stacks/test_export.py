@@ -18,7 +18,7 @@ from tests.programs.case import Maker, causal, logits
 
 ATTENTION = torch.ops.compile_attn.attention.default
 NAMES = [x.name for x in CASES if x.sites and not (x.random or x.graph_break)]
-# Export puts these into graphs of their own, or cannot take them.
+# Export puts these into graphs of their own, or cannot take them. See patterns/test_regions.py.
 NAMES = [x for x in NAMES if "autocast" not in x and "checkpoint" not in x]
 
 

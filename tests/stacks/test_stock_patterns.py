@@ -262,7 +262,7 @@ def kernels_run(program, train=False):
         (in_chained_regions, True, 2),
     ],
 )
-def test_where_we_fuse_nothing(program, train, calls):
+def test_where_we_fuse_nothing(program, train, calls, we_fuse_nothing):
     compile_attn.enable()
     assert kernels_run(program, train) == calls
 
