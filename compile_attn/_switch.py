@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from torch import fx
@@ -23,6 +24,7 @@ from compile_attn._torch.releases import require_names
 _lock = threading.Lock()
 _backend: str | None = None  # None while disabled.
 _is_strict = False
+_selection = Selection.BEST
 _is_hooked = False
 _run_inductor = InductorBackend.__call__
 
@@ -55,6 +57,21 @@ def current_backend() -> str:
     return _backend or "auto"
 
 
+def competes() -> bool:
+    return _selection is Selection.BEST
+
+
+@contextmanager
+def fusing_all() -> Iterator[None]:
+    """Turn the cost model off for what is compiled in the block, to check or time our kernels."""
+    global _selection
+    before, _selection = _selection, Selection.ALL
+    try:
+        yield
+    finally:
+        _selection = before
+
+
 def _switch(backend: str | None, strict: bool = False) -> None:
     global _backend, _is_strict, _is_hooked, _run_inductor
     with _lock:
@@ -79,7 +96,7 @@ def _compile(
     backend: str, inductor: Any, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
 ) -> Any:
     # Inductor's caches see the rewritten graph, so no setting of ours can find a stale entry.
-    outcomes = fuse_attention(graph, backend, Selection.BEST)
+    outcomes = fuse_attention(graph, backend, _selection)
     if _is_strict and (complaint := complaint_about(outcomes)):
         return _raising(complaint)
     inductor = with_joint_pass(inductor, CheckedStockPatterns)

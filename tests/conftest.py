@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -8,8 +9,7 @@ from hypothesis import HealthCheck, settings
 from torch._inductor import config as inductor_config
 
 import compile_attn
-from compile_attn import lowerings
-from compile_attn._integration import fuse
+from compile_attn import _switch, lowerings
 from compile_attn.lowerings import dispatch
 
 settings.register_profile(
@@ -52,7 +52,7 @@ def fresh_compiler():
 
 
 @pytest.fixture(autouse=True)
-def fusing_all(request, monkeypatch):
+def fusing_all(request):
     """The tests' sites are tiny, so the cost model would leave them to PyTorch."""
-    if not request.node.get_closest_marker("competes"):
-        monkeypatch.setattr(fuse, "_competes", lambda *_: False)
+    with nullcontext() if request.node.get_closest_marker("competes") else _switch.fusing_all():
+        yield

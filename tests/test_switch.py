@@ -163,9 +163,9 @@ import torch, compile_attn
 from tests.programs import BY_NAME
 compile_attn.enable()
 case = BY_NAME["matmul_divide"]
-with torch.no_grad():
+with torch.no_grad(), compile_attn._switch.fusing_all():
     torch.compile(case.fn)(*case.make_inputs("cpu", torch.float32))
-assert "compile_attn.lowerings.tiled" in sys.modules
+assert compile_attn.lowerings.dispatch.forward.cache_info().currsize
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

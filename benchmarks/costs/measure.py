@@ -21,6 +21,7 @@ import compile_attn
 from compile_attn._integration import competition, fuse
 from compile_attn._ir.original import Original
 from compile_attn._ir.serial import dumps
+from compile_attn._switch import fusing_all
 
 KERNELS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -85,7 +86,7 @@ def _running(
             stack.enter_context(sdpa_kernel(KERNELS[entry]))
         seen = [_contest(site, site.inputs(x, device, is_training)) for x in shapes]
         if entry in ("ours", "tiled"):
-            stack.enter_context(mock.patch.object(fuse, "_competes", lambda *_: False))
+            stack.enter_context(fusing_all())
             compile_attn.enable("tiled" if entry == "tiled" else "auto")
             stack.callback(compile_attn.disable)
         torch.compiler.reset()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from compile_attn._cli import comparison
 from compile_attn._cli.output import Result, progress
+from compile_attn._switch import fusing_all
 
 # The relative error that rounding alone explains, through a whole model.
 _FLOOR = {torch.float32: 3e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -32,6 +33,7 @@ class _Difference:
         return self.ours <= self.allowed
 
 
+@fusing_all()  # Also the sites that are too small to gain, so that a laptop can check a model.
 def run(args: argparse.Namespace) -> Result:
     dtype = getattr(torch, args.dtype or "float32")
     eager, facts = comparison.load(args, dtype)

@@ -84,7 +84,8 @@ class Observer:
         """The Dynamo back end: fuse the graph's attention, and return an interpreter for it."""
         within = self.places.running_module()
         backend, graph = _switch.current_backend(), _Graph(break_after(module), within)
-        for n, outcome in enumerate(fuse_attention(module, backend, Selection.ALL_WITH_ESTIMATES)):
+        selection = Selection.ALL_WITH_ESTIMATES if _switch.competes() else Selection.ALL
+        for n, outcome in enumerate(fuse_attention(module, backend, selection)):
             site = sites.of_outcome(outcome, self.places.of_node(outcome.node, within))
             graph.sites.append(self._with_other_callers(site, outcome.node, module, within))
             if outcome.call is not None:

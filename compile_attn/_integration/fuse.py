@@ -32,7 +32,7 @@ class Selection(Enum):
 def fuse_attention(
     graph: fx.GraphModule, backend: str, selection: Selection = Selection.ALL
 ) -> list[patterns.Outcome]:
-    competes = _competes(backend, selection)
+    competes = backend == "auto" and selection is not Selection.ALL
     policy = patterns.Policy(
         backend,
         serves=partial(lowerings.serves, backend),
@@ -57,10 +57,6 @@ def fuse_attention(
         else:
             _log.info("left attention unfused at %s: %s", location, refusal)
     return outcomes
-
-
-def _competes(backend: str, selection: Selection) -> bool:
-    return backend == "auto" and selection is not Selection.ALL
 
 
 def _takes_unmasked_sdpa(backend: str, competes: bool, device: torch.device) -> bool:

@@ -10,7 +10,7 @@ import transformers
 
 from compile_attn import Report
 from compile_attn._cli import main
-from compile_attn.lowerings import tiled
+from compile_attn.lowerings import cpu_library
 from tests import zoo
 from tests.harness import observe, slow
 
@@ -71,7 +71,7 @@ def test_a_huge_model_needs_only_its_config(command, tmp_path):
         ("gpt2", dict(vocab_size=3, **TINY), 1),
         ("llama", dict(max_position_embeddings=16, **TINY), 1),  # Rotary positions have no end.
         ("vit", dict(image_size=32, **TINY), 1),
-        ("clip", dict(text_config=TINY, vision_config=TINY | {"image_size": 64}), 2),
+        ("clip", dict(text_config=TINY, vision_config=TINY | {"image_size": 64}), 1),  # And SDPA.
     ],
 )
 def test_inputs_are_made_up_for_each_kind_of_model(command, tmp_path, kind, settings, sites):
@@ -95,6 +95,7 @@ def test_a_script_with_its_arguments(command, tmp_path, arguments, status, fused
     assert "torch.Size([2, 9, 8])" in err
 
 
+@pytest.mark.competes
 def test_verify_passes_and_notices_a_wrong_gradient(command, tmp_path):
     folder = folder_of(tmp_path, "llama", vocab_size=50, **TINY)
     words = ("verify", folder, "--length=20", "--json", "--device=cpu")
@@ -104,11 +105,11 @@ def test_verify_passes_and_notices_a_wrong_gradient(command, tmp_path):
     assert (status, result["agrees"], result["sites_fused"]) == (0, True, 1)
     assert "Compiling" in progress
 
-    def wrong_backward(call, cotangents, gradients, right=tiled.backward):
+    def wrong_backward(call, cotangents, gradients, right=cpu_library.backward):
         right(call, cotangents, gradients)
         gradients.v.mul_(1.01)
 
-    with mock.patch.object(tiled, "backward", wrong_backward), observe():
+    with mock.patch.object(cpu_library, "backward", wrong_backward), observe():
         status, out, _ = command(*words)
     wrong = [x["name"] for x in json.loads(out)["tensors"] if x["ours"] > x["allowed"]]
     assert status == 1 and "gradient of layers.0.self_attn.v_proj.weight" in wrong

@@ -43,7 +43,7 @@ def test_all_that_is_said_of_a_fused_site():
     assert site.shapes == {"query": (1, 4, 640, 8), "key": (1, 1, 640, 8), "value": (1, 1, 640, 8)}
     assert site.features == "causal, window 300, 4 query heads for each key"
     assert site.formula == "where(i < j or 300 <= i - j, -inf, dot(q, k) / 4)"
-    assert site.backend == ("triton" if DEVICE == "cuda" else "tiled")
+    assert site.backend == ("triton" if DEVICE == "cuda" else "cpu_library")
     assert site.memory_saved == 4 * 640 * 640 * 4
     assert site.mask.tiles == ("+....", "#+...", "+#+..", "++#+.", ".++#+")
     assert (site.mask.skipped, site.mask.partial, site.mask.full) == (11, 10, 4)
@@ -96,12 +96,13 @@ def test_layers_have_their_paths_and_a_router_is_no_miss():
     assert not any(site.missed for site in sites)
 
 
-def test_a_call_that_keeps_pytorchs_kernel_counts_as_fused():
+def test_a_call_that_keeps_pytorchs_kernel_is_neither_fused_nor_missed():
     def program(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     [site] = compile_attn.explain(program)(*qkv()).sites
-    assert (site.fused, site.backend, site.features) == (True, "pytorch", "causal")
+    assert (site.backend, site.features) == ("pytorch", "causal")
+    assert not (site.fused or site.missed)
 
 
 def test_a_fallback_says_why():

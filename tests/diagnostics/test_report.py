@@ -26,7 +26,9 @@ def with_hostile_text():
 
 
 def test_version_1_opens_whole():
-    assert json.loads(REPORT.to_json()) == json.loads(STORED)
+    stored = json.loads(STORED)
+    stored["sites"] = [site | {"gain": None} for site in stored["sites"]]  # A later field.
+    assert json.loads(REPORT.to_json()) == stored
     assert Report.from_json(REPORT.to_json()) == REPORT
     assert REPORT.graph_breaks[0].location.line == 21
 

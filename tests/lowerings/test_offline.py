@@ -29,7 +29,7 @@ def everything(q, k, v, bias, gate, mask, sink):
 
 
 def assert_fits(started, card, names):
-    assert {kernel.name for kernel in started} == names
+    assert {kernel.name for kernel in started} - {"preprocess"} == names
     assert {kernel.target for kernel in started} == {card.target}
     assert max(kernel.shared for kernel in started) <= card.shared_memory
 
@@ -161,5 +161,6 @@ def test_twenty_shapes_share_a_few_kernels():
     with compiling_for(CARDS["sm_90"]) as started:
         for n in range(20):
             training_step(plain, Maker("cpu", torch.float16).qkv(40 + 28 * n, b=2 + n % 5, d=64))
+    started = [kernel for kernel in started if kernel.name != "preprocess"]
     assert len(started) == 20 * len(KERNELS)
     assert len({kernel.hash for kernel in started}) == 2 * len(KERNELS)

@@ -164,7 +164,7 @@ def test_a_gpu_asserts():
     script = f"""if True:
         import torch, compile_attn
         from {__name__} import distance, inputs
-        compile_attn.enable()
+        compile_attn.enable("triton")
         torch.compile(distance)(*(x.cuda() for x in inputs(lambda n: n))).cpu()
     """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
