@@ -28,6 +28,7 @@ from torch import fx
 from compile_attn._torch.nodes import location_of
 from compile_attn._torch.regions import bodies_of
 from compile_attn.patterns.emission.builder import Builder
+from compile_attn.patterns.emission.dead_code import needed_by_the_result
 from compile_attn.patterns.emission.emit import emit
 from compile_attn.patterns.originals import original_of
 from compile_attn.patterns.policy import Estimate, Policy
@@ -59,6 +60,8 @@ class Outcome:
     call: fx.Node | None = None
     refusal: Refusal | None = None
     estimate: Estimate | None = None
+    # Whether the program stored the call's weights and no longer does. Shared ones count once.
+    saves_weights: bool = False
 
     @property
     def location(self) -> str:
@@ -97,6 +100,7 @@ class _Rewriter:
 
     def __init__(self, trace: Trace, policy: Policy, traced: set[fx.GraphModule]) -> None:
         self._policy, self._builder, self._sdpa = policy, Builder(trace), sdpa_kernels(trace)
+        self._trace = trace
         self._candidates = find_candidates(trace)
         self._recogniser = Recogniser(self._candidates)
         self._priced: set[Value] = set()  # Work that several sites share counts for the first.
@@ -105,9 +109,23 @@ class _Rewriter:
 
     def run(self) -> list[Outcome]:
         groups = _by_softmax(self._candidates)
-        outcomes = [self._kept_if_unmasked(x) for group in groups for x in self._compete(group)]
+        found = [list(map(self._kept_if_unmasked, self._compete(group))) for group in groups]
         self._builder.finish()
+        live = needed_by_the_result(self._trace.module.graph)
+        outcomes = [
+            x for pair in zip(groups, found, strict=True) for x in self._counted(*pair, live)
+        ]
         return list({x.call or id(x): x for x in outcomes}.values())  # Sites may share a call.
+
+    def _counted(
+        self, group: Sequence[Candidate], outcomes: list[Outcome], live: set[fx.Node]
+    ) -> Iterator[Outcome]:
+        """The outcomes for one softmax, with `saves_weights`. SDPA's kernels never stored any."""
+        softmaxes, first = group[0].softmaxes, next((x.node for x in outcomes if x.call), None)
+        is_gone = live.isdisjoint(x.step.node for x in softmaxes)
+        for x in outcomes:
+            is_own = x.node not in self._sdpa and x.node is first
+            yield replace(x, saves_weights=is_gone and is_own)
 
     def _compete(self, group: Sequence[Candidate]) -> list[Outcome]:
         """Fuse the sites of one softmax, and undo that if the original is the better choice."""

@@ -12,7 +12,7 @@ from compile_attn._diagnostics.observer import GENERATE_WARNING, Observer
 from compile_attn._diagnostics.report import Report
 from compile_attn._diagnostics.untouched import stand_ins, untouched
 from compile_attn._torch.releases import require_names
-from compile_attn._torch.watching import CompiledModule, is_compiled, original_of
+from compile_attn._torch.watching import has_compiled_parts, is_compiled, original_of
 
 
 def explain(model: Callable[..., Any]) -> Callable[..., Report]:
@@ -44,11 +44,9 @@ def _as_compiled(model: Callable[..., Any], owner: Any, observer: Observer) -> C
     """`model` under torch.compile, unless it is compiled already or is a `generate`."""
     can_generate = isinstance(owner, nn.Module) and hasattr(owner, "generate")
     is_generate = can_generate and model == owner.generate
-    looks_compiled = is_generate or isinstance(model, CompiledModule)
-    if can_generate and looks_compiled and not is_compiled(owner):
+    if is_generate and not has_compiled_parts(owner):
         observer.warnings.append(GENERATE_WARNING)
-        if is_generate:  # Show what the remedy would give. `untouched` takes it back.
-            owner.compile(backend=observer.compile)
+        owner.compile(backend=observer.compile)  # As in the remedy. `untouched` takes it back.
     if is_generate or is_compiled(model):
         return model
     return torch.compile(model, backend=observer.compile)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from compile_attn.patterns import refusal
 
-CUTS_A_SITE, HIDES_A_MASK, OTHER = EFFECTS = ("cuts-a-site", "hides-a-mask", "other")
+EFFECTS = ("cuts-a-site", "skips-a-site", "hides-a-mask", "other")
+CUTS_A_SITE, SKIPS_A_SITE, HIDES_A_MASK, OTHER = EFFECTS
 SKIPPED, PARTIAL, FULL = ".+#"
 
 
@@ -92,6 +93,10 @@ class GraphBreak:
     @property
     def cuts_site(self) -> bool:
         return self.effect == CUTS_A_SITE
+
+    @property
+    def skips_site(self) -> bool:
+        return self.effect == SKIPS_A_SITE
 
     @property
     def hides_mask(self) -> bool:

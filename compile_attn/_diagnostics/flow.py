@@ -16,6 +16,7 @@ from compile_attn._diagnostics.untouched import memory_of
 from compile_attn._torch.operators import Operator, name_of, tree_leaves
 from compile_attn._torch.watching import Bystander
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
+from compile_attn.patterns.tracing.library_calls import is_library_name, is_sdpa_name
 
 _SIZE_RATIO = 8  # A matmul and a softmax that differ more in size belong to different sites.
 
@@ -74,6 +75,8 @@ class Flow(Bystander):
     def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         inputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+        if is_library_name(name_of(op)) and not is_within_a_graph(self.time):
+            self._note_library_call(name_of(op), inputs)
         origins = [self.origin_of(x) or Origin(Kind.OTHER, 0) for x in inputs]
         for out in tree_leaves(result):
             if memory_of(out) is None or out.is_nested:  # That has no shape.
@@ -103,6 +106,15 @@ class Flow(Bystander):
         if first.kind is Kind.OTHER:
             return None if op.is_view else new
         return first
+
+    def _note_library_call(self, name: str, inputs: list[Tensor]) -> None:
+        """One of PyTorch's own attention kernels has run outside all graphs."""
+        if "backward" not in name and (place := self._locate()):
+            q, k = inputs[:2]
+            has_heads = is_sdpa_name(name) and not q.is_nested
+            shape = (*q.shape[:-1], k.shape[-2]) if has_heads else ()
+            weights = Origin(Kind.WEIGHTS, self.time, 0, (place,), shape, q.dtype)
+            self.strays.append(StraySite(weights, self.time, place))
 
     def _note_second_product(self, weights: Origin) -> None:
         is_in_one_graph = weights.time == self.time and is_within_a_graph(self.time)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 from unittest import mock
 
@@ -28,13 +28,14 @@ from compile_attn._torch.regions import bodies_of
 from compile_attn._torch.watching import (
     CompiledModule,
     backward_uncompiled,
-    is_compiled,
+    has_compiled_parts,
     is_traced,
     leaving_no_compiled_code,
+    listening_for_backends,
     listening_for_breaks,
     original_of,
 )
-from compile_attn.patterns import meshes
+from compile_attn.patterns import Outcome, meshes
 from compile_attn.patterns.emission.builder import MADE_FROM
 from compile_attn.patterns.refusal import Reason
 from compile_attn.patterns.tracing.names import all_calls
@@ -42,6 +43,11 @@ from compile_attn.patterns.tracing.names import all_calls
 GENERATE_WARNING = (
     "torch.compile(model).generate(...) compiles nothing, because generate is looked up on the"
     " original module. Call model.compile(), then model.generate(...)."
+)
+_BACKEND_WARNING = (
+    "This was compiled with a back end that enable() does not reach, so nothing in it is fused."
+    ' The report shows what backend="compile_attn" would give. To keep the other back end behind'
+    ' it, add options={"backend": ...}.'
 )
 
 
@@ -74,6 +80,7 @@ class Observer:
             leaving_no_compiled_code(),
             backward_uncompiled(),
             listening_for_breaks(self._breaks.note),
+            listening_for_backends(self._note_backend),
             mock.patch.object(CompiledModule, "generate", generate, create=True),
             torch.compiler.set_stance(force_backend=self.compile),
             self._flow,
@@ -89,7 +96,7 @@ class Observer:
             site = sites.of_outcome(outcome, self.places.of_node(outcome.node, within))
             graph.sites.append(self._with_other_callers(site, outcome.node, module, within))
             if outcome.call is not None:
-                outcome.call.target = self._describing(graph, n, backend, outcome.call)
+                outcome.call.target = self._describing(graph, n, backend, outcome)
         _make_block_masks_tiled(module)
         self._graphs.append(graph)
         return partial(self._run, module, graph)
@@ -99,7 +106,7 @@ class Observer:
         whole: dict[tuple[str, str], Site] = {}
         for stray in strays:
             softmax = stray.origin.places[-1] or stray.place  # It may feed several products.
-            site = sites.of_stray(stray, self._breaks.within(stray))
+            site = sites.of_stray(stray, self._breaks.blamed_for(stray))
             whole.setdefault((softmax.location, softmax.module), site)
         lines = {x.location for stray in strays for x in (stray.place, *stray.origin.places) if x}
 
@@ -152,7 +159,7 @@ class Observer:
             self._flow.time, self._running = self._flow.time + 1, None
 
     def _describing(
-        self, graph: _Graph, number: int, backend: str, node: fx.Node
+        self, graph: _Graph, number: int, backend: str, outcome: Outcome
     ) -> Callable[..., list[Tensor]]:
         """A stand-in for a fused call. It runs the tiled lowering, and first completes the site."""
 
@@ -160,7 +167,10 @@ class Observer:
             if graph.sites[number].backend is None and not is_traced(tensors[0]):
                 call = Call.unpack(load_spec(spec), tensors, sizes)
                 with torch.no_grad():
-                    graph.sites[number] = sites.as_called(graph.sites[number], call, backend)
+                    site = sites.as_called(
+                        graph.sites[number], call, backend, outcome.saves_weights
+                    )
+                graph.sites[number] = site
                 for mask in sites.dense_masks(call):
                     if (origin := self._flow.origin_of(mask)) and is_within_a_graph(origin.time):
                         self._breaks.note_stored_mask(origin.time)
@@ -169,7 +179,7 @@ class Observer:
         def on_a_mesh(spec: str, _: str, tensors: list[Tensor], sizes: list[int]) -> Any:
             return meshes.attend(spec, "tiled", tensors, sizes, attention)
 
-        return on_a_mesh if node.target is meshes.attend else attention
+        return on_a_mesh if outcome.call and outcome.call.target is meshes.attend else attention
 
     def _locate(self) -> Place | None:
         """The user's line and module for the operator that is running."""
@@ -183,9 +193,17 @@ class Observer:
 
     def _look_up_generate(self, compiled: Any) -> Any:
         found = (module := original_of(compiled)).generate
-        if not is_compiled(module):
+
+        @wraps(found)
+        def generate(*args: Any, **kwargs: Any) -> Any:
             self.warnings.append(GENERATE_WARNING)
-        return found
+            return found(*args, **kwargs)
+
+        return found if has_compiled_parts(module) else generate
+
+    def _note_backend(self, backend: Any) -> None:
+        if not str(getattr(backend, "__module__", None)).startswith("compile_attn."):
+            self.warnings.append(_BACKEND_WARNING)
 
 
 def _with_other_runs(site: Site, graph: _Graph) -> Site:

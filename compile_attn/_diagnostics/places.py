@@ -14,7 +14,12 @@ from torch import fx, nn
 
 from compile_attn._diagnostics.findings import Location
 from compile_attn._torch.nodes import frames_of, location_in
-from compile_attn._torch.watching import is_entry_to_compiled_code, module_called_in, modules_of
+from compile_attn._torch.watching import (
+    is_entry_to_compiled_code,
+    is_plumbing,
+    module_called_in,
+    modules_of,
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Places:
         summaries = [
             FrameSummary(x.f_code.co_filename, x.f_lineno, x.f_code.co_name, lookup_line=False)
             for x in reversed(frames[: entries[-1]])
+            if not is_plumbing(x)
         ]
         return Place(summaries, self.running_module())
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
+from compile_attn._diagnostics.breaks import Blame
 from compile_attn._diagnostics.features import features_of, features_of_library_call
-from compile_attn._diagnostics.findings import Reason, Site
+from compile_attn._diagnostics.findings import CUTS_A_SITE, Reason, Site
 from compile_attn._diagnostics.flow import StraySite
 from compile_attn._diagnostics.formula import formula_of
 from compile_attn._diagnostics.picture import picture_of
@@ -45,17 +46,22 @@ def of_outcome(outcome: Outcome, place: Place) -> Site:
     return replace(site, features=features_of_library_call(value.arguments, shapes))
 
 
-def of_stray(stray: StraySite, breaks: list[str]) -> Site:
-    """The site for attention that spans several graphs. `breaks` are the locations inside it."""
-    if breaks:
-        why = refusal.Refusal(refusal.Reason.GRAPH_BREAK, location=breaks[0])
+def of_stray(stray: StraySite, breaks: list[Blame]) -> Site:
+    """The site for attention that no single graph holds, perhaps because of these `breaks`."""
+    if not breaks:
+        site = _refused(stray.place, refusal.Refusal(refusal.Reason.NOT_COMPILED))
     else:
-        why = refusal.Refusal(refusal.Reason.NOT_COMPILED)
-    site, weights = _refused(stray.place, why), stray.origin
-    return replace(site, shapes={"weights": weights.shape}, dtype=_name(weights.dtype))
+        location, effect, remedy = breaks[0]
+        why = refusal.Refusal(refusal.Reason.GRAPH_BREAK, location=location)
+        if effect != CUTS_A_SITE:
+            why = refusal.Refusal(refusal.Reason.NOT_COMPILED, "because of a graph break", location)
+        site = _refused(stray.place, why, remedy)
+    weights = stray.origin
+    shapes = {"weights": weights.shape} if weights.shape else {}
+    return replace(site, shapes=shapes, dtype=_name(weights.dtype))
 
 
-def as_called(site: Site, call: Call, backend: str) -> Site:
+def as_called(site: Site, call: Call, backend: str, saves_weights: bool) -> Site:
     """`site` with what only a real call tells: shapes, features, lowering and mask."""
     choice, operands = lowerings.choice(backend, call), (call.q, call.k, call.v)
     weights = math.prod(call.q.shape[:3]) * call.keys * call.v.dtype.itemsize
@@ -67,7 +73,7 @@ def as_called(site: Site, call: Call, backend: str) -> Site:
         backend=choice.name,
         fallback=choice.unsupported_reason,
         formula=formula_of(call.spec.score, call.sizes),
-        memory_saved=0 if call.spec.returned_weights else weights,
+        memory_saved=weights if saves_weights and not call.spec.returned_weights else 0,
         mask=picture_of(call),
     )
 
@@ -79,9 +85,9 @@ def dense_masks(call: Call) -> list[Tensor]:
     return [call.captured[x.value.number] for x in reads]
 
 
-def _refused(place: Place, why: refusal.Refusal) -> Site:
+def _refused(place: Place, why: refusal.Refusal, remedy: str | None = None) -> Site:
     culprit = line_at(why.location or place.location)
-    reason = Reason(why.reason.code, str(why), why.reason.remedy, *culprit)
+    reason = Reason(why.reason.code, str(why), remedy or why.reason.remedy, *culprit)
     return Site(False, *line_at(place.location), place.module, reason=reason)
 
 

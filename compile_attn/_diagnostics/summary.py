@@ -13,6 +13,7 @@ from compile_attn._diagnostics.findings import (
     CUTS_A_SITE,
     HIDES_A_MASK,
     OTHER,
+    SKIPS_A_SITE,
     Findings,
     GraphBreak,
     Location,
@@ -22,6 +23,7 @@ from compile_attn._diagnostics.findings import (
 
 _BREAK_TITLES = {
     CUTS_A_SITE: "Graph break that cuts attention in two",
+    SKIPS_A_SITE: "Graph break that leaves attention uncompiled",
     HIDES_A_MASK: "Graph break that hides a mask",
     OTHER: "Graph break",
 }

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable
-from traceback import FrameSummary
+from itertools import takewhile
+from traceback import FrameSummary, walk_stack
 from typing import Any
 
 import torch
@@ -47,6 +49,10 @@ def is_transparent(node: fx.Node) -> bool:
 
 def adds_hook(node: fx.Node) -> bool:
     return node.op.startswith("call_") and _name_of(node) in _HOOKS
+
+
+def calls_linear(node: fx.Node) -> bool:
+    return _name_of(node).partition(".")[0] == "linear"
 
 
 def can_be_saved(placeholder: fx.Node) -> bool:
@@ -128,9 +134,31 @@ def users_frame(frames: Iterable[FrameSummary]) -> FrameSummary | None:
     return next(reversed(outside or frames), None)
 
 
+def frames_in_pytorch(frames: list[FrameSummary]) -> list[FrameSummary]:
+    """Those of PyTorch's layers that the user's innermost frame has called."""
+    libraries = tuple(x.__path__[0] + os.sep for x in (torch, compile_attn))
+    inner = takewhile(lambda x: x.filename.startswith(libraries), reversed(frames))
+    return [x for x in inner if x.name == "forward"]
+
+
+def probes_for_a_causal_mask(frames: Iterable[FrameSummary]) -> bool:
+    """Whether nn.Transformer, or a stack of its layers, is reading its mask on the host."""
+    return any(x.name == "_detect_is_causal_mask" for x in frames)
+
+
 def location_in(frames: Iterable[FrameSummary]) -> str:
+    """The user's line. Dynamo keeps no frame of a PyTorch module that is compiled by itself."""
     frame = users_frame(frames)
-    return f"{frame.filename}:{frame.lineno}" if frame else "<unknown>:0"
+    return f"{frame.filename}:{frame.lineno}" if frame else _running_line()
+
+
+def _running_line() -> str:
+    """The line of the call, from outside PyTorch and this package, that has led here."""
+    libraries = {"torch", "compile_attn", *sys.stdlib_module_names}
+    for frame, line in walk_stack(None):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in libraries:
+            return f"{frame.f_code.co_filename}:{line}"
+    return "<unknown>:0"
 
 
 def location_of(node: fx.Node) -> str:

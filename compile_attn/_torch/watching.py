@@ -30,12 +30,22 @@ def is_compiled(function: Any) -> bool:
     return is_wrapped or getattr(function, "_compiled_call_impl", None) is not None
 
 
+def has_compiled_parts(module: torch.nn.Module) -> bool:
+    """Whether calling `module` runs compiled code: its own, its `forward`'s or a submodule's."""
+    return any(is_compiled(x) or is_compiled(x.forward) for x in module.modules())
+
+
 def original_of(module: Any) -> Any:
     return module._orig_mod if isinstance(module, CompiledModule) else module
 
 
 def is_entry_to_compiled_code(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper"
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    """Whether the frame is of PyTorch's private modules, such as those that call a mode."""
+    return str(frame.f_globals.get("__name__")).startswith("torch._")
 
 
 def module_called_in(frame: FrameType) -> torch.nn.Module | None:
@@ -67,6 +77,24 @@ def listening_for_breaks(listen: Callable[[str, list[FrameSummary]], None]) -> I
         if logger.getEffectiveLevel() == logging.WARNING:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
+        yield
+
+
+@contextmanager
+def listening_for_backends(listen: Callable[[Any], None]) -> Iterator[None]:
+    """Tells the back end that each compiled call was given, unless it is the default one.
+
+    A forced back end hides it from everyone else.
+    """
+    from torch._dynamo.eval_frame import _callback_from_stance, innermost_backend
+
+    def tell_and_choose(callback: Any) -> Any:
+        backend = innermost_backend(callback)
+        if callback and not isinstance(backend, torch._TorchCompileInductorWrapper):
+            listen(getattr(backend, "compiler_fn", backend))
+        return _callback_from_stance(callback)
+
+    with mock.patch("torch._dynamo.eval_frame._callback_from_stance", tell_and_choose):
         yield
 
 

@@ -45,6 +45,15 @@ def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[Non
             needed.update(reads[node])
 
 
+def needed_by_the_result(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that the graph's outputs are computed from."""
+    needed = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return needed
+
+
 def _only_checks_metadata(node: fx.Node) -> bool:
     """Whether `node` is the assertion that export adds before each cast."""
     return "assert_tensor_metadata" in str(node.target)

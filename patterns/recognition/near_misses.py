@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import fx, nn
 
-from compile_attn._torch.nodes import break_after, example_of, is_transparent, location_of
+from compile_attn._torch.nodes import (
+    break_after,
+    calls_linear,
+    example_of,
+    is_transparent,
+    location_of,
+)
 from compile_attn.patterns.limits import (
     MAX_CHAIN,
     MAX_CHAIN_AFTER_SOFTMAX,
@@ -32,6 +38,9 @@ def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
         return refusal
     behind = _behind_the_weights(candidate)
     if products := [x for x in behind if _is_product(x)]:
+        if mixer := _head_mixer(candidate, behind, refusal):
+            detail = "a linear layer mixes several scores or weights, as in talking heads"
+            return Refusal(Reason.UNKNOWN_STEP, detail, mixer.step.location)
         if any(x.name in CONTRACTIONS and x in candidate.upstream for x in products):
             return refusal
         is_far = min(behind[x] for x in products) > MAX_CHAIN
@@ -64,6 +73,18 @@ def products_by_hand(trace: Trace) -> Iterator[fx.Node]:
         second = [x for x in _ahead(softmax) if _is_product(x)]
         if first and second:
             yield from (x.step.node for x in first + second if is_multiplied_and_summed(x))
+
+
+def _head_mixer(candidate: Candidate, behind: _Distances, refusal: Refusal) -> Value | None:
+    """The first linear layer between the two products. The candidate may itself end in one."""
+    linears = (x for x in behind if x.name in CONTRACTIONS and not _is_product(x))
+    if found := next(filter(_mixes_heads, linears), None):
+        return found
+    last = candidate.contraction
+    if refusal.reason is not Reason.NOT_A_SOFTMAX or _is_product(last):
+        return None
+    onward = (x for user in last.live_users for x in _ahead(user))
+    return last if any(map(_is_product, onward)) else None
 
 
 def _cause_ahead(softmax: Value, trace: Trace) -> Refusal | None:
@@ -149,7 +170,9 @@ def _is_product(value: Value) -> bool:
     """Whether `value` is a product of two activations, unlike a linear layer."""
     if value.name == "sum":
         return is_multiplied_and_summed(value)
-    is_linear = value.name in ("mm", "addmm") and any(map(_is_parameter, value.inputs[-2:]))
+    # A linear layer becomes a `bmm` if its input is not contiguous.
+    is_matrix = value.name in ("mm", "addmm") or calls_linear(value.step.node)
+    is_linear = is_matrix and any(map(_is_parameter, value.inputs[-2:]))
     return value.name in CONTRACTIONS and not is_linear
 
 

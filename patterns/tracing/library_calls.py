@@ -53,9 +53,16 @@ def spelled_out(
 
 def is_library_kernel(value: Value) -> bool:
     """A call that we left to PyTorch, whose own kernel fuses it."""
-    native = (native_attention.__name__, native_encoder_layer.__name__)
-    is_kernel = value.name.startswith(_SDPA) or value.name in native
-    return is_kernel and value.is_live and not value.output
+    return is_library_name(value.name) and value.is_live and not value.output
+
+
+def is_library_name(name: str) -> bool:
+    """Whether the operator of this name is one of PyTorch's attention kernels."""
+    return is_sdpa_name(name) or name in (native_attention.__name__, native_encoder_layer.__name__)
+
+
+def is_sdpa_name(name: str) -> bool:
+    return name.startswith(_SDPA)
 
 
 def sdpa_kernels(trace: Trace) -> dict[fx.Node, Value]:

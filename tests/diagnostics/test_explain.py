@@ -190,8 +190,10 @@ def test_a_break_in_a_loop_leaves_no_graph_and_is_still_named():
         return q
 
     report = compile_attn.explain(program)(*qkv())
-    assert [(x.source, x.cuts_site) for x in report.graph_breaks] == [("if s.max() > 1:", True)]
-    assert [site.reason.code for site in report.sites] == ["graph-break"]
+    assert [(x.source, x.skips_site) for x in report.graph_breaks] == [("if s.max() > 1:", True)]
+    [reason] = [site.reason for site in report.sites]
+    assert (reason.code, reason.source) == ("not-compiled", "if s.max() > 1:")
+    assert "loop" in reason.remedy and "first product" not in str(report)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
