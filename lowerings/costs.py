@@ -23,7 +23,19 @@ from compile_attn._ir.masking import conjuncts
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _SAMPLES = 61  # Along each side of a mask. A prime, so that few strides alias with it.
-_FUNCTIONS = ("exp", "log", "log2", "log1p", "pow", "tanh", "sigmoid", "log_sigmoid", "sin", "cos")
+_FUNCTIONS = (
+    "exp",
+    "log",
+    "log2",
+    "log1p",
+    "pow",
+    "tanh",
+    "erf",
+    "sigmoid",
+    "log_sigmoid",
+    "sin",
+    "cos",
+)
 _OPS_IN_FUNCTION = 8
 
 

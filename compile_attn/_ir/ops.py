@@ -144,6 +144,9 @@ OPS: dict[str, Op] = {
     "rsqrt": Op("1 / sqrt({})", torch.rsqrt, lambda g, y, x: (g * y * y * y * -0.5,)),
     "sqrt": Op("sqrt({})", torch.sqrt, lambda g, y, x: (g / (y * 2),)),
     "tanh": Op("tanh({})", torch.tanh, lambda g, y, x: (g * (1 - y * y),)),
+    "erf": Op(
+        "erf({})", torch.erf, lambda g, y, x: (g * apply("exp", -x * x) * (2 / math.sqrt(math.pi)),)
+    ),
     "sigmoid": Op("sigmoid({})", torch.sigmoid, lambda g, y, x: (g * (1 - y) * y,)),
     "log_sigmoid": Op(
         "log_sigmoid({})",

@@ -14,7 +14,7 @@ from compile_attn._ir.spec import Spec
 MAX_EFFORT = 400
 MAX_HOPPER_EFFORT = 150  # Its threads hold twice the pairs, in more copies of the loop.
 
-_FUNCTIONS = ("exp", "log", "log2", "log1p", "pow", "tanh", "sigmoid", "log_sigmoid")
+_FUNCTIONS = ("exp", "log", "log2", "log1p", "pow", "tanh", "erf", "sigmoid", "log_sigmoid")
 # A sine brings its own code for huge arguments.
 _EFFORT_BY_OP = dict.fromkeys(_FUNCTIONS, 12) | dict.fromkeys(("sin", "cos"), 75)
 

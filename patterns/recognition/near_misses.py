@@ -24,6 +24,7 @@ from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
 from compile_attn.patterns.tracing.by_hand import is_multiplied_and_summed
+from compile_attn.patterns.tracing.similarities import DISTANCES
 from compile_attn.patterns.values import Trace, Value
 
 _MAX_FOLLOWED = 150  # Past a limit, a search goes on only until it has so many values.
@@ -153,6 +154,9 @@ def _obstacle(values: Iterable[Value]) -> Refusal | None:
     for value in values:
         if value.op is None and value.memory.placeholder is None:
             return Refusal(Reason.OPAQUE_CODE, location=value.step.location)
+        if _is_distance(value):
+            detail = "they are distances, which only cdist's matmul outside autocast gives"
+            return Refusal(Reason.NOT_A_PRODUCT, detail, value.step.location)
         if value.name == "sum" and _is_product(value):
             detail = "a product is written as a multiplication and a sum"
             return Refusal(Reason.NOT_A_PRODUCT, detail, value.step.location)
@@ -168,12 +172,27 @@ def _unseen_reader(value: Value) -> fx.Node | None:
 
 def _is_product(value: Value) -> bool:
     """Whether `value` is a product of two activations, unlike a linear layer."""
+    if _is_distance(value):
+        return True
     if value.name == "sum":
         return is_multiplied_and_summed(value)
     # A linear layer becomes a `bmm` if its input is not contiguous.
     is_matrix = value.name in ("mm", "addmm") or calls_linear(value.step.node)
     is_linear = is_matrix and any(map(_is_parameter, value.inputs[-2:]))
     return value.name in CONTRACTIONS and not is_linear
+
+
+def _is_distance(value: Value) -> bool:
+    """Whether `value` is a distance of each row of one activation to each row of another."""
+    if value.name in ("sum", "mean", "linalg_vector_norm"):
+        value = value.source
+        while value.name in ("pow", "abs", "mul") and len(set(value.inputs)) == 1:
+            value = value.source
+        if value.name != "sub" or any(x.numel >= value.numel for x in value.inputs):
+            return False
+    elif value.name not in DISTANCES:
+        return False
+    return not any(map(_is_parameter, value.inputs))
 
 
 def _mixes_heads(linear: Value) -> bool:

@@ -31,6 +31,11 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return apply("pow", base, exponent)
 
 
+def _logaddexp(a: Expr, b: Expr) -> Expr:
+    gap = where(apply("eq", a, b), 0, apply("abs", a - b))  # Equal infinities have none.
+    return apply("maximum", a, b) - apply("log_sigmoid", gap)
+
+
 # By ATen name. The arguments come in the order of the schema, all in the type of the result.
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b, alpha: a + b * alpha,
@@ -38,6 +43,8 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "rsub": lambda a, b, alpha: b - a * alpha,
     "reciprocal": lambda x: 1 / x,
     "addcmul": lambda x, a, b, factor: x + factor * a * b,
+    "addcdiv": lambda x, a, b, factor: x + factor * a / b,
+    "logaddexp": _logaddexp,
     "exp2": lambda x: apply("exp", x * math.log(2)),
     "softplus": lambda x, beta, limit: where(
         x * beta > limit, x, -apply("log_sigmoid", -x * beta) / beta
@@ -52,7 +59,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
         name: partial(apply, name)
         for name in (
             *("mul", "neg", "abs", "exp", "log", "log2", "log1p", "sqrt", "rsqrt"),
-            *("sin", "cos", "tanh", "sigmoid"),
+            *("sin", "cos", "tanh", "erf", "sigmoid"),
             *("maximum", "minimum"),
         )
     },
@@ -95,6 +102,26 @@ def _arithmetic(describer: Describer, value: Value, at: At) -> Expr:
         None if x is None else describer.operand(x, at, dtype) for x in value.arguments.values()
     ]
     return describer.stored(value, _ARITHMETIC[value.name](*operands))
+
+
+@rule("lerp")
+def _lerp(describer: Describer, value: Value, at: At) -> Expr:
+    """From the nearer end, as in PyTorch. That fuses a multiply-add, so a mask's stays stored."""
+    if not describer.is_scored(value):
+        raise Refusal(Reason.UNKNOWN_STEP, value.name)
+    start, end, weight = (describer.operand(x, at, value.dtype) for x in value.arguments.values())
+    from_start, from_end = start + weight * (end - start), end - (end - start) * (1 - weight)
+    return describer.stored(value, where(apply("abs", weight) < 0.5, from_start, from_end))
+
+
+@rule("gelu")
+def _gelu(describer: Describer, value: Value, at: At) -> Expr:
+    x = describer.element(value.source, at)
+    if value["approximate"] == "tanh":
+        step = apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        step = apply("erf", x * math.sqrt(0.5))
+    return describer.stored(value, x * 0.5 * (step + 1))
 
 
 @rule("clamp", "clamp_min", "clamp_max")

@@ -23,6 +23,7 @@ from compile_attn.patterns.axes import agree, hint, laid_out_like
 from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
+from compile_attn.patterns.tracing import similarities
 from compile_attn.patterns.values import Trace, Value
 
 _library_attention = F.scaled_dot_product_attention
@@ -44,6 +45,8 @@ def spelled_out(
         native_attention: _native_attention,
         native_encoder_layer: _native_encoder_layer,
         Tensor.fill_diagonal_: _fill_diagonal,
+        torch.cdist: partial(similarities.cdist, function, value_of),
+        torch.cosine_similarity: similarities.cosine_similarity,
     }
     for original, spelling in spellings.items():  # An exported graph has them as operators.
         if function is original or function is getattr(torch.ops.aten, original.__name__).default:

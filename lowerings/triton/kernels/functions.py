@@ -163,6 +163,11 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def erf(x: tl.tensor) -> tl.tensor:
+    return tl.erf(x)
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
 
