@@ -62,7 +62,7 @@ def unmasked(s: Tensor, i: Tensor, j: Tensor) -> Tensor:
 
 
 def paged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The cache is [pages, slots, heads, width], and its pages are used from the last."""
+    """The cache is [pages, slots, heads, head_dim], and its pages are used from the last."""
     table = torch.arange(len(k) - 1, -1, -1, device=q.device).view(BATCH, -1).contiguous()
     k, v = (x[table].flatten(1, 2).transpose(1, 2) for x in (k, v))
     return attention_with(unmasked)(q, k, v)

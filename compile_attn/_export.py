@@ -24,7 +24,7 @@ def fuse_exported(
     """A copy of a program from `torch.export`, with its attention fused. It shares the weights.
 
     Under `torch.no_grad()` the copy is for inference alone. Otherwise every floating input may get
-    a gradient, so an added mask that is an input hides no tiles. The arguments are `enable`'s.
+    a gradient, so an added mask that is an input skips no tiles. The arguments are `enable`'s.
     """
     if not isinstance(program, ExportedProgram):
         kind = type(program).__name__
@@ -51,7 +51,7 @@ def fuse_exported(
 
 
 def _mark_overwritten(graph: fx.Graph, program: ExportedProgram) -> None:
-    """A decomposed graph returns the new contents, and its caller writes them before backward."""
+    """Mark the inputs that the caller of a decomposed graph overwrites before backward."""
     signature = program.graph_signature
     written = {x.target for x in signature.output_specs if x.kind.name.endswith("MUTATION")}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
@@ -61,7 +61,10 @@ def _mark_overwritten(graph: fx.Graph, program: ExportedProgram) -> None:
 
 @contextmanager
 def _keeping_names(graph: fx.Graph, program: ExportedProgram) -> Iterator[None]:
-    """The signatures know nodes by name. Meanwhile those of submodules count as outputs too."""
+    """Give replacements the names of the nodes that they replace: signatures go by name.
+
+    Within the block, the inputs and outputs of submodules count as outputs of the graph too.
+    """
     signatures = filter(None, (entry.signature for entry in program.module_call_graph))
     names = {x.name for each in signatures for x in (*each.inputs, *each.outputs)}
     output = graph.output_node()

@@ -49,7 +49,7 @@ def _once_imported(name: str, then: Callable[[Any], None]) -> None:
 
 
 def _backend(graph: Any, inputs: Sequence[Any], **settings: Any) -> Any:
-    """Ours loads Inductor, so it waits for its first use."""
+    """The Dynamo back end "compile_attn". It imports Inductor only when it is first used."""
     from compile_attn._switch import dynamo_backend
 
     return dynamo_backend(graph, inputs, **settings)

@@ -105,7 +105,7 @@ def _compile(
 
 
 def _raising(complaint: str) -> Callable[..., NoReturn]:
-    """What runs in place of the graph. Dynamo would wrap, or hide, an earlier error."""
+    """A stand-in for the graph that raises when called. Dynamo would wrap an earlier error."""
 
     def run(*inputs: Any) -> NoReturn:
         raise UnfusedAttentionError(complaint)

@@ -65,7 +65,7 @@ _unbuildable: set[Hashable] = set()
 
 
 class BuildError(Exception):
-    """A lowering had no objection to a call, but its compiler failed."""
+    """Raised where a lowering supports a call, but its compiler fails."""
 
 
 class Choice(NamedTuple):
@@ -82,7 +82,7 @@ class Lowering(Protocol):
     def unsupported_reason(self, call: Call | BlockMaskCall) -> str | None: ...
 
     def work(self, call: Call) -> Work | None:
-        """For the cost model. None if the shapes show that it does not support the call."""
+        """Its work, for the cost model. None if the shapes show that the call is unsupported."""
 
     def block_mask(self, call: BlockMaskCall, block_mask: Tensor) -> Variant | None: ...
 
@@ -95,7 +95,7 @@ class Lowering(Protocol):
 
 @cache
 def entries_for(backend: str, device_type: str) -> tuple[Entry, ...]:
-    """Those that a back end tries on a device, in order. The last runs everything."""
+    """The lowerings that a back end tries on a device, in order. The last runs everything."""
     if backend == "auto":
         return tuple(x for x in LOWERINGS if x.device in (device_type, None))
     return tuple(x for x in LOWERINGS if x.name == backend or x.device is None)

@@ -64,7 +64,7 @@ COUNTS = Work._fields[1:-1]
 
 
 def seconds(is_training: bool, work: Work) -> float:
-    """The host's time overlaps the device's, so the longer counts most."""
+    """The predicted time. The host's overlaps the device's, so the longer counts most."""
     rates = _rates()[work.kernel]["training" if is_training else "inference"]
     serial, *parallel = (rates.get(name, 0) * getattr(work, name) for name in COUNTS)
     threads = torch.get_num_threads() if "cpu" in work.kernel else 1
@@ -100,7 +100,7 @@ def on_pairs(kernel: str, call: Call, pairs: float) -> Work:
 
 
 def operand_bytes(call: Call) -> int:
-    """Of the queries, the keys and values that they visit, and the result."""
+    """The bytes of the queries, of the keys and values that they visit, and of the result."""
     (batch, heads, queries, key_dim), lookup = call.q.shape, call.spec.lookup
     keys = call.k.shape[1] * call.keys * (queries if lookup and lookup.is_by_query else 1)
     return batch * (heads * queries + keys) * (key_dim + call.v.shape[3]) * call.v.element_size()
@@ -112,7 +112,7 @@ def dense_biases(call: Call) -> list[Expr]:
 
 
 def distinct_pairs(call: Call, load: Expr) -> int:
-    """Those that a load tells apart. Batch entries and heads that share it count once."""
+    """The pairs that a load tells apart. Batch entries and heads that share it count once."""
     sizes = zip("bhij", (*call.q.shape[:3], call.keys), strict=True)
     return math.prod(size for axis, size in sizes if axis in load.indices or axis in "ij")
 

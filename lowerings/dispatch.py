@@ -37,7 +37,7 @@ class Pass:
         self._generation = _generation
 
     def __call__(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
-        """For Inductor's code, which calls no operator that a profile could show."""
+        """Run the pass from Inductor's code, under a name for the profiler, as an operator has."""
         if not is_profiling():
             return self.run(tensors, sizes)
         with torch.profiler.record_function(self._name):
@@ -58,20 +58,20 @@ class Pass:
 
 @lru_cache(maxsize=1024)
 def forward(spec: str, backend: str, inputs: int) -> Pass:
-    """`inputs` counts the operator's tensors."""
+    """The forward pass of a Spec. `inputs` counts the operator's tensors."""
     return Pass("forward", backend, partial(unpack_forward, load_spec(spec), inputs))
 
 
 @lru_cache(maxsize=1024)
 def backward(spec: str, backend: str, inputs: int, given: int, wanted: tuple[int, ...]) -> Pass:
-    """`given` counts its cotangents, which follow its other tensors."""
+    """The backward pass. `given` counts its cotangents, which follow its other tensors."""
     unpack = partial(unpack_backward, load_spec(spec), inputs, given, wanted)
     return Pass("backward", backend, unpack)
 
 
 @lru_cache(maxsize=1024)
 def block_mask(spec: str, backend: str, inputs: int) -> Pass:
-    """The plan's shape follows the sizes."""
+    """The pass that builds a block mask, whose shape follows the sizes."""
     return Pass("block_mask", backend, partial(unpack_block_mask, load_block_mask_spec(spec)))
 
 

@@ -1,4 +1,4 @@
-"""For a call with no pair of a query and a key. An exported program can meet such sizes."""
+"""The lowering for calls with no query or no key. An exported program can meet such sizes."""
 
 from __future__ import annotations
 

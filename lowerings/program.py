@@ -16,7 +16,7 @@ Runner = Callable[[Sequence[Tensor], Sequence[int]], bool]
 
 
 class Program:
-    """`tensors` and `sizes` are its stand-ins for those of the call. They pass for real ones."""
+    """Records a pass. Its `tensors` and `sizes` are symbolic stand-ins for those of the call."""
 
     def __init__(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
         self.trace, self.device = Trace(), tensors[-1].device
@@ -55,11 +55,14 @@ class Program:
         return copy
 
     def call(self, function: Callable[..., object], *args: object) -> None:
-        """`function` is kept, so it must hold no tensor. `args` are stand-ins, or their source."""
+        """Add a call of `function`, which is kept, and so must hold no tensor.
+
+        `args` are stand-ins, or their source.
+        """
         self.steps.append(f"{self.trace.constant(function)}{listed(args)}")
 
     def finish(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Variant:
-        """Runs it for the call that it was planned on."""
+        """Compile the program, and run it for the call that it was traced on."""
         variant = Variant(self.trace.lines, self.steps, self.trace.scope)
         if not merged([variant])(tensors, sizes):
             raise AssertionError("a program refused the call that it was planned on")
@@ -93,7 +96,7 @@ def listed(parts: Sequence[object]) -> str:
 
 
 def _branches(variants: Sequence[Variant], start: int) -> Iterator[str]:
-    """Planning is deterministic, so the variants share all lines up to a decision."""
+    """The variants' source as a tree. Tracing repeats, so they share all lines up to a decision."""
     first = variants[0]
     for n, line in enumerate(first.lines[start:], start):
         if not isinstance(line, Decision):

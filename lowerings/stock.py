@@ -17,7 +17,7 @@ _BUSY_TILES = 132  # With fewer tiles of queries, multiprocessors idle.
 
 
 def work(original: Original, call: Call) -> Work:
-    """`call` is the first of those that would replace it."""
+    """The original's work. `call` is the first of the calls that would replace it."""
     device = "cpu" if call.q.device.type == "cpu" else "gpu"
     precision = "_float32" if device == "gpu" and call.v.element_size() > 2 else ""
     if original.sdpa_kernel is not None:

@@ -1,7 +1,7 @@
 """Sizes and tensors that stand for those of every call of one kind.
 
-Host code that plans a pass runs once on these, as if on the real ones. Arithmetic is noted as lines
-of Python, and each branch on a size as a `Decision`. Later calls that decide alike need no plan.
+A pass's host code is traced once on these, as if on the real ones. Arithmetic is recorded as lines
+of Python, and each branch on a size as a `Decision`. Later calls that decide alike reuse the trace.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ class Decision(NamedTuple):
 
 
 class Trace:
-    """The lines that lead from a call's tensors and sizes to its plan, in order of use."""
+    """The lines that lead from a call's tensors and sizes to its launches, in order of use."""
 
     def __init__(self) -> None:
         self.lines: list[str | Decision] = []
@@ -31,7 +31,7 @@ class Trace:
         self._known: dict[str, Any] = {}
 
     def constant(self, x: object) -> str:
-        """Its source. An object has the same name in every trace, so that traces can be merged."""
+        """The source for a constant. An object has one name in all traces, so they can merge."""
         if x is None or type(x) in (bool, int):
             return repr(x)
         self.scope[name := f"c{id(x)}"] = x
@@ -77,7 +77,7 @@ class Size:
 
     trace: Trace
     name: str
-    value: int  # In the call that is being planned.
+    value: int  # In the call that is being traced.
 
     __add__ = __radd__ = _arithmetic("{} + {}", operator.add)
     __mul__ = __rmul__ = _arithmetic("{} * {}", operator.mul)
@@ -135,7 +135,7 @@ def _computed(form: str, function: Callable[..., int], *args: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Stands for a tensor of the call. It answers those of a tensor's questions that plans ask."""
+    """Stands for a tensor of the call. It has the methods of one that host code uses."""
 
     trace: Trace
     name: str

@@ -1,6 +1,7 @@
-"""From a Dynamo graph to Specs. Nothing here knows of devices or kernels.
+"""A Dynamo graph goes in, and comes out with a call and a Spec for each attention site.
 
-The stages are `tracing`, `recognition` and `emission`. They share these:
+Nothing here knows of devices or kernels. Read `rewrite` below, then the stages: `tracing`, `rules`,
+`recognition` and `emission`. They share these:
 
 values      the recorded program
 axes        named axes, and places along them
@@ -11,7 +12,7 @@ site        what recognition hands to emission
 layout      sorts the axes into batch, head, query and key
 lookups     spares the copies of keys that are taken by their indices
 meshes      stands in for the operator on DTensors
-region_masks  copies the nodes of a mask into the regions that read it
+region_masks copies the nodes of a mask into the regions that read it
 originals   counts the original program's work for a site
 policy      what the caller decides
 refusal     why a site is left alone, such as for one of the `limits`

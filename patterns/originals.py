@@ -19,7 +19,10 @@ _COPIES = ("clone", "repeat")  # Among `VIEWS`, since their rules only rearrange
 def original_of(
     group: Sequence[Candidate], replaced: Collection[Value], sdpa: Value | None
 ) -> Original:
-    """`replaced` are the values that only the original computes. `sdpa` is its kernel's result."""
+    """The work of the values `replaced`, which only the original computes.
+
+    `sdpa` is the result of its SDPA kernel, if it calls one.
+    """
     contraction = group[0].contraction
     weights = contraction.inputs[group[0].side]
     products = [x for x in replaced if x.name in CONTRACTIONS]
@@ -61,7 +64,7 @@ def _traffic(operand: Value, replaced: Collection[Value]) -> int:
 
 
 def _is_textbook(weights: Value, replaced: Collection[Value]) -> bool:
-    """Inductor's patterns allow no cast, and after a copy of an operand only a division."""
+    """Whether Inductor's SDPA patterns match: no cast, and only a division after a copy."""
     steps = [x for x in replaced if x.name not in VIEWS]
     scales_scores = all(x.numel == weights.numel for x in steps if x.name in ("mul", "div"))
     is_copied = any(x.name in _COPIES and x.numel != weights.numel for x in replaced)

@@ -11,7 +11,10 @@ _log = logging.getLogger("compile_attn")
 
 
 class Reason(Enum):
-    """Reports hold the names, as codes, so those never change. docs/reasons.md lists them."""
+    """Why a site is not fused. Reports hold the names as codes, so those never change.
+
+    docs/reasons.md lists them.
+    """
 
     GRAPH_BREAK = "a graph break stands between the two matrix products"
     NOT_COMPILED = "it runs outside all graphs that torch.compile captured"
@@ -65,7 +68,7 @@ _REMEDIES = {
     Reason.DERIVATIVE: "Take the gradient outside the compiled function.",
     Reason.TRANSFORMED: "Use a batch dimension in place of vmap. Pass plain tensors, or DTensors"
     " that are split evenly by batch or by head.",
-    Reason.SIZE: "Use head sizes up to 1,024, fewer steps between the products, and a mask in"
+    Reason.SIZE: "Use a head_dim up to 1,024, fewer steps between the products, and a mask in"
     " place of a selection whose length depends on data.",
     Reason.DTYPE: "Keep the scores, the weights and the values in floating point.",
     Reason.DEVICE: 'Move the model to a CPU or a GPU, or call enable(backend="tiled").',
@@ -86,7 +89,7 @@ class Refusal(Exception):
 
 @contextmanager
 def falling_back(faster_way: str) -> Iterator[None]:
-    """Around an attempt at a faster way to fuse a site. A refusal only ends the attempt."""
+    """Try a faster way to fuse a site. A refusal in the block only ends that attempt."""
     try:
         yield
     except Refusal as refusal:

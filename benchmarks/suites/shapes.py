@@ -38,19 +38,19 @@ from suites.problem import (
 @workload("shapes", "causal_d96", shape=(2, 32, 32, 4096, 96), causal=True)
 @workload("shapes", "causal_d256", shape=(4, 8, 4, 4096, 256), causal=True)
 @workload("shapes", "causal_512", shape=(32, 32, 8, 512, 128), causal=True)
-@workload("shapes", "latent_192_128", shape=(2, 16, 16, 4096, 192), causal=True, value_width=128)
+@workload("shapes", "latent_192_128", shape=(2, 16, 16, 4096, 192), causal=True, head_dim_v=128)
 @workload(
     "shapes", "causal_float16", shape=(4, 16, 16, 4096, 128), causal=True, dtype=torch.float16
 )
 @workload("shapes", "causal_float32", shape=(4, 12, 12, 2048, 64), causal=True, dtype=torch.float32)
 def library_shape(
-    shape: tuple[int, ...], causal: bool = False, value_width: int = 0, dtype: torch.dtype = DTYPE
+    shape: tuple[int, ...], causal: bool = False, head_dim_v: int = 0, dtype: torch.dtype = DTYPE
 ) -> Problem:
     b, h, hk, n, d = shape
     inputs = (
         randn(b, h, n, d, dtype=dtype),
         randn(b, hk, n, d, dtype=dtype),
-        randn(b, hk, n, value_width or d, dtype=dtype),
+        randn(b, hk, n, head_dim_v or d, dtype=dtype),
     )
     peers = dict(sdpa=partial(sdpa, is_causal=causal)) | (
         {}
@@ -58,7 +58,7 @@ def library_shape(
         else dict(cudnn=partial(cudnn, causal=causal), fa4=partial(fa4, causal=causal))
     )
     problem = kernel_problem(causal_program if causal else unmasked_program, inputs, **peers)
-    problem.flops = 2 * b * h * n * n * (d + (value_width or d)) / (2 if causal else 1)
+    problem.flops = 2 * b * h * n * n * (d + (head_dim_v or d)) / (2 if causal else 1)
     return problem
 
 

@@ -7,7 +7,8 @@ competition        decides between a fused call and the program as it was writte
 operators          the `torch.library` operators that the pass writes into the graph
 autograd           their gradients
 inductor           their lowering to calls in Inductor's generated code
-shared_block_masks       merges the equal masks of several layers
+aoti               their C++ for an AOTInductor package, or else their `decomposition`
+shared_block_masks merges the equal masks of several layers
 checkpoint_policy  makes selective checkpointing treat a fused call like what it replaced
 export_examples    example values for the graphs of `torch.export`
 flops              formulas for PyTorch's FLOP counter

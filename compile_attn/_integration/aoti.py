@@ -1,6 +1,6 @@
 """Puts attention into an AOTInductor package, which then runs without this library.
 
-On an NVIDIA card a site becomes C++ that holds the portable kernels. Any other is decomposed into
+On an NVIDIA GPU a site becomes C++ that holds the portable kernels. Any other is decomposed into
 PyTorch's operators. That is settled while the graph is traced, by building the kernels.
 """
 
@@ -50,7 +50,7 @@ def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int])
 
 
 def _block_mask(device: torch.device, **arguments: Any) -> Any:
-    """With no kernel it is a scalar, which tells its sites that they have to do without."""
+    """Decompose `tile_plan` to a scalar if it has no kernel. Its sites then do without it."""
     result = torch.empty((), dtype=torch.int32, device=device)
     if device.type not in _DEVICES or described(_block_mask_in_cpp, [result], **arguments):
         return NotImplemented

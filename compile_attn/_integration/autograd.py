@@ -112,7 +112,7 @@ def _gradients(
 def _through_plain_operators(
     call: Call, d_outputs: Sequence[Tensor], is_needed: Sequence[bool]
 ) -> list[Tensor | None]:
-    """For gradients that will be differentiated again, or that are batched or have tangents."""
+    """The gradients by plain autograd: for those to be differentiated again, or transformed."""
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         tensors = [x.view_as(x) for x in call.listed()]  # One tensor may play several parts.

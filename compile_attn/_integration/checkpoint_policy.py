@@ -57,11 +57,11 @@ class _Policy:
 
 
 def _saves(answer: Any) -> bool:
-    """A policy may answer with a `CheckpointPolicy` or a bool."""
+    """Whether a policy's answer, a `CheckpointPolicy` or a bool, means to save."""
     return answer if isinstance(answer, bool) else not answer.name.endswith("RECOMPUTE")
 
 
 def _is_fused_call(node: fx.Node) -> bool:
-    """Or one of its results."""
+    """Whether `node` is a fused call, or one of its results."""
     call = node.all_input_nodes[0] if node.target is operator.getitem else node
     return call.target is torch.ops.compile_attn.attention.default

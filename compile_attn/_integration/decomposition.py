@@ -69,7 +69,7 @@ def _suits_flash(call: Call) -> bool:
 
 
 def _as_affine(x: Expr, gain: float = 1.0) -> _Affine | None:
-    """`gain` is the factor that follows `x` in the score."""
+    """`x` as `scale * product + bias`, or None. `gain` is the factor that follows it."""
     if x.op == "product":
         return _Affine(gain, const(0, x.dtype), const(0, x.dtype))
     scored = [arg for arg in x.args if "product" in arg.ops]
@@ -111,12 +111,12 @@ def _flash(call: Call, score: _Affine) -> tuple[Tensor, Tensor]:
     out, log_sum = cpu_flash_attention(
         *operands, 0.0, is_causal, attn_mask=added, scale=score.scale
     )
-    top = _with_four_axes(evaluate(score.bias), call).amax(-1)
+    max_bias = _with_four_axes(evaluate(score.bias), call).amax(-1)
     if not call.spec.empty_rows_are_zero:
-        out = out.masked_fill((top == -math.inf)[..., None], math.nan)
-    is_ordinary = (log_sum > MASKED_ROW / 2) & (top > MASKED_ROW) & (top < math.inf)
-    is_finite = (call.q.sum(dtype=top.dtype) + call.k.sum(dtype=top.dtype)).isfinite()
-    return out, is_finite & (is_ordinary | (top <= OVERWHELMING)).all()
+        out = out.masked_fill((max_bias == -math.inf)[..., None], math.nan)
+    is_ordinary = (log_sum > MASKED_ROW / 2) & (max_bias > MASKED_ROW) & (max_bias < math.inf)
+    is_finite = (call.q.sum(dtype=max_bias.dtype) + call.k.sum(dtype=max_bias.dtype)).isfinite()
+    return out, is_finite & (is_ordinary | (max_bias <= OVERWHELMING)).all()
 
 
 def _with_four_axes(x: Tensor, call: Call) -> Tensor:
@@ -124,7 +124,10 @@ def _with_four_axes(x: Tensor, call: Call) -> Tensor:
 
 
 def _unless_redone(call: Call, out: Tensor, is_exact: Tensor) -> Tensor:
-    """Branches in the package. A branch may use only what it is passed."""
+    """`out` if it is exact, and else the plain formula, as a branch in the package.
+
+    A branch may use only what it is passed.
+    """
     tensors = call.listed()
     varying = [x for x in call.sizes if isinstance(x, torch.SymInt)]
 

@@ -55,7 +55,7 @@ def _excluding(modules: list[nn.Module]) -> Iterator[None]:
 
 
 def _called_in(module: nn.Module) -> list[nn.Module]:
-    """A container such as ModuleList is never called itself."""
+    """The module, or the children of a container such as ModuleList, which is never called."""
     if type(module).forward is not nn.Module.forward:
         return [module]
     return [x for child in module.children() for x in _called_in(child)]

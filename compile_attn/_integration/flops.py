@@ -1,4 +1,4 @@
-"""Our operators' work, counted as PyTorch counts that of its own attention: with hidden pairs."""
+"""Our operators' work, counted as PyTorch counts that of its own attention: with masked pairs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def of_forward(
 def of_backward(
     spec: str, backend: str, tensors: Sequence[Tensor], sizes: Sequence[int], *rest: Any, **_: Any
 ) -> int:
-    """The scores are computed again."""
+    """The FLOPs of five matmuls, since backward recomputes the scores."""
     return _products(Call.unpack(load_spec(spec), tensors, sizes), with_keys=3, with_values=2)
 
 

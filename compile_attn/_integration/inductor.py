@@ -49,6 +49,6 @@ def _block_mask(
 
 
 def _read_by(text: str, tensors: list[Any]) -> list[Any]:
-    """The rest were there only for autograd's sake."""
+    """The tensors that the kernels read. The rest were there only for autograd's sake."""
     spec = load_spec(text)
     return tensors[: Call.unpack(spec, tensors, []).first_captured + spec.captures]

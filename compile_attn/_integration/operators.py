@@ -42,7 +42,7 @@ def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int])
 def _attention_with_tangents(
     spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
 ) -> list[Tensor]:
-    """Only PyTorch's own operators pass them on."""
+    """`attention` for forward-mode AD. It runs tiled: only PyTorch's operators pass tangents on."""
     return _attention(spec, "tiled", tensors, sizes)
 
 
@@ -134,5 +134,5 @@ precede_autograd(
 )
 precede_autograd(_library, "attention_backward", _with_lists(_attention_backward), None, None)
 precede_autograd(_library, "snapshot", Tensor.clone, Tensor.clone, Tensor.clone)
-# Under vmap the composite runs, which reads no plan.
+# Under vmap the composite runs, which reads no block mask.
 _library.impl("tile_plan", _tile_plan_fake, "FuncTorchBatchedDecomposition")

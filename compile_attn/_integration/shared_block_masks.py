@@ -1,4 +1,4 @@
-"""Lets layers that each spell out the same mask share it, and its plan.
+"""Lets layers that each spell out the same mask share it, and its block mask.
 
 AOTAutograd merges equal nodes only in a graph that has a backward pass.
 """
@@ -16,7 +16,7 @@ from compile_attn._torch.operators import Operator, name_of
 
 
 def share_block_masks(graph: fx.Graph) -> None:
-    """`graph` is one of AOTAutograd's, so nothing in it is edited in place."""
+    """Merge the equal nodes behind block masks, in a graph of AOTAutograd's, which is pure."""
     block_masks = graph.find_nodes(
         op="call_function", target=torch.ops.compile_attn.tile_plan.default
     )
@@ -60,7 +60,7 @@ def _reached_from(nodes: Iterable[fx.Node], is_passed: Callable[[fx.Node], bool]
 
 
 def _may_alias(node: fx.Node) -> bool:
-    """Inductor drops a copy, a cast or a sum with zero where it can."""
+    """Whether the result may share its input's memory: Inductor drops idle copies and casts."""
     if not isinstance(node.target, Operator):
         return True
     return node.target.namespace != "compile_attn" and len(node.all_input_nodes) == 1

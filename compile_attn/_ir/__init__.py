@@ -11,6 +11,7 @@ here, and a lowering takes them out. Read in this order:
     linear      integer formulas as sums of terms, from which bands are read
     block_mask  the format that says which tiles are empty, partial or full
     call        a Spec with the tensors of one call
+    original    the work of the site as the program wrote it, for the cost model
     serial      a Spec as JSON, which is how an operator carries it
     invoke      calls the operators on real tensors
 """

@@ -36,7 +36,7 @@ class CppCall(NamedTuple):
 
 
 def decompose(op: Operator, function: Callable[..., Any]) -> None:
-    """For AOTInductor alone. `function` returns NotImplemented to keep the call."""
+    """Register a decomposition for AOTInductor alone. NotImplemented from it keeps the call."""
 
     def decomposed(*args: Any, **kwargs: Any) -> Any:
         is_ours = V.aot_compilation is True
@@ -71,7 +71,7 @@ def lower_to_cpp(op: Operator, write: Callable[..., CppCall | None]) -> None:
 
 
 def lower_as_layout(op: Operator) -> None:
-    """For an identity, whose result then has the very strides that it was traced with."""
+    """Lower an identity, whose result then has the very strides that it was traced with."""
 
     def lowered(x: Any) -> Any:
         strides = V.graph.current_node.meta["val"].stride()

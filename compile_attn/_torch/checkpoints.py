@@ -46,12 +46,12 @@ class _ContextFn:
 
 
 def annotate(node: fx.Node, key: str, value: str) -> None:
-    """The ATen nodes that are traced from `node` inherit the annotation."""
+    """Annotate `node`, and with it the ATen nodes that are traced from it."""
     node.meta["custom"] = {**node.meta.get("custom", {}), key: value}
 
 
 def current_annotation(key: str) -> str | None:
-    """That of the node which is being traced."""
+    """The annotation of the node that is being traced."""
     return get_current_meta().get("custom", {}).get(key)
 
 

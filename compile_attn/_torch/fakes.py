@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, static
 
 
 def is_plain_fake(x: object) -> bool:
-    """Not sparse, not wrapped by a function transform, and of no subclass but DTensor."""
+    """Whether `x` is a fake tensor that is dense, untransformed, and of no subclass but DTensor."""
     x = local_part(x)
     return type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested
 
@@ -70,7 +70,7 @@ def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
 
 
 def without_guards(mode: FakeTensorMode | None) -> AbstractContextManager[Any]:
-    """For a graph whose guards are final."""
+    """A context that adds no guard, for a graph whose guards are final."""
     return mode.shape_env.suppress_guards() if mode and mode.shape_env else nullcontext()
 
 
@@ -111,13 +111,13 @@ def sdpa_kernel_for(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 
 
 def autocast_devices() -> tuple[str, ...]:
-    """The last is "npu" once torch_npu is imported."""
+    """The device types that have autocast. The last is "npu" once torch_npu is imported."""
     return "cpu", "cuda", torch._C._get_privateuse1_backend_name()
 
 
 @contextmanager
 def restoring_modes() -> Iterator[None]:
-    """A graph may end, or fail, inside `no_grad`, `autocast` or `vmap`."""
+    """Restore the thread's modes: a graph may end, or fail, in `no_grad`, `autocast` or `vmap`."""
     depth = torch._C._functorch.get_dynamic_layer_stack_depth()
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))

@@ -17,7 +17,7 @@ cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_
 def allocator_for(
     device: torch.device,
 ) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
-    """It takes a shape, strides and a type. A GPU must be the current one."""
+    """A function from a shape, strides and a type to a tensor. A GPU must be the current one."""
     if device.type == "cuda":
         return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     return lambda shape, strides, dtype: torch.empty_strided(

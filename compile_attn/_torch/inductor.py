@@ -23,7 +23,7 @@ class Launch(NamedTuple):
 
 
 def lower(op: Operator, module: str, launch_of: Callable[..., Launch]) -> None:
-    """`launch_of` takes the operator's arguments, and its source may name what is in `module`."""
+    """Lower `op` to the `Launch` that `launch_of` makes of its arguments. It may use `module`."""
     fall_back = lowering.fallback_handler(op)
 
     def lowered(*args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def lower(op: Operator, module: str, launch_of: Callable[..., Launch]) -> None:
 
 
 def lower_as_copy(op: Operator) -> None:
-    """Into a buffer of its own, by the kernel that computes the operand if there is one."""
+    """Lower `op` to a copy in its own buffer, written by the operand's kernel if it has one."""
 
     def lowered(x: Any) -> Any:
         copy = lowering.clone(x)

@@ -56,7 +56,7 @@ def calls_linear(node: fx.Node) -> bool:
 
 
 def can_be_saved(placeholder: fx.Node) -> bool:
-    """For backward. Dynamo's example does not show that a tensor was made in inference mode."""
+    """Whether backward may save this input. Dynamo's example does not show inference mode."""
     given = getattr(placeholder.meta.get("grapharg"), "example", None)
     is_inference = isinstance(given, torch.Tensor) and given.is_inference()
     return not (is_inference or placeholder.meta.get(OVERWRITTEN_AFTERWARDS))
@@ -127,7 +127,7 @@ def frames_of(node: fx.Node) -> list[FrameSummary]:
 
 
 def users_frame(frames: Iterable[FrameSummary]) -> FrameSummary | None:
-    """The innermost that is not PyTorch's or ours, if there is such a one."""
+    """The innermost frame that is neither PyTorch's nor ours, if there is one."""
     pytorch, ours = (x.__path__[0] + os.sep for x in (torch, compile_attn))
     frames = [x for x in frames if not x.filename.startswith(ours)]
     outside = [x for x in frames if not x.filename.startswith(pytorch)]

@@ -46,7 +46,7 @@ def share_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def arguments_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """By name, in the order of the schema, with the defaults filled in."""
+    """A call's arguments by name, in the order of the schema, with the defaults filled in."""
     return {
         a.name: args[n] if n < len(args) else kwargs.get(a.name, a.default_value)
         for n, a in enumerate(op._schema.arguments)
@@ -72,7 +72,7 @@ def written_arguments(op: Operator) -> list[str]:
 
 
 def name_of(op: Operator) -> str:
-    """As "add_" for aten.add_.Tensor. Operators of other libraries keep their namespace."""
+    """An operator's name, as "add_" for aten.add_.Tensor. Other libraries' keep their namespace."""
     return str(op._schema.name).removeprefix("aten::")
 
 
@@ -88,8 +88,9 @@ def precede_autograd(
     with_tangents: Callable[..., Any] | None,
     composite: Callable[..., Any] | None,
 ) -> None:
-    """Plain tensors with no gradient go straight to `compute`, which saves a second dispatch.
+    """Register a kernel that routes a call before autograd sees it.
 
+    Plain tensors with no gradient go straight to `compute`, which saves a second dispatch.
     PyTorch's autograd would silently drop tangents, so such tensors go to `with_tangents` if they
     have some. `composite` is made of PyTorch's own operators, for all else that it cannot do.
     """
@@ -162,7 +163,7 @@ def _plain_keys() -> int:
 def offer_direct_call(
     op: Operator, compute: Callable[..., Any], tracked: Callable[..., Any] | None
 ) -> None:
-    """For callers with plain tensors. It yields to what is watching.
+    """Offer a way past the dispatcher, for plain tensors. It yields to whatever is watching.
 
     `tracked` stands in for `compute` while gradients are on.
     """

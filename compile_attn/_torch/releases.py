@@ -24,7 +24,7 @@ class UnknownRelease(ImportError):
 
 @contextmanager
 def blaming_the_release() -> Iterator[None]:
-    """For the names that our modules look up while they are imported."""
+    """Turn a name that is missing while our modules import into an error about the release."""
     try:
         yield
     except (ImportError, AttributeError) as error:
@@ -34,7 +34,7 @@ def blaming_the_release() -> Iterator[None]:
 
 
 def require_names(*modules: str) -> None:
-    """For those that these modules of `_torch` look up later, in the middle of a compilation."""
+    """Check now the names that these modules of `_torch` look up later, while compiling."""
     names = {name for module in modules for name in _names_in(module)}
     if missing := sorted(name for name in names if not _exists(name)):
         outermost = [x for x in missing if x.rpartition(".")[0] not in missing]

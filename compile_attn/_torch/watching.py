@@ -99,7 +99,7 @@ def listening_for_backends(listen: Callable[[Any], None]) -> Iterator[None]:
 
 
 def backward_uncompiled() -> Any:
-    """Else Dynamo would trace the Python in a backward pass that a compiled function starts."""
+    """Keep Dynamo from tracing the Python of a backward pass that compiled code starts."""
     engine = torch.compiler.disable(torch.autograd._engine_run_backward)
     return mock.patch.object(torch.autograd, "_engine_run_backward", engine)
 

@@ -1,5 +1,7 @@
 """PyTorch's flash kernel for a CPU, run on the strips of keys that a mask leaves visible.
 
+A `Call` goes in, `variant` reads its Spec as a scale and a mask, and this file writes the results.
+
 It is faster than the tiled lowering, and less careful. It keeps one log-sum-exp for a row, gives
 zeros for a row with no key, and takes `delta` from the result. On a CPU it is cheap to look at the
 data, so each pass checks that none of this showed, and else has the tiled lowering do it again.
@@ -65,7 +67,7 @@ def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> N
 
 
 def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> bool:
-    """Returns whether the result is the program's."""
+    """Write a strip's results, and return whether they are the program's."""
     spec, variant, mask = call.spec, _variant(call), _mask_of(call, strip)
     # SDPA's own spelling, in inference, needs no check: the kernel defines what it means.
     is_sdpa = spec.empty_rows_are_zero and not (variant.fills or spec.wants_statistics)
@@ -86,7 +88,7 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> bool:
 
 
 def _gradients(call: Call, cotangents: Cotangents) -> list[Tensor] | None:
-    """Of q, k and v. None where the kernel's would not be exact enough."""
+    """dQ, dK and dV. None where the kernel's would not be exact enough."""
     result, scale, d_out = call.result, _variant(call).scale, cotangents.d_out
     lse = cotangents.row_max + cotangents.log2_sum * math.log(2)
     if not (result and result.has_all_keys and result.d_log_sum is None and _is_moderate(lse)):
@@ -114,7 +116,7 @@ def _variant(call: Call) -> Variant:
 
 
 def _strips(call: Call) -> Iterable[Strip]:
-    """One, if nothing can be skipped and the mask is small."""
+    """The call's strips. There is only one if nothing can be skipped and the mask is small."""
     mask, whole = _variant(call).mask, Window.whole(call)
     if mask is not None and (call.spec.block_mask or "i" in mask.indices):
         return strips(call, by_mask=True)

@@ -1,6 +1,14 @@
 """Attention in plain PyTorch, a few rows at a time, in memory that is linear in the length.
 
-It runs every Spec on every device, and is the readable statement of what a Spec means.
+Any `Call` goes in, on any device, and its results come out. This is the readable statement of what
+a Spec means. Read in this order:
+
+    whole         a Spec on the whole matrix of scores, in twenty lines
+    evaluate      formulas as tensors
+    attention     forward and backward, one of the `strips` at a time
+    keys          reads keys, in order or through a lookup
+    block_masks   builds and reads a block mask
+    costs         its work, for the cost model
 """
 
 from __future__ import annotations

@@ -69,12 +69,12 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
 
     shift = row_max.masked_fill(row_max == -math.inf, 0)
     weights = _exp_(scores.sub_(shift))
-    total = weights.sum(-1, keepdim=True)
+    row_sum = weights.sum(-1, keepdim=True)
     if sink is not None:
-        total += (sink - shift).exp()
+        row_sum += (sink - shift).exp()
     if not call.spec.weight.equals(1):
         weights *= Evaluator.on(call, strip.window)(call.spec.weight)
-    divisor = total.masked_fill(total == 0, 1) if call.spec.empty_rows_are_zero else total
+    divisor = row_sum.masked_fill(row_sum == 0, 1) if call.spec.empty_rows_are_zero else row_sum
     result = _weigh(call, matmul, weights, v) / divisor
     for out in outputs.outs:
         out[rows] = result
@@ -82,7 +82,7 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
         outputs.residual[rows] = (result - outputs.outs[0][rows]) * RESIDUAL_GAIN
     if outputs.weights is not None:
         outputs.weights[rows] = weights.div_(divisor)
-    outputs.row_max[rows], outputs.row_sum[rows] = row_max[..., 0], total[..., 0]
+    outputs.row_max[rows], outputs.row_sum[rows] = row_max[..., 0], row_sum[..., 0]
 
 
 def _backward_strip(call: Call, strip: Strip, cotangents: Cotangents, sums: InputGradients) -> None:
@@ -143,7 +143,7 @@ def _weigh(
 
 @dataclass(frozen=True)
 class _ScoredRun:
-    """Its evaluator keeps what the scores were made from, for backward."""
+    """A run of a strip. Its evaluator keeps what the scores were made from, for backward."""
 
     window: Window
     columns: slice  # Within the strip.
@@ -177,7 +177,7 @@ def _through_formulas(
     d_factor: Tensor | None,
     d_reads: dict[int, Tensor],
 ) -> Tensor:
-    """Returns the gradient of the products, and adds to those of the learned tensors."""
+    """Returns the gradient of the products, and adds to those of the captured tensors."""
     spec = call.spec
     d_products = []
     for run in runs:
@@ -205,14 +205,17 @@ def _add_to_read(total: Tensor, leaf: Expr, run: _ScoredRun, gradient: Tensor) -
 
 
 def _must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:
-    """Whether hidden keys were left out that some row gives weight to."""
+    """Whether masked keys were left out that some row gives weight to."""
     may_count = call.spec.masking.finite and not strip.has_all_keys(call.keys)
     return may_count and bool((row_max <= MASKED_ROW).any())
 
 
 @contextmanager
 def _in_compute_dtype(call: Call) -> Iterator[Call]:
-    """Keys that only one strip reads are left to it, since most of a cache may be hidden."""
+    """The call with its operands upcast. Keys that one strip reads are left to that strip.
+
+    Most of a cache may be masked.
+    """
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
         q, k, v = call.q.to(call.compute_dtype), call.k, call.v
         if q.shape[2] > BLOCK and call.spec.lookup is None:
@@ -221,5 +224,5 @@ def _in_compute_dtype(call: Call) -> Iterator[Call]:
 
 
 def _exp_(x: Tensor) -> Tensor:
-    """On a CPU, `exp` is up to a hundred times slower than `exp2` where it underflows."""
+    """`exp` in place, by `exp2`. On a CPU, `exp` is up to 100 times slower where it underflows."""
     return x.mul_(math.log2(math.e)).exp2_()

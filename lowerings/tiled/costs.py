@@ -14,7 +14,7 @@ _OPS_IN_STRIP = 20  # Besides those of the formulas. Python takes a fixed time f
 
 
 def work(call: Call, by_mask: bool = False) -> Work:
-    """`by_mask` is that of `strips`."""
+    """The work of a call. `by_mask` is the argument of `strips`."""
     pairs = math.prod(call.q.shape[:3]) * call.keys * costs.visited_share(call)
     kernel = "tiled_cpu" if call.q.device.type == "cpu" else "tiled_gpu"
     operators = _OPS_IN_STRIP + len(walk(call.spec.score, call.spec.weight))

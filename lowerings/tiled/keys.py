@@ -1,6 +1,6 @@
 """Reads the keys and values of a strip, and adds to their gradients, wherever they lie.
 
-They are [batch, key heads, sets, keys, width]. All queries share one set, or each has its own.
+They are [batch, key heads, sets, keys, head_dim]. All queries share one set, or each has its own.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from compile_attn.lowerings.tiled.strips import Strip
 
 
 class Keys:
-    """Those of one window."""
+    """The keys and values of one window."""
 
     def __init__(self, call: Call, window: Window, key_heads: slice) -> None:
         self._call, self._heads = call, key_heads
@@ -32,7 +32,7 @@ class Keys:
         return k, self._read([pool.v for pool in pools])
 
     def add(self, totals: Sequence[Tensor | None], part: Tensor) -> None:
-        """`totals` has one tensor for each pool."""
+        """Add `part` to the gradients `totals`, of which there is one for each pool."""
         if not self._places and totals[0] is not None:
             totals[0][self._in_order].add_(part)
         for total, (page, slot, is_here) in zip(totals, self._places, strict=False):
@@ -52,7 +52,7 @@ class Keys:
 
 
 class StripKeys:
-    """Those of all stretches of a strip, end to end."""
+    """The keys and values of all stretches of a strip, end to end."""
 
     def __init__(self, call: Call, strip: Strip) -> None:
         self._dtype, windows = call.compute_dtype, strip.stretches
@@ -88,7 +88,7 @@ def isolated(product: Callable[[Tensor, Tensor], Tensor], factors: Tensor, rows:
 
 
 def matmul(rows: Tensor, keys: Tensor) -> Tensor:
-    """`rows` and the result are [batch, heads, queries, ...]."""
+    """`rows @ keys` under GQA. `rows` and the result are [batch, heads, queries, ...]."""
     batch, key_heads, sets = keys.shape[:3]
     found = (_by_set(rows, keys) @ keys).view(batch, key_heads, sets, -1, keys.shape[-1])
     return found.transpose(2, 3).reshape(*rows.shape[:-1], -1)
@@ -100,7 +100,7 @@ def sum_by_key(weights: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
 
 
 def _by_set(x: Tensor, keys: Tensor) -> Tensor:
-    """The heads of a group become more rows, so that their keys need no copy."""
+    """`x` with a group's heads packed into its rows, so that their keys need no copy."""
     batch, key_heads, sets = keys.shape[:3]
     return x.reshape(batch, key_heads, -1, sets, x.shape[-1]).transpose(2, 3)
 

@@ -19,21 +19,21 @@ from compile_attn.lowerings.tiled.evaluate import Window
 # Scores in one strip. A CPU wants them in its cache; an accelerator wants few launches.
 _CPU_STRIP, _ACCELERATOR_STRIP = 2**20, 2**26
 _TERMS_IN_STRIP = 64  # Each term of a formula is stored, so longer ones get smaller strips.
-_LEAST_GAP = 3  # Fewer hidden tiles within a strip take less time than one more run does.
+_LEAST_GAP = 3  # Fewer empty tiles within a strip take less time than one more run does.
 
 
 class Run(NamedTuple):
     """Neighbouring tiles of a strip."""
 
     keys: slice
-    is_unmasked: bool  # Of masks, so that the bare score holds.
+    is_unmasked: bool  # Then the score needs no mask.
 
 
 @dataclass(frozen=True)
 class Strip:
-    window: Window  # From the first tile that is not hidden to the last.
+    window: Window  # From the first tile that is not empty to the last.
     key_heads: slice
-    runs: tuple[Run, ...]  # Hidden tiles may lie between them.
+    runs: tuple[Run, ...]  # Empty tiles may lie between them.
 
     @property
     def stretches(self) -> list[Window]:
@@ -48,7 +48,7 @@ class Strip:
         return [x.j for x in self.stretches] == [slice(0, keys)]
 
     def with_all_keys(self, keys: int) -> Strip:
-        """The same rows, with the hidden tiles put back."""
+        """The same rows, with the empty tiles put back."""
         edges = [0, *(x for run in self.runs for x in (run.keys.start, run.keys.stop)), keys]
         gaps = (slice(*x) for x in zip(edges[::2], edges[1::2], strict=True) if x[0] < x[1])
         runs = sorted((*self.runs, *(Run(x, is_unmasked=False) for x in gaps)), key=_start_of)
@@ -56,7 +56,7 @@ class Strip:
 
 
 def count_strips(call: Call, by_mask: bool = False) -> int:
-    """Roughly, for the cost model."""
+    """Roughly how many strips a call has, for the cost model."""
     batch, heads, queries, _ = call.q.shape
     rows = min(queries, _rows_by_mask(call) if by_mask else BLOCK)
     stored = batch * (1 if by_mask else heads)
@@ -65,7 +65,7 @@ def count_strips(call: Call, by_mask: bool = False) -> int:
 
 
 def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
-    """`by_mask` is for a caller that stores only the masks of a strip, and not its scores."""
+    """The call's strips. `by_mask` is for a caller that stores only their masks, not scores."""
     batch, heads, queries, _ = call.q.shape
     key_heads, keys = call.k.shape[1], call.keys
     group = heads // key_heads
@@ -97,7 +97,7 @@ def _scores_in_strip(call: Call) -> int:
 
 
 def _rows_by_mask(call: Call) -> int:
-    """PyTorch's kernel is faster on more queries, and a mask of keys alone is the same for all."""
+    """The queries in a strip for PyTorch's kernel, which is faster on more of them."""
     if "i" not in call.spec.score.indices:
         return call.q.shape[2]
     return 2 * BLOCK if call.keys >= 8 * BLOCK else BLOCK
@@ -115,7 +115,7 @@ def _cut(size: int, step: int) -> list[slice]:
 
 
 def _runs(kinds: Tensor, keys: int) -> tuple[Run, ...]:
-    """From the kinds of a row of tiles, as [the strip's heads, columns]."""
+    """The runs to visit, from the kinds of a row of tiles, as [the strip's heads, columns]."""
     visible = (kinds.amin(0) != EMPTY).nonzero().flatten().tolist() or [0]
     are_full = (kinds[:, visible].amax(0) == FULL).tolist()
     runs: list[Run] = []

@@ -1,4 +1,15 @@
-"""Portable Triton kernels: fixed templates, into which the formulas of a Spec are generated."""
+"""The GPU lowering: fixed Triton kernels, into which the formulas of a Spec are generated.
+
+A `Call` goes in, and a program of launches comes out. Read in this order:
+
+    passes        which kernels each pass runs; `packed_gqa` launches those for decoding
+    codegen       the Spec's formulas as Triton functions, by the `printer`, within an `effort`
+    kernels/      the portable kernels, sized by `tiles`
+    hopper/       the warp-specialised ones
+    launcher      the arguments that a pass's kernels share
+    launches      builds each kernel for its `targets`, and starts it through the `driver`
+    costs, cpp    its work for the cost model, and a pass as C++ for AOTInductor
+"""
 
 from __future__ import annotations
 
@@ -90,7 +101,7 @@ def _run(
     tensors: Sequence[Tensor],
     sizes: Sequence[int],
 ) -> Variant:
-    """Plans a pass for all calls of this kind, and runs it for this one."""
+    """Trace a pass for all calls of this kind, and run it for this one."""
     program = Launches(tensors, sizes)
     program.require(torch.are_deterministic_algorithms_enabled)
     call, *rest = unpack(program.tensors, program.sizes)
@@ -102,7 +113,7 @@ def _run(
 
 
 def check_cache_lengths(checked: Tensor, tensors: Sequence[Tensor | None], *rest: object) -> None:
-    """The arguments are those of `check_lengths`."""
+    """Launch `check_lengths`, whose arguments these are."""
     args = (checked, *(None if x is None else strided(x) for x in tensors), *rest)
     options = options_of(warps=1, debug=True, sanitize_overflow=False)  # Else it asserts nothing.
     try:

@@ -44,7 +44,7 @@ class Parameter(NamedTuple):
 
 
 def parameters_of(compiled: Any, args: Sequence[Any]) -> list[Parameter] | None:
-    """None if the kernel takes more than its signature says, or needs more than a plain launch."""
+    """The kernel's parameters. None if its PTX takes more, or a plain launch will not do."""
     metadata = compiled.metadata
     maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
     found = list(_flat(tuple(compiled.src.signature.values()), tuple(args), maps))

@@ -27,18 +27,18 @@ def strided(x: Tensor) -> Strided:
 
 
 def broadcast(x: Tensor) -> Strided:
-    """With four strides, which are zero where it has a size of one."""
+    """`x` with four strides, which are zero where it has a size of one."""
     pairs = zip(x.shape, x.stride(), strict=True)
     return Strided(x, (0,) * (4 - x.ndim) + tuple(0 if size == 1 else step for size, step in pairs))
 
 
 def head_dims(call: Call) -> tuple[int, int]:
-    """Of the keys and of the values. Kernels are built for them."""
+    """The head_dim of the keys and of the values, as constants: kernels are built for them."""
     return int(call.q.shape[3]), int(call.v.shape[3])
 
 
 def results_of(outputs: Outputs) -> tuple[Any, ...]:
-    """As the forward kernels take them."""
+    """The outputs, as the forward kernels take them."""
     residual = None if outputs.residual is None else strided(outputs.residual)
     return tuple(map(strided, outputs.outs)), residual, outputs.row_max, outputs.row_sum
 
@@ -55,7 +55,7 @@ def with_first_that_fits(sizes: Sequence[Tiles], attempt: Callable[[Tiles], None
 
 class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
-        """`is_aligned` has made these checks."""
+        """Skip Triton's checks, which `is_aligned` has made."""
 
 
 class Launcher:
@@ -88,7 +88,7 @@ class Launcher:
         tiled_like: str | None = None,
         isolates: bool = False,
     ) -> None:
-        """The kernel takes q, k, v, perhaps d_out, the `rest`, the formulas and a config.
+        """Launch a kernel that takes q, k, v, perhaps d_out, the `rest`, `F` and `C`.
 
         `tiled_like` names the kernel whose tile sizes it has, if it has none of its own.
         """
@@ -132,7 +132,7 @@ def _config(size: Tiles, dims: tuple[int, int], precision: str, *flags: bool) ->
 
 
 def _precision(target: targets.Target, is_float32: bool) -> str:
-    """Three TF32 products keep float32's accuracy on tensor cores, as in PyTorch's own kernel."""
+    """`tl.dot`'s precision. Three TF32 products keep float32's accuracy, as in PyTorch's kernel."""
     if target.vendor != "nvidia":
         return "ieee"  # Most AMD cards refuse TF32, even where the operands have 16 bits.
     return "tf32x3" if is_float32 and _float32_precision() != "tf32" else "tf32"
@@ -143,13 +143,13 @@ def _float32_precision() -> str:
 
 
 def mapped_strides(x: Tensor) -> tuple[int, ...]:
-    """A dimension of size one may have any stride, and the copy engine minds."""
+    """The strides for TMA, which rejects the arbitrary stride of a dimension of size one."""
     *outer, inner = x.stride()
     return *(step if size > 1 else 16 for size, step in zip(x.shape, outer, strict=False)), inner
 
 
 def is_aligned(x: Tensor) -> bool:
-    """As the copy engine wants it."""
+    """Whether TMA can address `x`: contiguous rows, at multiples of 16 bytes."""
     b, h, n, d = mapped_strides(x)
     is_whole = ((b | h | n) * x.element_size() | x.data_ptr()) % 16 == 0
     return d == 1 and is_whole and all(step > 0 for step in (b, h, n))

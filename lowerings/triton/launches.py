@@ -59,7 +59,7 @@ class Launches(Program):
     def launch(
         self, kernel: Any, programs: int, args: Sequence[Any], warps: int = 4, **options: Any
     ) -> None:
-        """Raises `BuildError` if the kernel does not build. The grid has one axis."""
+        """Build a kernel, and add its launch on a grid of one axis. Raises `BuildError`."""
         options = targets.options_of(warps, **options)
         compiled = targets.build(kernel, self.device, self._example(tuple(args)), options)
         parameters = driver.parameters_of(compiled, args) if self._driver else None
@@ -100,7 +100,7 @@ class Launches(Program):
 
 
 def _decide_as_triton_does(x: Size) -> None:
-    """The usual case comes first, and takes one test."""
+    """Record how Triton specialises an integer. The usual case takes one test."""
     decide, value = x.trace.decide, x.value
     is_unusual = decide(f"{x} & {~_SMALL_AND_ALIGNED}", bool(value & ~_SMALL_AND_ALIGNED))
     if is_unusual and not decide(f"{x} == 1", value == 1):

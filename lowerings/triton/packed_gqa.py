@@ -79,7 +79,7 @@ def unsupported_reason(call: Call) -> str | None:
     return None
 
 
-def fills_the_card(launcher: Launcher, call: Call) -> bool:
+def fills_the_gpu(launcher: Launcher, call: Call) -> bool:
     """Whether there are enough queries to occupy the SMs without split-KV."""
     return 2 * call.q.shape[0] * call.q.shape[2] >= launcher.target.multiprocessors
 

@@ -1,4 +1,4 @@
-"""The host's side of each pass: which kernels run, and on what."""
+"""Chooses the kernels of each pass, and launches them. This is why a site got its kernel."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ from compile_attn.lowerings.triton.launches import Count, Launches
 from compile_attn.lowerings.triton.tiles import MAX_HEAD_DIM_OF_TWO_SUMS, Tiles
 
 _TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
-_DENSE_PROGRAMS = 8  # For each multiprocessor, that sum the gradient of a bias over the batch,
+_DENSE_PROGRAMS = 8  # For each SM, that sum the gradient of a bias over the batch,
 _LEAST_IN_PART = 8  # and the batch entries that each is worth starting for.
 _PREPROCESSED_AT_ONCE = 2048  # Elements of d_out, for one program.
 _PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer than that.
@@ -80,9 +80,12 @@ def forward(program: Launches, call: Call, outputs: Outputs) -> None:
 
 
 def launch_forward(launcher: Launcher, call: Call, outputs: Outputs) -> None:
-    """For a package, a size that varies has a typical value, so no branch may affect the result."""
+    """Choose and launch forward's kernels.
+
+    For a package, a size that varies has a typical value, so no branch may affect the result.
+    """
     sink = None if call.sink is None else broadcast(call.sink)
-    if packed_gqa.is_needed(call) and packed_gqa.fills_the_card(launcher, call):
+    if packed_gqa.is_needed(call) and packed_gqa.fills_the_gpu(launcher, call):
         hopper.run(_MLA_FORWARD, launcher, call, sink, outputs)
     elif packed_gqa.is_needed(call) or packed_gqa.is_faster(call):
         packed_gqa.forward(launcher, call, sink, outputs)
@@ -130,7 +133,7 @@ def backward(
         rows = _preprocess(program, call, cotangents)
     else:
         rows = RowArguments(*map(program.contiguous, cotangents[1:]))
-    # Returned weights are rounded too, and have no remainder.
+    # Returned weights are rounded too, and have no residual.
     if result and (not call.spec.keeps_residual or call.spec.returned_weights):
         rows = _with_exact_deltas(launcher, call, result, rows)
     if packed_gqa.is_needed(call):
@@ -194,7 +197,7 @@ def _recompute_gradients(
     masked_rows: Tensor | None,
     gradients: InputGradients,
 ) -> None:
-    """Learned tensors need none, since their gradients come from no matrix product."""
+    """Recompute dQ, dK and dV where a NaN spread. Other gradients come from no matmul."""
     d_q, d_k, d_v = (None if x is None else strided(x) for x in gradients[:3])
     if d_q:
         _recompute(
@@ -208,7 +211,7 @@ def _recompute_gradients(
 def _in_rounds(
     call: Call, d_k: Strided | None, d_v: Strided | None
 ) -> list[tuple[Strided | None, Strided | None]]:
-    """Together if the registers allow it, and else one at a time."""
+    """dK and dV together if the registers allow it, and else one at a time."""
     is_wide = max(head_dims(call)) > MAX_HEAD_DIM_OF_TWO_SUMS
     return [(d_k, None), (None, d_v)] if is_wide else [(d_k, d_v)]
 
@@ -224,7 +227,7 @@ def _portable_backward(
     masked_rows: Tensor | None,
     gradients: InputGradients,
 ) -> dict[int, Tensor]:
-    """Writes the gradients of q, k and v. Returns those that are learned by row or by column."""
+    """Write dQ, dK and dV. Return the gradients of the reads by row and by column."""
     formulas, arguments = launcher.formulas, launcher.arguments
     batch, heads, queries, _ = call.q.shape
     key_heads, keys = call.k.shape[1:3]
@@ -269,7 +272,7 @@ def _dense_gradient(
     keys, program = launcher.arguments.keys, launcher.program
     own_heads = heads if "h" in leaf.indices else 1
     parts, in_part = batch, 1
-    if "b" not in leaf.indices:  # Short sequences have too few tiles to fill the card.
+    if "b" not in leaf.indices:  # Short sequences have too few tiles to fill the GPU.
         tiles = own_heads * cdiv(queries, BLOCK) * cdiv(keys, BLOCK)
         wanted = _DENSE_PROGRAMS * launcher.target.multiprocessors // tiles
         in_part = least(batch, most(_LEAST_IN_PART, cdiv(batch, most(1, wanted))))

@@ -73,7 +73,7 @@ def build(kernel: Any, device: torch.device, args: Sequence[Any], options: dict[
 def start(
     kernel: Any, device: torch.device, options: dict[str, Any], programs: int, *args: Any
 ) -> None:
-    """In Triton's own way. The grid has one axis, because the others end at 65,535."""
+    """Launch through Triton's own launcher. The grid has one axis: the others end at 65,535."""
     if target_of(device).is_interpreter:
         _interpret(kernel, programs, *args)
     else:
@@ -81,14 +81,14 @@ def start(
 
 
 def _first_cause(error: BaseException) -> str:
-    """Triton wraps an error once for each function that it passes through."""
+    """The innermost error's message. Triton wraps one for each function that it passes."""
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {str(error)[-200:]}"
 
 
 def with_a_cache_that_works(build_and_run: Callable[[], Any]) -> Any:
-    """Triton's own may be read-only, or hold an entry that was cut short."""
+    """Retry in a private cache if Triton's is read-only, or has an entry that was cut short."""
     try:
         return build_and_run()
     except (OSError, json.JSONDecodeError):

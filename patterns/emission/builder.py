@@ -207,7 +207,7 @@ class Builder:
         return self.call(meshes.replicated, node, like) if is_local else node
 
     def _placed_like(self, value: Value, node: fx.Node) -> fx.Node:
-        """The program may go on with its own rank's share."""
+        """`node` with the placements of `value`: the program may go on with its rank's shard."""
         if value.distributed is None:
             return node
         if (

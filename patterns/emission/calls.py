@@ -123,6 +123,6 @@ def _wants_heads_last(result: Source, layout: Layout) -> bool:
 
 
 def _leaves_the_graph(value: Value) -> bool:
-    """Itself, as a view, or as a copy that Inductor may turn into a view."""
+    """Whether the caller gets `value`: itself, a view, or a copy that Inductor may elide."""
     aliases = (user for user in value.users if user.name in VIEWS or user.name == "detach")
     return value.escapes or any(map(_leaves_the_graph, aliases))

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
-    """Returns the calls of the operator."""
+    """Replace the site in the graph, and return its calls of the operator."""
     builder.step = site.step
     builder.has_backward = site.has_backward
     results = {part: emit_part(site, part, builder, policy) for part in site.parts if part.products}

@@ -78,7 +78,7 @@ def mask_of(kernel: Value) -> Value | None:
 
 
 def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
-    """PyTorch computes strides for it, which no rule follows."""
+    """`fill_diagonal_` through a view. PyTorch's computes strides, which no rule follows."""
     if wrap or x.dim() != 2:
         return x.fill_diagonal_(fill_value, wrap)
     x.diagonal().fill_(fill_value)
@@ -88,7 +88,7 @@ def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
 def _usual_scale(query: Tensor) -> float:
     head_dim = query.shape[-1]
     if not agree(head_dim, hint(head_dim)):
-        raise Refusal(Reason.SIZE, "the head size varies, and the scale with it")
+        raise Refusal(Reason.SIZE, "head_dim varies, and the scale with it")
     return hint(head_dim) ** -0.5
 
 
@@ -169,7 +169,7 @@ def _native_attention(*given: Any, **named: Any) -> tuple[Tensor, Tensor | None]
 
 def _native_encoder_layer(*given: Any, **named: Any) -> Tensor:
     args = in_schema_order(native_encoder_layer, given, named)
-    x, head_dim, heads, *projections, uses_gelu, norm_first, eps = args[:10]
+    x, embed_dim, heads, *projections, uses_gelu, norm_first, eps = args[:10]
     first_norm, second_norm, up, down, (mask, mask_type) = (
         args[n : n + 2] for n in range(10, 20, 2)
     )
@@ -183,7 +183,7 @@ def _native_encoder_layer(*given: Any, **named: Any) -> Tensor:
         return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)
 
     for block, (gain, bias) in ((attend, first_norm), (feed_forward, second_norm)):
-        norm = partial(F.layer_norm, normalized_shape=[head_dim], weight=gain, bias=bias, eps=eps)
+        norm = partial(F.layer_norm, normalized_shape=[embed_dim], weight=gain, bias=bias, eps=eps)
         x = x + block(norm(x)) if norm_first else norm(x + block(x))
     return x
 
@@ -195,7 +195,7 @@ def _self_attention(
     mask: Tensor | None,
     mask_type: int | None,
 ) -> tuple[Tensor, Tensor]:
-    """As the native calls mean it: any number but zero in the mask hides its pair."""
+    """Attention as the native calls mean it: any number but zero in the mask masks its pair."""
     weight, bias, *out_projection = projections
     q, k, v = (
         F.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2)

@@ -37,7 +37,7 @@ def _device_of(seed: fx.Node) -> torch.device:
 
 
 def _is_seed_for_the_vendor(seed: fx.Node, call: fx.Node) -> bool:
-    """A program may also draw integers of its own, for a mask."""
+    """Whether `seed` is that of the call's dropout. A program may draw others, for a mask."""
     from compile_attn.lowerings import npu
 
     text, _, tensors, sizes = cast(Any, call.args)
@@ -47,7 +47,7 @@ def _is_seed_for_the_vendor(seed: fx.Node, call: fx.Node) -> bool:
 
 
 def _draw_on_the_host(seed: fx.Node) -> None:
-    """Reading it then waits for nothing. With no dimension, it mixes with the card's tensors."""
+    """Move the draw to the CPU, where reading it needs no sync. A scalar mixes with any device."""
     host, example = torch.device("cpu"), seed.meta["example_value"]
     seed.update_arg(1, [])
     seed.update_kwarg("device", host)

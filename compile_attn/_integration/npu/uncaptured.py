@@ -34,13 +34,13 @@ def _mark(node: fx.Node) -> None:
     site: Any = fx.node.map_arg(node.args[:4], lambda x: x.meta["val"])
     if _is_capturable(*site):
         return
-    # Layers share what was read of a mask only through a plan that is made anew in each step.
+    # Layers share what was read of a mask only through a block mask that each step builds.
     for x in (node, *(x for x in node.all_input_nodes if x.target is _BLOCK_MASK)):
         x.target = _TWINS[x.target]
 
 
 def _is_capturable(spec: str, backend: str, tensors: list[torch.Tensor], sizes: list[Any]) -> bool:
-    """Judged by the sizes of the call that is being compiled, with no guard on them."""
+    """Whether a device graph can hold the call, judged by its present sizes, with no guard."""
     if lowerings.preferred(backend, tensors[0].device).name != "npu":
         return True
     from compile_attn._torch.fakes import hint_of

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 _CAST = torch.ops.prims.convert_element_type.default
 _HEADS_FIRST = [0, 2, 1, 3]
-_HIDING_FILL = -1000  # Or less. Then the weight is zero, unless the whole row is filled.
+_MASKING_FILL = -1000  # Or less. Then the weight is zero, unless the whole row is filled.
 _VIEWS = (aten.view.default, aten.expand.default)
 _REDUCTIONS = (aten.amax.default, aten.sum.dim_IntList, aten.any.dim)
 _FACTORS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor)
@@ -180,8 +180,8 @@ class _Reader:
         self._require_scores_shape(node, scores)
         _require(not (self._fill or self._bias), "a fill follows another mask")
         value = _constant(fill)
-        if value is None or not value <= _HIDING_FILL:
-            raise Mismatch("the fill hides no key")
+        if value is None or not value <= _MASKING_FILL:
+            raise Mismatch("the fill masks no key")
         if mask not in self._names:
             equal, view, _ = self._leading_to(mask)
             batch, *_, keys = _value(node).shape

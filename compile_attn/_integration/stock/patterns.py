@@ -86,7 +86,7 @@ class _Checked:
 
 @cache
 def _source_digest() -> str:
-    """Cached graphs hold what the fake kernels and the autograd formula said at the time."""
+    """A hash of our source for the cache key: cached graphs hold what it said at the time."""
     package = Path(__file__).parents[2]
     files = sorted(
         x for name in ("_integration", "_ir", "_torch") for x in (package / name).rglob("*.py")

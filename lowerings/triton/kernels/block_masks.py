@@ -1,4 +1,12 @@
-"""Builds a block mask on the device, and reads runs of tiles from it."""
+"""The kernels that build a block mask, and the functions by which all others read it.
+
+`classify_patches` or `classify_tiles` sorts the 128 x 128 tiles into empty, partial and full.
+`list_runs` then lists the runs of each kind. They have one to four warps, and no pipeline.
+`_ir/block_mask.py` has the format.
+
+An attention kernel loops over `count_runs` and `run_extent`, and so never sees an empty tile. A
+*line* is a row of tiles or, going DOWN as dK and dV do, a column.
+"""
 
 import triton
 import triton.language as tl
@@ -80,7 +88,7 @@ def _load_kinds(
 def classify_patches(
     call: tl.tuple, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    """For tests that take each side of a tile apart. A head's only patch also lists the runs."""
+    """Classify ROWS x COLUMNS tiles, from their sides. A head's only patch also lists the runs."""
     rows, columns = _grid(call)
     across = tl.cdiv(columns, COLUMNS)
     patches = tl.cdiv(rows, ROWS) * across
@@ -108,7 +116,7 @@ def classify_patches(
 
 @triton.jit
 def classify_tiles(call: tl.tuple, F: tl.constexpr) -> None:
-    """For tests that take every pair. One program for each tile."""
+    """Classify one tile for each program, by testing every pair."""
     rows, columns = _grid(call)
     head, number = tl.program_id(0) // (rows * columns), tl.program_id(0) % (rows * columns)
     b, h = head // call.heads, head % call.heads
@@ -121,9 +129,8 @@ def classify_tiles(call: tl.tuple, F: tl.constexpr) -> None:
     section, column = _section(call, b, h, F), number % columns
     word = section + _kinds_before(call, number // columns) + column // TILES_IN_WORD
     shift = column % TILES_IN_WORD * 2
-    tl.atomic_and(
-        word, ~((kind ^ 3) << shift), sem="relaxed"
-    )  # In either order, they leave `kind`.
+    # In either order, these two leave `kind`.
+    tl.atomic_and(word, ~((kind ^ 3) << shift), sem="relaxed")
     tl.atomic_or(word, kind << shift, sem="relaxed")
     tl.store(section, 0, number == 0)
 

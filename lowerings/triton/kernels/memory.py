@@ -8,16 +8,23 @@ HEADS_TOGETHER = tl.constexpr(8)
 
 @triton.jit
 def own_tile(blocks: tl.tensor) -> tl.tuple:
-    """This program's head, counted across the batch, and its block of that head.
+    """This program's head, counted across the batch, and its block of that head."""
+    return swizzled(tl.program_id(0), blocks, tl.num_programs(0) // blocks, HEADS_TOGETHER)
 
-    A few heads at a time go through their blocks side by side. Their operands then stay in the L2
-    cache, and under a causal mask the long blocks start before the short ones.
+
+@triton.jit
+def swizzled(
+    number: tl.tensor, blocks: tl.tensor, heads: tl.tensor, together: tl.tensor
+) -> tl.tuple:
+    """The head and block of a work tile, when `together` heads go through theirs side by side.
+
+    Their operands then stay in L2, and under a causal mask the long blocks start before the short
+    ones.
     """
-    program, all_heads = tl.program_id(0), tl.num_programs(0) // blocks
-    first = program // (HEADS_TOGETHER * blocks) * HEADS_TOGETHER
-    together = tl.minimum(HEADS_TOGETHER, all_heads - first)
-    rest = program - first * blocks
-    return first + rest % together, rest // together
+    first = number // (together * blocks) * together
+    count = tl.minimum(together, heads - first)
+    rest = number - first * blocks
+    return first + rest % count, rest // count
 
 
 @triton.jit

@@ -224,7 +224,7 @@ def load_keys(
 
 @triton.jit
 def count_empty_runs(own: tl.tuple, call: tl.tuple, F: tl.constexpr) -> tl.tensor:
-    """The runs of hidden tiles for a batch entry, head and query. One more stretch is visible."""
+    """The runs of empty tiles for a batch entry, head and query. One more stretch is visible."""
     return count_runs(call, own, EMPTY, True, False, F) if F.has_block_mask else own[0] * 0
 
 
@@ -232,7 +232,7 @@ def count_empty_runs(own: tl.tuple, call: tl.tuple, F: tl.constexpr) -> tl.tenso
 def count_stretches(
     pack: tl.tuple, row_max: tl.tensor, call: tl.tuple, F: tl.constexpr
 ) -> tl.tuple:
-    """The runs of hidden tiles, and the stretches that backward visits. `top` is a column."""
+    """The runs of empty tiles, and the stretches that backward visits. `row_max` is a column."""
     empty_runs = count_empty_runs(pack.first, call, F)
     revisited = (
         tl.where(is_fully_masked(row_max.reshape(row_max.shape[0])), empty_runs, 0)

@@ -130,7 +130,7 @@ def _schedule(
             slot = pipelines.acquire(shared.halves, retired + C.blocks)
             retired += 1
             doubts = gl.max(shared.doubts.index(slot).load(lanes(1)), 0)
-            if (doubts > 0) & (done.is_careful == 0):
+            if (doubts > 0) & (done.is_exact == 0):
                 again = _work_tile((done.b, done.h, done.start), 1, call, F, C)
                 _issue(shared, issued, q, again, call, F, C)
                 issued += 1

@@ -87,7 +87,7 @@ def consume(
         first_full = step + work_tile.partial_steps
         block = Block(work_tile, turn, queries, first_full, first_full + work_tile.full_steps)
         exact_steps = gl.where(
-            work_tile.is_careful != 0, work_tile.steps, gl.maximum(work_tile.partial_steps, 1)
+            work_tile.is_exact != 0, work_tile.steps, gl.maximum(work_tile.partial_steps, 1)
         )
 
         rows = _begin(block, step, dense_count, shared, call, W, F, C)

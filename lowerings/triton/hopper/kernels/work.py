@@ -1,7 +1,8 @@
-"""How the resident programs share out the blocks, and which tiles each block visits.
+"""The persistent tile scheduler: how programs share the work tiles, and which steps each has.
 
-A block is 128 queries or, going DOWN, 128 keys. A scheduler warp takes blocks from a queue, and
-hands each to the other warps of its program on a ticket. One tile of a block is a step.
+A work tile is a block of 128 queries or, going DOWN in backward, of 128 keys. A program's scheduler
+warp takes them from a queue, by an atomic counter if there is a block mask and else round robin. It
+hands each to the other warps through a pipeline. One tile of its scores is a step.
 """
 
 from typing import Any, NamedTuple
@@ -30,10 +31,12 @@ from compile_attn.lowerings.triton.kernels.block_masks import (
     run_extent,
     span_of,
 )
-from compile_attn.lowerings.triton.kernels.memory import row_offsets
+from compile_attn.lowerings.triton.kernels.memory import row_offsets, swizzled
 
 
 class Queue(NamedTuple):
+    """The scheduler's state, which all programs share."""
+
     # A counter that starts at zero, or at anything if each program has only one work tile. With no
     # block mask all cost the same, so None.
     taken: Any
@@ -42,12 +45,14 @@ class Queue(NamedTuple):
 
 
 class WorkTile(NamedTuple):
+    """A block of one head, and its counts of steps."""
+
     b: Any
     h: Any  # Going down, the key head.
     start: Any
-    is_careful: Any  # Then hidden tiles are visited too, if they may count.
+    is_exact: Any  # No short cuts. Empty tiles are visited too, if they may count.
     partial_steps: Any  # Forward they come first, since they tend to hold the largest scores.
-    full_steps: Any  # Going down they come first. Hidden tiles are always last.
+    full_steps: Any  # Going down they come first. Empty tiles are always last.
     steps: Any  # Zero ends the program.
 
 
@@ -62,9 +67,10 @@ def count_blocks(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr) -> gl.tens
 
 @gluon.jit
 def widened(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr) -> gl.tuple:
-    """Where each block streams only a part of its head, the cache has room for more heads.
+    """The queue with more heads side by side, if each block streams only a part of its head.
 
-    That evens out the end of the queue. All programs look at the same 32 blocks, and so agree.
+    L2 then has room for them, and they even out the end of the queue. All programs sample the same
+    32 blocks, and so agree.
     """
     together = gl.to_tensor(queue.together)
     lane = gl.arange(0, 32, lanes(1))
@@ -89,24 +95,21 @@ def next_block(queue: gl.tuple, number: gl.tensor, F: gl.constexpr) -> gl.tensor
 def locate(queue: gl.tuple, number: gl.tensor, call: gl.tuple, DOWN: gl.constexpr) -> gl.tuple:
     """The batch entry, head and start of a block. Those that a causal mask makes long go first."""
     blocks = gl.cdiv(call.keys if DOWN else call.queries, BLOCK)
-    first = number // (queue.together * blocks) * queue.together
-    together = gl.minimum(queue.together, queue.heads - first)
-    rest = number - first * blocks
-    head, block = first + rest % together, rest // together
+    head, block = swizzled(number, blocks, queue.heads, queue.together)
     heads = call.heads // call.group if DOWN else call.heads
     return head // heads, head % heads, (block if DOWN else blocks - 1 - block) * BLOCK
 
 
 @gluon.jit
 def new_work_tiles(DEPTH: gl.constexpr) -> gl.tuple:
-    """Two loaders and two consumers read each."""
+    """The pipeline of work tiles. Two producers and two consumers read each."""
     return new_pipeline((vectors_of(gl.int32, DEPTH * _FIELDS, 1),), DEPTH, 1, 4)
 
 
 @gluon.jit
 def make_work_tile(
     own: gl.tuple,
-    is_careful: gl.tensor,
+    is_exact: gl.tensor,
     masked_rows: gl.tensor,
     call: gl.tuple,
     DOWN: gl.constexpr,
@@ -114,13 +117,13 @@ def make_work_tile(
     C: gl.constexpr,
 ) -> gl.tuple:
     zero = constant(0, gl.int32)
-    draft = WorkTile(own[0], own[1], own[2], zero + is_careful, zero, zero, zero)
+    draft = WorkTile(own[0], own[1], own[2], zero + is_exact, zero, zero, zero)
     partial = _walk_kind(_count, (), (zero,), draft, masked_rows, call, PARTIAL, DOWN, F, C)[0]
     full = _walk_kind(_count, (), (zero,), draft, masked_rows, call, FULL, DOWN, F, C)[0]
     steps = partial + full
     if F.revisits:
         steps = _walk_kind(_count, (), (steps,), draft, masked_rows, call, EMPTY, DOWN, F, C)[0]
-    return WorkTile(own[0], own[1], own[2], draft.is_careful, partial, full, gl.maximum(steps, 1))
+    return WorkTile(own[0], own[1], own[2], draft.is_exact, partial, full, gl.maximum(steps, 1))
 
 
 @gluon.jit
@@ -181,7 +184,7 @@ def serve(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """The life of a loading warp: it calls VISIT for each step of each ticket.
+    """The loop of a producer warp: it calls VISIT for each step of each work tile.
 
     VISIT gets `context`, the counts so far of steps and of dense tiles, and the tile's corner.
     """
@@ -251,7 +254,7 @@ def _walk_kind(
         if KIND == EMPTY and DOWN:
             lowest = gl.load(masked_rows + row_offsets(call, work_tile.b, h, 0, 2))
             highest = gl.load(masked_rows + row_offsets(call, work_tile.b, h, 1, 2))
-        is_needed = work_tile.is_careful != 0 if KIND == EMPTY else True
+        is_needed = work_tile.is_exact != 0 if KIND == EMPTY else True
         for run in range(count_runs(call, own, KIND, is_needed, DOWN, F)):
             first, stop = run_extent(call, own, KIND, run, DOWN, F)
             for along in range(gl.maximum(first, lowest), gl.minimum(stop, highest), C.step):
