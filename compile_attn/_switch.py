@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import fx
@@ -99,7 +100,7 @@ def _compile(
     outcomes = fuse_attention(graph, backend, _selection)
     if _is_strict and (complaint := complaint_about(outcomes)):
         return _raising(complaint)
-    inductor = with_joint_pass(inductor, CheckedStockPatterns)
+    inductor = with_joint_pass(inductor, partial(CheckedStockPatterns, graph))
     run = _run_inductor if _is_hooked else InductorBackend.__call__
     return run(inductor, graph, inputs, **options)
 

@@ -31,8 +31,9 @@ _log = logging.getLogger("compile_attn")
 class CheckedStockPatterns(CustomGraphPass):
     """Runs our pass and the user's over the joint graph. While it is set, each match is checked."""
 
-    def __init__(self, passes: Sequence[Callable[[fx.Graph], None]]) -> None:
+    def __init__(self, root: fx.GraphModule, passes: Sequence[Callable[[fx.Graph], None]]) -> None:
         self._passes = passes
+        self.has_regions = any(isinstance(x, fx.GraphModule) for x in root.children())
 
     def __call__(self, graph: fx.Graph) -> None:
         # Inductor registers its patterns lazily, just before this pass.
@@ -62,23 +63,23 @@ class _Checked:
     check: Callable[[Any], bool]
 
     def __call__(self, match: Any) -> bool:
-        if not isinstance(current_joint_pass(), CheckedStockPatterns):
+        if not isinstance(joint_pass := current_joint_pass(), CheckedStockPatterns):
             return self.check(match)
         result = match.output_nodes()[0]
         if is_excluded(result):
             return False
         try:
-            return self._rewrite(match, read_match(result, match.kwargs))
+            return self._rewrite(match, read_match(result, match.kwargs), joint_pass.has_regions)
         except Exception as error:  # A replacement raises on shapes that it did not expect.
             unexpected = None if isinstance(error, Mismatch) else error
             _log.debug("held back Inductor's SDPA rewrite: %s", error, exc_info=unexpected)
             return False
 
-    def _rewrite(self, match: Any, site: MatchedSite) -> bool:
+    def _rewrite(self, match: Any, site: MatchedSite, has_regions: bool) -> bool:
         if not with_replacement_traced_in(self.check, partial(CorrectedSdpa, site))(match):
             return False
         replacement = match.replacement_graph.graph
-        keep_layouts(replacement, match.output_nodes())
+        keep_layouts(replacement, match.output_nodes(), has_regions)
         # Where SDPA has no kernel, the mask's correction would cost time for nothing.
         targets = (str(node.target) for node in replacement.nodes)
         return not site.is_masked or any("scaled_dot_product" in name for name in targets)

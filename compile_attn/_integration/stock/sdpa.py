@@ -92,11 +92,13 @@ def _without_scores(
     return q, torch.cat([k, k.detach()], -1), F.pad(v, (0, v.shape[-1]))
 
 
-def keep_layouts(replacement: fx.Graph, matched: Sequence[fx.Node | None]) -> None:
-    """Gives the results and gradients of a replacement the strides of the `matched` ones.
+def keep_layouts(
+    replacement: fx.Graph, matched: Sequence[fx.Node | None], has_regions: bool
+) -> None:
+    """Give the result of a replacement the strides of the `matched` one, by a copy.
 
-    The caller of a nested compile region was traced with those. It may also overwrite the result,
-    which SDPA's backward reads, so that is always copied. Inductor drops the copy where it can.
+    The caller may overwrite the result, which SDPA's backward reads. Inductor drops the copy where
+    it can. The caller of a region was traced with the gradients' strides, so there those stay too.
     """
     [output] = replacement.find_nodes(op="output")
 
@@ -108,7 +110,9 @@ def keep_layouts(replacement: fx.Graph, matched: Sequence[fx.Node | None]) -> No
         return node
 
     for old, new in zip(matched, tree_leaves(output.args), strict=True):
-        if old is None or (old is not matched[0] and _strides_of(old) == _strides_of(new)):
+        if old is None:
+            continue
+        if old is not matched[0] and (not has_regions or _strides_of(old) == _strides_of(new)):
             continue
         order = memory_order(old.meta["val"].stride())
         x = call(aten.permute.default, new, order)
