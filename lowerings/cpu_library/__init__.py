@@ -58,12 +58,9 @@ def forward(call: Call, outputs: Outputs) -> None:
 
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        found = _gradients(call, cotangents)
-    if found is None:
-        return tiled.backward(call, cotangents, gradients)
-    for gradient, total in zip(gradients[:3], found, strict=True):
-        if gradient is not None:
-            gradient.copy_(total)
+        is_exact = _backward(call, cotangents, gradients)
+    if not is_exact:
+        tiled.backward(call, cotangents, gradients)
 
 
 def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> bool:
@@ -87,13 +84,14 @@ def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> bool:
     return not (variant.fills or spec.wants_statistics) or _is_moderate(lse)
 
 
-def _gradients(call: Call, cotangents: Cotangents) -> list[Tensor] | None:
-    """dQ, dK and dV. None where the kernel's would not be exact enough."""
+def _backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> bool:
+    """Returns whether the gradients are exact enough."""
     result, scale, d_out = call.result, _variant(call).scale, cotangents.d_out
     lse = cotangents.row_max + cotangents.log2_sum * math.log(2)
     if not (result and result.has_all_keys and result.d_log_sum is None and _is_moderate(lse)):
-        return None
-    d_q, d_k, d_v = torch.empty_like(call.q), torch.zeros_like(call.k), torch.zeros_like(call.v)
+        return False
+    pairs = zip(gradients[:3], (call.q, call.k, call.v), strict=True)
+    d_q, d_k, d_v = (torch.zeros_like(like) if x is None else x.zero_() for x, like in pairs)
     for strip in _strips(call):
         rows, keys = strip.window.rows, StripKeys(call, strip)
         given = (d_out[rows], call.q[rows], *_keys_of(call, strip), result.out[rows], lse[rows])
@@ -105,8 +103,7 @@ def _gradients(call: Call, cotangents: Cotangents) -> list[Tensor] | None:
     # The error of `delta`, times the other operand. It dominates where a softmax is saturated.
     noise = torch.finfo(d_out.dtype).eps * scale * d_out.norm() * _rms(call.v)
     noise *= math.sqrt(call.q.shape[3]) * _LEAST_SIGNAL
-    is_exact = d_q.norm() >= noise * _rms(call.k) and d_k.norm() >= noise * _rms(call.q)
-    return [d_q, d_k, d_v] if is_exact else None
+    return bool(d_q.norm() >= noise * _rms(call.k) and d_k.norm() >= noise * _rms(call.q))
 
 
 def _variant(call: Call) -> Variant:
