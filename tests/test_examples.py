@@ -56,6 +56,7 @@ def distilgpt2():
         pytest.skip(f"the model cannot be downloaded: {error}")
 
 
+@pytest.mark.builds
 def test_the_pretrained_model(distilgpt2, monkeypatch, capsys, caplog):
     monkeypatch.setattr(logging.getLogger("compile_attn"), "handlers", [])
     # These put back what the example sets for its process.
@@ -96,6 +97,7 @@ def test_deepseek_v4():
     assert [spec.lookup.is_by_query for spec in observed.specs] == [True]
 
 
+@pytest.mark.builds
 def test_trainer(distilgpt2):
     """The example compares each loss with eager's."""
     with observe() as observed:

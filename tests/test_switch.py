@@ -155,6 +155,7 @@ def test_an_error_at_one_site_does_not_stop_the_next_even_when_warnings_are_erro
     caplog.clear()
 
 
+@pytest.mark.builds
 def test_a_cpu_needs_no_triton():
     script = """
 import sys

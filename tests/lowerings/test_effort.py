@@ -14,6 +14,8 @@ from tests.harness import check
 from tests.lowerings.offline import CARDS, compiling_for, fused
 from tests.programs.case import Maker, causal, logits
 
+pytestmark = pytest.mark.builds
+
 
 def with_terms(function, count):
     def program(q, k, v):

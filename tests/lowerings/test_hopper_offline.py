@@ -19,6 +19,7 @@ from tests.lowerings.offline import CARDS, compiling_for, training_step
 from tests.lowerings.test_offline import everything, plain
 from tests.programs.case import Maker, logits
 
+pytestmark = pytest.mark.builds
 N = 160
 
 

@@ -9,6 +9,7 @@ from tests.harness import RUNS_ALL, slow
 from tests.lowerings.offline import CARDS, compiling_for, fused, training_step
 from tests.programs.case import Maker, causal, grid, logits
 
+pytestmark = pytest.mark.builds
 KERNELS = {"classify_patches", "forward", "backward_queries", "backward_keys"}
 
 

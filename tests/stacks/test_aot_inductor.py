@@ -23,6 +23,8 @@ ELSEWHERE = """
 import resource, sys
 sys.modules["compile_attn"] = None  # Importing it now fails.
 import torch, torch._inductor.codecache
+
+pytestmark = pytest.mark.builds
 package, calls = torch._inductor.aoti_load_package("model.pt2"), torch.load("calls.pt")
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 results = [package(*x) for x in calls]

@@ -43,6 +43,7 @@ def step(train=False):
     }
 
 
+@pytest.mark.builds
 def test_a_cache_that_two_processes_filled_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     script = (

@@ -4,7 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.stacks import ranks
+
+pytestmark = pytest.mark.builds
 
 
 def test_two_ranks_equal_one_eager_process_and_fuse_their_sites(tmp_path):

@@ -7,6 +7,9 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.builds
 ROOT = Path(__file__).parents[2]
 SOURCES = ["compile_attn", "patterns", "lowerings", "pyproject.toml", "README.md", "LICENSE"]
 
