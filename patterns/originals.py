@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
+import torch
+
 from compile_attn._ir.original import Original
 from compile_attn.patterns.axes import hint
 from compile_attn.patterns.recognition.candidates import Candidate
@@ -28,13 +30,15 @@ def original_of(
     products = [x for x in replaced if x.name in CONTRACTIONS]
     operands = [x for product in products for x in (*product.inputs[-2:], product)]
     operands = [x for x in operands if x.numel != weights.numel] or operands
-    stored: Size = math.prod(weights.shape) * weights.dtype.itemsize
+    stored = _bytes(weights)
     mask_bytes = 0
     if sdpa is not None:
         operands = [sdpa["query"], sdpa["key"], sdpa["value"], contraction]
         mask = mask_of(sdpa)
         stored = 0 if mask is None else _distinct_bytes(mask)
         mask_bytes = hint(stored)
+    if copies := [x for x in operands if _is_copy(x, replaced)]:  # Such as each query's own keys.
+        stored = torch.sym_max(stored, _bytes(max(copies, key=lambda x: x.numel)))
     return Original(
         sdpa_kernel=None if sdpa is None else sdpa.name,
         is_causal=sdpa is not None and bool(sdpa.arguments.get("is_causal")),
@@ -44,7 +48,7 @@ def original_of(
         lengths_vary=not all(isinstance(size, int) for size in weights.shape[-2:]),
         pairs=weights.numel,
         flops=sum(2 * x.numel * hint(x.inputs[-2].shape[-1]) for x in products),
-        operand_bytes=sum(_traffic(x, replaced) for x in operands),
+        operand_bytes=sum(hint(_bytes(x)) * (3 if x in copies else 1) for x in operands),
         stored_bytes=stored,
     )
 
@@ -54,13 +58,16 @@ def _distinct_bytes(value: Value) -> Size:
     return math.prod(sizes) * value.dtype.itemsize
 
 
-def _traffic(operand: Value, replaced: Collection[Value]) -> int:
-    """The bytes moved for an operand of a product. A copy is also read and written."""
+def _bytes(value: Value) -> Size:
+    return math.prod(value.shape) * value.dtype.itemsize
+
+
+def _is_copy(operand: Value, replaced: Collection[Value]) -> bool:
+    """Whether only the original stores it. Then it is read, written, and read again."""
     origin = operand
     while origin in replaced and origin.name in VIEWS and origin.name not in _COPIES:
         origin = origin.source
-    is_copy = origin in replaced and origin.name not in CONTRACTIONS
-    return operand.numel * operand.dtype.itemsize * (3 if is_copy else 1)
+    return origin in replaced and origin.name not in CONTRACTIONS
 
 
 def _is_textbook(weights: Value, replaced: Collection[Value]) -> bool:

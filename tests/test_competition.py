@@ -90,6 +90,18 @@ def test_large_weights_are_fused_even_where_that_is_slower():
     assert found == [[False], [True]]
 
 
+def test_large_copies_of_keys_are_spared_even_where_that_is_slower():
+    def picking(q, k, picks):
+        own = k[0, 0][picks]
+        return (q[0].transpose(0, 1) @ own.mT).softmax(-1) @ own
+
+    def inputs(length):
+        return *operands(1, 2, length)[:2], torch.zeros(length, 256, dtype=torch.long)
+
+    with mock.patch.object(competition, "_LEAST_GAIN", math.inf):
+        assert [fused(outcomes_of(picking, *inputs(n))) for n in (512, 4096)] == [[False], [True]]
+
+
 def test_sdpa_with_a_mask_of_keys_stays_at_any_length():
     keep = torch.ones(1, 1, 1, 2**15, dtype=torch.bool)
     inputs = (*operands(1, 2, 2**15, requires_grad=True), keep)

@@ -67,7 +67,7 @@ def test_the_pretrained_model(distilgpt2, monkeypatch, capsys, caplog):
 
 @slow
 def test_the_pretrained_model_falls_back_to_random_weights_offline(tmp_path):
-    command = [sys.executable, EXAMPLES / "pretrained_model.py", "--length=160"]
+    command = [sys.executable, EXAMPLES / "pretrained_model.py", "--length=1024"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     done = subprocess.run(command, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -48,6 +48,8 @@ def fuse_attention(
     mark_excluded(x.node for x in outcomes)
     for outcome in outcomes:
         location, refusal = outcome.location, outcome.refusal
+        if outcome.estimate:
+            _log.debug("the cost model at %s: %s", location, outcome.estimate)
         if outcome.call is not None:
             _log.info("fused attention at %s", location)
         elif refusal is None:

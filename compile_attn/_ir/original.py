@@ -20,4 +20,4 @@ class Original(NamedTuple):
     pairs: int  # Of a query and a key, over all heads.
     flops: int  # Of the matrix products.
     operand_bytes: int  # Read and written for queries, keys and values, with their copies.
-    stored_bytes: int | torch.SymInt  # Of the weights, or of SDPA's mask, in every call.
+    stored_bytes: int | torch.SymInt  # Of the weights, SDPA's mask or a copy: the largest.
