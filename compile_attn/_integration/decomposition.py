@@ -25,7 +25,8 @@ from compile_attn._ir.expr import (
     with_args,
 )
 from compile_attn._ir.masking import MASKED, MASKED_ROW, OVERWHELMING
-from compile_attn._torch.operators import assert_async, cpu_flash_attention
+from compile_attn._torch.host import cpu_flash
+from compile_attn._torch.operators import assert_async
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.whole import differentiable
 
@@ -108,9 +109,7 @@ def _flash(call: Call, score: _Affine) -> tuple[Tensor, Tensor]:
         x if statically_known_true(x.stride(3) == 1) else x.contiguous()
         for x in (call.q, call.k, call.v)
     )
-    out, log_sum = cpu_flash_attention(
-        *operands, 0.0, is_causal, attn_mask=added, scale=score.scale
-    )
+    out, log_sum = cpu_flash(*operands, 0.0, is_causal, attn_mask=added, scale=score.scale)
     max_bias = _with_four_axes(evaluate(score.bias), call).amax(-1)
     if not call.spec.empty_rows_are_zero:
         out = out.masked_fill((max_bias == -math.inf)[..., None], math.nan)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 is_profiling = torch.autograd._profiler_enabled
+# Unlike `scaled_dot_product_attention`, it takes a mask beside `is_causal`, and returns the LSE.
 cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 

@@ -22,9 +22,6 @@ LOWERINGS = "torch._inductor.lowering"
 native_attention = torch._native_multi_head_attention
 native_encoder_layer = torch._transformer_encoder_layer_fwd
 
-# Unlike `scaled_dot_product_attention`, it takes a mask beside `is_causal`, and returns the LSE.
-cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-
 
 def safe_softmax(x: Tensor) -> Tensor:
     """A softmax over the last axis that gives zeros for a row of -inf."""

@@ -108,3 +108,11 @@ def test_what_the_kernel_would_get_wrong_is_done_again(gain, mean, first_key, re
         return scores.masked_fill(torch.ones(N, N).triu(1) > 0, -1e9).softmax(-1) @ (v + mean)
 
     assert ("tiled", redone) in lowerings_of(program, lambda m: m.qkv(N))
+
+
+@pytest.mark.parametrize("loss", [torch.sum, lambda x: x.mT.flatten().cumsum(0).square().mean()])
+def test_a_gradient_whose_features_are_not_contiguous(loss):
+    def program(q, k, v):
+        return loss(causal(logits(q, k)).softmax(-1) @ v)
+
+    assert lowerings_of(program, lambda m: m.qkv(N)) == IN_THE_LIBRARY

@@ -17,14 +17,13 @@ from tests.harness import DEVICE, some
 from tests.programs.case import INF, Maker, causal, logits
 from tests.stacks.test_export import ATTENTION, Wrapped, assert_same, targets
 
+pytestmark = pytest.mark.builds
 on_a_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it is about packages for a CPU")
 
 ELSEWHERE = """
 import resource, sys
 sys.modules["compile_attn"] = None  # Importing it now fails.
 import torch, torch._inductor.codecache
-
-pytestmark = pytest.mark.builds
 package, calls = torch._inductor.aoti_load_package("model.pt2"), torch.load("calls.pt")
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 results = [package(*x) for x in calls]
