@@ -14,6 +14,7 @@ from torch._inductor.codegen.triton_utils import is_unaligned_buffer
 from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import _disable_current_modes
 
+from compile_attn._torch.inductor import FillingCall, allocate
 from compile_attn._torch.operators import Operator, arguments_of, tree_leaves, tree_map
 
 
@@ -63,7 +64,7 @@ def lower_to_cpp(op: Operator, write: Callable[..., CppCall | None]) -> None:
         call = described(write, tree_leaves(examples), **named | {"tensors": inputs})
         if call is None:
             return otherwise(*args, **kwargs)
-        results = [_allocate(_describe(x)) for x in tree_leaves(examples)]
+        results = [allocate(x) for x in tree_leaves(examples)]
         _CppCall(call, inputs, results)
         return results[0] if isinstance(examples, Tensor) else results
 
@@ -104,24 +105,10 @@ def _is_aligned(offset: Any, dtype: torch.dtype) -> bool:
     return bool((sympy.sympify(_describe(offset)) * dtype.itemsize / 16).is_integer)
 
 
-def _allocate(like: Layout) -> Any:
-    return lowering.empty_strided(like.shape, like.strides, dtype=like.dtype, device=like.device)
-
-
-class _CppCall(ir.ExternKernel):
+class _CppCall(FillingCall):
     def __init__(self, call: CppCall, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        tensors = self.unwrap_storage([*inputs, *map(self.realize_input, results)])
-        layout = ir.NoneLayout(device=results[0].get_device())
-        super().__init__(None, layout, tensors, tuple(call.numbers))
+        super().__init__(inputs, results, call.numbers)
         self._call = call
-        self.mutation_outputs = [ir.MutationOutput(layout, x, self) for x in results]
-        V.graph.register_operation(self)
-
-    def get_outputs(self) -> list[Any]:
-        return list(self.mutation_outputs)
-
-    def get_device(self) -> torch.device | None:
-        return self.layout.get_device()
 
     def codegen(self, wrapper: Any) -> None:
         if not V.graph.cpp_wrapper:  # A trial run in Python, which only tunes Inductor's kernels.
@@ -131,6 +118,6 @@ class _CppCall(ir.ExternKernel):
         for definition in self._call.definitions:
             if definition not in wrapper.header.getvalue():
                 wrapper.header.writeline(definition)
-        tensors = ", ".join(x.codegen_reference() for x in self.inputs)  # type: ignore[union-attr]
+        tensors = self.codegen_tensors()
         numbers = ", ".join(map(wrapper.codegen_sizevar, self.constant_args))
         wrapper.writeline(f"{self._call.name}({{{tensors}}}, {{{numbers}}}, stream);")

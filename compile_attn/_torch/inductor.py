@@ -31,7 +31,7 @@ def lower(op: Operator, module: str, launch_of: Callable[..., Launch]) -> None:
         is_python = not (V.graph.cpp_wrapper or getattr(V.graph, "fx_wrapper", False))
         if not (is_python and tree_leaves(examples)[0].device.type in ("cpu", "cuda")):
             return fall_back(*args, **kwargs)
-        results = [_allocate(x) for x in tree_leaves(examples)]
+        results = [allocate(x) for x in tree_leaves(examples)]
         _Call(str(op._opname), module, launch_of(**arguments_of(op, args, kwargs)), results)
         return results[0] if isinstance(examples, Tensor) else results
 
@@ -51,18 +51,19 @@ def lower_as_copy(op: Operator) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(lowered)
 
 
-def _allocate(like: Tensor) -> Any:
+def allocate(like: Tensor) -> Any:
+    """A buffer of Inductor's, laid out like a fake tensor."""
     shape, strides = (ir.convert_shape_to_inductor(x) for x in (like.shape, like.stride()))
     return lowering.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
 
 
-class _Call(ir.ExternKernel):
-    def __init__(self, name: str, module: str, launch: Launch, results: Sequence[Any]) -> None:
-        realized = [self.realize_input(x) for x in (*launch.inputs, *results)]
+class FillingCall(ir.ExternKernel):
+    """A call that writes into `results`. A subclass generates its code."""
+
+    def __init__(self, inputs: Sequence[Any], results: Sequence[Any], sizes: Sequence[Any]) -> None:
+        realized = [self.realize_input(x) for x in (*inputs, *results)]
         layout = ir.NoneLayout(device=results[0].get_device())
-        super().__init__(None, layout, self.unwrap_storage(realized), tuple(launch.sizes))
-        self._callee = f"{name}_{hashlib.sha256(launch.function.encode()).hexdigest()[:8]}"
-        self._definition = f"import {module}; {self._callee} = {module}.{launch.function}"
+        super().__init__(None, layout, self.unwrap_storage(realized), tuple(sizes))
         self.mutation_outputs = [ir.MutationOutput(layout, x, self) for x in results]
         V.graph.register_operation(self)
 
@@ -72,12 +73,22 @@ class _Call(ir.ExternKernel):
     def get_device(self) -> torch.device | None:
         return self.layout.get_device()
 
+    def codegen_tensors(self) -> str:
+        return ", ".join(x.codegen_reference() for x in self.inputs)  # type: ignore[union-attr]
+
+
+class _Call(FillingCall):
+    def __init__(self, name: str, module: str, launch: Launch, results: Sequence[Any]) -> None:
+        super().__init__(launch.inputs, results, launch.sizes)
+        self._callee = f"{name}_{hashlib.sha256(launch.function.encode()).hexdigest()[:8]}"
+        self._definition = f"import {module}; {self._callee} = {module}.{launch.function}"
+
     def codegen(self, wrapper: Any) -> None:
         root = wrapper
         while parent := getattr(root, "parent_wrapper", None):  # Of a subgraph or a partition.
             root = parent
         if self._definition not in root.header.getvalue():
             root.header.writeline(self._definition)
-        tensors = ", ".join(x.codegen_reference() for x in self.inputs)  # type: ignore[union-attr]
+        tensors = self.codegen_tensors()
         sizes = ", ".join(map(wrapper.val_to_arg_str, self.constant_args))
         wrapper.writeline(f"{self._callee}([{tensors}], [{sizes}])")
