@@ -86,7 +86,7 @@ def _in_cpp(
     sizes: list[Any],
 ) -> CppCall | None:
     device = results[0].device
-    wants_triton = backend == "triton" or (backend == "auto" and device.type == "cuda")
+    wants_triton = lowerings.preferred(backend, device).name == "triton"
     if not (wants_triton and lowerings.is_installed("triton")):
         return None
     from compile_attn.lowerings.triton import cpp
