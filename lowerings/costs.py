@@ -23,7 +23,7 @@ from compile_attn._ir.masking import conjuncts
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _SAMPLES = 61  # Along each side of a mask. A prime, so that few strides alias with it.
-_FUNCTIONS = (
+COSTLY_FUNCTIONS = (
     "exp",
     "log",
     "log2",
@@ -88,7 +88,8 @@ def on_pairs(kernel: str, call: Call, pairs: float) -> Work:
         operand_bytes=operand_bytes(call),
         pairs=pairs,
         flops=2 * pairs * (call.q.shape[3] + call.v.shape[3]),
-        formula_ops=pairs * sum(_OPS_IN_FUNCTION if x.op in _FUNCTIONS else 1 for x in scored),
+        formula_ops=pairs
+        * sum(_OPS_IN_FUNCTION if x.op in COSTLY_FUNCTIONS else 1 for x in scored),
         draws=pairs * ("mix" in spec.weight.ops),
         dense_bytes=pairs * sum(stored),
         gathers=pairs * sum(x.op == "gather" for x in loads),

@@ -10,13 +10,13 @@ from functools import lru_cache
 
 from compile_attn._ir.expr import walk
 from compile_attn._ir.spec import Spec
+from compile_attn.lowerings.costs import COSTLY_FUNCTIONS
 
 MAX_EFFORT = 400
 MAX_HOPPER_EFFORT = 150  # Its threads hold twice the pairs, in more copies of the loop.
 
-_FUNCTIONS = ("exp", "log", "log2", "log1p", "pow", "tanh", "erf", "sigmoid", "log_sigmoid")
 # A sine brings its own code for huge arguments.
-_EFFORT_BY_OP = dict.fromkeys(_FUNCTIONS, 12) | dict.fromkeys(("sin", "cos"), 75)
+_EFFORT_BY_OP = dict.fromkeys(COSTLY_FUNCTIONS, 12) | dict.fromkeys(("sin", "cos"), 75)
 
 
 @lru_cache(maxsize=1024)
