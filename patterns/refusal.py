@@ -19,7 +19,9 @@ class Reason(Enum):
     GRAPH_BREAK = "a graph break stands between the two matrix products"
     NOT_COMPILED = "it runs outside all graphs that torch.compile captured"
     OPAQUE_CODE = "it is inside, or passes through, code that we cannot see into"
-    UNKNOWN_STEP = "a step between the two matrix products cannot be computed for each pair alone"
+    UNKNOWN_STEP = (
+        "a step between the two matrix products mixes pairs, or is one that we have no rule for"
+    )
     NOT_A_SOFTMAX = "the weights are not a softmax over the keys that the second product sums"
     NOT_A_PRODUCT = "the scores do not come from one product of queries and keys"
     WEIGHTS_USED = "the weights are used elsewhere, in a form that the fused call does not give"
@@ -57,8 +59,8 @@ _REMEDIES = {
     " function, such as too many recompilations.",
     Reason.OPAQUE_CODE: "Write it with plain operators, outside custom autograd functions and"
     " tensor hooks. Keep both products in the same checkpoint, torch.cond, loop or region.",
-    Reason.UNKNOWN_STEP: "Between the products, use only the softmax and steps that treat each"
-    " pair alone. Compute anything else from the queries and keys beforehand.",
+    Reason.UNKNOWN_STEP: "Between the products, use only the softmax and the pointwise operators"
+    " of docs/fusion.md. Compute anything else from the queries and keys beforehand.",
     Reason.NOT_A_SOFTMAX: "Normalise over the keys, and after that only scale, drop or zero the"
     " weights.",
     Reason.NOT_A_PRODUCT: "Compute the scores with one matmul or einsum of queries and keys, or a"

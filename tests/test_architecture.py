@@ -52,12 +52,12 @@ def test_the_kernels_and_the_generated_code(caplog):
     staged_formulas.cache_clear()  # They are logged only when they are first printed.
     with (
         compiling_for(CARDS["sm_90"], portable=False),
-        mock.patch.object(targets, "build") as build,
+        mock.patch.object(targets, "build"),
         caplog.at_level(logging.DEBUG, "compile_attn.kernels"),
     ):
         out, [code, *_] = run_and_get_code(torch.compile(attention), *qkv)
         out.backward(torch.ones_like(out))
-    assert_shows("kernels", " ".join(call.args[0].__name__ for call in build.call_args_list))
+    assert_shows("kernels", " ".join(re.findall(r"built the kernel (\w+)", caplog.text)))
     assert_shows("score", caplog.text)
     assert_shows("gradients", caplog.text)
     assert_shows("inductor", code)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,8 @@ from torch import Tensor
 from compile_attn.lowerings.program import Program, listed
 from compile_attn.lowerings.symbolic import Buffer, Scratch, Size, value_of
 from compile_attn.lowerings.triton import driver, targets
+
+_log = logging.getLogger("compile_attn.kernels")
 
 _ALIGNMENT = 16  # Of addresses and integers. Triton builds another kernel for what lacks it.
 _SMALL_AND_ALIGNED = 2**31 - _ALIGNMENT
@@ -62,6 +65,7 @@ class Launches(Program):
         """Build a kernel, and add its launch on a grid of one axis. Raises `BuildError`."""
         options = targets.options_of(warps, **options)
         compiled = targets.build(kernel, self.device, self._example(tuple(args)), options)
+        _log.debug("built the kernel %s, with %s warps", kernel.__name__, warps)
         parameters = driver.parameters_of(compiled, args) if self._driver else None
         if parameters is None:
             start = partial(targets.start, kernel, self.device, options)

@@ -36,6 +36,15 @@ def _logaddexp(a: Expr, b: Expr) -> Expr:
     return apply("maximum", a, b) - apply("log_sigmoid", gap)
 
 
+def _expm1(x: Expr) -> Expr:
+    return apply("tanh", x * 0.5) * (apply("exp", x) + 1)  # exp(x) - 1 would cancel near zero.
+
+
+def _elu(x: Expr, alpha: Expr, scale: Expr | float, input_scale: Expr) -> Expr:
+    negative = where(x > 0, 0, x)  # Else `exp` may overflow, and its gradient be 0 * inf.
+    return where(x > 0, x, _expm1(negative * input_scale) * alpha) * scale
+
+
 # By ATen name. The arguments come in the order of the schema, all in the type of the result.
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": lambda a, b, alpha: a + b * alpha,
@@ -46,6 +55,9 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "addcdiv": lambda x, a, b, factor: x + factor * a / b,
     "logaddexp": _logaddexp,
     "exp2": lambda x: apply("exp", x * math.log(2)),
+    "expm1": _expm1,
+    "elu": _elu,
+    "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
     "softplus": lambda x, beta, limit: where(
         x * beta > limit, x, -apply("log_sigmoid", -x * beta) / beta
     ),

@@ -22,6 +22,10 @@ def cosine(q, k, **options):
 SCORES = {
     "gelu": lambda q, k, t: F.gelu(logits(q, k)),
     "gelu by tanh": lambda q, k, t: F.gelu(logits(q, k), approximate="tanh"),
+    "elu, far past where exp overflows": lambda q, k, t: F.elu(logits(q, k) * 99, 40.0) / 40,
+    "selu and celu": lambda q, k, t: F.selu(F.celu(logits(q, k) + t, 0.5)),
+    "expm1 near zero": lambda q, k, t: torch.expm1(logits(q, k) * 1e-6) * 1e6,
+    "elu of masked scores": lambda q, k, t: F.elu(causal(logits(q, k))),
     "logaddexp": lambda q, k, t: torch.logaddexp(causal(logits(q, k)), t),
     "addcdiv": lambda q, k, t: torch.addcdiv(t, logits(q, k), t * t + 1, value=0.5),
     "lerp by a tensor": lambda q, k, t: torch.lerp(logits(q, k), t, t.sigmoid()),
