@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from compile_attn.functional import attn_decoding_one_step
+from compile_attn.functional import _gated, attn_decoding_one_step
 from tests.functional import plain
 from tests.functional.plain import HEAD_DIM, HEADS, KEY_HEADS, assert_agree, boundaries, grid, maker
 
@@ -66,3 +67,25 @@ def test_nan_outside_all_sequences_takes_no_part():
     padded = [F.pad(x, (0, 0) * (x.dim() - 2) + (2, 3), value=math.nan) for x in stored]
     got = attn_decoding_one_step(q, *padded, cu_seqlens=boundaries(lengths, start=2))
     assert_agree([got], [plain_step(q, *stored, lengths)], [q, *stored])
+
+
+class WithoutFloat64(TorchDispatchMode):
+    """A device that has no such type, and whose running sums round at each step."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        assert getattr(result, "dtype", None) != torch.float64, op
+        if op is torch.ops.aten.cumsum.default:
+            return result.copy_(torch.from_numpy(args[0].detach().cpu().numpy().cumsum(args[1])))
+        return result
+
+
+@pytest.mark.parametrize("earlier", [-30.0, -math.inf])
+def test_earlier_sequences_cost_no_precision_without_float64(monkeypatch, earlier):
+    monkeypatch.setattr(_gated, "_DEVICES_WITH_FLOAT64", ())
+    lengths = [2000, 3000, 9]
+    q, k, v, g = operands(lengths)
+    g.detach()[:, :1990] = earlier
+    with WithoutFloat64():
+        got = attn_decoding_one_step(q, k, v, g, cu_seqlens=boundaries(lengths))
+    assert_agree([got], [plain_step(q, k, v, g, lengths)], [q, k, v, g])
