@@ -12,9 +12,7 @@ from typing import Any
 import torch
 
 import compile_attn._integration.operators  # noqa: F401  # It defines them.
-from compile_attn import lowerings
-from compile_attn._integration import flops
-from compile_attn._integration.npu import uncaptured
+from compile_attn._integration import flops, vendors
 from compile_attn._torch import operators, post_grad
 
 
@@ -71,5 +69,5 @@ def _register_lowerings(_: Any) -> None:
 _once_imported(operators.BACKEND_REGISTRY, lambda x: x.register_backend(_backend, "compile_attn"))
 _once_imported(operators.LOWERINGS, _register_lowerings)
 _once_imported("torch.utils.flop_counter", _register_flops)
-if lowerings.is_installed("torch_npu"):
-    _once_imported(post_grad.POST_GRAD_PASSES, uncaptured.register)
+for _vendor in vendors.installed():
+    _once_imported(post_grad.POST_GRAD_PASSES, _vendor.register)

@@ -8,7 +8,7 @@ costs         the cost model, in which `stock`, the program as written, competes
 dispatch      one pass of one site, as the operators and Inductor's code call it
 program       a pass as generated Python, in the `symbolic` sizes of all calls of one kind
 triton        the GPU kernels
-npu           Ascend's operators
+npu           a vendor's fused operators
 cpu_library   PyTorch's CPU kernel, where it is exact
 empty         calls with no query or no key
 """
@@ -39,7 +39,8 @@ class Entry(NamedTuple):
     device: str | None  # On which "auto" tries it. None is every device.
     package: str | None = None  # That it imports,
     install: str = ""  # and how to get that.
-    is_priced: bool = True  # Else it has no rates in the cost model, and "auto" always fuses.
+    is_priced: bool = True  # Else it has no rates, and "auto" fuses all that it supports.
+    has_passes: bool = False  # Over graphs, in the package of its name in `_integration`.
     saves_residual: bool = False  # For backward in 16 bits; see `Outputs.residual`.
     returns_weights: bool = True
 
@@ -54,6 +55,7 @@ LOWERINGS = (
         "Ascend's CANN toolkit, and the release of torch_npu that matches your PyTorch:"
         " pip install torch_npu",
         is_priced=False,
+        has_passes=True,
         returns_weights=False,
     ),
     Entry("cpu_library", "cpu"),

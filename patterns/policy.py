@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Policy:
     serves: Callable[[torch.device], bool]
     wants_residual: Callable[[Tensor], bool]  # With these values, where backward follows.
     excludes: Callable[[fx.Node], bool]
+    vendor_casts: Collection[str]  # Operators outside ATen that mean `Tensor.to`.
     # Whether a call of SDPA with no mask is a site. Else it keeps PyTorch's kernel.
     takes_unmasked_sdpa: Callable[[torch.device], bool]
     # From the original and the nodes that would replace it. None if there is no model for them.

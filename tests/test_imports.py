@@ -72,3 +72,16 @@ def test_private_torch_names_stay_in_one_package():
     ]
     users = {x.parent.name for x in files if re.search(r"\btorch(\.\w+)*\._(?!_)", x.read_text())}
     assert users == {"_torch"}
+
+
+def test_only_its_own_modules_name_a_vendor():
+    """Its row in the table of lowerings does too, and so do the names that users write."""
+    own = r"(lowerings|_integration)/npu/|functional/(_ascend|__init__)|lowerings/__init__"
+    naming = {
+        file.name: found
+        for top in ("compile_attn", "patterns", "lowerings")
+        for file in (ROOT / top).rglob("*.py")
+        if not re.search(own, file.as_posix())
+        and (found := re.findall(r"(?<![Ii])(?:npu|[Aa]scend(?!ing)|CANN)", file.read_text()))
+    }
+    assert naming == {"_switch.py": ["npu", "Ascend"]}  # In the description of `enable`.

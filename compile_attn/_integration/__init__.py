@@ -13,5 +13,5 @@ checkpoint_policy  makes selective checkpointing treat a fused call like what it
 export_examples    example values for the graphs of `torch.export`
 flops              formulas for PyTorch's FLOP counter
 stock              checks Inductor's own SDPA rewrite, on the sites that we leave
-npu                graph passes that only Ascend needs
+vendors            finds a vendor's own passes, in the package of its lowering's name
 """

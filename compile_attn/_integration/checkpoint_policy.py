@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compile_attn._integration import vendors
 from compile_attn._torch.checkpoints import (
     annotate,
     current_annotation,
@@ -24,7 +25,7 @@ from compile_attn._torch.operators import Operator, name_of
 from compile_attn.patterns import Outcome
 
 _SITE = "compile_attn_site"  # An annotation that a fused call shares with the node it replaces.
-_PRODUCTS = ("bmm", "baddbmm", "npu::npu_fusion_attention", "_scaled_dot_product")  # Prefixes.
+_PRODUCTS = ("bmm", "baddbmm", "_scaled_dot_product")  # Prefixes.
 
 
 def extend_to_fused_calls(outcomes: Iterable[Outcome]) -> None:
@@ -49,11 +50,16 @@ class _Policy:
             return answer
         if op is torch.ops.compile_attn.attention.default:
             return self._saved.get(site, answer)
-        if name_of(op).startswith(_PRODUCTS) and _saves(answer):
+        if _is_product(op) and _saves(answer):
             self._saved[site] = answer
             for node in filter(_is_fused_call, nodes_traced_with(_SITE, site)):
                 set_policy(node, answer)  # The call usually stands before the node it replaces.
         return answer
+
+
+def _is_product(op: Operator) -> bool:
+    kernels = (name for vendor in vendors.installed() for name in vendor.SDPA_KERNELS)
+    return name_of(op).startswith((*_PRODUCTS, *kernels))
 
 
 def _saves(answer: Any) -> bool:

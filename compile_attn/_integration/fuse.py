@@ -11,9 +11,8 @@ import torch
 from torch import fx
 
 from compile_attn import lowerings, patterns
-from compile_attn._integration import checkpoint_policy, competition
+from compile_attn._integration import checkpoint_policy, competition, vendors
 from compile_attn._integration.exclusion import is_excluded
-from compile_attn._integration.npu import dropout
 from compile_attn._integration.stock.patterns import mark_excluded
 from compile_attn.patterns.refusal import Reason
 
@@ -38,12 +37,14 @@ def fuse_attention(
         serves=partial(lowerings.serves, backend),
         wants_residual=partial(lowerings.wants_residual, backend),
         excludes=is_excluded,
+        vendor_casts={name for vendor in vendors.installed() for name in vendor.CASTS},
         takes_unmasked_sdpa=partial(_takes_unmasked_sdpa, backend, competes),
         estimate=competition.estimate if competes else lambda *_: None,
         only_if_worth_it=selection is Selection.BEST,
     )
     outcomes = list(patterns.rewrite(graph, policy))
-    dropout.keep_off_the_vendors_stream(graph, backend)
+    for vendor in vendors.installed():
+        vendor.after_fusion(graph, backend)
     checkpoint_policy.extend_to_fused_calls(outcomes)
     mark_excluded(x.node for x in outcomes)
     for outcome in outcomes:

@@ -1,7 +1,7 @@
 """Integer expressions as linear forms, from which the bands of a mask are read.
 
-`patterns` uses them to find a sliding window among named axes, and the Ascend lowering to find
-the vendor's sparse modes.
+`patterns` uses them to find a sliding window among named axes, and a vendor's lowering to find
+its sparse modes.
 """
 
 from __future__ import annotations

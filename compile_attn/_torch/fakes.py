@@ -111,7 +111,7 @@ def sdpa_kernel_for(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 
 
 def autocast_devices() -> tuple[str, ...]:
-    """The device types that have autocast. The last is "npu" once torch_npu is imported."""
+    """The device types that have autocast. The last is named by a vendor's package."""
     return "cpu", "cuda", torch._C._get_privateuse1_backend_name()
 
 

@@ -8,10 +8,11 @@ order:
     _cache, _packed                           KV caches, and varlen sequences
     _attend, _formulas                        their common options, and the Spec for those
     _site                                     calls the operator
-    _ascend, _shared_kv                       Ascend's functions, which build their own Specs
+    _ascend, _ascend_shared_kv                the npu_* functions, which build their own Specs
 """
 
 from compile_attn.functional._ascend import npu_fusion_attention, npu_fusion_attention_grad
+from compile_attn.functional._ascend_shared_kv import npu_sparse_attn_shared_kv
 from compile_attn.functional._flash import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -26,7 +27,6 @@ from compile_attn.functional._flash_qkvpacked import (
 from compile_attn.functional._gated import attn_decoding_one_step
 from compile_attn.functional._rocm import attention_decode, attention_prefill
 from compile_attn.functional._rocm_metadata import MetaData
-from compile_attn.functional._shared_kv import npu_sparse_attn_shared_kv
 
 __all__ = [
     "MetaData",

@@ -1,4 +1,4 @@
-"""The one family of Specs behind every function but Ascend's. Each member is built once.
+"""The one family of Specs behind FlashAttention's functions and their kin. Each is built once.
 
 A member is told by which of these inputs it is given. Each is an integer, or a tensor of four
 dimensions that broadcasts to the scores.

@@ -7,7 +7,7 @@ taken anew from those, when they are next read.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -31,16 +31,15 @@ _IGNORE_CONTENTS = frozenset(
     | {f"new_{kind}" for kind in ("empty", "zeros", "ones", "full")}
     | {"fill", "zero", "copy"}
 )
-# What `softmax(dtype=...)` becomes on Ascend.
-_VENDOR_CASTS = ("npu::_npu_dtype_cast", "npu::npu_dtype_cast")
 _IN_PLACE_DUNDERS = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
 
 
 class Recorder(TorchDispatchMode):
     """A dispatch mode that records each operator as a `Value`, and each write to memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, vendor_casts: Collection[str]) -> None:
         super().__init__()
+        self._vendor_casts = vendor_casts
         self.steps: list[Step] = []
         self.values: list[Value] = []
         self._clock = count()
@@ -118,7 +117,7 @@ class Recorder(TorchDispatchMode):
         if op.namespace == "prim":  # A question about a tensor, such as its device.
             return op(*args, **kwargs)
         name = name_of(op)
-        if name in _VENDOR_CASTS:
+        if name in self._vendor_casts:
             with self:
                 return args[0].to(args[1], copy=True)
         if is_composite(op):  # Autograd, which would have expanded it, is off.

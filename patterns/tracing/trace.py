@@ -77,7 +77,7 @@ class _Interpreter:
         self, module: fx.GraphModule, shared: _Shared, spans: Sequence[list[fx.Node]] = ()
     ) -> None:
         self._module, self._shared, self._mode = module, shared, shared.mode
-        self._recorder, self._spans = Recorder(), spans
+        self._recorder, self._spans = Recorder(shared.policy.vendor_casts), spans
         self._span_of = {node: span for span in spans for node in span}
         self._carried: Collection[fx.Node] = ()
         self._results: dict[fx.Node, Any] = {}

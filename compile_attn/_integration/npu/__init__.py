@@ -1,1 +1,13 @@
-"""Graph passes that only Ascend needs: `dropout` before autograd, and `uncaptured` after it."""
+"""What only Ascend needs of the integration; see `vendors.Vendor`.
+
+dropout      moves seeds to the host, before autograd
+uncaptured   keeps calls that need the host out of device graphs, after autograd
+"""
+
+from compile_attn._integration.npu.dropout import keep_off_the_vendors_stream as after_fusion
+from compile_attn._integration.npu.uncaptured import register
+
+__all__ = ["CASTS", "SDPA_KERNELS", "after_fusion", "register"]
+
+CASTS = ("npu::_npu_dtype_cast", "npu::npu_dtype_cast")  # As in `softmax(dtype=...)`.
+SDPA_KERNELS = ("npu::npu_fusion_attention",)
