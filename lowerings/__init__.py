@@ -144,11 +144,20 @@ def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def work_of(call: Call) -> Work:
-    """What the lowering that "auto" picks would do. It reads only the shapes of the tensors."""
-    entries = entries_for("auto", call.q.device.type)
-    usable = (x for x in entries if not x.package or is_installed(x.package))
-    return next(filter(None, (_load(x.name).work(call) for x in usable)))
+def is_priced(call: Call, backend: str) -> bool:
+    """Whether the cost model has rates for the lowering that a back end picks."""
+    unpriced = (x for x in _usable(backend, call) if not x.is_priced)
+    return not any(_load(x.name).work(call) for x in unpriced)
+
+
+def work_of(call: Call, backend: str = "auto") -> Work:
+    """What the lowering that a back end picks would do. It reads only the shapes of the tensors."""
+    return next(filter(None, (_load(x.name).work(call) for x in _usable(backend, call))))
+
+
+def _usable(backend: str, call: Call) -> list[Entry]:
+    entries = entries_for(backend, call.q.device.type)
+    return [x for x in entries if not x.package or is_installed(x.package)]
 
 
 def run(

@@ -172,7 +172,7 @@ def on_a_card(program, *inputs, sdpa_kernel=None):
     found, target = [], target_for(CARDS["sm_90"])
 
     def estimate(original, added):
-        original, [call], copied = competition.Contest.of(original, added)
+        original, [call], copied, _ = competition.Contest.of(original, added)
         moved = [dataclasses.replace(x, device=torch.device("cuda")) for x in call.listed()]
         calls = [Call.unpack(call.spec, moved, call.sizes)]
         contest = competition.Contest(original._replace(sdpa_kernel=sdpa_kernel), calls, copied)

@@ -125,7 +125,7 @@ def _contest(site: Site, inputs: list[Tensor]) -> dict[str, Any]:
     torch.compiler.reset()
     with mock.patch.object(competition, "estimate", note):
         torch.compile(site.program, backend=backend, dynamic=False)(*inputs)
-    [(original, [call], copied_bytes)] = found
+    [(original, [call], copied_bytes, _)] = found
     tensors = [(x.shape, x.stride(), str(x.dtype).removeprefix("torch.")) for x in call.listed()]
     seen = {"spec": dumps(call.spec), "tensors": tensors, "sizes": call.sizes}
     return seen | {"original": original._asdict(), "copied_bytes": copied_bytes}

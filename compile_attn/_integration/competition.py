@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from compile_attn import lowerings
+from compile_attn._integration import vendors
 from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import LOADS
@@ -41,6 +42,7 @@ class Contest(NamedTuple):
     original: Original
     calls: Sequence[Call]
     copied_bytes: int  # To bring the operands into the operator's shapes and types.
+    backend: str = "auto"
 
     @classmethod
     def of(cls, original: Original, added: Sequence[fx.Node]) -> Contest:
@@ -49,10 +51,11 @@ class Contest(NamedTuple):
         if original.is_textbook:
             q, k, v = _call_of(nodes[0]).listed()[:3]
             original = original._replace(sdpa_kernel=sdpa_kernel_for(q, k, v))
-        return cls(original, [_call_of(x, Shaped.like) for x in nodes], _copied_bytes(added))
+        calls = [_call_of(x, Shaped.like) for x in nodes]
+        return cls(original, calls, _copied_bytes(added), _backend_for(nodes))
 
     def fused_work(self) -> list[Work]:
-        first, *others = map(lowerings.work_of, self.calls)
+        first, *others = (lowerings.work_of(x, self.backend) for x in self.calls)
         return [first._replace(operand_bytes=first.operand_bytes + 2 * self.copied_bytes), *others]
 
     def original_work(self) -> Work:
@@ -61,7 +64,8 @@ class Contest(NamedTuple):
 
 def estimate(original: Original, added: Sequence[fx.Node]) -> Estimate | None:
     nodes = _operator_calls(added)  # There are none on DTensors, where all ranks must choose alike.
-    if not nodes or not lowerings.preferred("auto", _call_of(nodes[0]).q.device).is_priced:
+    calls, backend = (_call_of(x, Shaped.like) for x in nodes), _backend_for(nodes)
+    if not nodes or not all(lowerings.is_priced(x, backend) for x in calls):
         return None
     contest, seconds = Contest.of(original, added), partial(costs.seconds, original.has_backward)
     fused = contest.fused_work()
@@ -73,6 +77,10 @@ def estimate(original: Original, added: Sequence[fx.Node]) -> Estimate | None:
 
 def _operator_calls(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return [x for x in nodes if x.target is torch.ops.compile_attn.attention.default]
+
+
+def _backend_for(calls: Sequence[fx.Node]) -> str:
+    return "tiled" if any(x.leaves_to_tiled(calls) for x in vendors.installed()) else "auto"
 
 
 def _least_gain(contest: Contest) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Protocol, cast
 
@@ -16,6 +17,9 @@ class Vendor(Protocol):
 
     CASTS: tuple[str, ...]  # Its operators that mean `Tensor.to`.
     SDPA_KERNELS: tuple[str, ...]  # How the operators begin that SDPA becomes on its device.
+
+    def leaves_to_tiled(self, calls: Sequence[fx.Node]) -> bool:
+        """Whether it cannot run the calls of one site together, though it may support each."""
 
     def after_fusion(self, graph: fx.GraphModule, backend: str) -> None:
         """Adjust a Dynamo graph whose sites have just been fused."""

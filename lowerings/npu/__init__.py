@@ -21,13 +21,12 @@ from torch import Tensor
 from compile_attn._ir.block_mask import PARTIAL_WORD
 from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
 from compile_attn._ir.spec import Spec
+from compile_attn.lowerings.costs import Work
 from compile_attn.lowerings.npu import capture, limits, readings, routes, vendor
 from compile_attn.lowerings.npu.corrections import masked_rows
 from compile_attn.lowerings.npu.formulas.variants import UnsupportedVariant, variant_of
 from compile_attn.lowerings.npu.lookups import copies
 from compile_attn.lowerings.npu.request import Request
-
-__all__ = ["backward", "block_mask", "forward", "is_capturable", "seed_slot", "unsupported_reason"]
 
 
 def serves(device: torch.device) -> bool:
@@ -49,6 +48,14 @@ def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
         return str(cause)
     in_graph = None if request.may_wait else capture.unsupported_reason(request)
     return in_graph or limits.unsupported_reason(request)
+
+
+def work(call: Call) -> Work | None:
+    """Only whether the vendor takes a call of these shapes, since its operators have no rates."""
+    try:
+        return None if limits.reason_in_shapes(Request.of(call)) else Work("npu")
+    except UnsupportedVariant:
+        return None
 
 
 def is_capturable(call: Call) -> bool:

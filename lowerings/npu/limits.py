@@ -25,6 +25,21 @@ _MOST_STORED = 2**31  # Elements of a mask or bias. Past it, linear memory is wo
 
 
 def unsupported_reason(request: Request) -> str | None:
+    if reason := reason_in_shapes(request):
+        return reason
+    spec = request.call.spec
+    if spec.isolates and not request.documents:
+        return "Ascend keeps packed sequences apart only in its layout TND, which this call misses"
+    may_vary = spec.wants_statistics and not torch.are_deterministic_algorithms_enabled()
+    if spec.is_deterministic and may_vary:
+        return "Ascend repeats its gradients only under torch.use_deterministic_algorithms"
+    if _most_stored(request) > _MOST_STORED and not request.documents:
+        return f"Ascend would need the mask or bias stored, in more than {_MOST_STORED:,} elements"
+    return None
+
+
+def reason_in_shapes(request: Request) -> str | None:
+    """The limits that can be checked at compile time, since they read no tensor."""
     call = request.call
     for dtype in (call.q.dtype, call.v.dtype, call.compute_dtype):
         if dtype not in _DTYPES:
@@ -36,13 +51,6 @@ def unsupported_reason(request: Request) -> str | None:
             return f"Ascend takes 1 to {most:,} {name}, and the call has {size:,}"
     if call.sink is not None and call.sink.numel() != call.sink.shape[1]:
         return "Ascend takes one sink for each head, and this one differs from row to row"
-    if call.spec.isolates and not request.documents:
-        return "Ascend keeps packed sequences apart only in its layout TND, which this call misses"
-    may_vary = call.spec.wants_statistics and not torch.are_deterministic_algorithms_enabled()
-    if call.spec.is_deterministic and may_vary:
-        return "Ascend repeats its gradients only under torch.use_deterministic_algorithms"
-    if _most_stored(request) > _MOST_STORED and not request.documents:
-        return f"Ascend would need the mask or bias stored, in more than {_MOST_STORED:,} elements"
     return None
 
 

@@ -5,9 +5,10 @@ uncaptured   keeps calls that need the host out of device graphs, after autograd
 """
 
 from compile_attn._integration.npu.dropout import keep_off_the_vendors_stream as after_fusion
+from compile_attn._integration.npu.dropout import leaves_to_tiled
 from compile_attn._integration.npu.uncaptured import register
 
-__all__ = ["CASTS", "SDPA_KERNELS", "after_fusion", "register"]
+__all__ = ["CASTS", "SDPA_KERNELS", "after_fusion", "leaves_to_tiled", "register"]
 
 CASTS = ("npu::_npu_dtype_cast", "npu::npu_dtype_cast")  # As in `softmax(dtype=...)`.
 SDPA_KERNELS = ("npu::npu_fusion_attention",)

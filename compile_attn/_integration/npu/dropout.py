@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -12,17 +13,19 @@ from compile_attn._integration.operators import BACKEND_ARGUMENT
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
 
+_DRAW = torch.ops.aten.randint.default
+
 
 def keep_off_the_vendors_stream(root: fx.GraphModule, backend: str) -> None:
     """Tiles the calls that share one dropout, and draws the seeds of the others on the host.
 
     Calls that share one must drop the same pairs, and the vendor draws by the shape of each call.
     """
-    attention, draw = torch.ops.compile_attn.attention.default, torch.ops.aten.randint.default
+    attention = torch.ops.compile_attn.attention.default
     for module in (x for x in root.modules() if isinstance(x, fx.GraphModule)):
-        for seed in module.graph.find_nodes(op="call_function", target=draw):
+        for seed in module.graph.find_nodes(op="call_function", target=_DRAW):
             calls = [user for user in seed.users if user.target is attention]
-            if not calls or lowerings.preferred(backend, _device_of(seed)).name != "npu":
+            if not calls or not _is_for_ascend(seed, backend):
                 continue
             if len(calls) > 1:
                 for call in calls:
@@ -32,8 +35,15 @@ def keep_off_the_vendors_stream(root: fx.GraphModule, backend: str) -> None:
             module.recompile()
 
 
-def _device_of(seed: fx.Node) -> torch.device:
-    return torch.device(str(seed.kwargs.get("device", "cpu")))
+def leaves_to_tiled(calls: Sequence[fx.Node]) -> bool:
+    """Whether some of these calls share one dropout on a card."""
+    seeds = [x for call in calls for x in call.all_input_nodes if x.target is _DRAW]
+    return len(seeds) > len(set(seeds)) and _is_for_ascend(seeds[0], "auto")
+
+
+def _is_for_ascend(seed: fx.Node, backend: str) -> bool:
+    device = torch.device(str(seed.kwargs.get("device", "cpu")))
+    return lowerings.preferred(backend, device).name == "npu"
 
 
 def _is_seed_for_the_vendor(seed: fx.Node, call: fx.Node) -> bool:
