@@ -25,7 +25,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
+from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.spec import BlockMaskSpec
 from compile_attn.lowerings.program import Variant
 
 if TYPE_CHECKING:
@@ -43,11 +45,19 @@ class Entry(NamedTuple):
     has_passes: bool = False  # Over graphs, in the package of its name in `_integration`.
     saves_residual: bool = False  # For backward in 16 bits; see `Outputs.residual`.
     returns_weights: bool = True
+    knows_bands: bool = False  # Whether it finds a band's tiles with no block mask.
 
 
 # The first that supports a call runs it.
 LOWERINGS = (
-    Entry("triton", "cuda", "triton", "Triton: pip install triton", saves_residual=True),
+    Entry(
+        "triton",
+        "cuda",
+        "triton",
+        "Triton: pip install triton",
+        saves_residual=True,
+        knows_bands=True,
+    ),
     Entry(
         "npu",
         "npu",
@@ -127,6 +137,14 @@ def rivals_sdpa(device: torch.device) -> bool:
 def wants_residual(backend: str, values: Tensor) -> bool:
     """Whether a forward pass that backward follows should store its residual."""
     return values.element_size() < 4 and preferred(backend, values.device).saves_residual
+
+
+def wants_block_mask(
+    backend: str, device: torch.device, mask: BlockMaskSpec, queries: object, keys: object
+) -> bool:
+    """Whether a block mask is worth its launch. A length is an `int` only if it never varies."""
+    is_one_column = isinstance(keys, int) and keys <= BLOCK
+    return not (preferred(backend, device).knows_bands and (mask.band.is_exact or is_one_column))
 
 
 def require(backend: str) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from compile_attn._ir.original import Original
+from compile_attn._ir.spec import BlockMaskSpec
 
 
 class Estimate(NamedTuple):
@@ -25,6 +26,8 @@ class Policy:
     backend: str  # It is passed on to the operators.
     serves: Callable[[torch.device], bool]
     wants_residual: Callable[[Tensor], bool]  # With these values, where backward follows.
+    # For a mask on a device, with so many queries and keys.
+    wants_block_mask: Callable[[torch.device, BlockMaskSpec, object, object], bool]
     excludes: Callable[[fx.Node], bool]
     vendor_casts: Collection[str]  # Operators outside ATen that mean `Tensor.to`.
     # Whether a call of SDPA with no mask is a site. Else it keeps PyTorch's kernel.

@@ -8,7 +8,7 @@ from torch import Tensor
 from compile_attn._diagnostics.findings import FULL, PARTIAL, SKIPPED, Picture
 from compile_attn._ir import block_mask
 from compile_attn._ir.call import Call
-from compile_attn.lowerings.tiled.block_masks import kinds_of
+from compile_attn.lowerings.tiled.block_masks import block_mask_of, kinds_of
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _SIDE = 48  # The most rows or columns that a picture has.
@@ -28,8 +28,8 @@ def _kinds(call: Call) -> Tensor:
     """The kind of each tile, as [batch, heads, rows, columns]."""
     (batch, heads, queries, _), keys = call.q.shape, call.keys
     shape = call.spec.block_mask_shape(batch, heads, queries, keys)
-    if call.block_mask is not None:
-        return kinds_of(call.block_mask, shape).cpu()
+    if (found := block_mask_of(call)) is not None:
+        return kinds_of(found, shape).cpu()
     kinds = torch.full((1, 1, shape.rows, shape.columns), block_mask.PARTIAL, device="cpu")
     kinds[..., : queries // block_mask.BLOCK, : keys // block_mask.BLOCK] = block_mask.FULL
     return kinds

@@ -36,6 +36,7 @@ def fuse_attention(
         backend,
         serves=partial(lowerings.serves, backend),
         wants_residual=partial(lowerings.wants_residual, backend),
+        wants_block_mask=partial(lowerings.wants_block_mask, backend),
         excludes=is_excluded,
         vendor_casts={name for vendor in vendors.installed() for name in vendor.CASTS},
         takes_unmasked_sdpa=partial(_takes_unmasked_sdpa, backend, competes),

@@ -9,6 +9,7 @@ here, and a lowering takes them out. Read in this order:
     calculus    gradients of a formula, and its bounds over a tile
     masking     splits a score into its mask and the score without that
     linear      integer formulas as sums of terms, from which bands are read
+    band        the diagonals between which a mask leaves keys visible
     block_mask  the format that says which tiles are empty, partial or full
     call        a Spec with the tensors of one call
     original    the work of the site as the program wrote it, for the cost model

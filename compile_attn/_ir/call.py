@@ -145,7 +145,7 @@ class Call:
         """Name the operator's `tensors`: they are in the order of the fields, less absent ones."""
         q, k, v, *rest = tensors
         sink = rest.pop(0) if spec.has_sink else None
-        block_mask = rest.pop(0) if spec.block_mask else None
+        block_mask = rest.pop(0) if spec.has_block_mask else None
         count = 2 * (spec.lookup.pools - 1) if spec.lookup else 0
         return cls(spec, q, k, v, sink, block_mask, rest[:count], rest[count:], sizes)
 

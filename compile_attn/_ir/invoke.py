@@ -44,8 +44,8 @@ def block_mask(
     sizes: list[int],
     mask_builder: Callable[..., Tensor] | None = None,
 ) -> list[Tensor]:
-    """The call's block mask as a list of one tensor, or of none if the Spec has no mask."""
-    if spec.block_mask is None:
+    """The call's block mask as a list of one tensor, or of none if the Spec has none."""
+    if spec.block_mask is None or not spec.takes_block_mask:
         return []
     q, k = operands[:2]
     batch, heads, queries, _ = q.shape

@@ -1,7 +1,7 @@
 """Integer expressions as linear forms, from which the bands of a mask are read.
 
-`patterns` uses them to find a sliding window among named axes, and a vendor's lowering to find
-its sparse modes.
+`patterns` uses them to find a sliding window among named axes, and `band.py` to find the diagonals
+between which a Spec's keys are visible.
 """
 
 from __future__ import annotations
@@ -43,6 +43,28 @@ def margin_of(condition: Expr, leaf: Leaf) -> Linear | None:
     less, more = reversed(x.args) if is_negated else x.args
     is_strict = (x.op == "lt") != is_negated
     return added({ONE: -is_strict}, added(linear_form(more, leaf), linear_form(less, leaf), -1))
+
+
+def margins_of(condition: Expr, leaf: Leaf) -> list[Linear]:
+    """Forms that are all at least zero exactly where the condition holds, or no form at all.
+
+    An `abs`, a `minimum` or a `maximum` that acts as two bounds gives two.
+    """
+
+    def split(margin: Linear) -> list[Linear]:
+        for term, n in margin.items():
+            if term.op in (("abs", "maximum") if n < 0 else ("minimum",)):
+                rest = added(margin, {term: -n})
+                ends = (term.args[0], -term.args[0]) if term.op == "abs" else term.args
+                return [x for end in ends for x in split(added(rest, linear_form(end, leaf), n))]
+        return [margin]
+
+    margin = margin_of(condition, leaf)
+    return [] if margin is None else split(margin)
+
+
+def expression_of(form: Linear) -> Expr:
+    return sum((term * factor for term, factor in form.items()), const(0, torch.int64))
 
 
 def added(a: Linear, b: Linear, factor: int = 1) -> Linear:

@@ -15,7 +15,7 @@ from compile_attn._ir.ops import OPS
 from compile_attn._ir.spec import AXES, BlockMaskSpec, Lookup, Slot, Spec
 
 VERSION = 4
-_READABLE = (1, 2, 3, 4)  # The later ones added `lookup`, the residual and `isolates`.
+_READABLE = (1, 2, 3, 4)  # The later ones added `lookup`, the residual and more flags.
 
 # Fields that are stored under another name.
 _STORED_AS = {"keeps_residual": "keeps_remainder", "masked": "hidden", "unmasked": "clear"}

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compile_attn._ir.band import Band, band_of
 from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.calculus import backpropagate, is_dense, throughout_tile
 from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, index, node, walk, where
@@ -52,6 +53,12 @@ class BlockMaskSpec:
     def captures(self) -> int:
         """How many captured tensors the conditions read."""
         return _count_captured(self.masked, self.unmasked)
+
+    @cached_property
+    def band(self) -> Band:
+        """The band around the visible pairs. It is exact if no mask has any effect within it."""
+        band = band_of(~self.masked)
+        return band._replace(is_exact=band.is_exact and band == band_of(self.unmasked))
 
     @cached_property
     def tile_tests(self) -> tuple[Expr, Expr]:
@@ -115,6 +122,8 @@ class Spec:
     lookup: Lookup | None = None
     # No NaN or infinity passes through a pair whose score is -inf, so packed sequences never touch.
     isolates: bool = False
+    # Else a call has none even under a mask, and a kernel skips only what lies outside its band.
+    takes_block_mask: bool = True
 
     @cached_property
     def masking(self) -> Masking:
@@ -126,6 +135,11 @@ class Spec:
         if self.masking.masked is FALSE and self.masking.unmasked is TRUE:
             return None
         return BlockMaskSpec(self.masking.masked, self.masking.unmasked)
+
+    @cached_property
+    def has_block_mask(self) -> bool:
+        """Whether a block mask is among the tensors of a call."""
+        return self.takes_block_mask and self.block_mask is not None
 
     @cached_property
     def captures(self) -> int:

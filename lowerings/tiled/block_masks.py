@@ -16,7 +16,7 @@ from compile_attn._ir.block_mask import (
     BlockMaskShape,
     room_of,
 )
-from compile_attn._ir.call import BlockMaskCall
+from compile_attn._ir.call import BlockMaskCall, Call
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _TILES_AT_ONCE = 2**20
@@ -33,6 +33,18 @@ def block_mask(call: BlockMaskCall, block_mask: Tensor) -> None:
     # Only the Triton kernels read the runs, and on a CPU they list their own.
     if not block_mask.is_cpu:
         add_runs(block_mask, shape)
+
+
+def block_mask_of(call: Call) -> Tensor | None:
+    """The call's block mask, built now if its Spec takes none."""
+    spec = call.spec
+    if spec.block_mask is None or spec.takes_block_mask:
+        return call.block_mask
+    batch, heads, queries, _ = call.q.shape
+    shape = spec.block_mask_shape(batch, heads, queries, call.keys)
+    building = BlockMaskCall(spec.block_mask, shape, call.q.device, call.captured, call.sizes)
+    block_mask(building, built := building.new_block_mask())
+    return built
 
 
 def add_runs(block_mask: Tensor, shape: BlockMaskShape) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from compile_attn._ir.block_mask import BLOCK, EMPTY, FULL
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
-from compile_attn.lowerings.tiled.block_masks import unpacked, words_of
+from compile_attn.lowerings.tiled.block_masks import block_mask_of, unpacked, words_of
 from compile_attn.lowerings.tiled.evaluate import Window
 
 # Scores in one strip. A CPU wants them in its cache; an accelerator wants few launches.
@@ -77,8 +77,8 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
     if by_mask and "h" not in call.spec.score.indices:
         heads_at_once *= key_heads
     words, shape = None, call.spec.block_mask_shape(batch, heads, queries, keys)
-    if call.block_mask is not None and on_cpu:  # Elsewhere, reading it would stall.
-        words = words_of(call.block_mask, shape)
+    if on_cpu and (block_mask := block_mask_of(call)) is not None:  # Elsewhere, it would stall.
+        words = words_of(block_mask, shape)
     batches = _cut(batch, max(1, heads_at_once // key_heads))
     for b, own_heads, i in product(batches, _cut(key_heads, heads_at_once), _cut(queries, rows)):
         h = slice(own_heads.start * group, own_heads.stop * group)

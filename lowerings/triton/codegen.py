@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from compile_attn._ir.band import Band
 from compile_attn._ir.calculus import is_dense
-from compile_attn._ir.expr import LOADS, Expr, const, positive_factor, walk
+from compile_attn._ir.expr import LOADS, Expr, const, node, positive_factor, walk
 from compile_attn._ir.spec import BlockMaskSpec, Gradients, Spec
 from compile_attn.lowerings.triton.kernels import functions
-from compile_attn.lowerings.triton.printer import Printer
+from compile_attn.lowerings.triton.printer import SATURATED, Printer
 
 _log = logging.getLogger("compile_attn.kernels")
 
@@ -31,9 +32,14 @@ class Formulas:
     """The generated functions and flags of one Spec. A kernel takes it as the constexpr `F`."""
 
     cache_key: str  # Triton keys its caches on this, and on the `repr`.
-    has_block_mask: bool
-    mask_by_batch: bool
-    mask_by_head: bool
+    has_block_mask: bool = False
+    mask_by_batch: bool = False
+    mask_by_head: bool = False
+    is_masked: bool = False
+    band: Any = None  # -> the least and the greatest j - i that is visible
+    has_lower_limit: bool = False
+    has_upper_limit: bool = False
+    is_band: bool = True  # Whether the band is the whole mask.
     classify: Any = None  # -> is the tile all masked, is it all unmasked
     fetch: Any = None  # -> what `score` reads from memory
     score: Any = None  # Of a full tile, it is still to be multiplied by `gain`.
@@ -70,7 +76,7 @@ _Built = TypeVar("_Built", bound=Formulas)
 def block_mask_formulas(spec: BlockMaskSpec) -> Formulas:
     """The function `classify`, for the kernels that build a block mask."""
     source = function("classify(at, call, FULL: tl.constexpr)", Printer().body(spec.tile_tests))
-    return build(Formulas, [source], spec, {})
+    return build(Formulas, [source], {}, **_facts_of_block_mask(spec))
 
 
 @lru_cache(maxsize=1024)
@@ -89,6 +95,7 @@ def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formu
     facts, tail = facts_of(spec), "at, call, FULL: tl.constexpr"
     scores = (without_gain(spec.masking.unmasked_score)[0], spec.score)
     source = [
+        band_function(spec),
         function(f"fetch({tail})", by_kind(*(Printer().body(_fetched(x)) for x in scores))),
         function(f"score(product, fetched, {tail})", by_kind(*map(score, scores))),
         function(f"weight({tail})", Printer().body(spec.weight)),
@@ -106,14 +113,20 @@ def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formu
         source.append(function(f"place({tail})", Printer().body((lookup.page, lookup.slot))))
         facts |= {"looks_up": True, "values_are_keys": lookup.values_are_keys}
         facts["indirections"] = _count_indirections(lookup.page, lookup.slot)
-    return build(Formulas, source, spec.block_mask, overrides, **facts, may_use_ptx=may_use_ptx)
+    return build(Formulas, source, overrides, **facts, may_use_ptx=may_use_ptx)
 
 
 def facts_of(spec: Spec) -> dict[str, Any]:
     """The fields of `Formulas` that are not functions."""
     by_row, by_column, dense = _grad_slots(spec)
     read = walk(spec.masking.unmasked_score, spec.weight)
+    mask, band = spec.block_mask, _band_of(spec)
     return {
+        **(_facts_of_block_mask(mask) if mask and spec.takes_block_mask else {}),
+        "is_masked": mask is not None,
+        "has_lower_limit": band.low is not None,
+        "has_upper_limit": band.high is not None,
+        "is_band": band.is_exact,
         "gain": without_gain(spec.masking.unmasked_score)[1],
         "reads_dense": any(x.op in LOADS and is_dense(x) for x in read),
         "is_weighted": not spec.weight.equals(1),
@@ -127,6 +140,23 @@ def facts_of(spec: Spec) -> dict[str, Any]:
         "keeps_residual": spec.keeps_residual,
         "isolates": spec.isolates,
     }
+
+
+def _facts_of_block_mask(spec: BlockMaskSpec) -> dict[str, Any]:
+    by_batch, by_head = ("b" in spec.indices), ("h" in spec.indices)
+    return {"has_block_mask": True, "mask_by_batch": by_batch, "mask_by_head": by_head}
+
+
+def _band_of(spec: Spec) -> Band:
+    return spec.block_mask.band if spec.block_mask else Band(None, None, is_exact=True)
+
+
+def band_function(spec: Spec) -> str:
+    """The function `band`. Its limits have 32 bits, and a missing one lies beyond all keys."""
+    low, high, _ = _band_of(spec)
+    limits = (low or const(-SATURATED, torch.int64), high or const(SATURATED, torch.int64))
+    saturated = [node("saturate", torch.int64, [x]) for x in limits]
+    return function("band(call)", Printer().body(saturated))
 
 
 def without_gain(score: Expr) -> tuple[Expr, float]:
@@ -177,16 +207,10 @@ def _fetched(score: Expr) -> list[Expr]:
 def build(
     kind: type[_Built],
     sources: Sequence[str],
-    block_mask: BlockMaskSpec | None,
     overrides: Mapping[str, Any],
     **facts: Any,
 ) -> _Built:
     """Define the functions in `sources`, with `overrides` in place of those of the library."""
-    facts |= {
-        "has_block_mask": block_mask is not None,
-        "mask_by_batch": block_mask is not None and "b" in block_mask.indices,
-        "mask_by_head": block_mask is not None and "h" in block_mask.indices,
-    }
     source, library = "\n".join(sources), "".join(linecache.getlines(functions.__file__))
     key = "formulas_" + hashlib.sha256(f"{source}{facts}{library}".encode()).hexdigest()[:24]
     _log.debug("generated %s:\n%s", key, source)

@@ -51,8 +51,11 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     if softmax.sink is not None:
         tensors.append(_sink(softmax.sink, layout, builder, device))
     score, weight = binder.bind(softmax.score), binder.bind(part.term.factor)
+    takes_block_mask = True
     if (block_mask := Spec(score, weight).block_mask) and not is_distributed:
-        tensors.append(_block_mask(block_mask, layout, builder, policy.backend, device))
+        lengths = extent(layout.i), extent(layout.j)
+        if takes_block_mask := policy.wants_block_mask(device, block_mask, *lengths):
+            tensors.append(_block_mask(block_mask, layout, builder, policy.backend, device))
     arguments = Arguments()
     is_final = part.term.result is OUT and softmax.excerpt is None
     returned = next((x.value.dtype for x in site.byproducts if x.kind == "weights"), None)
@@ -68,6 +71,7 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
         wants_true_maxima=bool(site.byproducts) or not is_final,
         returned_weights=returned,
         lookup=_lookup(part.places, pools, binder, arguments) if part.places else None,
+        takes_block_mask=takes_block_mask,
     )
     tensors += [*pools[2:], *arguments.tensors]
     tensors += [x for x in dict.fromkeys(binder.watched) if x not in arguments.tensors]

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-import torch
-
-from compile_attn._ir.expr import Expr, const, index
-from compile_attn._ir.linear import Linear, added, constant_of, linear_form, margin_of
+from compile_attn._ir.expr import Expr, index
+from compile_attn._ir.linear import Linear, added, constant_of, expression_of, margins_of
 from compile_attn.patterns.axes import Axes, atoms, axes_in
 
 
@@ -25,7 +22,7 @@ class Band:
 def find_band(conditions: list[Expr], keys: Axes) -> Band | None:
     """The narrowest band of constant width between a lower and an upper bound on the key."""
     key = index(keys)
-    margins = {x: list(_margins(x)) for x in conditions}
+    margins = {x: margins_of(x, _by_atoms) for x in conditions}
     bounds = [x for found in margins.values() for x in found if _is_bound(x, key)]
     pairs = [
         (width + 1, low, high)
@@ -41,20 +38,7 @@ def find_band(conditions: list[Expr], keys: Axes) -> Band | None:
         return any(slack is not None and slack >= 0 for slack in slacks)
 
     left = [x for x, found in margins.items() if not (found and all(map(is_implied, found)))]
-    terms = (term * -factor for term, factor in low.items() if term is not key)
-    return Band(sum(terms, const(0, torch.int64)), width, left)
-
-
-def _margins(condition: Expr) -> Iterator[Linear]:
-    """Forms that are all at least zero exactly where the condition holds. `abs` gives two."""
-    if (margin := margin_of(condition, _by_atoms)) is None:
-        return
-    size = next((term for term, n in margin.items() if term.op == "abs" and n == -1), None)
-    if size is None:
-        yield margin
-    else:
-        rest = added(margin, {size: 1})
-        yield from (added(rest, linear_form(size.args[0], _by_atoms), sign) for sign in (1, -1))
+    return Band(expression_of(added({key: 1}, low, -1)), width, left)
 
 
 def _by_atoms(x: Expr) -> Expr:

@@ -7,17 +7,23 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compile_attn._ir import block_mask as layout
 from compile_attn._ir.block_mask import BLOCK, EMPTY, FULL, KINDS, PARTIAL, BlockMaskShape, room_of
 from compile_attn._ir.call import BlockMaskCall, Call
-from compile_attn._ir.expr import apply, const, index, node, where
+from compile_attn._ir.expr import TRUE, apply, const, index, node, where
 from compile_attn._ir.spec import BlockMaskSpec, Slot, Spec
 from compile_attn.lowerings.tiled import block_masks
 from compile_attn.lowerings.tiled.block_masks import add_runs, kinds_of
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.strips import strips
+from compile_attn.lowerings.triton import targets
+from compile_attn.lowerings.triton.codegen import attention_formulas
+from compile_attn.lowerings.triton.kernels.arguments import CallArguments
+from compile_attn.lowerings.triton.kernels.block_masks import count_runs, run_extent
 from tests.harness import DEVICE, check
 from tests.lowerings.offline import CARDS, compiling_for, fused
 from tests.programs.case import Maker, grid, logits
@@ -243,3 +249,60 @@ def test_the_kernels_for_a_long_mask_compile(card, name):
     with compiling_for(CARDS[card]) as started:
         build("triton", *MASKS[name], 1100 * BLOCK, 1100 * BLOCK)
     assert [x.name for x in started][1:] == ["list_runs"] * 2
+
+
+SIZE = node("size", torch.int64, value=0)
+BANDS = {
+    "no mask": (TRUE, True),
+    "causal": (j <= i, True),
+    "shifted": (j <= i + SIZE, True),
+    "keys after the query": (~(j - i < 130), True),
+    "two sides": (apply("abs", i - j) < 270, True),
+    "joined limits": (~(j > apply("minimum", i + 300, i - SIZE * 3)) & (i - j < 5), True),
+    "nothing": ((j <= i - 400) & (i <= j), True),
+    "band and more": ((j <= i) & (j % 7 < 3), False),
+    "far limit": (j <= i + 2**62, False),
+}
+
+
+@triton.jit
+def _write_kinds(kinds, call, DOWN: tl.constexpr, F: tl.constexpr):
+    """Adds each tile's kind, plus one, for every run that holds it."""
+    line = tl.program_id(0)
+    own = (line * 0, line * 0, line * 128)
+    for kind in tl.static_range(3):
+        for run in range(count_runs(call, own, kind, True, DOWN, F)):
+            first, stop = run_extent(call, own, kind, run, DOWN, F)
+            for place in range(first, stop, 128):
+                tl.atomic_add(kinds + line * 8 + place // 128, kind + 1)
+
+
+@pytest.mark.parametrize("name", BANDS)
+@pytest.mark.parametrize(("queries", "keys"), [(QUERIES, KEYS), (6 * BLOCK, 4 * BLOCK), (1, 300)])
+def test_a_band_has_the_same_runs_with_no_block_mask(name, queries, keys):
+    keep, is_exact = BANDS[name]
+    score = where(keep, node("product", torch.float32), -math.inf)
+    spec = Spec(score, const(1, torch.float32), takes_block_mask=False)
+    assert BlockMaskSpec(~keep, keep).band.is_exact == is_exact
+    wanted = kinds_of(*build("tiled", keep, [], queries, keys))[0, 0]
+    call = CallArguments(1, 1, queries, keys, (), ((-77,),), None)
+    for down in (False, True):
+        lines, found = wanted.T if down else wanted, torch.full((8, 8), -1, device=DEVICE).int()
+        args = (found, call, down, attention_formulas(spec, False))
+        targets.start(_write_kinds, found.device, {}, len(lines), *args)
+        found = found[: len(lines), : lines.shape[1]]
+        assert ((found == lines) | ((found == PARTIAL) & (name == "nothing" or not is_exact))).all()
+
+
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("queries", [5, 300])
+def test_a_window_takes_no_block_mask(queries, fill):
+    def program(q, k, v):
+        i, j = grid(s := logits(q, k))
+        keep = (j <= i + (140 if fill == -math.inf else -2)) & (
+            i - j < (100 if queries > 5 else -130)
+        )
+        return s.masked_fill(~keep, fill).softmax(-1) @ v
+
+    observed = check(program, lambda m: m.qkv(queries, 400, b=1, h=1, d=16), backend="triton")
+    assert observed.sites == 1 and not observed.calls("tile_plan")

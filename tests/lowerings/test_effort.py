@@ -43,7 +43,7 @@ def test_hoppers_kernels_take_the_shorter_formulas(function, count, train, kerne
     ):
         program = torch.compile(with_terms(function, count), backend=fused)
         program(*Maker("cpu", torch.float16).qkv(256, d=64))
-    assert {call.args[0].__name__ for call in build.call_args_list} == {"classify_patches", kernel}
+    assert {call.args[0].__name__ for call in build.call_args_list} == {kernel}
 
 
 @pytest.mark.parametrize(

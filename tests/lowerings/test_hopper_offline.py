@@ -105,7 +105,6 @@ def test_other_calls_take_the_portable_kernels(dtype, queries, head_dim, head_di
         training_step(plain, Maker("cpu", dtype).qkv(queries, d=head_dim, dv=head_dim_v))
     started = {call.args[0].__name__ for call in build.call_args_list}
     assert started - {"row_deltas", "preprocess"} == {
-        "classify_patches",
         "forward",
         "backward_queries",
         "backward_keys",

@@ -10,7 +10,7 @@ from tests.lowerings.offline import CARDS, compiling_for, fused, training_step
 from tests.programs.case import Maker, causal, grid, logits
 
 pytestmark = pytest.mark.builds
-KERNELS = {"classify_patches", "forward", "backward_queries", "backward_keys"}
+KERNELS = {"forward", "backward_queries", "backward_keys"}
 
 
 def cards(*usual):
@@ -64,7 +64,7 @@ def test_all_features_at_once(card):
     with compiling_for(CARDS[card]) as started:
         training_step(everything, (*m.qkv(160, h=4, hk=2, d=128), *more))
     others = {"classify_tiles", "list_runs", "backward_dense", "find_masked_rows"}
-    assert_fits(started, CARDS[card], KERNELS - {"classify_patches"} | others)
+    assert_fits(started, CARDS[card], KERNELS | others)
 
 
 @pytest.mark.parametrize("card", cards("sm_90"))
@@ -77,7 +77,7 @@ def test_returned_weights_and_a_learned_table(card):
     m = Maker("cpu", torch.bfloat16)
     with compiling_for(CARDS[card]) as started:
         training_step(program, (*m.qkv(160, h=4, d=64), m.randn(4, 320)))
-    plain_kernels = KERNELS - {"classify_patches"} | {"row_deltas"}
+    plain_kernels = KERNELS | {"row_deltas"}
     assert_fits(started, CARDS[card], plain_kernels | {"backward_dense", "write_weights"})
 
 
@@ -104,7 +104,7 @@ def test_packed_sequences(card, monkeypatch):
         out = flash_attn_varlen_func(*qkv, ends, ends, 90, 90, 0.1)
         out.backward(torch.ones_like(out))
     recompute = {"recompute_forward", "recompute_backward_queries", "recompute_backward_keys"}
-    assert_fits(started, CARDS[card], KERNELS | recompute)
+    assert_fits(started, CARDS[card], KERNELS | recompute | {"classify_patches"})
 
 
 @pytest.mark.parametrize("card", cards("sm_89"))

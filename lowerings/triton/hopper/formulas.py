@@ -76,6 +76,7 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
 
     tail = "at, call, FULL: tl.constexpr"
     source = [
+        codegen.band_function(spec),
         function(f"by_query({tail})", Printer().body(by_query)),
         function(f"by_key({tail})", Printer().body(by_key)),
         function(f"score(product, staged, {tail})", by_kind(*map(body, scores))),
@@ -88,7 +89,6 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
     return codegen.build(
         StagedFormulas,
         source,
-        spec.block_mask,
         {"constant": language.constant, "select_once": language.select_once},
         **facts,
         may_use_ptx=True,

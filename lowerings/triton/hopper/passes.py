@@ -205,7 +205,7 @@ def _config(pipeline: PipelineConfig, head_dim_v: int, fixes_shift: bool) -> Con
 def _queue(launcher: Launcher, call: Call, resident: Tensor, streamed_bytes: int) -> Queue:
     """The scheduler's queue. Its counter is new, so streams and graph replays never share one."""
     (batch, heads, length, _), program, taken = resident.shape, launcher.program, None
-    if call.block_mask is not None:
+    if call.spec.block_mask is not None:
         is_one_wave = batch * heads * cdiv(length, BLOCK) <= launcher.target.multiprocessors
         taken = (program.empty if is_one_wave else program.zeros)(1, dtype=torch.int32)
     # Heads that go together must fill the GPU, or the last long blocks would run alone.

@@ -362,7 +362,7 @@ def backward_dense(
     first_b = own_b * shared_by[0]
     for reader in range(tl.minimum(shared_by[0], batch - first_b) * shared_by[1]):
         at = Place(first_b + reader // shared_by[1], own_h + reader % shared_by[1], i, j)
-        if F.has_block_mask:
+        if F.is_masked:
             kind = tile_kind(call, at.b, at.h, row, column, F)
             is_needed = kind != EMPTY
             if F.revisits:

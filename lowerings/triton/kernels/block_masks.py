@@ -5,8 +5,12 @@
 `_ir/block_mask.py` has the format.
 
 An attention kernel loops over `count_runs` and `run_extent`, and so never sees an empty tile. A
-*line* is a row of tiles or, going DOWN as dK and dV do, a column.
+*line* is a row of tiles or, going DOWN as dK and dV do, a column. In a call with no block mask,
+the runs come from the mask's band in closed form: empty, partial, full, partial and empty. Any of
+these may have no tile.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -243,7 +247,7 @@ def count_runs(
     if F.has_block_mask:
         count = tl.load(run_list(call, b, h, start // BLOCK, kind, DOWN, F)) // 2
     else:
-        count = tl.cast(1, tl.int32)
+        count = tl.cast(_count_band_runs(kind, DOWN, F), tl.int32)
     return tl.where(is_needed, count, 0)
 
 
@@ -258,14 +262,58 @@ def run_extent(
 ) -> tl.tuple:
     """The first key of a run and the one after its last; if DOWN, the queries."""
     b, h, start = own
-    along, across = call.queries if DOWN else call.keys, call.keys if DOWN else call.queries
+    along = call.queries if DOWN else call.keys
     if F.has_block_mask:
         edges = run_list(call, b, h, start // BLOCK, kind, DOWN, F) + 1 + 2 * run
-        first, stop = tl.load(edges) * BLOCK, tl.minimum(tl.load(edges + 1) * BLOCK, along)
-    else:  # With no mask, only the tiles that overhang are partial.
-        whole = tl.where(start < across // BLOCK * BLOCK, along // BLOCK, 0) * BLOCK
-        first, stop = whole * (0 if kind == FULL else 1), whole if kind == FULL else along
-    return tl.multiple_of(first, BLOCK), stop
+        first, stop = tl.load(edges), tl.load(edges + 1)
+    else:
+        edges, is_last = (
+            band_edges(call, start, DOWN, F),
+            run + 1 == _count_band_runs(kind, DOWN, F),
+        )
+        if kind == FULL:
+            first, stop = edges[1], edges[2]
+        elif kind == PARTIAL:
+            first, stop = (
+                tl.where(is_last, edges[2], edges[0]),
+                tl.where(is_last, edges[3], edges[1]),
+            )
+        else:
+            first = tl.where(is_last, edges[3], 0)
+            stop = tl.where(is_last, _grid(call)[0 if DOWN else 1], edges[0])
+    return tl.multiple_of(first * BLOCK, BLOCK), tl.minimum(stop * BLOCK, along)
+
+
+@triton.constexpr_function
+def _count_band_runs(kind: int, down: bool, formulas: Any) -> int:
+    """A line that starts inside the band has no run before its full one."""
+    starts_outside = formulas.has_upper_limit if down else formulas.has_lower_limit
+    return int(formulas.is_band) if kind == layout.FULL else 1 + starts_outside
+
+
+@triton.jit
+def band_edges(call: tl.tuple, start: tl.tensor, DOWN: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+    """In tiles along a line: where its visible and its full ones start, and where they stop."""
+    low, high = F.band(call)
+    along, across = call.keys, call.queries
+    if DOWN:
+        low, high, along, across = -high, -low, call.queries, call.keys
+    top = start // BLOCK * BLOCK
+    bottom = tl.minimum(top + BLOCK, across) - 1
+    first, stop, first_full, after_full = top * 0, top * 0 + along, top * 0, top * 0 + along
+    if F.has_upper_limit if DOWN else F.has_lower_limit:
+        first, first_full = _within(top + low, along), _within(bottom + low, along)
+    if F.has_lower_limit if DOWN else F.has_upper_limit:
+        stop, after_full = _within(bottom + high + 1, along), _within(top + high + 1, along)
+    stop = tl.where(first < stop, tl.cdiv(stop, BLOCK), first // BLOCK)
+    first, first_full, after_full = first // BLOCK, tl.cdiv(first_full, BLOCK), after_full // BLOCK
+    has_full = (first_full < after_full) & (top + BLOCK <= across) & F.is_band
+    return first, tl.where(has_full, first_full, first), tl.where(has_full, after_full, first), stop
+
+
+@triton.jit
+def _within(place: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(place, 0), length)
 
 
 @triton.jit
@@ -274,8 +322,13 @@ def span_of(
 ) -> tl.tensor:
     """How many tiles lie from the start of the first run to the end of the last."""
     b, h, start = own
-    runs = run_list(call, b, h, start // BLOCK, kind, DOWN, F)
-    return tl.load(runs + tl.load(runs)) - tl.load(runs + 1)
+    if F.has_block_mask:
+        runs = run_list(call, b, h, start // BLOCK, kind, DOWN, F)
+        span = tl.load(runs + tl.load(runs)) - tl.load(runs + 1)
+    else:
+        edges = band_edges(call, start, DOWN, F)
+        span = edges[2] - edges[1] if kind == FULL else edges[3] - edges[2] + edges[1] - edges[0]
+    return span
 
 
 @triton.jit
@@ -287,6 +340,7 @@ def tile_kind(
         kind = _load_kinds(section, call, i // BLOCK, j // BLOCK, True)
         kind = tl.maximum(kind, tl.load(section) * PARTIAL)  # Coarse lists have no full tile.
     else:
-        whole = (i < call.queries // BLOCK * BLOCK) & (j < call.keys // BLOCK * BLOCK)
-        kind = tl.where(whole, FULL, PARTIAL)
+        edges, column = band_edges(call, i, False, F), j // BLOCK
+        kind = tl.where((edges[0] <= column) & (column < edges[3]), PARTIAL, EMPTY)
+        kind = tl.where((edges[1] <= column) & (column < edges[2]), FULL, kind)
     return kind

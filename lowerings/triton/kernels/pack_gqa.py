@@ -10,7 +10,13 @@ import triton
 import triton.language as tl
 
 from compile_attn.lowerings.triton.kernels.arguments import Place
-from compile_attn.lowerings.triton.kernels.block_masks import BLOCK, EMPTY, count_runs, run_list
+from compile_attn.lowerings.triton.kernels.block_masks import (
+    BLOCK,
+    EMPTY,
+    band_edges,
+    count_runs,
+    run_list,
+)
 from compile_attn.lowerings.triton.kernels.forward import MASKED_ROW
 from compile_attn.lowerings.triton.kernels.isolation import has_nonfinite, weigh
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
@@ -225,7 +231,7 @@ def load_keys(
 @triton.jit
 def count_empty_runs(own: tl.tuple, call: tl.tuple, F: tl.constexpr) -> tl.tensor:
     """The runs of empty tiles for a batch entry, head and query. One more stretch is visible."""
-    return count_runs(call, own, EMPTY, True, False, F) if F.has_block_mask else own[0] * 0
+    return count_runs(call, own, EMPTY, True, False, F) if F.is_masked else own[0] * 0
 
 
 @triton.jit
@@ -254,6 +260,12 @@ def stretch(
         before, after = tl.load(edges + edge), tl.load(edges + edge + 1)  # Another list follows.
         first = tl.where(edge > 0, before * BLOCK, 0)
         stop = tl.where(edge < 2 * empty_runs, tl.minimum(stop, after * BLOCK), stop)
+    elif F.is_masked:  # One stretch is visible, and those between the others have no key.
+        low, _, _, high = band_edges(call, own[2], False, F)
+        is_before, is_after = number == empty_runs + 2, number == empty_runs + 1
+        first = tl.where(number == 0, low, tl.where(is_after, high, 0)) * BLOCK
+        after = tl.where(number == 0, high, tl.where(is_before, low, 0)) * BLOCK
+        stop = tl.where(is_after, stop, tl.minimum(stop, after))
     return first, stop
 
 

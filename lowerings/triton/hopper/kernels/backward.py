@@ -131,7 +131,7 @@ def _schedule(
     C: gl.constexpr,
 ) -> None:
     number, turn = gl.program_id(0), constant(0, gl.int32)
-    if F.has_block_mask:
+    if F.is_masked:
         queue = work.widened(queue, call, True, F)
     while number < work.count_blocks(queue, call, True):
         work_tile = work.make_work_tile(

@@ -111,13 +111,13 @@ def _schedule(
 ) -> None:
     number, issued, retired = gl.program_id(0), constant(0, gl.int32), constant(0, gl.int32)
     blocks = work.count_blocks(queue, call, False)
-    if F.has_block_mask:
+    if F.is_masked:
         queue = work.widened(queue, call, False, F)
     upcoming = _work_tile(work.locate(queue, number, call, False), 0, call, F, C)
     is_taken = constant(True, gl.int1)
     while (number < blocks) | (retired < issued):
         # Near the end, a block that is taken early would wait while other programs idle.
-        is_early = number + _LAST_ROUNDS * gl.num_programs(0) < blocks if F.has_block_mask else True
+        is_early = number + _LAST_ROUNDS * gl.num_programs(0) < blocks if F.is_masked else True
         if (number < blocks) & ~is_taken & ((issued - retired < 2) | is_early):
             number, is_taken = work.next_block(queue, number, F), ~is_taken
             own = work.locate(queue, gl.minimum(number, blocks - 1), call, False)

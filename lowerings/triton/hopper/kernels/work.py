@@ -86,7 +86,7 @@ def widened(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr
 
 @gluon.jit
 def next_block(queue: gl.tuple, number: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    if F.has_block_mask:
+    if F.is_masked:
         number = gl.atomic_add(queue.taken, 1, sem="relaxed") & _COUNTED
     return number + gl.num_programs(0)
 
