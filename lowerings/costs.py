@@ -16,10 +16,9 @@ from typing import NamedTuple
 import torch
 
 from compile_attn._ir.block_mask import BLOCK
-from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.calculus import is_dense, is_per_tile
 from compile_attn._ir.call import Call
-from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, walk
-from compile_attn._ir.masking import conjuncts
+from compile_attn._ir.expr import LOADS, TRUE, Expr, walk
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _SAMPLES = 61  # Along each side of a mask. A prime, so that few strides alias with it.
@@ -79,8 +78,8 @@ def _rates() -> dict[str, dict[str, dict[str, float]]]:
 def on_pairs(kernel: str, call: Call, pairs: float) -> Work:
     """The counts that follow from the formulas, for a kernel that computes so many scores."""
     spec = call.spec
-    dense = [x for x in walk(spec.score, spec.weight) if is_dense(x)]
-    scored = [x for x in walk(spec.score) if x.args and (is_dense(x) or "product" in x.ops)]
+    dense = [x for x in walk(spec.score, spec.weight) if is_dense(x) and not is_per_tile(x)]
+    scored = [x for x in walk(spec.score) if x.args and (x in dense or "product" in x.ops)]
     loads = [x for x in dense if x.op in LOADS]
     stored = [call.captured[x.value.number].element_size() for x in loads if x.op == "read"]
     return Work(
@@ -123,8 +122,7 @@ def visited_share(call: Call) -> float:
 
     Only conditions on positions are known at compile time. A tensor is taken to mask nothing.
     """
-    masked = call.spec.masking.masked
-    known = [] if masked is FALSE else [x for x in conjuncts(~masked) if not x.ops & LOADS]
+    known = [x for x in call.spec.masking.conditions if not x.ops & LOADS]
     keeps = TRUE
     for condition in known:
         keeps &= condition

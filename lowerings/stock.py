@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.call import Call
 from compile_attn._ir.original import Original
 from compile_attn.lowerings import costs
@@ -20,6 +21,8 @@ def work(original: Original, call: Call) -> Work:
     """The original's work. `call` is the first of the calls that would replace it."""
     device = "cpu" if call.q.device.type == "cpu" else "gpu"
     precision = "_float32" if device == "gpu" and call.v.element_size() > 2 else ""
+    if original.is_flex:
+        return _of_flex(call)
     if original.sdpa_kernel is not None:
         kernels = (x for x in ("cudnn", "flash") if x in original.sdpa_kernel and not precision)
         kernel = "cpu" if device == "cpu" else next(kernels, "efficient")
@@ -33,6 +36,14 @@ def work(original: Original, call: Call) -> Work:
         rows=original.pairs / max(1, call.keys) * original.lengths_vary,
         spilled_bytes=weights * (device == "cpu" and weights >= _MAPPED_BYTES),
     )
+
+
+def _of_flex(call: Call) -> Work:
+    """FlexAttention's Triton kernels visit the same tiles as ours."""
+    batch, heads, queries, _ = call.q.shape
+    rows = max(batch * heads * cdiv(queries, BLOCK), _BUSY_TILES) * BLOCK
+    pairs = rows * cdiv(call.keys, BLOCK) * BLOCK * costs.visited_share(call)
+    return costs.on_pairs("flex", call, pairs)._replace(rows=rows)
 
 
 def _of_sdpa(kernel: str, original: Original, call: Call) -> Work:

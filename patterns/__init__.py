@@ -40,7 +40,12 @@ from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.region_masks import copy_masks
 from compile_attn.patterns.site import Site
 from compile_attn.patterns.tracing.derivatives import refusal_for
-from compile_attn.patterns.tracing.library_calls import is_library_kernel, mask_of, sdpa_kernels
+from compile_attn.patterns.tracing.library_calls import (
+    is_library_kernel,
+    is_still_needed,
+    library_kernels,
+    mask_of,
+)
 from compile_attn.patterns.tracing.names import (
     all_calls,
     is_softmax_call,
@@ -100,7 +105,7 @@ class _Rewriter:
     """Rewrites one graph: the root, or the body of a region."""
 
     def __init__(self, trace: Trace, policy: Policy, traced: set[fx.GraphModule]) -> None:
-        self._policy, self._builder, self._sdpa = policy, Builder(trace), sdpa_kernels(trace)
+        self._policy, self._builder, self._kernels = policy, Builder(trace), library_kernels(trace)
         self._trace = trace
         self._candidates = find_candidates(trace)
         self._recogniser = Recogniser(self._candidates)
@@ -125,7 +130,7 @@ class _Rewriter:
         softmaxes, first = group[0].softmaxes, next((x.node for x in outcomes if x.call), None)
         is_gone = live.isdisjoint(x.step.node for x in softmaxes)
         for x in outcomes:
-            is_own = x.node not in self._sdpa and x.node is first
+            is_own = x.node not in self._kernels and x.node is first
             yield replace(x, saves_weights=is_gone and is_own)
 
     def _compete(self, group: Sequence[Candidate]) -> list[Outcome]:
@@ -136,9 +141,12 @@ class _Rewriter:
                 outcomes = [x for candidate in group for x in self._fuse(candidate)]
                 if not any(x.call for x in outcomes):
                     return outcomes
+                kernel = self._kernels.get(group[0].contraction.step.node)
+                if kernel and is_still_needed(kernel):
+                    raise Refusal(Reason.WEIGHTS_USED)
                 own = set(changes.bypassed()) - self._priced
                 self._priced |= own
-                original = original_of(group, own, self._sdpa.get(group[0].contraction.step.node))
+                original = original_of(group, own, kernel)
                 estimate = self._policy.estimate(original, changes.added())
                 outcomes = [replace(x, estimate=estimate) if x.call else x for x in outcomes]
                 if estimate and self._policy.only_if_worth_it and not estimate.is_worth_fusing:
@@ -176,8 +184,8 @@ class _Rewriter:
             return emit(sites[-1], builder, self._policy)
 
     def _kept_if_unmasked(self, outcome: Outcome) -> Outcome:
-        """SDPA with no mask is fused already, so leaving it is never a miss."""
-        kernel, refusal = self._sdpa.get(outcome.node), outcome.refusal
+        """FlexAttention, and SDPA with no mask, are fused already. To leave them is no miss."""
+        kernel, refusal = self._kernels.get(outcome.node), outcome.refusal
         if kernel is None or mask_of(kernel) is not None or refusal is None:
             return outcome
         is_error = refusal.reason is Reason.INTERNAL_ERROR

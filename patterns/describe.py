@@ -213,6 +213,9 @@ class Describer:
         is_elsewhere = source.value.device != self.device and source.value.shape != ()
         if value.dtype not in READABLE or is_elsewhere:
             raise Refusal(Reason.UNKNOWN_STEP, f"a {value.dtype} tensor on {value.device}")
+        is_stored = source.spans is not None and self._is_dense(source.axes)
+        if is_stored and source.value.step.stores_no_pairs:
+            raise Refusal(Reason.UNKNOWN_STEP, value.name)
         return node("read", compute_dtype(value.dtype), map(index_expr, source.at), source)
 
     def _reachable(self, value: Value, at: At, casts: int) -> Source:

@@ -32,6 +32,7 @@ class Policy:
     vendor_casts: Collection[str]  # Operators outside ATen that mean `Tensor.to`.
     # Whether a call of SDPA with no mask is a site. Else it keeps PyTorch's kernel.
     takes_unmasked_sdpa: Callable[[torch.device], bool]
+    takes_flex: Callable[[torch.device], bool]  # Likewise for `flex_attention`.
     # From the original and the nodes that would replace it. None if there is no model for them.
     estimate: Callable[[Original, Sequence[fx.Node]], Estimate | None]
     only_if_worth_it: bool  # Else the estimate is only reported.

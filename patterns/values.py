@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from compile_attn._torch.fakes import FakeTensorMode, autocast_devices, hint_of, is_under_transform
+from compile_attn._torch.flex import is_flex_call
 from compile_attn._torch.nodes import location_of
 from compile_attn._torch.operators import Operator, tree_leaves
 
@@ -49,6 +50,11 @@ class Step:
     @property
     def location(self) -> str:
         return location_of(self.node)
+
+    @property
+    def stores_no_pairs(self) -> bool:
+        """Whether its values are only our spelling of a kernel, which computes visible pairs."""
+        return is_flex_call(self.node)
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import compile_attn
 from compile_attn import lowerings
@@ -232,3 +233,31 @@ def test_plain_sdpa_that_cannot_be_fused_is_no_miss():
 
     [outcome] = outcomes_of(program, *operands(1, 2, 16, 2048), backend="triton")
     assert outcome.call is None and outcome.refusal is None
+
+
+def takes_flex_on_a_card(mask_mod, length=4096, dtype=torch.bfloat16, **options):
+    target, like = target_for(CARDS["sm_90"]), competition.Shaped.like
+    mask = create_block_mask(mask_mod, None, None, length, length, "cpu", **options)
+    with (
+        mock.patch.object(
+            competition.Shaped,
+            "like",
+            lambda x: dataclasses.replace(like(x), device=torch.device("cuda")),
+        ),
+        mock.patch.object(lowerings, "rivals_sdpa", lambda _: True),
+        mock.patch.object(gpu, "target_of", lambda _: target),
+        mock.patch.object(gpu.targets, "target_of", lambda _: target),
+    ):
+        inputs = operands(4, 16, length, 128, dtype=dtype)
+        [outcome] = outcomes_of(lambda *x: flex_attention(*x, None, mask), *inputs)
+    assert outcome.refusal is None
+    return outcome.call is not None
+
+
+def test_on_a_card_flex_attention_is_taken_where_the_gain_is_sure():
+    ids = torch.arange(4096) // 700
+    assert takes_flex_on_a_card(lambda b, h, i, j: j <= i)
+    assert not takes_flex_on_a_card(lambda b, h, i, j: j <= i, 128)
+    assert not takes_flex_on_a_card(lambda b, h, i, j: j <= i, dtype=torch.float32)
+    assert not takes_flex_on_a_card(lambda b, h, i, j: j <= i, BLOCK_SIZE=64)
+    assert not takes_flex_on_a_card(lambda b, h, i, j: ids[i] == ids[j])

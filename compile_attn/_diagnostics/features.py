@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compile_attn._ir.calculus import is_dense, requires_grad
+from compile_attn._ir.calculus import is_dense, is_per_tile, requires_grad
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, positive_factor, walk
 from compile_attn._ir.masking import MASKED, conjuncts
@@ -53,10 +53,14 @@ def _gqa(heads: int, key_heads: int) -> list[str]:
 
 def _masks(call: Call) -> Iterator[str]:
     """The name of each condition in the call's mask."""
-    conditions = list(_conditions(call.spec.masking.visible))
+    masking = call.spec.masking
+    has_table = any(map(is_per_tile, walk(masking.masked)))
+    conditions = masking.conditions if has_table else list(_conditions(masking.visible))
     by_position = [x for x in conditions if x.ops.isdisjoint(LOADS)]
-    if masking := [x for x in by_position if is_dense(x) or not _holds_throughout(x, call)]:
-        yield from _pattern(reduce(Expr.__and__, masking), call)
+    if biting := [x for x in by_position if is_dense(x) or not _holds_throughout(x, call)]:
+        yield from _pattern(reduce(Expr.__and__, biting), call)
+    if has_table:
+        yield "table of blocks"
     for condition in (x for x in conditions if x not in by_position):
         loads = [x for x in walk(condition) if x.op in LOADS]
         compared = (x.args[0] for x in walk(condition) if x.op == "le")

@@ -19,7 +19,7 @@ from compile_attn import lowerings
 from compile_attn._integration import vendors
 from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.call import Call
-from compile_attn._ir.expr import LOADS
+from compile_attn._ir.expr import LOADS, walk
 from compile_attn._ir.original import Original
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch.fakes import guard_on_range, hint_of, sdpa_kernel_for, storage_id
@@ -33,6 +33,7 @@ SMALL_BYTES = 128 * 2**20
 _LEAST_GAIN = 1.1  # The model is about this far off, and PyTorch's code is the safe side.
 _LEAST_GAIN_WITH_PADDING = 0.95  # The estimate is for a batch with none, and most have some.
 _LEAST_GAIN_OVER_PLAIN_SDPA = 1.3  # There the model flatters our kernels at odd head_dims.
+_LEAST_GAIN_OVER_FLEX = 1.2  # Its block mask is ready, and ours is still to be built.
 _COPIES = ("cat", "clone", "contiguous", "reshape", "_to_copy", "to")
 
 
@@ -70,6 +71,9 @@ def estimate(original: Original, added: Sequence[fx.Node]) -> Estimate | None:
     contest, seconds = Contest.of(original, added), partial(costs.seconds, original.has_backward)
     fused = contest.fused_work()
     gain = seconds(contest.original_work()) / sum(map(seconds, fused))
+    if original.is_flex:  # It stores nothing, so only time counts.
+        is_known = fused[0].kernel == "hopper" and not _may_be_very_sparse(contest.calls[0])
+        return Estimate(fused[0].kernel, gain, is_known and gain >= _LEAST_GAIN_OVER_FLEX)
     least = _least_gain(contest)
     is_worth_fusing = gain >= least or not _fits_as_written(original, _call_of(nodes[0]))
     return Estimate(fused[0].kernel, gain, is_worth_fusing)
@@ -94,6 +98,15 @@ def _least_gain(contest: Contest) -> float:
         if may_skip and call.spec.masking.masked.ops & LOADS
         else _LEAST_GAIN
     )
+
+
+def _may_be_very_sparse(call: Call) -> bool:
+    """Whether tensors pick each query's keys. Rows of a few tiles are faster in FlexAttention."""
+    masking = call.spec.masking
+    if not masking.conditions:
+        return call.block_mask is not None
+    loads = (x for x in walk(*masking.conditions) if x.op in LOADS)
+    return any("i" in x.indices and not x.dtype.is_floating_point for x in loads)
 
 
 def _fits_as_written(original: Original, call: Call) -> bool:

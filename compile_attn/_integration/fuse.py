@@ -40,6 +40,7 @@ def fuse_attention(
         excludes=is_excluded,
         vendor_casts={name for vendor in vendors.installed() for name in vendor.CASTS},
         takes_unmasked_sdpa=partial(_takes_unmasked_sdpa, backend, competes),
+        takes_flex=lowerings.rivals_sdpa if competes else lambda _: True,
         estimate=competition.estimate if competes else lambda *_: None,
         only_if_worth_it=selection is Selection.BEST,
     )

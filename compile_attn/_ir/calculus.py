@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
-from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, cast, node, walk
+from compile_attn._ir.block_mask import BLOCK
+from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, cast, index, node, substitute, walk
 from compile_attn._ir.ops import OPS, Bounds
 
 
@@ -35,6 +36,20 @@ def is_dense(x: Expr) -> bool:
     return {"i", "j"} <= x.indices
 
 
+def is_per_tile(x: Expr) -> bool:
+    """Whether `x` is dense, and yet the same throughout a tile, as a table of blocks is."""
+    if not is_dense(x) or "product" in x.ops:
+        return False
+    blocks = {part for part in walk(x) if _is_block_number(part)}
+    return all(part.op != "index" or part.value in "bh" for part in walk(x, leaves=blocks))
+
+
+def _is_block_number(x: Expr) -> bool:
+    if x.op != "floor_div" or [arg.op for arg in x.args] != ["index", "const"]:
+        return False
+    return bool(x.args[1].value % BLOCK == 0)
+
+
 def requires_grad(x: Expr) -> bool:
     """Whether `x` reads a tensor that requires a gradient."""
     return any(part.op in LOADS and part.value.requires_grad for part in walk(x))
@@ -47,10 +62,13 @@ def throughout_tile(condition: Expr) -> Expr:
     cost follows the area of the tile only where a dense tensor or an unbounded operator forces it.
     """
     bounds: dict[Expr, Bounds] = {}
+    corner = {index(side): node("tile_min", torch.int64, [index(side)]) for side in "ij"}
     for x in walk(condition):
         rule = OPS[x.op].bounds if x.op in OPS else None
         if not x.indices & {"i", "j"}:
             bounds[x] = Bounds(x, x)
+        elif is_per_tile(x):
+            bounds[x] = Bounds(*[substitute(x, corner)] * 2)
         elif rule and is_dense(x) and _suits_intervals(x):
             bounds[x] = rule(*(bounds[arg] for arg in x.args))
         else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from compile_attn._ir.calculus import is_dense, requires_grad
+from compile_attn._ir.calculus import is_dense, is_per_tile, requires_grad
 from compile_attn._ir.expr import (
     FALSE,
     LOADS,
@@ -46,6 +46,11 @@ class Masking:
         """Where a picture of the mask shows a pair. A mild mask masks nothing, and still shows."""
         return self.unmasked if self.masked is FALSE else ~self.masked
 
+    @property
+    def conditions(self) -> list[Expr]:
+        """What a pair must meet, for estimates. A table of blocks is taken to agree with them."""
+        return [y for x in conjuncts(~self.masked) for y in _without_tables(x)]
+
 
 @dataclass(frozen=True)
 class _Threshold:
@@ -72,6 +77,12 @@ def conjuncts(x: Expr) -> list[Expr]:
     if x.op == "not" and x.args[0].op == "or":
         return [part for arg in x.args[0].args for part in conjuncts(~arg)]
     return [] if x is TRUE else [x]
+
+
+def _without_tables(x: Expr) -> list[Expr]:
+    if x.op == "or" and any(map(is_per_tile, x.args)):
+        return [y for arg in x.args for part in conjuncts(arg) for y in _without_tables(part)]
+    return [] if is_per_tile(x) else [x]
 
 
 def _is_scored(x: Expr) -> bool:

@@ -10,7 +10,7 @@ import torch
 class Original(NamedTuple):
     """The counts are those of the call that is being compiled, and of its forward pass."""
 
-    sdpa_kernel: str | None  # The ATen operator, if the program calls SDPA.
+    sdpa_kernel: str | None  # The operator, if the program calls SDPA or FlexAttention.
     is_causal: bool  # SDPA's flag, with which it skips tiles.
     mask_bytes: int  # Of the mask that SDPA reads.
     # Whether it is `softmax(q @ k.mT * scale) @ v` and no more, which Inductor turns into SDPA.
@@ -21,3 +21,7 @@ class Original(NamedTuple):
     flops: int  # Of the matrix products.
     operand_bytes: int  # Read and written for queries, keys and values, with their copies.
     stored_bytes: int | torch.SymInt  # Of the weights, SDPA's mask or a copy: the largest.
+
+    @property
+    def is_flex(self) -> bool:
+        return self.sdpa_kernel == "flex_attention"

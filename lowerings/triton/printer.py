@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from compile_attn._ir.calculus import is_dense
-from compile_attn._ir.expr import Expr, positive_factor, walk
+from compile_attn._ir.calculus import is_dense, is_per_tile
+from compile_attn._ir.expr import Expr, index, positive_factor, substitute, walk
 from compile_attn._ir.ops import OPS
 from compile_attn._ir.spec import AXES
 
@@ -17,6 +17,7 @@ MAX_SIZE = 2**26  # Of a length or a run-time integer. Sums of a few then fit in
 SATURATED = 2**29
 
 _INT32_MAX = 2**31 - 1
+_CORNER = {index(side): index(f"first_{side}") for side in "ij"}
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -73,12 +74,16 @@ class Printer:
         match x.op:
             case "const":
                 return f"constant({_literal(x.value)}, {dtype})"
+            case "index" if x in _CORNER.values():
+                return f"first_of(at.{x.value}, at.{x.value[-1]})"
             case "index":
                 return f"at.{x.value}"
             case "size":
                 return f"constant(0, tl.int32) + call.sizes[0][{x.value}]"
             case "product" | "d_score" | "d_weight":
                 return x.op
+            case "gather" if is_per_tile(x):  # One load serves the whole tile.
+                return self._name(substitute(x, _CORNER))
             case "read" | "gather":
                 return f"{self._load(x)}.to({dtype})"
             case "cast":
@@ -124,8 +129,8 @@ class Printer:
         # Apart, the query's and the key's share of an index are scaled once for each line.
         steps = [
             f"{self._names[term]}.to(tl.int64) * {tensor}.strides[{dim}]"
-            for index, dim in zip(x.args, dims, strict=True)
-            for term in (index.args if index.op == "add" and is_dense(index) else [index])
+            for place, dim in zip(x.args, dims, strict=True)
+            for term in (place.args if place.op == "add" and is_dense(place) else [place])
         ]
         address = " + ".join([f"{tensor}.pointer", *steps])
         return f"load_captured({address}, at, call, {'i' in x.indices}, {'j' in x.indices}, FULL)"
@@ -140,7 +145,7 @@ class Printer:
             case "size":
                 return MAX_SIZE
             case "index":
-                return 2 * MAX_SIZE if x.value in "ij" else _INT32_MAX  # Tiles overhang.
+                return _INT32_MAX if x.value in "bh" else 2 * MAX_SIZE  # Tiles overhang.
             case "add" | "sub":
                 return sum(args)
             case "mul":

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from torch import fx
 
 from compile_attn._torch.checkpoints import has_policy
+from compile_attn._torch.flex import is_flex_call
 from compile_attn._torch.nodes import is_transparent, makes_new_symbols
 from compile_attn.patterns.values import Step, Trace
 
@@ -38,7 +39,7 @@ def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[Non
             is_dead = step in bypassed and needed.isdisjoint(step.written)
         else:
             is_dead = node in had_users
-        if is_dead and is_transparent(node) and not makes_new_symbols(node):
+        if is_dead and (is_transparent(node) or is_flex_call(node)) and not makes_new_symbols(node):
             for each in (*node.users, node):
                 graph.erase_node(each)
         elif node not in checks:

@@ -38,7 +38,8 @@ def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
         out = _combined(site, results, statistics, dimensions, builder)
     replacements.append((site.result.value, restore(builder, out, dimensions, site.result)))
     for value in builder.bypass(value for value, _ in replacements):
-        assert_indices_in_range(value, builder)
+        if not value.step.stores_no_pairs:
+            assert_indices_in_range(value, builder)
     for value, replacement in replacements:
         builder.replace(value, replacement)
     return [x.call for x in results.values()]
@@ -112,7 +113,9 @@ def _byproduct(byproduct: Byproduct, results: Results, builder: Builder) -> fx.N
     if results.weights is not None and byproduct.kind == "weights":
         x, dimensions = results.weights, [*dimensions, results.layout.j]
     elif byproduct.kind == "row_lse":
-        log_sum = builder.call(aten.log.default, results.row_sum)
+        is_empty = builder.call(aten.eq.Scalar, results.row_sum, 0)  # Its maximum is -inf.
+        row_sum = builder.call(aten.masked_fill.Scalar, results.row_sum, is_empty, 1)
+        log_sum = builder.call(aten.log.default, row_sum)
         x = builder.call(aten.add.Tensor, results.row_max, log_sum)
     elif byproduct.kind == "row_sum":  # The program took -inf from the -inf of an empty row.
         is_empty = builder.call(aten.eq.Scalar, results.row_sum, 0)

@@ -5,6 +5,7 @@ Read in this order:
     trace           runs the graph on fake tensors
     recorder        turns the operators that run into values
     library_calls   decomposes PyTorch's own attention calls
+    flex            spells out `flex_attention`
     by_hand         turns a multiplication and a sum into a matmul
     names           tells from the names of its calls whether a graph is worth tracing
 """

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from compile_attn._torch.fakes import is_distributed, is_plain_fake
+from compile_attn._torch.flex import FLEX
 from compile_attn._torch.operators import (
     in_schema_order,
     native_attention,
@@ -61,16 +62,23 @@ def is_library_kernel(value: Value) -> bool:
 
 def is_library_name(name: str) -> bool:
     """Whether the operator of this name is one of PyTorch's attention kernels."""
-    return is_sdpa_name(name) or name in (native_attention.__name__, native_encoder_layer.__name__)
+    others = (FLEX, native_attention.__name__, native_encoder_layer.__name__)
+    return is_sdpa_name(name) or name in others
 
 
 def is_sdpa_name(name: str) -> bool:
     return name.startswith(_SDPA)
 
 
-def sdpa_kernels(trace: Trace) -> dict[fx.Node, Value]:
-    """The results of SDPA's kernels, by the node that calls each, even if it was spelled out."""
-    return {x.step.node: x for x in trace.values if x.name.startswith(_SDPA) and not x.output}
+def library_kernels(trace: Trace) -> dict[fx.Node, Value]:
+    """The results of SDPA's and FlexAttention's kernels by their node, even if spelled out."""
+    kernels = (x for x in trace.values if is_sdpa_name(x.name) or x.name == FLEX)
+    return {x.step.node: x for x in kernels if not x.output}
+
+
+def is_still_needed(kernel: Value) -> bool:
+    """Whether the program uses a result of a kernel that no fused call gives."""
+    return any(x.is_live and not x.is_replaced for x in kernel.arguments.get("results", ()))
 
 
 def mask_of(kernel: Value) -> Value | None:

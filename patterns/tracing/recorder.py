@@ -120,6 +120,9 @@ class Recorder(TorchDispatchMode):
         if name in self._vendor_casts:
             with self:
                 return args[0].to(args[1], copy=True)
+        if name == "_to_copy" and not isinstance(args[0], Tensor):  # vmap converts numbers so.
+            with self:
+                return torch.scalar_tensor(args[0], dtype=kwargs["dtype"])
         if is_composite(op):  # Autograd, which would have expanded it, is off.
             with self:
                 return op.decompose(*args, **kwargs)

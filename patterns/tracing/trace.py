@@ -19,6 +19,7 @@ from compile_attn._torch.fakes import (
     restoring_modes,
     storage_id,
 )
+from compile_attn._torch.flex import FLEX, flex_call_of, is_flex_call
 from compile_attn._torch.nodes import (
     adds_hook,
     can_be_saved,
@@ -31,8 +32,10 @@ from compile_attn._torch.nodes import (
 from compile_attn._torch.operators import tree_leaves, tree_map
 from compile_attn._torch.regions import Region, region_of
 from compile_attn.patterns.policy import Policy
+from compile_attn.patterns.refusal import falling_back
 from compile_attn.patterns.tracing.by_hand import as_matrix_product
 from compile_attn.patterns.tracing.derivatives import differentiated_spans
+from compile_attn.patterns.tracing.flex import FlexSpeller
 from compile_attn.patterns.tracing.library_calls import spelled_out
 from compile_attn.patterns.tracing.names import may_hold_attention
 from compile_attn.patterns.tracing.recorder import Recorder
@@ -79,6 +82,7 @@ class _Interpreter:
         self._module, self._shared, self._mode = module, shared, shared.mode
         self._recorder, self._spans = Recorder(shared.policy.vendor_casts), spans
         self._span_of = {node: span for span in spans for node in span}
+        self._spell_flex = FlexSpeller(self._recorder.value_of)
         self._carried: Collection[fx.Node] = ()
         self._results: dict[fx.Node, Any] = {}
 
@@ -116,6 +120,8 @@ class _Interpreter:
             return None
         if (region := region_of(node)) and any(map(may_hold_attention, region.bodies)):
             return self._stand_in(node, may_write=self._enter(region))
+        if is_flex_call(node):
+            return self._flex(node)
         if makes_new_symbols(node):
             return self._stand_in(node, may_write=not is_transparent(node))
         if not is_transparent(node):
@@ -144,6 +150,18 @@ class _Interpreter:
                     self._shared.ambiguous.update(body.modules())
         values = (x for body in region.bodies for x in traces[body].values)
         return any(x.memory.placeholder and x.memory.writes for x in values)
+
+    def _flex(self, node: fx.Node) -> Any:
+        """Record FlexAttention's kernel, and then its spelling if a fused call may replace it."""
+        call, value_of = flex_call_of(node, self._results.__getitem__), self._recorder.value_of
+        results = self._stand_in(node, may_write=False)
+        kernel = value_of(results[0])
+        operands = {name: value_of(getattr(call, name)) for name in ("query", "key", "value")}
+        if self._shared.policy.takes_flex(kernel.device) and not call.names_another_kernel:
+            with falling_back("spell out flex_attention"), self._recorder:
+                results = self._spell_flex(call, results[0])
+        kernel.name, kernel.arguments = FLEX, operands | {"results": [*map(value_of, results)]}
+        return results
 
     def _skip(self, node: fx.Node, span: list[fx.Node]) -> Any:
         """A node under `torch.func.grad`. The span counts as one node that we cannot see into."""

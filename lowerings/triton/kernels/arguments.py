@@ -40,6 +40,8 @@ class Place(NamedTuple):
     h: Any
     i: Any
     j: Any
+    first_i: Any = None  # Scalars in the same block. With them, a table of blocks is read once.
+    first_j: Any = None
 
 
 class Pools(NamedTuple):

@@ -216,7 +216,7 @@ def _along_keys(
             values = load_rows(v, b, key_head, column, call.keys, C.columns, True, C)
             product = tl.dot(queries, keys.T, input_precision=C.precision)
             d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision)
-            at = Place(b, h, i[:, None], j[None, :])
+            at = Place(b, h, i[:, None], j[None, :], start, column)
             gradients = differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1]
             acc = weigh(gradients[0], keys, acc, C.isolates and not IS_FULL, C.precision)
             sums = _add_sums(sums, gradients[1])
@@ -315,7 +315,7 @@ def _along_queries(
         first, stop = tl.maximum(first, lowest), tl.minimum(stop, highest)
         for row in tl.range(first, stop, C.rows, num_stages=pipeline_depth(C.stages, IS_FULL)):
             i = tl.multiple_of(row, C.rows) + tl.arange(0, C.rows)
-            at = Place(b, h, i[None, :], j[:, None])
+            at = Place(b, h, i[None, :], j[:, None], row, start)
             queries = load_rows(q, b, h, row, call.queries, C.rows, False, C)
             d_rows = load_rows(d_out, b, h, row, call.queries, C.rows, True, C)
             stats = load_stats(rows, at, call, IS_FULL)

@@ -155,7 +155,7 @@ def _visit(
             first, stop, C.columns, num_stages=pipeline_depth(C.stages, IS_FULL)
         ):
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)
-            at = Place(b, h, i[:, None], j[None, :])
+            at = Place(b, h, i[:, None], j[None, :], start, column)
             keys = load_rows(k, b, key_head, column, call.keys, C.columns, False, C)
             # The row maxima take the layout of the last load or product before them. That of a
             # load would send every tile of scores through shared memory.

@@ -15,6 +15,14 @@ def inside(at: tl.tuple, call: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def first_of(first: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """An index within the block of a tile: its first, or all where the kernel names none."""
+    if first is not None:
+        indices = first
+    return indices
+
+
+@triton.jit
 def load_captured(
     address: tl.tensor,
     at: tl.tuple,

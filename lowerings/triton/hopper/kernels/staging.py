@@ -142,9 +142,10 @@ def read_step_state(
     for n in gl.static_range(len(moving)):
         rows += (moving[n].index(slot).load(across(C.step))[None, :],)
     if DOWN:
-        found = Place(work_tile.b, read_number(step_states.heads, slot), along, own), rows, columns
+        h = read_number(step_states.heads, slot)
+        found = Place(work_tile.b, h, along, own, first, work_tile.start), rows, columns
     else:
-        found = Place(work_tile.b, work_tile.h, own, along), columns, rows
+        found = Place(work_tile.b, work_tile.h, own, along, work_tile.start, first), columns, rows
     return found
 
 
