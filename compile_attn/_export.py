@@ -30,7 +30,7 @@ def fuse_exported(
         kind = type(program).__name__
         raise TypeError(f"compile_attn.fuse_exported takes an ExportedProgram, not {kind}")
     lowerings.require(backend)
-    require_names("fakes", "nodes", "operators")
+    require_names()
     module = _copy_of(program.graph_module)
     _mark_overwritten(module.graph, program)
     with _keeping_names(module.graph, program), lending_examples(module):

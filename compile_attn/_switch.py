@@ -20,7 +20,7 @@ from compile_attn._torch.compiler import (
     reset_compiled_code,
     with_joint_pass,
 )
-from compile_attn._torch.releases import require_names
+from compile_attn._torch.releases import FOR_INDUCTOR, require_names
 
 _lock = threading.Lock()
 _backend: str | None = None  # None while disabled.
@@ -45,7 +45,7 @@ def enable(backend: str = "auto", strict: bool = False) -> None:
     lowerings.require(backend)
     if not isinstance(strict, bool):
         raise TypeError(f"compile_attn's strict must be True or False, not {strict!r}")
-    require_names("compiler", "fakes", "inductor", "nodes", "operators")
+    require_names(*FOR_INDUCTOR)
     _switch(backend, strict)
 
 

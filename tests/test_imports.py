@@ -32,7 +32,10 @@ def imported_by(folder):
     ("folder", "forbidden"),
     [
         ("patterns", r"compile_attn\.(?!patterns|_ir|_torch)|triton|transformers"),
-        ("lowerings", r"compile_attn\.(?!lowerings|_ir|_torch\.host)|torch\.fx|transformers"),
+        (
+            "lowerings",
+            r"compile_attn\.(?!lowerings|_ir|_torch\.(host|patching))|torch\.fx|transformers",
+        ),
         ("lowerings/tiled", r".*(triton|npu\b)"),
         ("compile_attn/functional", r"compile_attn\.(?!functional|lowerings$|_ir|_torch)"),
         (
@@ -85,3 +88,10 @@ def test_only_its_own_modules_name_a_vendor():
         and (found := re.findall(r"(?<![Ii])(?:npu|[Aa]scend(?!ing)|CANN)", file.read_text()))
     }
     assert naming == {"_switch.py": ["npu", "Ascend"]}  # In the description of `enable`.
+
+
+@pytest.mark.parametrize("top", ["compile_attn", "patterns", "lowerings"])
+def test_the_product_mocks_nothing_hooks_no_import_and_parses_no_source(top):
+    assert [x for x in imported_by(top) if re.match(r"(unittest|mock|ast|dis)\b", x)] == []
+    banned = r"\b(meta_path|path_hooks|__import__|getsource\w*)\b"
+    assert [x.name for x in (ROOT / top).rglob("*.py") if re.search(banned, x.read_text())] == []

@@ -10,7 +10,6 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -20,6 +19,7 @@ from compile_attn._cli.hollow import Hollow
 from compile_attn._cli.output import CommandError, Result, first_line, progress
 from compile_attn._diagnostics.observer import GENERATE_WARNING, Observer
 from compile_attn._diagnostics.report import Report, check_destination
+from compile_attn._torch.patching import replaced
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -38,8 +38,8 @@ def _of_script(args: argparse.Namespace) -> Report:
         raise CommandError(f"there is no script {args.model}")
     observer, folder = Observer(), str(Path(args.model).resolve().parent)
     with (
-        mock.patch.object(sys, "argv", [args.model, *args.script_arguments]),
-        mock.patch.object(sys, "path", [folder, *sys.path]),
+        replaced(sys, "argv", [args.model, *args.script_arguments]),
+        replaced(sys, "path", [folder, *sys.path]),
         observer.watching(),
     ):
         try:

@@ -11,7 +11,7 @@ from torch import nn
 from compile_attn._diagnostics.observer import GENERATE_WARNING, Observer
 from compile_attn._diagnostics.report import Report
 from compile_attn._diagnostics.untouched import stand_ins, untouched
-from compile_attn._torch.releases import require_names
+from compile_attn._torch.releases import FOR_WATCHING, require_names
 from compile_attn._torch.watching import has_compiled_parts, is_compiled, original_of
 
 
@@ -25,7 +25,7 @@ def explain(model: Callable[..., Any]) -> Callable[..., Report]:
     """
     if not callable(model):
         raise TypeError(f"compile_attn.explain takes a module or a function, not {type(model)}")
-    require_names("fakes", "nodes", "operators", "watching")
+    require_names(*FOR_WATCHING)
 
     def run(*args: Any, **kwargs: Any) -> Report:
         observer = Observer()

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -24,6 +23,7 @@ from compile_attn._integration.operators import BACKEND_ARGUMENT
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch.nodes import break_after
+from compile_attn._torch.patching import replaced
 from compile_attn._torch.regions import bodies_of
 from compile_attn._torch.watching import (
     CompiledModule,
@@ -81,7 +81,7 @@ class Observer:
             backward_uncompiled(),
             listening_for_breaks(self._breaks.note),
             listening_for_backends(self._note_backend),
-            mock.patch.object(CompiledModule, "generate", generate, create=True),
+            replaced(CompiledModule, "generate", generate),
             torch.compiler.set_stance(force_backend=self.compile),
             self._flow,
         ):
@@ -151,7 +151,7 @@ class Observer:
             graph.others[running] = None
         self._flow.time += 1
         try:
-            with mock.patch.object(interpreter, "run_node", note_and_run):
+            with replaced(interpreter, "run_node", note_and_run):
                 return interpreter.run(*inputs)
         finally:
             if graph.ends_at:

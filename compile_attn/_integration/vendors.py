@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from torch import fx
 
@@ -24,7 +24,7 @@ class Vendor(Protocol):
     def after_fusion(self, graph: fx.GraphModule, backend: str) -> None:
         """Adjust a Dynamo graph whose sites have just been fused."""
 
-    def register(self, post_grad_passes: Any) -> None:
+    def register(self) -> None:
         """Add its passes to Inductor's."""
 
 

@@ -7,5 +7,6 @@ Each file wraps one part of PyTorch in plain functions, and they can be read in 
     compiler, inductor, aoti    the hook into `torch.compile`, and the lowerings
     checkpoints, post_grad      selective checkpointing, and device graphs
     watching                    Dynamo at work, for the diagnostics
+    patching                    replaces an attribute for a while
     releases                    the error for a name that has moved
 """

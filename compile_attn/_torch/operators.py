@@ -15,9 +15,6 @@ from torch.utils._pytree import tree_map as tree_map
 
 Operator: TypeAlias = torch._ops.OpOverload
 
-BACKEND_REGISTRY = "torch._dynamo.backends.registry"
-LOWERINGS = "torch._inductor.lowering"
-
 # What nn.MultiheadAttention and nn.TransformerEncoderLayer call for inference.
 native_attention = torch._native_multi_head_attention
 native_encoder_layer = torch._transformer_encoder_layer_fwd
@@ -76,6 +73,42 @@ def name_of(op: Operator) -> str:
 def is_composite(op: Operator) -> bool:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return op.namespace == "aten" and op.has_kernel_for_dispatch_key(key)
+
+
+def before_first_lookup(namespace: str, prepare: Callable[[], None]) -> None:
+    """Call `prepare` once, when anyone next asks `torch.ops.<namespace>` for an operator.
+
+    A namespace is a module that caches its operators. Without those, it asks its `__getattr__`.
+    """
+    module = getattr(torch.ops, namespace)
+    cached = {name: vars(module).pop(name) for name in module}
+    module._dir.clear()  # Inductor looks up all that are listed, halfway through its own import.
+
+    def look_up(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        vars(module).update(cached)
+        if vars(module).pop("__getattr__", None):
+            module._dir.extend(cached)
+            prepare()
+        return getattr(module, name)
+
+    vars(module)["__getattr__"] = look_up
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """Name a back end for `torch.compile`. This loads Dynamo."""
+    torch._dynamo.register_backend(backend, name)
+
+
+def count_flops(packet: Any, formula: Callable[..., int]) -> None:
+    """Give `FlopCounterMode` a formula, also if it is running, with its own copy of the table."""
+    from torch.utils import flop_counter
+
+    flop_counter.register_flop_formula(packet, get_raw=True)(formula)
+    for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
+        if isinstance(mode, flop_counter._FlopCounterMode):
+            mode.counter.flop_registry.setdefault(packet, formula)
 
 
 def precede_autograd(

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import fx
 
 from compile_attn._torch.operators import Operator, direct_call
-
-POST_GRAD_PASSES = "torch._inductor.fx_passes.post_grad"
 
 
 def define_uncaptured(library: torch.library.Library, op: Operator) -> Operator:
@@ -23,9 +20,10 @@ def define_uncaptured(library: torch.library.Library, op: Operator) -> Operator:
     return getattr(getattr(torch.ops, library.ns), name).default
 
 
-def visit_calls(passes: Any, op: Operator, visit: Callable[[fx.Node], None]) -> None:
-    """Has Inductor pass each call of `op` to `visit`. `passes` is the module POST_GRAD_PASSES."""
+def visit_calls(op: Operator, visit: Callable[[fx.Node], None]) -> None:
+    """Has Inductor pass each call of `op` to `visit`."""
+    from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
-    register = register_graph_pattern(CallFunctionVarArgs(op), pass_dict=passes.pass_patterns[0])
+    register = register_graph_pattern(CallFunctionVarArgs(op), pass_dict=pass_patterns[0])
     register(lambda match, *args, **kwargs: visit(match.output_node()))

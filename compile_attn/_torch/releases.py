@@ -2,16 +2,52 @@
 
 from __future__ import annotations
 
-import ast
 import pkgutil
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
 TESTED = "2.11, 2.13 and 2.16"
+# The private names that are looked up late. Others are missed as our modules are imported.
+_FOR_FUSION = (
+    "torch._C.DispatchKey.CompositeImplicitAutograd",
+    "torch._C._PreserveDispatchKeyGuard",
+    "torch._C._any_requires_grad",
+    "torch._C._dispatch_keys",
+    "torch._C._dispatch_tls_local_include_set",
+    "torch._C._functorch.get_dynamic_layer_stack_depth",
+    "torch._C._functorch.is_functorch_wrapped_tensor",
+    "torch._C._functorch.is_legacy_batchedtensor",
+    "torch._C._functorch.peek_interpreter_stack",
+    "torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth",
+    "torch._C._get_privateuse1_backend_name",
+    "torch._C._is_alias_of",
+    "torch._C._len_torch_dispatch_stack",
+    "torch.autograd._profiler_enabled",
+    "torch.autograd.forward_ad._current_level",
+    "torch.ops.aten._assert_async.msg",
+    "torch.ops.aten._safe_softmax",
+    "torch.utils._python_dispatch._disable_current_modes",
+)
+FOR_INDUCTOR = (
+    "torch._inductor.config",
+    "torch._inductor.fx_passes.joint_graph.patterns",
+    "torch._inductor.virtualized.V",
+)
+FOR_WATCHING = (
+    "torch._C._autograd._unsafe_set_version_counter",
+    "torch._C._dynamo.eval_frame._debug_get_cache_entry_list",
+    "torch._dynamo.convert_frame.input_codes",
+    "torch._dynamo.eval_frame._callback_from_stance",
+    "torch._dynamo.eval_frame.innermost_backend",
+    "torch._dynamo.guards.DeletedGuardManagerWrapper",
+    "torch._dynamo.pgo._CODE_STATE",
+    "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break",
+    "torch._dynamo.utils.counters",
+    "torch.autograd._engine_run_backward",
+)
 
 
 class UnknownRelease(ImportError):
@@ -33,21 +69,10 @@ def blaming_the_release() -> Iterator[None]:
         raise UnknownRelease(str(error)) from error
 
 
-def require_names(*modules: str) -> None:
-    """Check now the names that these modules of `_torch` look up later, while compiling."""
-    names = {name for module in modules for name in _names_in(module)}
-    if missing := sorted(name for name in names if not _exists(name)):
-        outermost = [x for x in missing if x.rpartition(".")[0] not in missing]
-        raise UnknownRelease(f"it has no {', '.join(outermost)}")
-
-
-def _names_in(module: str) -> Iterator[str]:
-    for node in ast.walk(ast.parse(Path(__file__).with_name(f"{module}.py").read_bytes())):
-        if isinstance(node, ast.ImportFrom):
-            found = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            found = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
-        yield from (name for name in found if re.fullmatch(r"torch(\.\w+)+", name))
+def require_names(*further: str) -> None:
+    """Check the names for fusion and any `further` ones, before a compilation would miss them."""
+    if missing := [name for name in (*_FOR_FUSION, *further) if not _exists(name)]:
+        raise UnknownRelease(f"it has no {', '.join(missing)}")
 
 
 def _exists(name: str) -> bool:

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from traceback import FrameSummary
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
@@ -19,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_attn._torch.operators import Operator, is_composite, tree_leaves
+from compile_attn._torch.patching import replaced
 
 CompiledModule = torch._dynamo.OptimizedModule
 
@@ -73,7 +73,7 @@ def listening_for_breaks(listen: Callable[[str, list[FrameSummary]], None]) -> I
 
     logger = logging.getLogger("torch._dynamo")  # It would warn of some breaks at length.
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Translator, "log_graph_break", log_and_tell))
+        stack.enter_context(replaced(Translator, "log_graph_break", log_and_tell))
         if logger.getEffectiveLevel() == logging.WARNING:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
@@ -94,14 +94,14 @@ def listening_for_backends(listen: Callable[[Any], None]) -> Iterator[None]:
             listen(getattr(backend, "compiler_fn", backend))
         return _callback_from_stance(callback)
 
-    with mock.patch("torch._dynamo.eval_frame._callback_from_stance", tell_and_choose):
+    with replaced(torch._dynamo.eval_frame, "_callback_from_stance", tell_and_choose):
         yield
 
 
 def backward_uncompiled() -> Any:
     """Keep Dynamo from tracing the Python of a backward pass that compiled code starts."""
     engine = torch.compiler.disable(torch.autograd._engine_run_backward)
-    return mock.patch.object(torch.autograd, "_engine_run_backward", engine)
+    return replaced(torch.autograd, "_engine_run_backward", engine)
 
 
 @contextmanager
@@ -123,7 +123,7 @@ def leaving_no_compiled_code() -> Iterator[None]:
         frames.reset_code(code)  # A frame that was skipped must tell us why again.
     counters = copy.deepcopy(utils.counters)
     try:
-        with mock.patch.object(pgo, "_CODE_STATE", None), config.patch(recompile_limit=room):
+        with replaced(pgo, "_CODE_STATE", None), config.patch(recompile_limit=room):
             yield
     finally:
         utils.counters.clear()

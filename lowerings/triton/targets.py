@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
 
+from compile_attn._torch.patching import replaced
 from compile_attn.lowerings import BuildError
 
 
@@ -114,7 +114,7 @@ def _interpret(kernel: Any, programs: int, *args: Any) -> None:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
-    with _interpreter_lock, mock.patch.object(triton.JITFunction, "__call__", call):
+    with _interpreter_lock, replaced(triton.JITFunction, "__call__", call):
         library = interpreter._patch_lang(tl.standard.zeros.fn)  # It is written against tl.core.
         try:
             with numpy.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,28 +11,49 @@ from torch._inductor import virtualized
 import compile_attn
 from compile_attn._torch.releases import blaming_the_release
 
-
-def test_the_import_loads_no_compiler_and_all_still_works():
-    script = """
+IMPORT = """
 import sys
+from importlib.metadata import entry_points
 import torch, compile_attn
-assert not {"torch._dynamo", "torch._inductor", "sympy", "triton"} & set(sys.modules)
+if entry_points(group="torch_dynamo_backends", name="compile_attn"):  # It is installed.
+    assert not {"torch._dynamo", "torch._inductor", "sympy", "triton"} & set(sys.modules)
 assert set(compile_attn.__all__) <= set(dir(compile_attn))
-
+from torch.utils.flop_counter import FlopCounterMode
+"""
+FIRST_USES = {
+    "in a compiled function": """
 @torch.compile(backend="compile_attn", options={"backend": "aot_eager"}, fullgraph=True)
 def first_uses(q):
     with compile_attn.exclude():
         q = (q @ q.mT).softmax(-1) @ q
     return compile_attn.functional.flash_attn_func((q @ q.mT).softmax(-1) @ q, q, q)
 
-from torch.utils.flop_counter import flop_registry
 first_uses(q := torch.randn(1, 8, 2, 4))
 with torch.profiler.profile() as profile:
     first_uses(q)
 assert [x.name for x in profile.events()].count("compile_attn::attention") >= 2
-assert torch.ops.compile_attn.attention in flop_registry
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+""",
+    "under a counter, after Inductor's import": """
+import torch._inductor.lowering
+with FlopCounterMode(display=False) as counter:
+    compile_attn.functional.flash_attn_func(*torch.randn(3, 1, 8, 2, 4))
+assert counter.get_total_flops() == 2 * 2 * (2 * 8 * 8 * 4)
+""",
+    "in a saved program": f"""
+program = torch.export.load({str(Path(__file__).with_name("exported_v3.pt2"))!r})
+assert "compile_attn.attention.default" in str(program.graph)
+from torch._inductor import decomposition, lowering
+from torch.utils.flop_counter import flop_registry
+for table in (decomposition.select_decomp_table(), lowering.lowerings, flop_registry):
+    assert any(str(op).removesuffix(".default") == "compile_attn.attention" for op in table)
+""",
+}
+
+
+@pytest.mark.builds
+@pytest.mark.parametrize("use", FIRST_USES)
+def test_the_import_loads_no_compiler_and_the_first_use_finds_all_in_place(use):
+    subprocess.run([sys.executable, "-c", IMPORT + FIRST_USES[use]], check=True)
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,9 @@ _PASSES, _BLOCK_MASK = (
 _TWINS: dict[Any, Any] = {op: define_uncaptured(_library, op) for op in (*_PASSES, _BLOCK_MASK)}
 
 
-def register(post_grad_passes: Any) -> None:
+def register() -> None:
     for op in _PASSES:
-        visit_calls(post_grad_passes, op, _mark)
+        visit_calls(op, _mark)
 
 
 def _mark(node: fx.Node) -> None:
