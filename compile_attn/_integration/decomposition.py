@@ -7,24 +7,16 @@ computed on the whole matrix of scores. Inductor drops the results that nobody r
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from compile_attn._ir.affine import Affine, as_affine
 from compile_attn._ir.call import Call, Outputs
-from compile_attn._ir.expr import (
-    FALSE,
-    TRUE,
-    Expr,
-    const,
-    index,
-    positive_factor,
-    substitute,
-    with_args,
-)
-from compile_attn._ir.masking import MASKED, MASKED_ROW, OVERWHELMING
+from compile_attn._ir.expr import FALSE, TRUE, index, substitute
+from compile_attn._ir.masking import MASKED_ROW, OVERWHELMING
 from compile_attn._torch.host import cpu_flash
 from compile_attn._torch.operators import assert_async
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
@@ -43,14 +35,8 @@ torch.library.register_fake(
 )
 
 
-class _Affine(NamedTuple):
-    scale: float
-    bias: Expr  # A fill stands in it as a term.
-    mask: Expr  # The same, with -inf for each fill that is too mild to absorb a product.
-
-
 def decomposed(call: Call) -> Outputs:
-    outputs, score = differentiable(call), _as_affine(call.spec.score)
+    outputs, score = differentiable(call), as_affine(call.spec.score)
     if score is None or not _suits_flash(call):
         return outputs
     out, is_exact = _flash(call, score)
@@ -69,27 +55,7 @@ def _suits_flash(call: Call) -> bool:
     return q.device.type == "cpu" and is_alike and is_as_precise
 
 
-def _as_affine(x: Expr, gain: float = 1.0) -> _Affine | None:
-    """`x` as `scale * product + bias`, or None. `gain` is the factor that follows it."""
-    if x.op == "product":
-        return _Affine(gain, const(0, x.dtype), const(0, x.dtype))
-    scored = [arg for arg in x.args if "product" in arg.ops]
-    factor = positive_factor(x)
-    if len(scored) != 1 or (inner := _as_affine(scored[0], gain * (factor or 1))) is None:
-        return None
-    bias, mask = ([y if arg is scored[0] else arg for arg in x.args] for y in inner[1:])
-    if x.op == "where":
-        place = 2 if scored[0] is x.args[1] else 1
-        if x.args[place].op != "const" or not (fill := x.args[place].value * gain) <= MASKED:
-            return None
-        if fill > OVERWHELMING:
-            mask[place] = const(-math.inf, x.dtype)
-    elif not (factor or x.op in ("add", "narrow") or (x.op == "sub" and scored[0] is x.args[0])):
-        return None
-    return _Affine(inner.scale, with_args(x, *bias), with_args(x, *mask))
-
-
-def _flash(call: Call, score: _Affine) -> tuple[Tensor, Tensor]:
+def _flash(call: Call, score: Affine) -> tuple[Tensor, Tensor]:
     """The result, and whether it is the program's.
 
     It is not where a fill should have discarded a NaN, nor in a fully masked row whose result

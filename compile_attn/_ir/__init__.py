@@ -8,6 +8,7 @@ here, and a lowering takes them out. Read in this order:
     spec        the `Spec`: the score, the weight after the softmax, and flags
     calculus    gradients of a formula, and its bounds over a tile
     masking     splits a score into its mask and the score without that
+    affine      reads a score as a scale and a bias, for PyTorch's own kernels
     linear      integer formulas as sums of terms, from which bands are read
     band        the diagonals between which a mask leaves keys visible
     block_mask  the format that says which tiles are empty, partial or full

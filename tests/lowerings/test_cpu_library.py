@@ -80,6 +80,7 @@ SPELLINGS = {
     "causal": lambda s, keep: causal(s),
     "filled": lambda s, keep: s.masked_fill(~keep, -1e9),
     "added": lambda s, keep: s + torch.where(keep, 0.0, -1e35).to(s.dtype),
+    "subtracted, then the lowest": lambda s, keep: (s - keep * 2.0).where(keep, -1e35),
     "both": lambda s, keep: torch.where(keep, causal(s) + 0.5, -math.inf),
 }
 
