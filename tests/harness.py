@@ -26,6 +26,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "npu" if HAS_NPU else "cpu"
 # Triton's interpreter has no bfloat16.
 KERNEL_DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE == "cuda")]
 ANY_LOWERING = object()
+VENDORS_PASSES = []  # What Inductor would run after autograd, if `observe` let it.
 RUNS_ALL = bool(os.environ.get("ALL_TESTS"))  # That takes hours on two cores.
 slow = pytest.mark.skipif(not RUNS_ALL, reason="set ALL_TESTS=1")
 ROUNDING_FLOOR = {
@@ -93,6 +94,8 @@ def observe(codegen=False):
         if codegen:
             return generate_code(module, inputs, **options)
         inductor.view_to_reshape(module)  # Its first step. Products that it padded rely on that.
+        for step in VENDORS_PASSES:
+            step(module.graph)
         module.recompile()
 
         def run(values):

@@ -4,7 +4,8 @@ They run inside our operator, where our own fake kernel and autograd apply, and 
 that they compute as the program means them. Read in this order:
 
     formulas/      reads the Spec as a variant that the vendor supports
-    request        that variant with the call's tensors; `readings` caches what the host read
+    request        that variant with the call's tensors, and the `values` of its formulas
+    graph_masks    masks that a graph builds for all its layers; `readings` are the host's
     limits         says why the vendor cannot take a request; `capture` does for device graphs
     routes         chooses the operator
     operators/     calls it, with `arguments/` in the vendor's forms, and returns `rows`
@@ -15,6 +16,9 @@ that they compute as the program means them. Read in this order:
 
 from __future__ import annotations
 
+import math
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -23,10 +27,12 @@ from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradient
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.costs import Work
 from compile_attn.lowerings.npu import capture, limits, readings, routes, vendor
+from compile_attn.lowerings.npu.arguments import masks
 from compile_attn.lowerings.npu.corrections import masked_rows
 from compile_attn.lowerings.npu.formulas.variants import UnsupportedVariant, variant_of
 from compile_attn.lowerings.npu.lookups import copies
 from compile_attn.lowerings.npu.request import Request
+from compile_attn.lowerings.npu.values import MOST_STORED
 
 
 def serves(device: torch.device) -> bool:
@@ -64,6 +70,20 @@ def is_capturable(call: Call) -> bool:
         return capture.suits(Request.of(call))
     except UnsupportedVariant:  # The tiled lowering never waits for a card.
         return True
+
+
+def shared_mask(call: Call) -> Literal["compressed", "stored"] | None:
+    """Which of the `graph_masks` a call can use. This looks only at the shapes of its tensors."""
+    if call.block_mask is None or call.spec.lookup or work(call) is None:
+        return None
+    request = Request.of(call)
+    # What the host reads of a mask is shared through the block mask, so that has to stay.
+    if request.variant.bias_may_be_mask or request.may_hold_documents:
+        return None
+    if masks.compressed_mode(request) and request.extents.queries > 1:  # One query's is stored.
+        return "compressed"
+    is_stored = not request.band.masks_nothing and math.prod(request.mask_shape) <= MOST_STORED
+    return "stored" if is_stored else None
 
 
 def seed_slot(spec: Spec) -> int | None:

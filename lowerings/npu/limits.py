@@ -12,6 +12,7 @@ import torch
 from compile_attn.lowerings.npu import vendor
 from compile_attn.lowerings.npu.arguments import biases, masks
 from compile_attn.lowerings.npu.request import Request
+from compile_attn.lowerings.npu.values import MOST_STORED
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _LARGEST_EXTENTS = {
@@ -21,7 +22,6 @@ _LARGEST_EXTENTS = {
     "keys": 1_000_000,
 }
 _HEAD_DIMS = ("features in a key", "features in a value")
-_MOST_STORED = 2**31  # Elements of a mask or bias. Past it, linear memory is worth more than speed.
 
 
 def unsupported_reason(request: Request) -> str | None:
@@ -33,8 +33,8 @@ def unsupported_reason(request: Request) -> str | None:
     may_vary = spec.wants_statistics and not torch.are_deterministic_algorithms_enabled()
     if spec.is_deterministic and may_vary:
         return "Ascend repeats its gradients only under torch.use_deterministic_algorithms"
-    if _most_stored(request) > _MOST_STORED and not request.documents:
-        return f"Ascend would need the mask or bias stored, in more than {_MOST_STORED:,} elements"
+    if _most_stored(request) > MOST_STORED and not request.documents:
+        return f"Ascend would need the mask or bias stored, in more than {MOST_STORED:,} elements"
     return None
 
 
@@ -60,9 +60,9 @@ def largest_head_dim() -> int:
 
 def _most_stored(request: Request) -> int:
     """The elements of the mask or of the bias, whichever stores more."""
-    shapes = []
+    shapes: list[tuple[int, ...]] = []
     if not (request.band.masks_nothing or masks.compressed_mode(request)):
-        shapes.append(masks.stored_shape(request))
+        shapes.append(request.mask_shape)
     if request.variant.bias and not request.alibi:
         shapes.append(biases.stored_shape(request, request.variant.bias))
     return max(map(math.prod, shapes), default=0)

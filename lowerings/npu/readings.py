@@ -7,12 +7,14 @@ gets it too. The mask's own tensors would not do: Inductor reuses their memory.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
 from compile_attn.lowerings.npu.arguments.documents import Documents
+
+_Found = TypeVar("_Found")
 
 
 class Reading(NamedTuple):
@@ -20,7 +22,7 @@ class Reading(NamedTuple):
     empty_rows: Tensor | None  # On the device. None if there are none.
 
 
-_by_block_mask: WeakKeyDictionary[UntypedStorage, dict[Hashable, Reading]] = WeakKeyDictionary()
+_by_block_mask: WeakKeyDictionary[UntypedStorage, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 def start(block_mask: Tensor) -> None:
@@ -28,7 +30,7 @@ def start(block_mask: Tensor) -> None:
     _by_block_mask[block_mask.untyped_storage()] = {}
 
 
-def shared(block_mask: Tensor | None, key: Hashable, read: Callable[[], Reading]) -> Reading:
+def shared(block_mask: Tensor | None, key: Hashable, read: Callable[[], _Found]) -> _Found:
     known = {} if block_mask is None else _by_block_mask.get(block_mask.untyped_storage(), {})
     if key not in known:
         known[key] = read()

@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call
-from compile_attn._ir.expr import LOADS, Expr, apply, compute_dtype, index, node
-from compile_attn._ir.spec import AXES, Lookup, Slot
-from compile_attn.lowerings.npu import readings, vendor
-from compile_attn.lowerings.npu.arguments.documents import Documents, documents_of, reach_of
+from compile_attn._ir.expr import LOADS, Expr, apply, compute_dtype, index, node, walk
+from compile_attn._ir.spec import Lookup, Slot
+from compile_attn.lowerings.npu import graph_masks, readings, vendor
+from compile_attn.lowerings.npu.arguments.documents import Documents, documents_of
+from compile_attn.lowerings.npu.arguments.reach import reach_of
 from compile_attn.lowerings.npu.formulas.alibi import Alibi, alibi_of
 from compile_attn.lowerings.npu.formulas.band import Band, band_of
 from compile_attn.lowerings.npu.formulas.variants import SupportedVariant, variant_of
+from compile_attn.lowerings.npu.values import Extents, Values
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
-
-_PAIRS_AT_ONCE = 2**26  # Bounds what a formula's intermediate values take.
-
-
-class Extents(NamedTuple):
-    batch: int
-    heads: int
-    queries: int
-    keys: int
 
 
 @dataclass(frozen=True)
@@ -63,6 +55,14 @@ class Request:
     def extents(self) -> Extents:
         batch, heads, queries, _ = self.call.q.shape
         return Extents(batch, heads, queries, self.call.keys)
+
+    @property
+    def values(self) -> Values:
+        return Values(self.extents, self.call.captured, self.call.sizes, self.call.q.device)
+
+    @property
+    def mask_shape(self) -> Extents:
+        return self.extents.of_mask(self.variant.masked)
 
     @property
     def pairs(self) -> int:
@@ -128,18 +128,30 @@ class Request:
         if bias is None or not self.variant.bias_may_be_mask:
             return bias
         matters = ~self.variant.masked & ~apply("eq", bias, 0)
-        return bias if self.stored(matters).any() else None
+        # Layers that share a block mask share only the tensors that it reads.
+        masking = self.call.spec.masking
+        is_shared = _loads(matters) <= _loads(masking.masked, masking.unmasked)
+        block_mask = self.call.block_mask if is_shared else None
+        key = matters, self.extents.of(matters), *self.call.sizes
+        is_bias = readings.shared(block_mask, key, lambda: bool(self.stored(matters).any()))
+        return bias if is_bias else None
 
     @cached_property
     def masked(self) -> Tensor:
-        return self.stored(self.variant.masked)
+        built = graph_masks.stored_in(self.call.block_mask, self.mask_shape)
+        return built.masked if built else self.stored(self.variant.masked)
 
     @cached_property
     def empty_rows(self) -> Tensor | None:
         """The rows with no key, broadcast to [batch, heads, queries, 1]. None if there are none."""
         if self._reading is not None:
             return self._reading.empty_rows
-        return None if self.band.leaves_each_row_a_key else self.masked.all(-1, keepdim=True)
+        if self.band.leaves_each_row_a_key:
+            return None
+        if self.band.is_whole_mask:
+            return self.stored(self.band.misses_the_row)
+        built = graph_masks.stored_in(self.call.block_mask, self.mask_shape)
+        return built.empty_rows if built else self.masked.all(-1, keepdim=True)
 
     @property
     def documents(self) -> Documents | None:
@@ -155,9 +167,9 @@ class Request:
     def _read_mask(self) -> readings.Reading:
         """Copy each row's range of keys to the host, and look for documents. This synchronises."""
         (batch, _, _, keys), device = self.extents, self.call.q.device
-        reach = self.by_row(self.variant.masked, reach_of).cpu()
-        documents = documents_of(reach[:, 0].expand(batch, -1, -1), keys, device)
-        is_empty = reach[..., 2:] == 0
+        reach = reach_of(self.variant.masked, self.values)
+        documents = documents_of(reach.expand(batch, -1, -1), keys, device)
+        is_empty = reach[:, None, :, 2:] == 0
         return readings.Reading(documents, is_empty.to(device) if is_empty.any() else None)
 
     @cached_property
@@ -182,23 +194,13 @@ class Request:
         """`x` times `row_scale`: the queries on the way in, and their gradient on the way out."""
         return x if self.row_scale is None else x * self.row_scale
 
-    def shape_of(self, x: Expr) -> list[int]:
-        return [n if axis in x.indices else 1 for axis, n in zip(AXES, self.extents, strict=True)]
-
     def stored(self, x: Expr, dtype: torch.dtype | None = None) -> Tensor:
         """A formula's values, with length 1 along the axes that it does not vary with."""
-        return self.by_row(x, lambda values: values.to(dtype or x.dtype))
+        return self.values.stored(x, dtype)
 
-    def by_row(self, x: Expr, summarise: Callable[[Tensor], Tensor]) -> Tensor:
-        """What `summarise` makes of a formula's values, which it gets a few rows at a time."""
-        batch, heads, queries, keys = self.shape_of(x)
-        step, parts = max(1, _PAIRS_AT_ONCE // (batch * heads * keys)), []
-        for start in range(0, queries, step):
-            stop = min(start + step, queries)
-            window = self.window._replace(i=slice(start, stop))
-            values = Evaluator.on(self.call, window)(x)
-            parts.append(summarise(values.expand(batch, heads, stop - start, keys)))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+
+def _loads(*formulas: Expr) -> set[Expr]:
+    return {x for x in walk(*formulas) if x.op in LOADS}
 
 
 def capture(tensor: Tensor, axes: str, captured: list[Tensor]) -> Expr:

@@ -39,7 +39,8 @@ def block_mask_of(call: Call) -> Tensor | None:
     """The call's block mask, built now if its Spec takes none."""
     spec = call.spec
     if spec.block_mask is None or spec.takes_block_mask:
-        return call.block_mask
+        is_a_vendors = call.block_mask is not None and call.block_mask.dtype == torch.bool
+        return None if is_a_vendors else call.block_mask
     batch, heads, queries, _ = call.q.shape
     shape = spec.block_mask_shape(batch, heads, queries, call.keys)
     building = BlockMaskCall(spec.block_mask, shape, call.q.device, call.captured, call.sizes)

@@ -7,11 +7,16 @@ from types import ModuleType
 import pytest
 
 from compile_attn.lowerings.npu import vendor
-from tests.harness import HAS_NPU
+from tests.harness import HAS_NPU, VENDORS_PASSES
 from tests.npu import emulator, sparse_emulator
 
 IS_EMULATED = "NPU_EMULATOR" in os.environ
 collect_ignore_glob = [] if IS_EMULATED or HAS_NPU else ["test_*.py"]
+
+if IS_EMULATED or HAS_NPU:
+    from compile_attn._integration.npu import passes
+
+    VENDORS_PASSES.append(passes.fit_to_the_vendor)
 
 if IS_EMULATED:
     emulator.install()

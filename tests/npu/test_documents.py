@@ -8,7 +8,7 @@ import torch
 
 from compile_attn._ir.expr import TRUE, apply, index, where
 from compile_attn.functional import _site, flash_attn_varlen_func
-from compile_attn.lowerings.npu import limits, request
+from compile_attn.lowerings.npu import limits, values
 from tests.harness import DEVICE, cotangent
 from tests.npu.by_hand import attend, compare
 from tests.npu.emulator import LOWEST, UNLIMITED
@@ -87,8 +87,8 @@ def test_more_documents_than_the_vendor_takes(calls):
 
 
 def test_documents_need_no_room_for_their_mask(calls, monkeypatch):
-    monkeypatch.setattr(limits, "_MOST_STORED", 100)
-    monkeypatch.setattr(request, "_PAIRS_AT_ONCE", 100)
+    monkeypatch.setattr(limits, "MOST_STORED", 100)
+    monkeypatch.setattr(values, "_PAIRS_AT_ONCE", 100)
     compare_by_ids(j <= i)
     assert [packing(x) for x in calls] == [("TND", ENDS, ENDS)] * 2
     with pytest.warns(UserWarning, match="stored"), pytest.raises(AssertionError, match="tiled"):

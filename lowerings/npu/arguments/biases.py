@@ -66,7 +66,7 @@ def stored_shape(request: Request, bias: Expr) -> tuple[int, int, int, int]:
     batch, heads, queries, keys = request.extents
     if "i" not in bias.indices:
         return batch, heads, 1, keys
-    return request.shape_of(bias)[0], heads, queries, keys
+    return request.extents.of(bias).batch, heads, queries, keys
 
 
 def _placed(request: Request, bias: Expr) -> tuple[Expr, Kind]:

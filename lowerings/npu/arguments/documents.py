@@ -1,6 +1,6 @@
 """Finds packed documents in a mask: runs of queries that see only a run of keys of their own.
 
-The mask is read by its values, so it does not matter how the program marks the documents.
+It goes by each row's reach, so it does not matter how the program marks the documents.
 """
 
 from __future__ import annotations
@@ -26,14 +26,6 @@ class Documents(NamedTuple):
     @property
     def pairs(self) -> int:
         return int(self.queries.lengths @ self.keys.lengths)
-
-
-def reach_of(masked: Tensor) -> Tensor:
-    """Each row's first visible key, the one past its last, and their number."""
-    keys = masked.shape[-1]
-    j = torch.arange(keys, dtype=torch.int32, device=masked.device)
-    first, stop = torch.where(masked, keys, j).amin(-1), torch.where(masked, 0, j + 1).amax(-1)
-    return torch.stack([first, stop, keys - masked.sum(-1, dtype=torch.int32)], -1)
 
 
 def documents_of(reach: Tensor, keys: int, device: torch.device) -> Documents | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from compile_attn.lowerings.npu import graph_masks, readings
 from compile_attn.lowerings.npu.arguments.documents import Documents
+from compile_attn.lowerings.npu.graph_masks import COMPRESSED_SHAPE, SIDE
 from compile_attn.lowerings.npu.request import Request
 
 _UNLIMITED = 2**31 - 1
-_SIDE = 2048  # Of the triangle that stands for a causal mask or a band of any size.
 _MOST_PREFIXES = 32
 
 
@@ -52,23 +52,23 @@ def compressed_mode(request: Request) -> Mode | None:
 
 
 def mask_arguments(request: Request) -> MaskArguments:
-    band, device = request.band, request.call.q.device
+    band = request.band
     shift = band.keys - band.queries
     if documents := request.documents:
-        return _within(documents, device)._replace(
+        return _within(documents, request)._replace(
             actual_seq_qlen=documents.queries.ends, actual_seq_kvlen=documents.keys.ends
         )
     match compressed_mode(request):
         case Mode.PREFIX as mode:
             prefixes = [band.prefix] * request.extents.batch
-            return MaskArguments(_triangle_and_prefix(device), mode, prefix=prefixes)
+            return MaskArguments(_compressed(request, COMPRESSED_SHAPE[0]), mode, prefix=prefixes)
         case Mode.BAND as mode:
-            return MaskArguments(_triangle(device), mode, shift - band.low, band.high - shift)
+            return MaskArguments(_compressed(request), mode, shift - band.low, band.high - shift)
         case Mode() as mode:
-            return MaskArguments(_triangle(device), mode)
+            return MaskArguments(_compressed(request), mode)
     if band.masks_nothing:
         return MaskArguments()
-    mask = request.masked.expand(stored_shape(request)).contiguous()
+    mask = request.masked.expand(request.mask_shape).contiguous()
     if band.prefix:
         return MaskArguments(mask)
     # Beside a stored mask, the band only says which tiles to skip.
@@ -77,31 +77,24 @@ def mask_arguments(request: Request) -> MaskArguments:
     return MaskArguments(mask, Mode.STORED, pre_tokens, next_tokens)
 
 
-def stored_shape(request: Request) -> tuple[int, int, int, int]:
-    batch, heads, _, _ = request.shape_of(request.variant.masked)
-    return request.extents if heads > 1 else request.extents._replace(batch=batch, heads=1)
-
-
-def _within(documents: Documents, device: torch.device) -> MaskArguments:
-    match documents.before, documents.after:
-        case None, None:
-            return MaskArguments()
-        case None, 0:
-            return MaskArguments(_triangle(device), Mode.CAUSAL_BOTTOM_RIGHT)
+def _within(documents: Documents, request: Request) -> MaskArguments:
     sides = documents.before, documents.after
+    if sides == (None, None):
+        return MaskArguments()
+    # These calls are outside all device graphs, so the mask may last as long as the documents.
+    triangle = readings.shared(request.call.block_mask, "triangle", lambda: _compressed(request))
+    if sides == (None, 0):
+        return MaskArguments(triangle, Mode.CAUSAL_BOTTOM_RIGHT)
     before, after = (documents.keys.length if x is None else x for x in sides)
-    return MaskArguments(_triangle(device), Mode.BAND, before, after)
+    return MaskArguments(triangle, Mode.BAND, before, after)
 
 
-def _triangle(device: torch.device) -> Tensor:
-    """The vendor's compressed causal mask.
+def _compressed(request: Request, rows: int = SIDE) -> Tensor:
+    """The graph's compressed mask, or a new one.
 
-    It is made anew for each call: a device graph's memory pool allows no tensor to outlive one.
+    None is kept for later calls: a device graph's memory pool allows no tensor to stay behind.
     """
-    positions = torch.arange(_SIDE, dtype=torch.int32, device=device)
-    return positions > positions[:, None]
-
-
-def _triangle_and_prefix(device: torch.device) -> Tensor:
-    right_half = torch.arange(_SIDE, device=device) >= _SIDE // 2
-    return torch.cat([_triangle(device), right_half.expand(_SIDE // 2, _SIDE)])
+    built = graph_masks.compressed_in(request.call.block_mask)
+    if built is None:
+        return graph_masks.new_compressed(request.call.q.device, rows)
+    return built[:rows]

@@ -46,6 +46,12 @@ class Band:
         return self.is_whole_mask and self.is_open_below and self.is_open_above
 
     @property
+    def misses_the_row(self) -> Expr:
+        """Whether the band holds no key of query i, if there is no prefix."""
+        i = index("i")
+        return (i < -self.high) | (i >= self.keys - self.low) | (self.low > self.high)
+
+    @property
     def leaves_each_row_a_key(self) -> bool:
         reaches = self.high >= max(self.low, 0) and self.low <= self.keys - self.queries
         return self.is_whole_mask and (reaches or self.prefix > 0)

@@ -86,7 +86,7 @@ def _find(request: Request) -> Iterator[_Runs]:
     k, lookup, (batch, _, queries, keys) = request.call.k, request.lookup, request.extents
     above = {"i": apply("maximum", index("i") - 1, 0)}
     same_page, same_slot = (apply("eq", x, _moved(x, above)) for x in (lookup.page, lookup.slot))
-    goes_on = request.by_row(same_page & same_slot, lambda x: x.all(-1))
+    goes_on = request.values.by_row(same_page & same_slot, lambda x: x.all(-1))
     opens = ~goes_on.expand(batch, 1, queries).cpu()
     opens[..., 0] = True
     [starts] = opens.flatten().nonzero(as_tuple=True)
