@@ -45,6 +45,7 @@ class Entry(NamedTuple):
     has_passes: bool = False  # Over graphs, in the package of its name in `_integration`.
     saves_residual: bool = False  # For backward in 16 bits; see `Outputs.residual`.
     returns_weights: bool = True
+    has_tangents: bool = False  # Whether it has the function `tangent`, as the last one must.
     knows_bands: bool = False  # Whether it finds a band's tiles with no block mask.
 
 
@@ -56,6 +57,7 @@ LOWERINGS = (
         "triton",
         "Triton: pip install triton",
         saves_residual=True,
+        has_tangents=True,
         knows_bands=True,
     ),
     Entry(
@@ -69,7 +71,7 @@ LOWERINGS = (
         returns_weights=False,
     ),
     Entry("cpu_library", "cpu"),
-    Entry("tiled", None),
+    Entry("tiled", None, has_tangents=True),
 )
 BACKENDS = ("auto", "triton", "tiled", "npu")
 

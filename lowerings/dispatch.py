@@ -19,11 +19,17 @@ from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, Outputs, Result, Unreduced
 from compile_attn._ir.serial import load_block_mask_spec, load_spec
 from compile_attn._ir.spec import BlockMaskSpec, Spec
+from compile_attn._ir.tangents import TangentCall
 from compile_attn._torch.host import is_profiling
 from compile_attn.lowerings.program import Runner, Variant, merged
 
 _MOST_VARIANTS = 32  # Each can nest the merged function two levels deeper, and Python allows 100.
-_OPERATORS = {"forward": "attention", "backward": "attention_backward", "block_mask": "tile_plan"}
+_OPERATORS = {
+    "forward": "attention",
+    "backward": "attention_backward",
+    "tangent": "attention_tangent",
+    "block_mask": "tile_plan",
+}
 _generation = 0
 
 
@@ -70,6 +76,12 @@ def backward(spec: str, backend: str, inputs: int, given: int, wanted: tuple[int
 
 
 @lru_cache(maxsize=1024)
+def tangent(spec: str, backend: str, inputs: int, places: tuple[int, ...]) -> Pass:
+    """The pass of forward-mode differentiation, with tangents for the tensors at these places."""
+    return Pass("tangent", backend, partial(unpack_tangent, load_spec(spec), inputs, places))
+
+
+@lru_cache(maxsize=1024)
 def block_mask(spec: str, backend: str, inputs: int) -> Pass:
     """The pass that builds a block mask, whose shape follows the sizes."""
     return Pass("block_mask", backend, partial(unpack_block_mask, load_block_mask_spec(spec)))
@@ -100,6 +112,14 @@ def unpack_backward(
         call = replace(call, result=Result.unlisted(*result))
     form = Unreduced if rest[3].ndim == rest[0].ndim else Cotangents
     return call, form(*rest[:4]), call.gradients_in(rest[given:], wanted)
+
+
+def unpack_tangent(
+    spec: Spec, inputs: int, places: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[int]
+) -> tuple[Call, TangentCall]:
+    return Call.unpack(spec, tensors[:inputs], sizes), TangentCall.unlisted(
+        places, tensors[inputs:]
+    )
 
 
 def unpack_block_mask(

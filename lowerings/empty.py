@@ -7,6 +7,7 @@ import math
 from torch import Tensor
 
 from compile_attn._ir.call import BlockMaskCall, Call, Cotangents, InputGradients, Outputs
+from compile_attn._ir.tangents import TangentCall
 
 
 def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
@@ -30,3 +31,8 @@ def forward(call: Call, outputs: Outputs) -> None:
 def backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> None:
     for gradient in gradients.listed():
         gradient.zero_()
+
+
+def tangent(call: Call, tangents: TangentCall) -> None:
+    tangents.t_out.zero_()
+    tangents.t_log_sum.zero_()

@@ -39,7 +39,7 @@ from compile_attn.patterns.recognition.recognise import Recogniser
 from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.region_masks import copy_masks
 from compile_attn.patterns.site import Site
-from compile_attn.patterns.tracing.derivatives import refusal_for
+from compile_attn.patterns.tracing.derivatives import second_derivative
 from compile_attn.patterns.tracing.library_calls import (
     is_library_kernel,
     is_still_needed,
@@ -48,7 +48,6 @@ from compile_attn.patterns.tracing.library_calls import (
 )
 from compile_attn.patterns.tracing.names import (
     all_calls,
-    is_softmax_call,
     may_hold_attention,
     product_calls,
     softmax_calls,
@@ -170,6 +169,9 @@ class _Rewriter:
                 raise Refusal(Reason.EXCLUDED)
             if not policy.serves(device := candidate.contraction.device):
                 raise Refusal(Reason.DEVICE, str(device))
+            entered = candidate.contraction.step.modes.entered
+            if policy.backend == "auto" and (refusal := second_derivative(entered)):
+                raise refusal  # Ours would be right, and slower than the program's own.
             return [Outcome(node, call=call) for call in self._emit_first(sites)]
         except Exception as error:
             return [_refused(node, next(reversed(candidate.softmaxes), None), error, policy)]
@@ -211,14 +213,10 @@ def _unrecognised(
     yield from (Outcome(x.step.node, x) for x in trace.values if is_library_kernel(x))
     for softmax, refusal in loose_ends(trace, candidates):
         yield _refused(softmax.step.node, softmax, refusal, policy)
-    spans: dict[fx.Node, Refusal] = {}
-    for span in trace.differentiated:
-        spans |= dict.fromkeys(span, refusal_for(span))
-    yield from (_refused(x, None, why, policy) for x, why in spans.items() if is_softmax_call(x))
     for step in trace.steps:
         for body in bodies_of(step.node):
             if body not in traced and product_calls(body):
-                refusal = spans.get(step.node, Refusal(Reason.OPAQUE_CODE, location=step.location))
+                refusal = Refusal(Reason.OPAQUE_CODE, location=step.location)
                 yield from (_refused(node, None, refusal, policy) for node in softmax_calls(body))
 
 

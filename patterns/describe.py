@@ -139,7 +139,7 @@ class Describer:
         return value in self.scored
 
     def has_gradient(self, value: Value) -> bool:
-        return value.requires_grad and self.step.modes.grad
+        return value.requires_grad and self.step.modes.differentiates
 
     def varies_with_key(self, at: At) -> bool:
         return not axes_in(*at).isdisjoint(self.keys.atoms)
@@ -187,6 +187,8 @@ class Describer:
         is_detached = self._is_detached(value)
         if is_detached and value.in_place:  # The gradient flows on as if nothing had happened.
             raise Refusal(Reason.UNKNOWN_STEP, "an in-place edit under no_grad")
+        if is_detached and value.step.modes.has_tangents:
+            raise Refusal(Reason.UNKNOWN_STEP, "no_grad, which stops gradients and no tangents")
         if value.name in VIEWS:
             x = self.element(value.source, VIEWS[value.name](value, at))
         else:

@@ -39,17 +39,21 @@ def original_of(
         mask_bytes = hint(stored)
     if copies := [x for x in operands if _is_copy(x, replaced)]:  # Such as each query's own keys.
         stored = torch.sym_max(stored, _bytes(max(copies, key=lambda x: x.numel)))
+    modes = contraction.step.modes
+    samples = math.prod(modes.batch_sizes)
     return Original(
         sdpa_kernel=None if sdpa is None else sdpa.name,
         is_causal=sdpa is not None and bool(sdpa.arguments.get("is_causal")),
         mask_bytes=mask_bytes,
-        is_textbook=sdpa is None and _is_textbook(weights, replaced),
-        has_backward=contraction.step.modes.grad and contraction.requires_grad,
+        is_textbook=sdpa is None and not modes.entered and _is_textbook(weights, replaced),
+        has_backward=modes.differentiates and contraction.requires_grad,
         lengths_vary=not all(isinstance(size, int) for size in weights.shape[-2:]),
-        pairs=weights.numel,
-        flops=sum(2 * x.numel * hint(x.inputs[-2].shape[-1]) for x in products),
-        operand_bytes=sum(hint(_bytes(x)) * (3 if x in copies else 1) for x in operands),
-        stored_bytes=stored,
+        pairs=hint(samples) * weights.numel,
+        flops=hint(samples) * sum(2 * x.numel * hint(x.inputs[-2].shape[-1]) for x in products),
+        operand_bytes=hint(samples)
+        * sum(hint(_bytes(x)) * (3 if x in copies else 1) for x in operands),
+        stored_bytes=samples * stored,
+        samples=hint(samples),
     )
 
 

@@ -26,8 +26,8 @@ class Reason(Enum):
     NOT_A_PRODUCT = "the scores do not come from one product of queries and keys"
     WEIGHTS_USED = "the weights are used elsewhere, in a form that the fused call does not give"
     OVERWRITTEN = "an input is overwritten, or out of reach, where the fused call would stand"
-    DERIVATIVE = "the graph takes derivatives itself, and the fused call has no second derivative"
-    TRANSFORMED = "it runs under vmap, or on a tensor subclass in a way that we cannot follow"
+    DERIVATIVE = "the graph takes derivatives itself, by autograd or of the second order"
+    TRANSFORMED = "it runs under a transform, or on a tensor subclass, that we cannot follow"
     SIZE = "a size is zero, depends on data, or is past our limits"
     DTYPE = "the tensors are not all float16, bfloat16, float32 or float64"
     DEVICE = "we have no kernel for the device"
@@ -67,7 +67,8 @@ _REMEDIES = {
     " sum of such.",
     Reason.WEIGHTS_USED: "Use or return the weights just as they meet the values, or not at all.",
     Reason.OVERWRITTEN: "Edit a copy, or edit after the second product.",
-    Reason.DERIVATIVE: "Take the gradient outside the compiled function.",
+    Reason.DERIVATIVE: "Use torch.func in place of torch.autograd, and detach a tangent or a"
+    " gradient within the compiled function unless it is to be differentiated again.",
     Reason.TRANSFORMED: "Use a batch dimension in place of vmap. Pass plain tensors, or DTensors"
     " that are split evenly by batch or by head.",
     Reason.SIZE: "Use a head_dim up to 1,024, fewer steps between the products, and a mask in"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ from torch import fx
 
 from compile_attn._torch.fakes import FakeTensorMode, autocast_devices, hint_of, is_under_transform
 from compile_attn._torch.flex import is_flex_call
-from compile_attn._torch.nodes import location_of
+from compile_attn._torch.nodes import example_of, location_of
 from compile_attn._torch.operators import Operator, tree_leaves
+from compile_attn._torch.transforms import samples_of, transform_entered_by
 
 Size = int | torch.SymInt
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -25,15 +26,30 @@ class Modes(NamedTuple):
 
     grad: bool
     autocast: tuple[torch.dtype | None, ...]
-    transformed: bool
+    transformed: bool  # By a transform that the trace runs under too.
+    entered: tuple[fx.Node, ...] = ()  # The starts of those that it leaves out, outermost first.
 
     @classmethod
-    def current(cls) -> Modes:
+    def current(cls, entered: tuple[fx.Node, ...] = ()) -> Modes:
         autocast = tuple(
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             for device in autocast_devices()
         )
-        return cls(torch.is_grad_enabled(), autocast, is_under_transform())
+        return cls(torch.is_grad_enabled(), autocast, is_under_transform(), entered)
+
+    @property
+    def has_tangents(self) -> bool:
+        return any(transform_entered_by(x) == "dual" for x in self.entered)
+
+    @property
+    def differentiates(self) -> bool:
+        return self.grad or self.has_tangents
+
+    @property
+    def batch_sizes(self) -> list[Size]:
+        """Those of the `vmap`s."""
+        sizes = (samples_of(x) for x in self.entered if transform_entered_by(x) == "vmap")
+        return [example_of(x) if isinstance(x, fx.Node) else x for x in sizes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,4 +196,3 @@ class Trace:
     steps: list[Step]
     values: list[Value]
     is_recomputed: bool = False  # In backward, as the body of a checkpoint is.
-    differentiated: Sequence[list[fx.Node]] = ()  # Runs of nodes that the record leaves out.

@@ -21,10 +21,12 @@ from compile_attn._diagnostics.report import Report
 from compile_attn._integration.fuse import Selection, fuse_attention
 from compile_attn._integration.operators import BACKEND_ARGUMENT
 from compile_attn._ir.call import Call
+from compile_attn._ir.invoke import block_mask
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch.nodes import break_after
 from compile_attn._torch.patching import replaced
 from compile_attn._torch.regions import bodies_of
+from compile_attn._torch.transforms import one_sample_of, outside_transforms
 from compile_attn._torch.watching import (
     CompiledModule,
     backward_uncompiled,
@@ -165,12 +167,15 @@ class Observer:
 
         def attention(spec: str, _: str, tensors: list[Tensor], sizes: list[int]) -> Any:
             if graph.sites[number].backend is None and not is_traced(tensors[0]):
-                call = Call.unpack(load_spec(spec), tensors, sizes)
-                with torch.no_grad():
+                with torch.no_grad(), outside_transforms() as samples:
+                    call = Call.unpack(load_spec(spec), [*map(one_sample_of, tensors)], sizes)
+                    if samples > 1 and call.block_mask is not None:  # vmap builds its own later.
+                        given = ([call.q, call.k], [*call.captured], sizes)
+                        call = replace(call, block_mask=block_mask(call.spec, "tiled", *given)[0])
                     site = sites.as_called(
                         graph.sites[number], call, backend, outcome.saves_weights
                     )
-                graph.sites[number] = site
+                graph.sites[number] = replace(site, memory_saved=samples * site.memory_saved)
                 for mask in sites.dense_masks(call):
                     if (origin := self._flow.origin_of(mask)) and is_within_a_graph(origin.time):
                         self._breaks.note_stored_mask(origin.time)
@@ -215,8 +220,8 @@ def _with_other_runs(site: Site, graph: _Graph) -> Site:
 
 def _make_block_masks_tiled(module: fx.GraphModule) -> None:
     """Have the tiled lowering build the block masks: it compiles and caches nothing."""
-    block_mask = torch.ops.compile_attn.tile_plan.default
+    tile_plan = torch.ops.compile_attn.tile_plan.default
     for body in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
-        for node in body.graph.find_nodes(op="call_function", target=block_mask):
+        for node in body.graph.find_nodes(op="call_function", target=tile_plan):
             node.update_arg(BACKEND_ARGUMENT, "tiled")
         body.recompile()

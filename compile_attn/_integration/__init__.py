@@ -6,6 +6,7 @@ fuse               the pass over a Dynamo graph, with `exclusion` and `strict`
 competition        decides between a fused call and the program as it was written
 operators          the `torch.library` operators that the pass writes into the graph
 autograd           their gradients
+transforms         their behaviour under `torch.func`, where `batching` folds `vmap` into the batch
 inductor           their lowering to calls in Inductor's generated code
 aoti               their C++ for an AOTInductor package, or else their `decomposition`
 shared_block_masks merges the equal masks of several layers

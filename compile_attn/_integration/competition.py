@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -52,8 +52,8 @@ class Contest(NamedTuple):
         if original.is_textbook:
             q, k, v = _call_of(nodes[0]).listed()[:3]
             original = original._replace(sdpa_kernel=sdpa_kernel_for(q, k, v))
-        calls = [_call_of(x, Shaped.like) for x in nodes]
-        return cls(original, calls, _copied_bytes(added), _backend_for(nodes))
+        calls = [_for_all(original.samples, _call_of(x, Shaped.like)) for x in nodes]
+        return cls(original, calls, original.samples * _copied_bytes(added), _backend_for(nodes))
 
     def fused_work(self) -> list[Work]:
         first, *others = (lowerings.work_of(x, self.backend) for x in self.calls)
@@ -114,7 +114,9 @@ def _fits_as_written(original: Original, call: Call) -> bool:
         return True
     tensors = (call.q, call.q, call.k, call.v, *call.captured)  # The result is as large as q.
     own = sum(x.numel() * x.element_size() for x in tensors if 0 not in map(hint_of, x.stride()))
-    return guard_on_range(original.stored_bytes <= torch.sym_max(SMALL_BYTES, own))
+    return guard_on_range(
+        original.stored_bytes <= torch.sym_max(SMALL_BYTES, original.samples * own)
+    )
 
 
 def _copied_bytes(added: Sequence[fx.Node]) -> int:
@@ -130,6 +132,15 @@ def _copied_bytes(added: Sequence[fx.Node]) -> int:
 def _call_of(node: fx.Node, stand_in: Callable[[Tensor], Any] = lambda x: x) -> Call:
     text, _, tensors, sizes = cast(Any, fx.node.map_arg(node.args, example_of))
     return Call.unpack(load_spec(text), [*map(stand_in, tensors)], [*map(_hint, sizes)])
+
+
+def _for_all(samples: int, call: Call) -> Call:
+    """The call as it runs under `vmap`, with a larger batch."""
+    q, k, v = (
+        replace(x, shape=(samples * x.shape[0], *x.shape[1:]))
+        for x in cast(list[Any], call.listed()[:3])
+    )
+    return replace(call, q=q, k=k, v=v)
 
 
 def _hint(size: Any) -> int:

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn._integration import autograd
+from compile_attn._integration import autograd, transforms
 from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.call import BlockMaskCall, Call
 from compile_attn._ir.serial import load_block_mask_spec, load_spec
 from compile_attn._torch.operators import offer_direct_call, precede_autograd
+from compile_attn._torch.transforms import precede_transforms
 from compile_attn.lowerings import dispatch
-from compile_attn.lowerings.tiled.whole import differentiable
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
 BACKEND_ARGUMENT = 1
 _SCHEMAS = (
     f"attention({_SITE}) -> Tensor[]",
     f"attention_backward({_SITE}, Tensor[] cotangents, int[] wanted) -> Tensor[]",
+    f"attention_tangent({_SITE}, Tensor[] results, Tensor[] tangents, int[] places) -> Tensor[]",
     f"tile_plan({_SITE}, SymInt[] shape, Device device) -> Tensor",
     # A copy that backward can rely on. Inductor would remove a `clone`, or redo it too late.
     "snapshot(Tensor x) -> Tensor",
@@ -37,19 +38,6 @@ def _attention(spec: str, backend: str, tensors: list[Tensor], sizes: list[int])
     outputs = _attention_fake(spec, backend, tensors, sizes)
     dispatch.forward(spec, backend, len(tensors)).run([*tensors, *outputs], sizes)
     return outputs
-
-
-def _attention_with_tangents(
-    spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
-) -> list[Tensor]:
-    """`attention` for forward-mode AD. It runs tiled: only PyTorch's operators pass tangents on."""
-    return _attention(spec, "tiled", tensors, sizes)
-
-
-def _attention_composite(
-    spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
-) -> list[Tensor]:
-    return differentiable(Call.unpack(load_spec(spec), tensors, sizes)).listed()
 
 
 def _attention_fake(
@@ -81,6 +69,29 @@ def _attention_backward_fake(
     wanted: list[int],
 ) -> list[Tensor]:
     return Call.unpack(load_spec(spec), tensors, sizes).new_gradients(wanted)
+
+
+def _attention_tangent(
+    spec: str,
+    backend: str,
+    tensors: list[Tensor],
+    sizes: list[int],
+    results: list[Tensor],
+    tangents: list[Tensor],
+    places: list[int],
+) -> list[Tensor]:
+    found = _attention_tangent_fake(spec, backend, tensors, sizes, results)
+    tangent = dispatch.tangent(spec, backend, len(tensors), tuple(places))
+    tangent.run([*tensors, *tangents, *results, *found], sizes)
+    return found
+
+
+def _attention_tangent_fake(
+    spec: str, backend: str, tensors: list[Tensor], sizes: list[int], results: list[Tensor], *_: Any
+) -> list[Tensor]:
+    """The tangents of the result, and of the logarithms of the row sums."""
+    out, row_max = results[:2]
+    return [torch.empty_like(out), row_max.new_empty(row_max.shape)]
 
 
 def _tile_plan(
@@ -117,6 +128,7 @@ def _with_lists(kernel: Callable[..., Any]) -> Callable[..., Any]:
 for _name, _real, _fake, _tracked in (
     ("attention", _attention, _attention_fake, partial(autograd.track, _attention)),
     ("attention_backward", _attention_backward, _attention_backward_fake, None),
+    ("attention_tangent", _attention_tangent, _attention_tangent_fake, None),
     ("tile_plan", _tile_plan, _tile_plan_fake, _tile_plan),
     ("snapshot", Tensor.clone, lambda x: torch.empty_like(x), None),
 ):
@@ -129,10 +141,10 @@ torch.library.register_autograd(
     "compile_attn::attention", autograd.differentiate, setup_context=autograd.save, lib=_library
 )
 torch.library.register_autograd("compile_attn::attention_backward", autograd.refuse, lib=_library)
-precede_autograd(
-    _library, "attention", _with_lists(_attention), _attention_with_tangents, _attention_composite
-)
-precede_autograd(_library, "attention_backward", _with_lists(_attention_backward), None, None)
-precede_autograd(_library, "snapshot", Tensor.clone, Tensor.clone, Tensor.clone)
-# Under vmap the composite runs, which reads no block mask.
+precede_autograd(_library, "attention", _with_lists(_attention), transforms.attention)
+precede_autograd(_library, "attention_backward", _with_lists(_attention_backward), None)
+precede_autograd(_library, "snapshot", Tensor.clone, Tensor.clone)
+precede_transforms(_library, "attention", transforms.attention)
+precede_transforms(_library, "snapshot", Tensor.clone)
+# Under vmap, `attention` builds another block mask for its larger batch.
 _library.impl("tile_plan", _tile_plan_fake, "FuncTorchBatchedDecomposition")

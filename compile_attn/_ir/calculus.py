@@ -1,8 +1,8 @@
-"""Formulas derived from other formulas: gradients, and bounds over a tile."""
+"""Formulas derived from other formulas: gradients, tangents, and bounds over a tile."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -29,6 +29,26 @@ def backpropagate(seeds: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
             if part is not None and arg.dtype.is_floating_point:
                 cotangents[arg] = cotangents[arg] + part if arg in cotangents else part
     return cotangents
+
+
+def push_forward(roots: Iterable[Expr], seeds: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
+    """Forward-mode differentiation: from the tangents of some leaves, those of what they reach.
+
+    On scalars, an operator scales a tangent just as it scales a gradient, so `OPS` serves both.
+    """
+    tangents = dict(seeds)
+    for x in walk(*roots):
+        if x.op in LOADS or not x.dtype.is_floating_point:
+            continue
+        for n, arg in ((n, arg) for n, arg in enumerate(x.args) if arg in tangents):
+            part = None
+            if x.op in ("cast", "narrow"):
+                part = cast(tangents[arg], x.dtype)
+            elif derivative := OPS[x.op].derivative:
+                part = derivative(tangents[arg], x, *x.args)[n]
+            if part is not None:
+                tangents[x] = tangents[x] + part if x in tangents else part
+    return tangents
 
 
 def is_dense(x: Expr) -> bool:

@@ -19,6 +19,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
+from compile_attn._torch.transforms import layers_of
+
 
 def is_plain_fake(x: object) -> bool:
     """Whether `x` is a fake tensor that is dense, untransformed, and of no subclass but DTensor."""
@@ -55,7 +57,8 @@ def known_number(x: Tensor) -> Any:
 
 
 def storage_id(x: Tensor) -> int:
-    return int(local_part(x).untyped_storage()._cdata)
+    *_, innermost = layers_of(x)
+    return int(local_part(innermost).untyped_storage()._cdata)
 
 
 @contextmanager

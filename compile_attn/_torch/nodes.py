@@ -89,33 +89,6 @@ def calls_in_custom_function(node: fx.Node) -> list[str]:
     return [str(x.target) for x in nodes if x.op.startswith("call_")]
 
 
-def transforms_entered_by(node: fx.Node) -> int:
-    """1 if `node` enters a transform of torch.func, -1 if it leaves one, and else 0."""
-    name = _name_of(node) if node.op == "call_function" else ""
-    return name.endswith("_increment_nesting") - name.endswith("_decrement_nesting")
-
-
-def starts_func_grad(node: fx.Node) -> bool:
-    return node.op == "call_function" and _name_of(node).lstrip("_") == "grad_increment_nesting"
-
-
-def toggles_saved_tensor_hooks(node: fx.Node) -> bool:
-    """Whether it is one of the pair of nodes around a `torch.func.grad`."""
-    return node.op == "call_function" and _name_of(node).startswith("_saved_tensors_hooks_")
-
-
-def takes_derivatives(node: fx.Node) -> bool:
-    """Whether the graph differentiates itself here. Our operator has no second derivative."""
-    return node.op.startswith("call_") and _name_of(node).lstrip("_") in {
-        "grad",
-        "backward",
-        "autograd_grad",
-        "grad_increment_nesting",
-        "jvp_increment_nesting",
-        "enter_dual_level",
-    }
-
-
 def _name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
+from compile_attn._torch.transforms import has_tangent, in_forward_mode, is_legacy_batched
+
 Operator: TypeAlias = torch._ops.OpOverload
 
 # What nn.MultiheadAttention and nn.TransformerEncoderLayer call for inference.
@@ -115,14 +117,12 @@ def precede_autograd(
     library: Any,
     name: str,
     compute: Callable[..., Any],
-    with_tangents: Callable[..., Any] | None,
-    composite: Callable[..., Any] | None,
+    transformed: Callable[..., Any] | None,
 ) -> None:
     """Register a kernel that routes a call before autograd sees it.
 
     Plain tensors with no gradient go straight to `compute`, which saves a second dispatch.
-    PyTorch's autograd would silently drop tangents, so such tensors go to `with_tangents` if they
-    have some. `composite` is made of PyTorch's own operators, for all else that it cannot do.
+    PyTorch's autograd would silently drop tangents, so dual tensors go to `transformed`.
     """
     op, keys = getattr(getattr(torch.ops, library.ns), name).default, torch._C.DispatchKey
 
@@ -134,40 +134,29 @@ def precede_autograd(
         def kernel(keyset: Any, *args: Any) -> Any:
             has_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
             is_idle = not has_gradient and keyset.raw_repr() == plain
-            if is_idle and not _in_forward_mode():
+            if is_idle and not in_forward_mode():
                 return compute(*args)
             if not is_transformed([x for x in tree_leaves(args) if isinstance(x, Tensor)]):
                 return general.call_boxed(keyset, *args)
-            if handler := with_tangents if is_idle else composite:
-                return handler(*args)
+            if transformed:
+                return transformed(*args)
             raise NotImplementedError(f"{library.ns}::{name} has no derivative of its own")
 
         library.impl(name, kernel, f"Autograd{device}", with_keyset=True)
 
     for device in ("CPU", "CUDA", "PrivateUse1"):
         register(device)
-    if composite:
-        library.impl(name, composite, "FuncTorchBatchedDecomposition")
 
 
 def is_transformed(tensors: Sequence[Tensor]) -> bool:
     """Whether any has a tangent, is batched, or is being differentiated by `torch.func`."""
-    tests = [is_functorch_wrapper] + [_has_tangent] * _in_forward_mode()
+    tests = [is_functorch_wrapper] + [has_tangent] * in_forward_mode()
     return any(test(x) for test in tests for x in tensors)
 
 
 def is_functorch_wrapper(x: Tensor) -> bool:
     """Whether it is batched, or is being differentiated by `torch.func`. It then has no storage."""
-    functorch = torch._C._functorch
-    return functorch.is_functorch_wrapped_tensor(x) or functorch.is_legacy_batchedtensor(x)
-
-
-def _in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
-
-
-def _has_tangent(x: object) -> bool:
-    return isinstance(x, Tensor) and torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    return torch._C._functorch.is_functorch_wrapped_tensor(x) or is_legacy_batched(x)
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
@@ -200,7 +189,7 @@ def offer_direct_call(
 
     def directly(*args: Any, **kwargs: Any) -> Any:
         is_watched = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
-        if is_watched or _in_forward_mode():
+        if is_watched or in_forward_mode():
             return op(*args, **kwargs)
         return ((tracked or op) if torch.is_grad_enabled() else compute)(*args, **kwargs)
 

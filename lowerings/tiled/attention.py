@@ -29,7 +29,7 @@ from compile_attn.lowerings.tiled.strips import Strip, strips
 
 
 def forward(call: Call, outputs: Outputs) -> None:
-    with _in_compute_dtype(call) as call:
+    with in_compute_dtype(call) as call:
         for strip in strips(call):
             if outputs.weights is not None:
                 strip = strip.with_all_keys(call.keys)
@@ -47,9 +47,9 @@ def backward(call: Call, cotangents: Cotangents | Unreduced, gradients: InputGra
     q, k, v, *further = (None if x is None else zeros(x) for x in operands)
     reads = {slot: zeros(x) for slot, x in gradients.reads.items()}
     sums = InputGradients(q, k, v, reads, further)
-    with _in_compute_dtype(call) as call:
+    with in_compute_dtype(call) as call:
         for strip in strips(call):
-            if _must_revisit(call, strip, cotangents.row_max[strip.window.rows]):
+            if must_revisit(call, strip, cotangents.row_max[strip.window.rows]):
                 strip = strip.with_all_keys(call.keys)
             _backward_strip(call, strip, cotangents, sums)
     for target, total in zip(gradients.listed(), sums.listed(), strict=True):
@@ -59,23 +59,23 @@ def backward(call: Call, cotangents: Cotangents | Unreduced, gradients: InputGra
 def _forward_strip(call: Call, strip: Strip, outputs: Outputs) -> None:
     rows = strip.window.rows
     k, v = StripKeys(call, strip).read()
-    scores = _score(call, strip, k, keeps_runs=False)[0]
+    scores = score_strip(call, strip, k, keeps_runs=False)[0]
     row_max = scores.amax(-1, keepdim=True)
     sink = None if call.sink is None else strip.window.of(call.sink)
     if sink is not None:
         row_max = torch.maximum(row_max, sink)
-    if _must_revisit(call, strip, row_max):
+    if must_revisit(call, strip, row_max):
         return _forward_strip(call, strip.with_all_keys(call.keys), outputs)
 
     shift = row_max.masked_fill(row_max == -math.inf, 0)
-    weights = _exp_(scores.sub_(shift))
+    weights = exp_(scores.sub_(shift))
     row_sum = weights.sum(-1, keepdim=True)
     if sink is not None:
         row_sum += (sink - shift).exp()
     if not call.spec.weight.equals(1):
         weights *= Evaluator.on(call, strip.window)(call.spec.weight)
     divisor = row_sum.masked_fill(row_sum == 0, 1) if call.spec.empty_rows_are_zero else row_sum
-    result = _weigh(call, matmul, weights, v) / divisor
+    result = weigh(call, matmul, weights, v) / divisor
     for out in outputs.outs:
         out[rows] = result
     if outputs.residual is not None:
@@ -95,9 +95,9 @@ def _backward_strip(call: Call, strip: Strip, cotangents: Cotangents, sums: Inpu
     k_sums, v_sums = zip(*sums.pools, strict=True)
     if spec.lookup and spec.lookup.values_are_keys:
         v_sums = k_sums
-    scores, runs = _score(call, strip, k, keeps_runs=True)
+    scores, runs = score_strip(call, strip, k, keeps_runs=True)
     is_masked = scores == -math.inf if spec.isolates else None
-    probabilities = _exp_(scores.sub_(row_max).sub_(log2_sum * math.log(2)))
+    probabilities = exp_(scores.sub_(row_max).sub_(log2_sum * math.log(2)))
     weights, d_weights = probabilities, matmul(d_out, v.mT)
     if is_masked is not None:  # A NaN in the row's statistics, or in a value, stops here.
         probabilities.masked_fill_(is_masked, 0)
@@ -111,16 +111,16 @@ def _backward_strip(call: Call, strip: Strip, cotangents: Cotangents, sums: Inpu
         d_weights *= factor
     by_key = partial(sum_by_key, keys=k)
     if any(x is not None for x in v_sums):
-        keys.add(v_sums, _weigh(call, by_key, weights, d_out))
+        keys.add(v_sums, weigh(call, by_key, weights, d_out))
 
     if call.result is not None:
         delta = _exact_delta(call.result, strip, probabilities, d_weights, delta)
     d_scores = d_weights.sub_(delta).mul_(probabilities)
     d_product = _through_formulas(call, runs, d_scores, d_factor, sums.reads)
     if sums.q is not None:
-        sums.q[rows] = _weigh(call, matmul, d_product, k)
+        sums.q[rows] = weigh(call, matmul, d_product, k)
     if any(x is not None for x in k_sums):
-        keys.add(k_sums, _weigh(call, by_key, d_product, call.q[rows]))
+        keys.add(k_sums, weigh(call, by_key, d_product, call.q[rows]))
 
 
 def _exact_delta(
@@ -135,7 +135,7 @@ def _exact_delta(
     return delta.where((probabilities.sum(-1, keepdim=True) - 1).abs() <= result.slack, given)
 
 
-def _weigh(
+def weigh(
     call: Call, product: Callable[[Tensor, Tensor], Tensor], factors: Tensor, rows: Tensor
 ) -> Tensor:
     return isolated(product, factors, rows) if call.spec.isolates else product(factors, rows)
@@ -151,7 +151,7 @@ class _ScoredRun:
     evaluate: Evaluator
 
 
-def _score(
+def score_strip(
     call: Call, strip: Strip, k: Tensor, keeps_runs: bool
 ) -> tuple[Tensor, list[_ScoredRun]]:
     """The scores of a strip, and how each run of them came about."""
@@ -204,14 +204,14 @@ def _add_to_read(total: Tensor, leaf: Expr, run: _ScoredRun, gradient: Tensor) -
     total.view(-1).index_add_(0, places.flatten(), gradient.flatten())
 
 
-def _must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:
+def must_revisit(call: Call, strip: Strip, row_max: Tensor) -> bool:
     """Whether masked keys were left out that some row gives weight to."""
     may_count = call.spec.masking.finite and not strip.has_all_keys(call.keys)
     return may_count and bool((row_max <= MASKED_ROW).any())
 
 
 @contextmanager
-def _in_compute_dtype(call: Call) -> Iterator[Call]:
+def in_compute_dtype(call: Call) -> Iterator[Call]:
     """The call with its operands upcast. Keys that one strip reads are left to that strip.
 
     Most of a cache may be masked.
@@ -223,6 +223,6 @@ def _in_compute_dtype(call: Call) -> Iterator[Call]:
         yield replace(call, q=q, k=k, v=v)
 
 
-def _exp_(x: Tensor) -> Tensor:
+def exp_(x: Tensor) -> Tensor:
     """`exp` in place, by `exp2`. On a CPU, `exp` is up to 100 times slower where it underflows."""
     return x.mul_(math.log2(math.e)).exp2_()

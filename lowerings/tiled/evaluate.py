@@ -79,7 +79,7 @@ class Evaluator:
                 return OPS[x.op].value(dividend, divisor + (divisor == 0))
             case "tile_min" | "tile_max":
                 return _reduce_tiles(self(x.args[0]), largest=x.op == "tile_max")
-            case "product" | "d_score" | "d_weight":
+            case "product" | "t_product" | "d_score" | "d_weight":
                 return self.given[x.op].to(x.dtype)
         return OPS[x.op].value(*map(self, x.args))
 

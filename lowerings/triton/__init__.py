@@ -3,6 +3,7 @@
 A `Call` goes in, and a program of launches comes out. Read in this order:
 
     passes        which kernels each pass runs; `packed_gqa` launches those for decoding
+    tangents      the pass of forward-mode differentiation
     codegen       the Spec's formulas as Triton functions, by the `printer`, within an `effort`
     kernels/      the portable kernels, sized by `tiles`
     hopper/       the warp-specialised ones
@@ -28,10 +29,11 @@ from compile_attn._ir.call import (
     Outputs,
     Unreduced,
 )
-from compile_attn.lowerings import BuildError, dispatch, empty
+from compile_attn._ir.tangents import TangentCall
+from compile_attn.lowerings import BuildError, dispatch, empty, tiled
 from compile_attn.lowerings.costs import Work
 from compile_attn.lowerings.program import Variant
-from compile_attn.lowerings.triton import costs, packed_gqa, passes
+from compile_attn.lowerings.triton import costs, packed_gqa, passes, tangents
 from compile_attn.lowerings.triton.effort import MAX_EFFORT, effort_of
 from compile_attn.lowerings.triton.kernels.cache_lengths import check_lengths
 from compile_attn.lowerings.triton.launcher import strided
@@ -93,6 +95,15 @@ def backward(call: Call, cotangents: Cotangents | Unreduced, gradients: InputGra
     wanted = call.places_of(gradients)
     unpack = partial(dispatch.unpack_backward, call.spec, len(inputs), len(given), wanted)
     return _run(passes.backward, unpack, [*inputs, *given, *gradients.listed()], call.sizes)
+
+
+def tangent(call: Call, given: TangentCall) -> Variant | None:
+    if packed_gqa.is_needed(call):  # Those kernels have no tangent.
+        tiled.tangent(call, given)
+        return None
+    inputs = call.listed()
+    unpack = partial(dispatch.unpack_tangent, call.spec, len(inputs), tuple(given.given))
+    return _run(tangents.tangent, unpack, [*inputs, *given.listed()], call.sizes)
 
 
 def _run(

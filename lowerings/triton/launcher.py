@@ -88,7 +88,7 @@ class Launcher:
         tiled_like: str | None = None,
         isolates: bool = False,
     ) -> None:
-        """Launch a kernel that takes q, k, v, perhaps d_out, the `rest`, `F` and `C`.
+        """Launch a kernel that takes the `operands`, the `rest`, `F` and `C`.
 
         `tiled_like` names the kernel whose tile sizes it has, if it has none of its own.
         """
@@ -111,12 +111,8 @@ class Launcher:
         if not config.descriptors.value:
             return list(map(strided, self.operands))
         head_dim, head_dim_v = config.padded_dim.value, config.padded_dim_v.value
-        blocks = (
-            (size.rows, head_dim),
-            (size.columns, head_dim),
-            (size.columns, head_dim_v),
-            (size.rows, head_dim_v),
-        )
+        blocks = [(size.rows, head_dim), (size.columns, head_dim), (size.columns, head_dim_v)]
+        blocks += blocks if len(self.operands) == 6 else [(size.rows, head_dim_v)]
         pairs = zip(self.operands, blocks, strict=False)
         return [
             Descriptor(x, mapped_strides(x), partial(_Descriptor, block_shape=[1, 1, *block]))

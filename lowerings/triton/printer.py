@@ -80,7 +80,7 @@ class Printer:
                 return f"at.{x.value}"
             case "size":
                 return f"constant(0, tl.int32) + call.sizes[0][{x.value}]"
-            case "product" | "d_score" | "d_weight":
+            case "product" | "t_product" | "d_score" | "d_weight":
                 return x.op
             case "gather" if is_per_tile(x):  # One load serves the whole tile.
                 return self._name(substitute(x, _CORNER))

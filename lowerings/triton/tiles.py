@@ -46,6 +46,7 @@ _HOPPER = {
     },
     "backward_keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(32, 128, 8, 3)},
     "backward_dense": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 64, 4, 1)},
+    "tangent": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
 }
 _HOPPER_READING_DENSE = {
     ("forward", 64): Tiles(64, 64, 4, 3),
@@ -60,6 +61,7 @@ _OTHERS = {
     },
     "backward_keys": {64: Tiles(32, 64, 4, 2), 128: Tiles(32, 64, 4, 2), 256: Tiles(32, 32, 4, 1)},
     "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 1), 256: Tiles(32, 32, 4, 1)},
+    "tangent": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 1)},
 }
 # For packed GQA. A pack of few rows is bound by memory: alone on its SM it wants long loads, and
 # where a block mask makes lengths differ, many small programs.

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from compile_attn._torch.fakes import fake_execution, is_distributed, is_plain_fake, symbol_of
 from compile_attn._torch.nodes import example_of
 from compile_attn._torch.operators import as_call, tree_leaves, tree_map, written_arguments
+from compile_attn._torch.transforms import announce_dual_levels, transform_entered_by
 from compile_attn.patterns import meshes
 from compile_attn.patterns.axes import same
 from compile_attn.patterns.emission.dead_code import removing_dead_code
@@ -116,6 +117,9 @@ class Builder:
                 old.replace_all_uses_with(new)
                 if getattr(example_of(old), "requires_grad", False):
                     self._mark_differentiable(new)
+        levels = ([*map(transform_entered_by, x.step.modes.entered)] for x in self._replaced)
+        if any("dual" in kinds and "jvp" not in kinds for kinds in levels):
+            announce_dual_levels(self._graph)
         self._trace.module.recompile()
 
     def _mark_differentiable(self, node: fx.Node) -> None:

@@ -17,6 +17,7 @@ from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.diagonals import by_distance, find_distance
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.in_graph import InGraph
+from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Size, Value
 
 aten = torch.ops.aten
@@ -38,6 +39,10 @@ def assert_indices_in_range(value: Value, builder: Builder) -> None:
         dimensions = [span.axes for span in spans]
         with builder.at(value.step):
             for claim in (*_unproven(x, 1, size - 1), *_unproven(x, -1, -least)):
+                if value.step.modes.batch_sizes and "read" in claim[0].ops:
+                    raise Refusal(
+                        Reason.TRANSFORMED, "vmap cannot assert that indices are in range"
+                    )
                 holds = _tested(claim, dimensions, keys, builder, indices.device)
                 message = f"index out of range in {value.name}"
                 builder.call(aten._assert_async.msg, builder.call(aten.all.default, holds), message)

@@ -22,7 +22,7 @@ def find_statistics(describer: Describer, term: Term) -> Iterator[Byproduct]:
         return
     inside = {element.value for element in describer.described.values()}
     row_max = node("row_max", score.dtype, value=score)
-    shifts = [apply("detach", row_max), *([] if describer.step.modes.grad else [row_max])]
+    shifts = [apply("detach", row_max), *([] if describer.step.modes.differentiates else [row_max])]
     kinds: dict[Expr, set[str]] = {apply("exp", score - x): {"row_sum"} for x in shifts}
     kinds[score] = {"row_lse", "row_max"}
     seen = set()

@@ -7,5 +7,6 @@ Read in this order:
     library_calls   decomposes PyTorch's own attention calls
     flex            spells out `flex_attention`
     by_hand         turns a multiplication and a sum into a matmul
+    derivatives     finds the transforms of `torch.func`, which the trace leaves out
     names           tells from the names of its calls whether a graph is worth tracing
 """

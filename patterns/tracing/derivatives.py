@@ -1,48 +1,82 @@
-"""Finds the nodes under which a graph takes derivatives itself. No site among them is fused."""
+"""Finds the transforms of `torch.func` around the nodes of a graph, and the derivatives it takes.
+
+The trace runs such nodes with no transform, on one sample and with no tangent. A site is then
+recognised like any other, and its operator follows the transforms at run time.
+"""
 
 from __future__ import annotations
 
-from torch import fx
+import operator
+
+from torch import Tensor, fx
 
 from compile_attn._torch.fakes import is_under_transform
-from compile_attn._torch.nodes import (
-    frames_of,
-    location_of,
-    starts_func_grad,
-    takes_derivatives,
-    transforms_entered_by,
+from compile_attn._torch.nodes import example_of, frames_of, location_of
+from compile_attn._torch.operators import tree_leaves
+from compile_attn._torch.transforms import (
+    calls_autograd,
+    gives_gradients,
+    gives_tangent,
+    leaves_transform,
+    needs_gradient,
+    transform_entered_by,
 )
-from compile_attn._torch.regions import bodies_of
 from compile_attn.patterns.refusal import Reason, Refusal
-from compile_attn.patterns.tracing.names import all_calls
+from compile_attn.patterns.tracing.names import all_calls, may_be_attention
 
 
-def differentiated_spans(module: fx.GraphModule) -> list[list[fx.Node]]:
-    """The runs of nodes under a `torch.func.grad`, with any transforms around it.
+def transforms_around(graph: fx.Graph) -> dict[fx.Node, tuple[fx.Node, ...]]:
+    """For each node, those that have entered the transforms around it.
 
-    Such a gradient takes all that comes from outside as constant, so other sites can be fused.
-    Any other derivative may reach every node, and raises `Refusal`.
+    Left out are the nodes of a `vmap` with no attention. It is run as it is, so that the rules
+    can see through it: it may build a mask.
     """
-    spans: list[list[fx.Node]] = []
-    others: list[fx.Node] = []
-    depth, span = 0, []
-    for node in module.graph.nodes:
-        depth += transforms_entered_by(node)
-        span.append(node)
-        if depth == 0:
-            if any(map(starts_func_grad, span)) and not is_under_transform():
-                spans.append(span)
-            else:
-                others += span
-            span = []
-    others += span
-    others += [x for node in others for body in bodies_of(node) for x in all_calls(body)]
-    if found := list(filter(takes_derivatives, others)):
-        raise refusal_for(found)
-    return spans
+    found: dict[fx.Node, tuple[fx.Node, ...]] = {}
+    span: dict[fx.Node, tuple[fx.Node, ...]] = {}
+    entered: tuple[fx.Node, ...] = ()
+    for node in graph.nodes:
+        span[node] = entered = (*entered, node) if transform_entered_by(node) else entered
+        if not (entered := entered[:-1] if leaves_transform(node) else entered):
+            kinds = set(filter(None, map(transform_entered_by, span)))
+            if kinds != {"vmap"} or any(map(may_be_attention, span)):
+                found |= span
+            span = {}
+    return {} if is_under_transform() else found
 
 
-def refusal_for(nodes: list[fx.Node]) -> Refusal:
-    """The refusal that points at the first of these nodes to take a derivative."""
-    placed = (location_of(node) for node in nodes if takes_derivatives(node) and frames_of(node))
-    return Refusal(Reason.DERIVATIVE, location=next(placed, None))
+def check_derivatives(module: fx.GraphModule) -> None:
+    """Raise `Refusal` if the graph calls autograd, which may ask for any value's gradient."""
+    if node := next(filter(calls_autograd, all_calls(module)), None):
+        raise Refusal(Reason.DERIVATIVE, location=_place_of(node))
+
+
+def second_derivative(entered: tuple[fx.Node, ...]) -> Refusal | None:
+    """The refusal for a site under these transforms, if it may be differentiated twice."""
+    kinds = [transform_entered_by(x) for x in entered]
+    levels = kinds.count("grad") + max(kinds.count("jvp"), kinds.count("dual"))
+    if levels > 1:
+        return Refusal(Reason.DERIVATIVE, "its transforms are nested")
+    derivatives = filter(_is_derivative, entered[0].graph.nodes if levels else ())
+    if node := next(filter(_is_returned_with_a_gradient, derivatives), None):
+        return Refusal(Reason.DERIVATIVE, "one that it returns needs a gradient", _place_of(node))
+    return None
+
+
+def _is_derivative(node: fx.Node) -> bool:
+    if node.target is operator.getitem and node.args[1] == 1:
+        return gives_tangent(node.all_input_nodes[0])
+    return gives_gradients(node)
+
+
+def _is_returned_with_a_gradient(derivative: fx.Node) -> bool:
+    reached, pending = {derivative}, [derivative]
+    for node in pending:
+        tensors = (x for x in tree_leaves(example_of(node)) if isinstance(x, Tensor))
+        if any(map(needs_gradient, tensors)):
+            pending += node.users.keys() - reached
+            reached.update(node.users)
+    return any(x.op == "output" for x in reached)
+
+
+def _place_of(node: fx.Node) -> str | None:
+    return location_of(node) if frames_of(node) else None

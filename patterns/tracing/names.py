@@ -15,12 +15,12 @@ def may_hold_attention(module: fx.GraphModule) -> bool:
     return bool(_calls_named(module, _TELLING))
 
 
+def may_be_attention(node: fx.Node) -> bool:
+    return node.op.startswith("call_") and _is_named(node, _TELLING)
+
+
 def softmax_calls(module: fx.GraphModule) -> list[fx.Node]:
     return _calls_named(module, _SOFTMAXES)
-
-
-def is_softmax_call(node: fx.Node) -> bool:
-    return node.op.startswith("call_") and _is_named(node, _SOFTMAXES)
 
 
 def product_calls(module: fx.GraphModule) -> list[fx.Node]:

@@ -51,9 +51,9 @@ class Recorder(TorchDispatchMode):
         # By the id of a view: the tensor that it was taken from, and how.
         self._parents: dict[Memory, dict[int, tuple[Tensor, Value]]] = defaultdict(dict)
 
-    def begin(self, node: fx.Node) -> None:
-        """Start the step of a Dynamo node."""
-        self.steps.append(Step(node, next(self._clock), Modes.current()))
+    def begin(self, node: fx.Node, entered: tuple[fx.Node, ...]) -> None:
+        """Start the step of a Dynamo node, under the transforms that these have `entered`."""
+        self.steps.append(Step(node, next(self._clock), Modes.current(entered)))
 
     def hold(self, tensor: Tensor) -> None:
         """Record that the current node returned `tensor`."""

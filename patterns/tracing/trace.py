@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,14 +27,14 @@ from compile_attn._torch.nodes import (
     is_snapshot,
     is_transparent,
     makes_new_symbols,
-    toggles_saved_tensor_hooks,
 )
 from compile_attn._torch.operators import tree_leaves, tree_map
-from compile_attn._torch.regions import Region, region_of
+from compile_attn._torch.regions import Region, bodies_of, region_of
+from compile_attn._torch.transforms import belongs_to_a_transform, needs_gradient, one_sample_of
 from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import falling_back
 from compile_attn.patterns.tracing.by_hand import as_matrix_product
-from compile_attn.patterns.tracing.derivatives import differentiated_spans
+from compile_attn.patterns.tracing.derivatives import check_derivatives, transforms_around
 from compile_attn.patterns.tracing.flex import FlexSpeller
 from compile_attn.patterns.tracing.library_calls import spelled_out
 from compile_attn.patterns.tracing.names import may_hold_attention
@@ -51,13 +51,13 @@ def trace(
 
     `products` are sums of multiplications, to be recorded as matrix products.
     """
-    spans = differentiated_spans(module)
+    check_derivatives(module)
     mode = fake_mode_of([example_of(node) for node in module.graph.nodes])
     if mode is None:
         return []
     shared = _Shared(mode, policy, products)
     with restoring_modes(), fake_execution(mode):
-        _Interpreter(module, shared, spans).run()
+        _Interpreter(module, shared).run()
     return [x for x in shared.traces.values() if x.module not in shared.ambiguous]
 
 
@@ -76,12 +76,10 @@ class _Shared:
 class _Interpreter:
     """Runs the nodes of one graph under a `Recorder`, and adds its `Trace` to those shared."""
 
-    def __init__(
-        self, module: fx.GraphModule, shared: _Shared, spans: Sequence[list[fx.Node]] = ()
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, shared: _Shared) -> None:
         self._module, self._shared, self._mode = module, shared, shared.mode
-        self._recorder, self._spans = Recorder(shared.policy.vendor_casts), spans
-        self._span_of = {node: span for span in spans for node in span}
+        self._recorder = Recorder(shared.policy.vendor_casts)
+        self._entered = transforms_around(module.graph)
         self._spell_flex = FlexSpeller(self._recorder.value_of)
         self._carried: Collection[fx.Node] = ()
         self._results: dict[fx.Node, Any] = {}
@@ -96,7 +94,7 @@ class _Interpreter:
             for source in node.all_input_nodes:  # A hook also counts for the uses before it.
                 if id(example_of(source)) in hooked and self._results[source] is not None:
                     recorder.hide_origin(self._results[source])
-            recorder.begin(node)
+            recorder.begin(node, self._entered.get(node, ()))
             result = self._results[node] = self._run_node(node)
             if isinstance(result, Tensor):
                 recorder.hold(result)
@@ -105,7 +103,7 @@ class _Interpreter:
             value.is_live = value.escapes or bool(value.live_users)
         is_recomputed = region is not None and region.is_recomputed
         self._shared.traces[self._module] = Trace(
-            self._module, self._mode, recorder.steps, recorder.values, is_recomputed, self._spans
+            self._module, self._mode, recorder.steps, recorder.values, is_recomputed
         )
 
     def _run_node(self, node: fx.Node) -> Any:
@@ -114,10 +112,10 @@ class _Interpreter:
             return self._leave(node)
         if isinstance(example, _SCALARS):  # Running `.item()` again would invent a new symbol.
             return self._stand_in(node, may_write=False) if "item" in str(node.target) else example
-        if node in self._span_of:
-            return self._skip(node, self._span_of[node])
-        if toggles_saved_tensor_hooks(node):
-            return None
+        if node in self._entered and belongs_to_a_transform(node):
+            return self._stand_in(node, may_write=False)
+        if self._entered.get(node) and bodies_of(node):
+            return self._stand_in(node, may_write=True)
         if (region := region_of(node)) and any(map(may_hold_attention, region.bodies)):
             return self._stand_in(node, may_write=self._enter(region))
         if is_flex_call(node):
@@ -163,14 +161,6 @@ class _Interpreter:
         kernel.name, kernel.arguments = FLEX, operands | {"results": [*map(value_of, results)]}
         return results
 
-    def _skip(self, node: fx.Node, span: list[fx.Node]) -> Any:
-        """A node under `torch.func.grad`. The span counts as one node that we cannot see into."""
-        inside = self._span_of
-        if node is not span[-1] and all(inside.get(x) is span for x in node.users):
-            return None
-        sources = (x for each in span for x in each.all_input_nodes if inside.get(x) is not span)
-        return self._stand_in(node, may_write=True, sources=list(dict.fromkeys(sources)))
-
     def _leave(self, output: fx.Node) -> None:
         """Record what the caller of the graph can see: its outputs and its inputs."""
         inputs = self._module.graph.find_nodes(op="placeholder")
@@ -180,26 +170,27 @@ class _Interpreter:
             for tensor in _tensors([self._results[x] for x in inputs if not can_be_saved(x)]):
                 self._recorder.forget(tensor, requires_grad=False)
 
-    def _stand_in(self, node: fx.Node, may_write: bool, sources: Sequence[fx.Node] = ()) -> Any:
+    def _stand_in(self, node: fx.Node, may_write: bool) -> Any:
         """Dynamo's example as the result of an opaque node, of which we assume the worst."""
-        memories = {}
-        for source in sources or node.all_input_nodes:
+        memories, has_tangents = {}, self._recorder.steps[-1].modes.has_tangents
+        plain = one_sample_of if node in self._entered else lambda x: x
+        for source in node.all_input_nodes:
             pairs = zip(_tensors(example_of(source)), _tensors(self._results[source]), strict=False)
             for example, tensor in pairs:
                 self._recorder.steps[-1].reads.append(self._recorder.value_of(tensor))
                 memory = self._recorder.expose(tensor)
                 if may_write:
-                    self._recorder.forget(tensor, example.requires_grad)
-                if is_plain_fake(example):
+                    self._recorder.forget(tensor, needs_gradient(example))
+                if is_plain_fake(plain(example)):
                     memories[storage_id(example)] = memory
 
         def copy(example: Any) -> Any:
             if not isinstance(example, Tensor):
                 return example
-            tensor = fake_alias(self._mode, example)  # Dynamo's own must not be edited.
+            tensor = fake_alias(self._mode, plain(example))  # Dynamo's own must not be edited.
             # A loop's example is of its first turn. In later ones any float may need a gradient.
-            is_carried = node in self._carried and example.is_floating_point()
-            requires_grad = example.requires_grad or (is_carried and torch.is_grad_enabled())
+            may_move = has_tangents or (node in self._carried and torch.is_grad_enabled())
+            requires_grad = needs_gradient(example) or (may_move and example.is_floating_point())
             value = self._recorder.introduce(tensor, requires_grad)
             if node.op in ("placeholder", "get_attr"):
                 value.memory.placeholder = value.memory.placeholder or node

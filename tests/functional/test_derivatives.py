@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import compile_attn
+from compile_attn._integration import transforms
 from compile_attn.functional import _site, flash_attn_func
 from tests.functional.test_compiled import PROGRAMS, assert_close, results
 from tests.functional.test_flash import dense as dense_operands
@@ -117,3 +118,28 @@ def test_gradients_that_keep_their_graph_are_the_same(name):
         return torch.autograd.grad(total, leaves, **options)
 
     assert_close(gradients(create_graph=True), gradients())
+
+
+def test_first_derivatives_and_vmap_never_take_the_whole_matrix(monkeypatch):
+    monkeypatch.delattr(transforms, "differentiable")
+    qkv, fused = (
+        dense_operands(7, 7, grad=False),
+        partial(flash_attn_func, causal=True, softcap=3.0),
+    )
+    for name in ("grad", "jvp", "vmap"):
+        assert_close(*(TRANSFORMS[name](f, *qkv) for f in (fused, written_out)))
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+        assert_close(*(jacobian(f, 1)(*qkv) for f in (fused, written_out)))
+
+
+def test_a_compiled_function_keeps_the_tangents_of_dual_tensors():
+    def tangent(f, q, k, v):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(q, q.cos()), k, v)).tangent
+
+    qkv, fused = (
+        dense_operands(7, 7, grad=False),
+        partial(flash_attn_func, causal=True, softcap=3.0),
+    )
+    compiled = torch.compile(tangent, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(fused, *qkv), tangent(written_out, *qkv))

@@ -279,10 +279,11 @@ def test_a_gradient_elsewhere_in_the_graph(gradient):
     assert check(program, lambda m: m.qkv(N), dynamic=True).sites == 2
 
 
-def test_only_the_site_under_a_gradient_is_left():
+def test_auto_leaves_only_the_site_that_may_be_differentiated_twice():
     def program(q, k, v):
         return torch.func.grad(lambda q: attend(q, k, v, 0).square().sum())(attend(q, k, v, 0))
 
-    assert check(program, lambda m: m.qkv(N)).sites == 1
+    assert check(program, lambda m: m.qkv(N)).sites == 2
+    compile_attn.disable()
     sites = compile_attn.explain(program)(*Maker(DEVICE, torch.float32).qkv(N)).sites
     assert [x.reason and x.reason.code for x in sites] == [None, "derivative"]

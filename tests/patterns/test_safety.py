@@ -119,10 +119,6 @@ def clamped_under_no_grad(q, k, v):
     return s.softmax(-1) @ v
 
 
-def under_vmap(q, k, v):
-    return torch.vmap(lambda q, k, v: logits(q, k).softmax(-1) @ v)(q, k, v)
-
-
 class Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -156,7 +152,6 @@ def broken_after_the_softmax(q, k, v):
         (broken_before_the_softmax, Reason.GRAPH_BREAK),
         (broken_after_the_softmax, Reason.GRAPH_BREAK),
         (clamped_under_no_grad, Reason.UNKNOWN_STEP),
-        (under_vmap, Reason.TRANSFORMED),
     ],
 )
 def test_left_alone_with_a_reason(program, reason, caplog):

@@ -54,13 +54,6 @@ def test_a_compiled_model_is_counted_too():
     assert counter.get_total_flops() == sdpa_flop_count(*(x.shape for x in qkv))
 
 
-def test_a_second_derivative_leaves_the_site_unfused():
-    def program(q, k, v):
-        return torch.func.grad(lambda q: masked(q, k, v).square().sum())(q)
-
-    assert check(program, lambda m: m.qkv(20)).sites == 0
-
-
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_card_run_there():
     qkv = Maker("cuda:1", torch.float16).qkv(200, d=64)
