@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-TESTED = "2.11, 2.13 and 2.16"
+TESTED = "2.10, 2.11, 2.13 and 2.16"
 # The private names that are looked up late. Others are missed as our modules are imported.
 _FOR_FUSION = (
     "torch._C.DispatchKey.CompositeImplicitAutograd",
@@ -41,7 +41,6 @@ FOR_WATCHING = (
     "torch._C._dynamo.eval_frame._debug_get_cache_entry_list",
     "torch._dynamo.convert_frame.input_codes",
     "torch._dynamo.eval_frame._callback_from_stance",
-    "torch._dynamo.eval_frame.innermost_backend",
     "torch._dynamo.guards.DeletedGuardManagerWrapper",
     "torch._dynamo.pgo._CODE_STATE",
     "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break",

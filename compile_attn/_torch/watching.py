@@ -86,10 +86,12 @@ def listening_for_backends(listen: Callable[[Any], None]) -> Iterator[None]:
 
     A forced back end hides it from everyone else.
     """
-    from torch._dynamo.eval_frame import _callback_from_stance, innermost_backend
+    from torch._dynamo.eval_frame import _callback_from_stance
 
     def tell_and_choose(callback: Any) -> Any:
-        backend = innermost_backend(callback)
+        backend = callback
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
         if callback and not isinstance(backend, torch._TorchCompileInductorWrapper):
             listen(getattr(backend, "compiler_fn", backend))
         return _callback_from_stance(callback)

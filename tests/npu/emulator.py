@@ -5,10 +5,12 @@ Where the vendor promises nothing, as on a row with no key, the result is NaN. L
 these round the weights and the scores' gradient to the operands' type before each product.
 """
 
+import importlib
 import math
 from contextlib import contextmanager
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.utils.checkpoint import DefaultDeviceType
@@ -43,12 +45,21 @@ def is_cann_8_5():
     return [int(x) for x in card.cann_version.split(".")[:2] if x] >= [8, 5]
 
 
+def import_torch_npu():
+    """It refuses a PyTorch that is built for GPUs, and for torch 2.10 PyPI has no other."""
+    with mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device("cpu")):
+        import torch_npu
+    if torch.__version__ < "2.11":  # Its part of Inductor asks for a card when it is imported.
+        torch_npu.utils._dynamo.disable_register_inductor_npu()
+        importlib.import_module("torch._inductor.codegen.cpu_device_op_overrides")
+    return torch_npu
+
+
 def install():
     """Registers the kernels under the real schemas, which then check every call's types."""
-    import torch_npu  # noqa: F401
-
     if _libraries:
         return
+    import_torch_npu()
     DefaultDeviceType.set_device_type("cpu")  # Else a checkpoint would start the missing card.
     _libraries.append(library := torch.library.Library("npu", "IMPL"))
     for operator, kernel in (

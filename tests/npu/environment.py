@@ -15,7 +15,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 REQUIREMENTS = ROOT / "requirements-npu.txt"
-FOLDER = Path(os.environ.get("NPU_ENVIRONMENT", ROOT / ".venv-npu"))
+RELEASE = os.environ.get("TORCH")  # As in scripts/setup. torch_npu has the same numbers.
+FOLDER = ROOT / (f".venv-npu-{RELEASE}" if RELEASE else ".venv-npu")
+FOLDER = Path(os.environ.get("NPU_ENVIRONMENT", FOLDER))
 PACKAGES, LIBRARIES = FOLDER / "packages", FOLDER / "libraries"
 PRETENDING_DRIVER = FOLDER / "pretending"  # With it, fake tensors can be on the device "npu".
 EMPTY_LIBRARIES = [
@@ -44,7 +46,8 @@ def build():
         return
     shutil.rmtree(PACKAGES, ignore_errors=True)
     install = ["install", "--quiet", "--quiet", "--no-deps", "--no-compile", "--target", PACKAGES]
-    subprocess.run([sys.executable, "-m", "pip", *install, "-r", REQUIREMENTS], check=True)
+    wanted = [f"torch_npu=={RELEASE}"] if RELEASE else ["-r", REQUIREMENTS]
+    subprocess.run([sys.executable, "-m", "pip", *install, *wanted], check=True)
     compile_library(LIBRARIES, "ascendcl", driver(status=1, special=TEXTS))
     compile_library(PRETENDING_DRIVER, "ascendcl", driver(status=0, special=TEXTS | ONE_CARD))
     for name in EMPTY_LIBRARIES:
@@ -83,11 +86,7 @@ def obstacle():
         return "torch_npu exists only for Linux"
     import torch
 
-    return (
-        "torch_npu refuses a PyTorch that is built for GPUs"
-        if torch.accelerator.current_accelerator()
-        else None
-    )
+    return "the tests would put their tensors on the GPU" if torch.cuda.is_available() else None
 
 
 if __name__ == "__main__":

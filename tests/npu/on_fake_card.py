@@ -1,8 +1,9 @@
 """Runs the pass on fake tensors of the device "npu". It needs the driver that pretends."""
 
+import sys
+
 import torch
 import torch.nn.functional as F
-import torch_npu
 from torch._subclasses import FakeTensorMode
 
 from compile_attn import lowerings
@@ -11,6 +12,7 @@ from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch.nodes import example_of
 from compile_attn.lowerings.npu import vendor
+from tests.npu.emulator import import_torch_npu
 from tests.programs.case import causal
 
 
@@ -55,6 +57,7 @@ def calls_in(program, heads=3, length=40, selection=Selection.BEST):
 
 
 if __name__ == "__main__":
+    torch_npu = import_torch_npu()
     # Else Dynamo would ask the card for a stream.
     torch.accelerator.is_available = torch.npu.is_available = lambda: False
     torch.npu.is_current_stream_capturing = lambda: False
@@ -75,3 +78,4 @@ if __name__ == "__main__":
     assert not calls_in(with_one_dropout_for_two_calls)
     torch_npu._C._npu_get_soc_version = lambda: 202  # An Ascend 310P3.
     assert not calls_in(plain)
+    assert "compile_attn.lowerings.triton" not in sys.modules  # Here `triton` is triton-ascend.

@@ -126,4 +126,5 @@ def test_the_cache_tells_policies_apart():
     with fresh_cache():
         assert [step(saves_sdpa, None), step(saves_nothing, None)] == [(False, 0), (True, 0)]
         assert [step(saves_sdpa, "a"), step(saves_nothing, "b")] == [(False, 0), (True, 0)]
-        assert step(saves_sdpa, "a") == (False, 1)
+        reads_the_hash = torch.__version__ >= "2.11"
+        assert step(saves_sdpa, "a") == (False, reads_the_hash)

@@ -9,7 +9,7 @@ import torch
 from torch._inductor import virtualized
 
 import compile_attn
-from compile_attn._torch.releases import blaming_the_release
+from compile_attn._torch.releases import TESTED, blaming_the_release
 
 IMPORT = """
 import sys
@@ -75,3 +75,9 @@ def test_a_failed_import_blames_the_release_only_for_its_own_names():
         from torch._dynamo import _moved  # noqa: F401
     with pytest.raises(ModuleNotFoundError), blaming_the_release():
         import not_torch  # noqa: F401
+
+
+def test_the_oldest_tested_release_can_be_installed():
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert f'"torch>={TESTED.partition(",")[0]}"' in project
+    assert 'npu = ["torch_npu", "triton-ascend"]' in project
