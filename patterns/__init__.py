@@ -11,7 +11,7 @@ diagonals   finds formulas of the distance from query to key
 site        what recognition hands to emission
 layout      sorts the axes into batch, head, query and key
 lookups     spares the copies of keys that are taken by their indices
-meshes      stands in for the operator on DTensors
+meshes      stands in for the operator on DTensors, and shares out a split length
 region_masks copies the nodes of a mask into the regions that read it
 originals   counts the original program's work for a site
 policy      what the caller decides

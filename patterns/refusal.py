@@ -70,7 +70,7 @@ _REMEDIES = {
     Reason.DERIVATIVE: "Use torch.func in place of torch.autograd, and detach a tangent or a"
     " gradient within the compiled function unless it is to be differentiated again.",
     Reason.TRANSFORMED: "Use a batch dimension in place of vmap. Pass plain tensors, or DTensors"
-    " that are split evenly by batch or by head.",
+    " that are split by batch, by whole GQA groups or by length.",
     Reason.SIZE: "Use a head_dim up to 1,024, fewer steps between the products, and a mask in"
     " place of a selection whose length depends on data.",
     Reason.DTYPE: "Keep the scores, the weights and the values in floating point.",

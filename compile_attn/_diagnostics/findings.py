@@ -67,6 +67,8 @@ class Site:
     reason: Reason | None = None
     mask: Picture | None = None
     gain: float | None = None  # The cost model's: the original's time over the fused call's.
+    strategy: str | None = None  # Of context parallelism, where DTensors are split by length.
+    bytes_sent: int = 0  # By each rank, in the forward pass.
 
     @property
     def faster_as_written(self) -> bool:

@@ -182,7 +182,13 @@ class Observer:
             return torch.ops.compile_attn.attention(spec, "tiled", tensors, sizes)
 
         def on_a_mesh(spec: str, _: str, tensors: list[Tensor], sizes: list[int]) -> Any:
-            return meshes.attend(spec, "tiled", tensors, sizes, attention)
+            was_described = graph.sites[number].backend is not None
+            found = meshes.attend(spec, "tiled", tensors, sizes, attention)
+            if not was_described and (site := graph.sites[number]).backend is not None:
+                with torch.no_grad():
+                    strategy = meshes.plan(load_spec(spec), tensors, sizes)[1]
+                    graph.sites[number] = sites.on_a_mesh(site, strategy)
+            return found
 
         return on_a_mesh if outcome.call and outcome.call.target is meshes.attend else attention
 

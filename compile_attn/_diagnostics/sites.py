@@ -21,6 +21,7 @@ from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
 from compile_attn._torch.fakes import hint_of
 from compile_attn.patterns import Outcome, refusal
+from compile_attn.patterns.meshes.strategies import Strategy
 from compile_attn.patterns.values import Value
 
 _OPERANDS = ("query", "key", "value")
@@ -76,6 +77,19 @@ def as_called(site: Site, call: Call, backend: str, saves_weights: bool) -> Site
         memory_saved=weights if saves_weights and not call.spec.returned_weights else 0,
         mask=picture_of(call),
     )
+
+
+def on_a_mesh(site: Site, strategy: Strategy) -> Site:
+    """`site`, which `as_called` has completed for one rank, with what holds for all together."""
+    problem = strategy.problem
+    spec, tensors = problem.spec, [x.tensor for x in problem.operands]
+    q, k, v = (x.to_local().new_empty(()).expand(x.shape) for x in tensors[:3])
+    captured = [x.full_tensor() for x in tensors[3 + spec.has_sink :]]
+    whole = Call(spec, q, k, v, None, None, (), captured, problem.sizes)
+    site = replace(site, features=features_of(whole), formula=formula_of(spec.score, whole.sizes))
+    if problem.ranks == 1:
+        return site
+    return replace(site, strategy=strategy.name, bytes_sent=strategy.bytes_sent())
 
 
 def dense_masks(call: Call) -> list[Tensor]:

@@ -68,7 +68,7 @@ def entries(report: Findings) -> Iterator[Entry]:
     for site in sorted(report.sites, key=lambda x: (not x.missed, not x.fused)):
         shapes = tuple(site.shapes.items())
         looks = (site.location, shapes, site.dtype, site.formula, site.features, site.reason)
-        alike[looks].append(site)
+        alike[looks, site.strategy].append(site)
     yield from map(_of_sites, alike.values())
     yield from (_of_break(x) for x in report.graph_breaks if x.effect == OTHER)
 
@@ -109,6 +109,8 @@ def _of_sites(sites: list[Site]) -> Entry:
         facts["backend"] += f", since {site.fallback}"
     if mask := site.mask:
         facts["tiles"] = f"{mask.skipped} skipped, {mask.partial} partial, {mask.full} full"
+    if site.strategy:
+        facts["ranks"] = f"{site.strategy}; each sends {_bytes(site.bytes_sent)} in forward"
     if site.memory_saved:
         where = " at each site" if len(modules) > 1 else ""
         facts["saves"] = f"{_bytes(site.memory_saved)} of weights{where}"
@@ -150,5 +152,5 @@ def _count(number: int, noun: str) -> str:
 
 
 def _bytes(count: int) -> str:
-    power = min((int(count).bit_length() - 1) // 10, 4)
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -109,7 +109,7 @@ def sdpa_kernel_for(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     mode = fake_mode_of([q])
     assert mode is not None
     with fake_execution(mode), without_guards(mode), Spy():
-        torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        torch.ops.aten.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     return next((x for x in names if x.startswith("_scaled_dot_product")), None)
 
 

@@ -17,6 +17,8 @@ from compile_attn._torch.transforms import has_tangent, in_forward_mode, is_lega
 
 Operator: TypeAlias = torch._ops.OpOverload
 
+# PyTorch's `context_parallel` puts another function in `torch.nn.functional`, while it is active.
+sdpa = torch._C._nn.scaled_dot_product_attention
 # What nn.MultiheadAttention and nn.TransformerEncoderLayer call for inference.
 native_attention = torch._native_multi_head_attention
 native_encoder_layer = torch._transformer_encoder_layer_fwd

@@ -242,7 +242,7 @@ class Builder:
     def replace(self, value: Value, node: fx.Node) -> None:
         """Put `node` in the place of `value`, and redo the rest of a composite node on top."""
         self.step = value.step
-        redone = {value: self._placed_like(value, node)}
+        redone = {value: node}
         later = [value]
         for each in later:
             later += [x for x in each.users if x.step is value.step and x not in later]
@@ -254,7 +254,7 @@ class Builder:
             self._replaced += [each] * (not each.is_replaced)
             each.is_replaced = True
             if each.holder is not None and each in redone:
-                self._replacements.append((each.holder.node, redone[each]))
+                self._replacements.append((each.holder.node, self._placed_like(each, redone[each])))
 
     def number(self, symbol: Any) -> fx.Node | int:
         """A node that computes a sympy expression of sizes, or that holds a Python float."""

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from torch import fx
 
 from compile_attn._torch.checkpoints import has_policy
+from compile_attn._torch.fakes import is_distributed
 from compile_attn._torch.flex import is_flex_call
-from compile_attn._torch.nodes import is_transparent, makes_new_symbols
+from compile_attn._torch.nodes import example_of, is_transparent, makes_new_symbols
 from compile_attn.patterns.values import Step, Trace
 
 
@@ -29,6 +30,7 @@ def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[Non
     yield
     if has_policy(trace.module):  # It is asked about the replaced nodes. AOTAutograd drops them.
         return
+    _ask_for_meshes_early(graph)
     needed = {value.memory for value in trace.values if value.memory.placeholder}
     checks = set(filter(_only_checks_metadata, graph.nodes))
     for node in reversed(graph.nodes):
@@ -53,6 +55,19 @@ def needed_by_the_result(graph: fx.Graph) -> set[fx.Node]:
         if node in needed:
             needed.update(node.all_input_nodes)
     return needed
+
+
+def _ask_for_meshes_early(graph: fx.Graph) -> None:
+    """Have `scores.device_mesh` ask the first DTensor, or it would keep the scores alive.
+
+    No later pass would remove the collectives that DTensor runs for them.
+    """
+    first: dict[object, fx.Node] = {}
+    for node in graph.nodes:
+        if is_distributed(example := example_of(node)):
+            first.setdefault(example.device_mesh, node)
+        elif node.target is getattr and node.args[1] == "device_mesh":
+            node.update_arg(0, first.get(example, node.args[0]))
 
 
 def _only_checks_metadata(node: fx.Node) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr, apply, const, node, substitute, where
-from compile_attn.patterns.axes import Axes
+from compile_attn.patterns.axes import Axes, reshape
 from compile_attn.patterns.emission.arrange import regroup, restore
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.calls import Results, emit_part
@@ -25,6 +25,7 @@ aten = torch.ops.aten
 
 def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
     """Replace the site in the graph, and return its calls of the operator."""
+    site = _unfolded(site)
     builder.step = site.step
     builder.has_backward = site.has_backward
     results = {part: emit_part(site, part, builder, policy) for part in site.parts if part.products}
@@ -43,6 +44,17 @@ def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
     for value, replacement in replacements:
         builder.replace(value, replacement)
     return [x.call for x in results.values()]
+
+
+def _unfolded(site: Site) -> Site:
+    """The site up to the view that ends its `matmul`: DTensor may refuse to fold the batch."""
+    value, view = site.result.value, site.result.value.sole_user
+    if value.distributed is None or not view or view.step is not value.step:
+        return site
+    if view.name not in ("view", "_unsafe_view") or view.dtype != value.dtype:
+        return site
+    result = Source(view, reshape(site.result.at, value.shape, view.shape))
+    return replace(site, result=result).refined() if result.spans else site
 
 
 def _shared_statistics(site: Site, builder: Builder, policy: Policy) -> dict[Part, Results]:

@@ -19,6 +19,7 @@ from compile_attn._torch.operators import (
     native_attention,
     native_encoder_layer,
     safe_softmax,
+    sdpa,
 )
 from compile_attn.patterns.axes import agree, hint, laid_out_like
 from compile_attn.patterns.policy import Policy
@@ -27,7 +28,6 @@ from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.tracing import similarities
 from compile_attn.patterns.values import Trace, Value
 
-_library_attention = F.scaled_dot_product_attention
 _SDPA = "_scaled_dot_product"  # How the names of its kernels start.
 _IN_BASE_2 = ("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
 _LOG2_E = math.log2(math.e)
@@ -38,11 +38,12 @@ def spelled_out(
     function: Callable[..., Any], value_of: Callable[[Tensor], Value], policy: Policy
 ) -> Callable[..., Any]:
     attention = partial(_attention, value_of, policy)
-    if function is F.multi_head_attention_forward:  # The same code, calling our spelling.
+    # The same code, calling our spelling. PyTorch's `context_parallel` puts its own in that place.
+    if function is F.multi_head_attention_forward and F.scaled_dot_product_attention is sdpa:
         scope = function.__globals__ | {"scaled_dot_product_attention": attention}
         return FunctionType(function.__code__, scope, None, function.__defaults__)
     spellings: dict[Any, Callable[..., Any]] = {
-        _library_attention: attention,
+        sdpa: attention,
         native_attention: _native_attention,
         native_encoder_layer: _native_encoder_layer,
         Tensor.fill_diagonal_: _fill_diagonal,
@@ -113,13 +114,16 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    like = _library_attention(
+    like = sdpa(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    if not is_plain_fake(like) or is_distributed(like) or (is_causal and attn_mask is not None):
+    if not is_plain_fake(like) or (is_causal and attn_mask is not None):
         return like
     is_plain = attn_mask is None and not all(_is_repeated(value_of(x)) for x in (key, value))
-    if is_plain and not _may_be_replaced(value_of(like), query, policy):
+    if is_distributed(like) and attn_mask is None:
+        if not _is_ours_on_a_mesh(value_of(like), [*map(value_of, (query, key, value))], policy):
+            return like
+    elif is_plain and not _may_be_replaced(value_of(like), query, policy):
         return like  # It is on a vendor's kernel, or the trace has seen its parts.
     is_added = attn_mask is not None and attn_mask.dtype in (torch.float32, torch.bfloat16)
     may_overflow = is_added and _kernel_of(value_of(like)) in _IN_BASE_2
@@ -148,6 +152,21 @@ def _may_be_replaced(result: Value, query: Tensor, policy: Policy) -> bool:
     has_fixed_scale = isinstance(query.shape[-1], int)
     is_kernel = _kernel_of(result).startswith(_SDPA)
     return is_kernel and has_fixed_scale and policy.takes_unmasked_sdpa(query.device)
+
+
+def _is_ours_on_a_mesh(result: Value, operands: Sequence[Value], policy: Policy) -> bool:
+    """Whether to spell out a call on DTensors that has no mask. The cost model has no say there."""
+    # PyTorch gathers a split length, and each rank then computes all of it.
+    is_long = any(
+        x.distributed is not None and _is_split_by_length(x.distributed) for x in operands
+    )
+    is_kernel = _kernel_of(result).startswith(_SDPA)
+    is_asked_for = policy.backend != "auto" and policy.takes_unmasked_sdpa(result.device)
+    return is_kernel and (is_long or is_asked_for)
+
+
+def _is_split_by_length(x: Any) -> bool:
+    return any(kind.is_shard(x.dim() - 2) for kind in x.placements)
 
 
 def _kernel_of(result: Value) -> str:

@@ -45,6 +45,7 @@ class Recorder(TorchDispatchMode):
         self._clock = count()
         # Keeping the tensors alive keeps their ids, and those of their storages, unique.
         self._tensors: dict[Value, Tensor] = {}
+        self._aliases: list[Tensor] = []
         self._current: dict[int, Value] = {}  # By the id of a tensor.
         self._holders: dict[int, Step] = {}
         self._memories: dict[int, Memory] = {}
@@ -85,6 +86,13 @@ class Recorder(TorchDispatchMode):
         return self._new(
             tensor, value.memory.write_times[-1], requires_grad=_is_differentiable(tensor)
         )
+
+    def alias(self, tensor: Tensor, other: Tensor) -> Tensor:
+        """Record that `other` is `tensor` with other placements, and return it."""
+        value = self._current[id(other)] = self.value_of(tensor)
+        self._memories[storage_id(other)] = value.memory
+        self._aliases.append(other)
+        return other
 
     def tensor_of(self, value: Value) -> Tensor | None:
         """The tensor that holds `value` now."""

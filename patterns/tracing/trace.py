@@ -15,6 +15,7 @@ from compile_attn._torch.fakes import (
     fake_alias,
     fake_execution,
     fake_mode_of,
+    is_distributed,
     is_plain_fake,
     restoring_modes,
     storage_id,
@@ -24,11 +25,12 @@ from compile_attn._torch.nodes import (
     adds_hook,
     can_be_saved,
     example_of,
+    is_from_local,
     is_snapshot,
     is_transparent,
     makes_new_symbols,
 )
-from compile_attn._torch.operators import tree_leaves, tree_map
+from compile_attn._torch.operators import sdpa, tree_leaves, tree_map
 from compile_attn._torch.regions import Region, bodies_of, region_of
 from compile_attn._torch.transforms import belongs_to_a_transform, needs_gradient, one_sample_of
 from compile_attn.patterns.policy import Policy
@@ -38,6 +40,7 @@ from compile_attn.patterns.tracing.derivatives import check_derivatives, transfo
 from compile_attn.patterns.tracing.flex import FlexSpeller
 from compile_attn.patterns.tracing.library_calls import spelled_out
 from compile_attn.patterns.tracing.names import may_hold_attention
+from compile_attn.patterns.tracing.on_meshes import record_from_local, record_sdpa
 from compile_attn.patterns.tracing.recorder import Recorder
 from compile_attn.patterns.values import Modes, Trace
 
@@ -122,6 +125,10 @@ class _Interpreter:
             return self._flex(node)
         if makes_new_symbols(node):
             return self._stand_in(node, may_write=not is_transparent(node))
+        if is_from_local(node) and is_distributed(example):
+            like, local = fake_alias(self._mode, example), self._results[node.all_input_nodes[0]]
+            if (replica := record_from_local(self._recorder, like, local)) is not None:
+                return replica
         if not is_transparent(node):
             return self._stand_in(node, may_write=not is_snapshot(node))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._results.__getitem__)
@@ -129,6 +136,9 @@ class _Interpreter:
             getattr(type(args[0]), node.target) if isinstance(node.target, str) else node.target
         )
         function = spelled_out(called, self._recorder.value_of, self._shared.policy)
+        if called is sdpa and is_distributed(example):
+            like = fake_alias(self._mode, example)
+            return record_sdpa(function, self._recorder, like, args, kwargs)
         try:
             with self._recorder:
                 result = function(*args, **kwargs)

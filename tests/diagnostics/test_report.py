@@ -27,7 +27,8 @@ def with_hostile_text():
 
 def test_version_1_opens_whole():
     stored = json.loads(STORED)
-    stored["sites"] = [site | {"gain": None} for site in stored["sites"]]  # A later field.
+    later_fields = {"gain": None, "strategy": None, "bytes_sent": 0}
+    stored["sites"] = [site | later_fields for site in stored["sites"]]
     assert json.loads(REPORT.to_json()) == stored
     assert Report.from_json(REPORT.to_json()) == REPORT
     assert REPORT.graph_breaks[0].location.line == 21

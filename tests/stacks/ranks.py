@@ -176,10 +176,10 @@ def explain_shows_a_ranks_share(mesh):
     assert (site.fused, site.features, site.shapes["query"][:2]) == (True, "causal", (1, 3))
 
 
-def dtensors_by_query_are_left_alone(mesh):
+def dtensors_by_query(mesh):
     tensors = Maker("cpu", torch.float32).qkv(N, d=HEAD_DIM)
     program = lambda q, k, v: F.softmax(q @ k.mT, -1) @ v  # noqa: E731
-    assert_shards_alike(mesh, program, tensors, (2, None, None), sites=0)
+    assert_shards_alike(mesh, program, tensors, (2, None, None))
 
 
 CHECKS = [
@@ -192,7 +192,7 @@ CHECKS = [
     dtensors_by_head_on_one_key,
     dtensors_count_heads_across_ranks,
     dtensors_keep_their_residual,
-    dtensors_by_query_are_left_alone,
+    dtensors_by_query,
     explain_shows_a_ranks_share,
 ]
 
