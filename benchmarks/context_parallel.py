@@ -133,7 +133,8 @@ def measure(args: argparse.Namespace, job: str) -> Measured:
         problem = problem_of(workload, length, args)
         if name == WHOLE:
             return Gather(replace(problem, group_shape=(1,)))
-        return STRATEGIES[name](problem)
+        spec = replace(problem.spec, takes_block_mask=True)  # As on DTensors.
+        return STRATEGIES[name](replace(problem, spec=spec))
 
     for step in shares(strategy_at(min(args.length, 2048 * args.ranks))):  # It builds the kernels.
         step(True)
