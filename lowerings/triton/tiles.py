@@ -51,6 +51,8 @@ _HOPPER = {
 _HOPPER_READING_DENSE = {
     ("forward", 64): Tiles(64, 64, 4, 3),
     ("forward", 128): Tiles(128, 64, 8, 3),
+    ("tangent", 64): Tiles(64, 32, 4, 2),
+    ("tangent", 128): Tiles(64, 32, 4, 2),
 }
 _OTHERS = {
     "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
