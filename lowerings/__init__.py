@@ -45,6 +45,7 @@ class Entry(NamedTuple):
     has_passes: bool = False  # Over graphs, in the package of its name in `_integration`.
     saves_residual: bool = False  # For backward in 16 bits; see `Outputs.residual`.
     returns_weights: bool = True
+    takes_any_score: bool = False  # Else it maps scores of a few forms to a library's kernel.
     has_tangents: bool = False  # Whether it has the function `tangent`, as the last one must.
     knows_bands: bool = False  # Whether it finds a band's tiles with no block mask.
 
@@ -57,6 +58,7 @@ LOWERINGS = (
         "triton",
         "Triton: pip install triton",
         saves_residual=True,
+        takes_any_score=True,
         has_tangents=True,
         knows_bands=True,
     ),
@@ -71,7 +73,7 @@ LOWERINGS = (
         returns_weights=False,
     ),
     Entry("cpu_library", "cpu"),
-    Entry("tiled", None, has_tangents=True),
+    Entry("tiled", None, takes_any_score=True, has_tangents=True),
 )
 BACKENDS = ("auto", "triton", "tiled", "npu")
 

@@ -28,6 +28,7 @@ class Policy:
     wants_residual: Callable[[Tensor], bool]  # With these values, where backward follows.
     # For a mask on a device, with so many queries and keys.
     wants_block_mask: Callable[[torch.device, BlockMaskSpec, object, object], bool]
+    bounds_scores: Callable[[torch.device], bool]  # Whether that lets a kernel skip more tiles.
     excludes: Callable[[fx.Node], bool]
     vendor_casts: Collection[str]  # Operators outside ATen that mean `Tensor.to`.
     # Whether a call of SDPA with no mask is a site. Else it keeps PyTorch's kernel.

@@ -11,6 +11,7 @@ Read in this order:
     arrange        takes views between the program's axes and the operator's
     in_graph       computes small formulas with ordinary nodes
     block_biases   folds some biases into the product
+    mild_masks     bounds the scores, so that a mask of -1e4 skips tiles
     bits           keeps a dense mask for backward
     ranges         checks the indices that a call takes over
     dead_code      removes the nodes that were replaced

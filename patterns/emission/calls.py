@@ -13,6 +13,7 @@ from compile_attn._ir.invoke import TOKEN
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import BlockMaskSpec, Lookup, Spec
 from compile_attn.patterns.axes import atoms, extent, memory_order, size_expr
+from compile_attn.patterns.emission import mild_masks
 from compile_attn.patterns.emission.arguments import Arguments
 from compile_attn.patterns.emission.binding import Binder
 from compile_attn.patterns.emission.block_biases import with_biases_as_features
@@ -51,6 +52,9 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     if softmax.sink is not None:
         tensors.append(_sink(softmax.sink, layout, builder, device))
     score, weight = binder.bind(softmax.score), binder.bind(part.term.factor)
+    may_bound = policy.bounds_scores(device) and not (is_distributed or part.places)
+    if may_bound and (mild := mild_masks.mild_terms(softmax.score, layout)):
+        score = mild_masks.with_mild_masks(score, [*map(binder.bind, mild)], q, pools[0], builder)
     takes_block_mask = True
     if (block_mask := Spec(score, weight).block_mask) and not is_distributed:
         lengths = extent(layout.i), extent(layout.j)
