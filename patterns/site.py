@@ -142,7 +142,9 @@ class Byproduct:
 
     kind: str  # "row_max", "row_sum", "row_lse" or "weights"
     value: Value
-    at: At
+    at: At  # A maximum may also be over rows, whose axes it then lacks.
+    # For a maximum of other scores than the softmax's: a call with no values, that gives it.
+    part: Part | None = None
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class Step:
     node: fx.Node
     time: int  # All that the step records is later than this, and earlier than the next step.
     modes: Modes
+    previous: Step | None = field(default=None, repr=False)
     reads: list[Value] = field(default_factory=list)  # Only of a node that we cannot see into.
     results: list[Memory] = field(default_factory=list)  # In which the node's tensors lie.
     written: list[Memory] = field(default_factory=list)

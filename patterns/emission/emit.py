@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr, apply, const, node, substitute, where
-from compile_attn.patterns.axes import Axes, reshape
+from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, reshape
 from compile_attn.patterns.emission.arrange import regroup, restore
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.calls import Results, emit_part
@@ -30,7 +30,10 @@ def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
     builder.has_backward = site.has_backward
     results = {part: emit_part(site, part, builder, policy) for part in site.parts if part.products}
     first = results[site.parts[0]]
-    replacements = [(x.value, _byproduct(x, first, builder)) for x in site.byproducts]
+    replacements = [
+        (x.value, _byproduct(x, _own_call(site, x, builder, policy) or first, builder))
+        for x in site.byproducts
+    ]
     statistics = results | _shared_statistics(site, builder, policy)
     if len(site.parts) == 1 and site.parts[0].term.result is OUT:
         out, dimensions = first.out, [*first.layout.rows, site.features]
@@ -55,6 +58,13 @@ def _unfolded(site: Site) -> Site:
         return site
     result = Source(view, reshape(site.result.at, value.shape, view.shape))
     return replace(site, result=result).refined() if result.spans else site
+
+
+def _own_call(site: Site, byproduct: Byproduct, builder: Builder, policy: Policy) -> Results | None:
+    if byproduct.part is None:
+        return None
+    alone = replace(site, byproducts=(byproduct,))
+    return emit_part(alone, byproduct.part.refined(), builder, policy)
 
 
 def _shared_statistics(site: Site, builder: Builder, policy: Policy) -> dict[Part, Results]:
@@ -132,8 +142,23 @@ def _byproduct(byproduct: Byproduct, results: Results, builder: Builder) -> fx.N
     elif byproduct.kind == "row_sum":  # The program took -inf from the -inf of an empty row.
         is_empty = builder.call(aten.eq.Scalar, results.row_sum, 0)
         x = builder.call(aten.masked_fill.Scalar, results.row_sum, is_empty, math.nan)
-    else:  # Backward reads it, so the program gets a copy that it may overwrite.
-        x = builder.call(torch.ops.compile_attn.snapshot.default, results.row_max)
+    else:
+        x, dimensions = _maximum(results, axes_in(*byproduct.at), builder)
     if not byproduct.value.requires_grad:  # The values may still be.
         x = builder.call(aten.detach.default, x)
     return restore(builder, x, dimensions, Source(byproduct.value, byproduct.at))
+
+
+def _maximum(results: Results, kept: set[Axis], builder: Builder) -> tuple[fx.Node, list[Axes]]:
+    """The largest score along all axes but these, and its dimensions."""
+    given = {ROW_MAX: results.row_max, ROW_SUM: results.row_sum}
+    # A kernel's maximum passes over a NaN, which its sum shows. So it does after an infinity.
+    is_true = apply("eq", ROW_SUM, ROW_SUM) | apply("eq", ROW_MAX, math.inf)
+    rows, device = list(results.layout.rows), builder.example(results.row_max).device
+    x = InGraph(builder, rows, device, given)(where(is_true, ROW_MAX, math.nan))
+    axes = atoms(axis for dimension in rows for axis in dimension)
+    if not (reduced := tuple(axis for axis in axes if axis not in kept)):
+        return x, rows
+    dimensions: list[Axes] = [(axis,) for axis in axes if axis in kept]
+    x = regroup(builder, x, rows, [*dimensions, reduced])
+    return builder.call(aten.amax.default, x, [-1]), dimensions

@@ -8,6 +8,7 @@ Read in this order:
     weights       reads the formula of the weights as softmaxes
     products      reads a sum of products as one
     sharing       finds other uses of the weights
-    statistics    finds other uses of the row maxima and sums
+    statistics    finds other uses of the row sums
+    maxima        finds the maxima of the scores that are logged
     near_misses   says what is in the way of a softmax that is not fused
 """

@@ -11,13 +11,14 @@ from compile_attn.patterns.limits import MAX_HEAD_DIM, MAX_STEPS
 from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
 from compile_attn.patterns.lookups.indexed import with_indexed_keys
 from compile_attn.patterns.recognition.candidates import Candidate
+from compile_attn.patterns.recognition.maxima import find_maxima
 from compile_attn.patterns.recognition.near_misses import cause_of
 from compile_attn.patterns.recognition.reading import Reading
 from compile_attn.patterns.recognition.sharing import find_shared_weights
 from compile_attn.patterns.recognition.statistics import find_statistics
 from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.site import Byproduct, Part, Site
-from compile_attn.patterns.values import FLOATS, Size, Value
+from compile_attn.patterns.values import FLOATS, Size, Step, Value
 
 
 class Recogniser:
@@ -91,7 +92,7 @@ def _read(candidate: Candidate, cuts: Sequence[Size] = ()) -> Reading:
 
 def _by_chosen_keys(candidate: Candidate, reading: Reading, dense: Site) -> Site | None:
     """The site as a lookup of the keys that its mask leaves, where that is faster."""
-    if lister := lister_for(candidate, dense):
+    if not any(x.part for x in dense.byproducts) and (lister := lister_for(candidate, dense)):
         with falling_back("visit only the keys that a mask leaves"):
             site = _with_byproducts(Reading(candidate, reading.scored, lister), [])
             if [x.value for x in site.byproducts] == [x.value for x in dense.byproducts]:
@@ -148,16 +149,25 @@ def _with_byproducts(reading: Reading, weights: list[Byproduct]) -> Site:
     site = reading.site
     if len(site.parts) > 1:
         return site
-    sources, describer = site.parts[0].sources, reading.describers[0]
-
-    def is_in_time(byproduct: Byproduct) -> bool:
-        value = byproduct.value
-        is_ready = all(source.value.is_reachable_at(value.step) for source in sources)
-        return value.step.modes == site.step.modes and (value.time > site.step.time or is_ready)
-
-    if not all(map(is_in_time, weights)):
-        raise Refusal(Reason.WEIGHTS_USED, "the values do not exist yet at the softmax")
+    describer = reading.describers[0]
     [term] = reading.terms_of(describer, reading.weights)
-    found = (*weights, *filter(is_in_time, find_statistics(describer, term)))
-    step = min([site.step, *(x.value.step for x in found)], key=lambda step: step.time)
-    return replace(site, step=step, byproducts=found)
+    maxima = find_maxima(describer, term, site.parts[0])
+    if not all(_step_for(x, site) for x in weights):
+        raise Refusal(Reason.WEIGHTS_USED, "the values do not exist yet at the softmax")
+    found = [*weights, *find_statistics(describer, term), *maxima]
+    steps = {x: step for x in found if (step := _step_for(x, site))}
+    first = min([site.step, *steps.values()], key=lambda step: step.time)
+    return replace(site, step=first, byproducts=tuple(steps))
+
+
+def _step_for(byproduct: Byproduct, site: Site) -> Step | None:
+    """The latest step that the call can precede to give a byproduct. None if there is none."""
+    step: Step | None = byproduct.value.step
+    if byproduct.kind == "row_max":  # It may be taken under `no_grad`, where the call cannot stand.
+        while step and step.modes != site.step.modes:
+            step = step.previous
+    if step is None or step.modes != site.step.modes:
+        return None
+    step = min(step, site.step, key=lambda x: x.time)
+    sources = (x for part in (site.parts[0], byproduct.part) if part for x in part.sources)
+    return step if all(x.value.is_reachable_at(step) for x in sources) else None

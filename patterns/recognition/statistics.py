@@ -1,10 +1,10 @@
-"""Finds the row maxima, sums and log-sum-exps that a program takes of the scores of a site."""
+"""Finds the row sums and log-sum-exps that a program takes of the scores of a site."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from compile_attn._ir.expr import Expr, apply, node
+from compile_attn._ir.expr import apply, node
 from compile_attn.patterns.axes import At, Span, axes_in, is_whole
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.rules.reductions import ROW_STATISTICS, reduced_dim
@@ -13,34 +13,24 @@ from compile_attn.patterns.values import FLOATS, Value
 
 
 def find_statistics(describer: Describer, term: Term) -> Iterator[Byproduct]:
-    """The statistics that are used outside the site, and that the kernel can give.
-
-    The kernel's maximum has no gradient, so one that needs a gradient is left to the program.
-    """
+    """The statistics that are used outside the site, and that the kernel can give."""
     score = term.softmax.score
     if term.softmax.sink is not None or not term.is_normalised:
         return
     inside = {element.value for element in describer.described.values()}
     row_max = node("row_max", score.dtype, value=score)
     shifts = [apply("detach", row_max), *([] if describer.step.modes.differentiates else [row_max])]
-    kinds: dict[Expr, set[str]] = {apply("exp", score - x): {"row_sum"} for x in shifts}
-    kinds[score] = {"row_lse", "row_max"}
+    kinds = {apply("exp", score - x): "row_sum" for x in shifts} | {score: "row_lse"}
     seen = set()
     for value, at, x in describer.described.values():
         is_each_row_once = is_whole(at, value.shape) and axes_in(*at) >= axes_in(*describer.outer)
         if x not in kinds or not is_each_row_once:
             continue
         for reduction, place in _reductions(value, at, describer):
-            kind = ROW_STATISTICS[reduction.name]
-            loses_gradient = (
-                kind == "row_max"
-                and describer.has_gradient(reduction)
-                and not _is_only_detached(reduction)
-            )
-            if kind in kinds[x] and not loses_gradient and reduction not in seen:
+            if ROW_STATISTICS[reduction.name] == kinds[x] and reduction not in seen:
                 seen.add(reduction)
-                if _is_used_outside(reduction, inside):
-                    yield Byproduct(kind, reduction, place)
+                if is_used_outside(reduction, inside):
+                    yield Byproduct(kinds[x], reduction, place)
 
 
 def _reductions(value: Value, at: At, describer: Describer) -> Iterator[tuple[Value, At]]:
@@ -57,15 +47,11 @@ def _reductions(value: Value, at: At, describer: Describer) -> Iterator[tuple[Va
                 yield user, (*at[:dim], *kept, *at[dim + 1 :])
 
 
-def _is_only_detached(value: Value) -> bool:
-    return not value.escapes and all(user.name == "detach" for user in value.live_users)
-
-
-def _is_used_outside(value: Value, inside: set[Value]) -> bool:
+def is_used_outside(value: Value, inside: set[Value]) -> bool:
     if value.escapes or (value.is_live and value not in inside):
         return True
     return any(
-        _is_used_outside(user, inside)
+        is_used_outside(user, inside)
         for user in value.users
         if len(user.inputs) == 1 or user not in inside
     )

@@ -54,7 +54,8 @@ class Recorder(TorchDispatchMode):
 
     def begin(self, node: fx.Node, entered: tuple[fx.Node, ...]) -> None:
         """Start the step of a Dynamo node, under the transforms that these have `entered`."""
-        self.steps.append(Step(node, next(self._clock), Modes.current(entered)))
+        previous = self.steps[-1] if self.steps else None
+        self.steps.append(Step(node, next(self._clock), Modes.current(entered), previous))
 
     def hold(self, tensor: Tensor) -> None:
         """Record that the current node returned `tensor`."""
