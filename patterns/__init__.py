@@ -26,6 +26,7 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
+from compile_attn._torch.fakes import GuardOnDataDependentSymNode
 from compile_attn._torch.nodes import location_of
 from compile_attn._torch.regions import bodies_of
 from compile_attn.patterns.emission.builder import Builder
@@ -221,6 +222,8 @@ def _unrecognised(
 
 
 def _refused(node: fx.Node, softmax: Value | None, error: Exception, policy: Policy) -> Outcome:
+    if isinstance(error, GuardOnDataDependentSymNode):
+        error = Refusal(Reason.SIZE, "a choice depends on a size that depends on data")
     if not isinstance(error, Refusal):
         refusal = Refusal(Reason.INTERNAL_ERROR, repr(error))
         refusal.__cause__ = error

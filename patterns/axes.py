@@ -14,8 +14,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_attn._ir.expr import Expr, clamp_to, const, index, node
-from compile_attn._torch.fakes import guard_on, hint_of, symbol_of
-from compile_attn.patterns.refusal import Reason, Refusal
+from compile_attn._torch.fakes import guard_on, symbol_of, typical_of
 from compile_attn.patterns.values import Size
 
 
@@ -69,11 +68,8 @@ At = tuple[Position, ...]  # A place in a tensor: one position for each dimensio
 
 
 def hint(size: Size) -> int:
-    """The value of a size in the call that is being compiled. It adds no guard."""
-    found = hint_of(size)
-    if found is None:
-        raise Refusal(Reason.SIZE, "it depends on data")
-    return found
+    """The value of a size in the call that is being compiled, or a guess. It adds no guard."""
+    return typical_of(size)
 
 
 def same(a: Size, b: Size) -> bool:

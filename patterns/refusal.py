@@ -28,7 +28,7 @@ class Reason(Enum):
     OVERWRITTEN = "an input is overwritten, or out of reach, where the fused call would stand"
     DERIVATIVE = "the graph takes derivatives itself, by autograd or of the second order"
     TRANSFORMED = "it runs under a transform, or on a tensor subclass, that we cannot follow"
-    SIZE = "a size is zero, depends on data, or is past our limits"
+    SIZE = "a size is zero, unknown, or past our limits"
     DTYPE = "the tensors are not all float16, bfloat16, float32 or float64"
     DEVICE = "we have no kernel for the device"
     INTERNAL_ERROR = "compile_attn hit an error of its own"

@@ -17,10 +17,10 @@ from torch import Tensor, fx
 from compile_attn._torch.fakes import (
     fake_alias,
     fake_execution,
-    hint_of,
     is_distributed,
     is_plain_fake,
     symbol_of,
+    typical_of,
 )
 from compile_attn._torch.nodes import (
     example_of,
@@ -175,7 +175,7 @@ def _is_dense(node: fx.Node, mask: fx.Node) -> bool:
     """Whether `node` has rows and columns, as many as `mask` or more."""
     if not _is_tensor(node):
         return False
-    sides, least = ([hint_of(n) or 0 for n in example_of(x).shape[-2:]] for x in (node, mask))
+    sides, least = ([*map(typical_of, example_of(x).shape[-2:])] for x in (node, mask))
     if len(sides) < 2 or len(least) < 2 or min(least) < 2:
         return False
     return min(sides) >= min(least) and max(sides) >= max(least)

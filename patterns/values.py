@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from compile_attn._torch.fakes import FakeTensorMode, autocast_devices, hint_of, is_under_transform
+from compile_attn._torch.fakes import (
+    FakeTensorMode,
+    autocast_devices,
+    is_under_transform,
+    typical_of,
+)
 from compile_attn._torch.flex import is_flex_call
 from compile_attn._torch.nodes import example_of, location_of
 from compile_attn._torch.operators import Operator, tree_leaves
@@ -145,8 +150,8 @@ class Value:
 
     @property
     def numel(self) -> int:
-        """The count of elements in the call that is being compiled. Zero if it depends on data."""
-        return math.prod(hint_of(size) or 0 for size in self.shape)
+        """The count of elements in the call that is being compiled."""
+        return math.prod(map(typical_of, self.shape))
 
     @property
     def is_float_cast(self) -> bool:

@@ -22,7 +22,13 @@ from compile_attn._ir.call import Call
 from compile_attn._ir.expr import LOADS, walk
 from compile_attn._ir.original import Original
 from compile_attn._ir.serial import load_spec
-from compile_attn._torch.fakes import guard_on_range, hint_of, sdpa_kernel_for, storage_id
+from compile_attn._torch.fakes import (
+    guard_on_range,
+    hint_of,
+    sdpa_kernel_for,
+    storage_id,
+    typical_of,
+)
 from compile_attn._torch.nodes import example_of
 from compile_attn.lowerings import costs, stock
 from compile_attn.lowerings.costs import Work
@@ -131,7 +137,7 @@ def _copied_bytes(added: Sequence[fx.Node]) -> int:
 
 def _call_of(node: fx.Node, stand_in: Callable[[Tensor], Any] = lambda x: x) -> Call:
     text, _, tensors, sizes = cast(Any, fx.node.map_arg(node.args, example_of))
-    return Call.unpack(load_spec(text), [*map(stand_in, tensors)], [*map(_hint, sizes)])
+    return Call.unpack(load_spec(text), [*map(stand_in, tensors)], [*map(typical_of, sizes)])
 
 
 def _for_all(samples: int, call: Call) -> Call:
@@ -141,10 +147,6 @@ def _for_all(samples: int, call: Call) -> Call:
         for x in cast(list[Any], call.listed()[:3])
     )
     return replace(call, q=q, k=k, v=v)
-
-
-def _hint(size: Any) -> int:
-    return hint_of(size) or 0
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,9 @@ class Shaped:
 
     @classmethod
     def like(cls, x: Tensor) -> Shaped:
-        return cls(tuple(map(_hint, x.shape)), tuple(map(_hint, x.stride())), x.dtype, x.device)
+        return cls(
+            tuple(map(typical_of, x.shape)), tuple(map(typical_of, x.stride())), x.dtype, x.device
+        )
 
     def stride(self, dim: int | None = None) -> Any:
         return self.strides if dim is None else self.strides[dim]

@@ -17,9 +17,18 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode as GuardOnDataDependentSymNode,
+)
+from torch.fx.experimental.symbolic_shapes import (
+    StrictMinMaxConstraint,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 
 from compile_attn._torch.transforms import layers_of
+
+_LONG = 4096
 
 
 def is_plain_fake(x: object) -> bool:
@@ -81,7 +90,8 @@ def guard_on(condition: bool | torch.SymBool) -> bool:
     """Whether the condition holds in all calls, if need be because a guard now sees to that."""
     if isinstance(condition, bool) or statically_known_true(condition):
         return bool(condition)
-    return not condition.node.shape_env._suppress_guards_tls() and bool(condition)
+    can_guard = condition.node.hint is not None  # Else it depends on data.
+    return can_guard and not condition.node.shape_env._suppress_guards_tls() and bool(condition)
 
 
 def guard_on_range(condition: bool | torch.SymBool) -> bool:
@@ -145,3 +155,12 @@ def hint_of(size: Any) -> int | None:
     """What a size was in the call that is being compiled. None if it depends on data."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
     return None if hint is None else int(hint)
+
+
+def typical_of(size: Any) -> int:
+    """`hint_of`, where what depends on data counts as long, or as its upper limit if it has one."""
+    if (hint := hint_of(size)) is not None:
+        return hint
+    sizes, symbol = size.node.shape_env, size.node.expr
+    limits = {x: min(sizes.var_to_range[x].upper, _LONG) for x in free_unbacked_symbols(symbol)}
+    return int(symbol.xreplace(limits | sizes.backed_var_to_val))

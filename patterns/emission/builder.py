@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from compile_attn._torch.fakes import fake_execution, is_distributed, is_plain_fake, symbol_of
-from compile_attn._torch.nodes import example_of
+from compile_attn._torch.nodes import example_of, makes_new_symbols
 from compile_attn._torch.operators import as_call, tree_leaves, tree_map, written_arguments
 from compile_attn._torch.transforms import announce_dual_levels, transform_entered_by
 from compile_attn.patterns import meshes
@@ -64,7 +64,9 @@ class Builder:
             example = example_of(step.node)
             if isinstance(example, torch.SymInt | torch.SymFloat):
                 self._symbols[symbol_of(example)] = (step, None)
-            elif step.node.op == "placeholder" and is_plain_fake(example):
+            elif is_plain_fake(example) and (
+                step.node.op == "placeholder" or makes_new_symbols(step.node)
+            ):
                 for dim, size in enumerate(example.shape):
                     self._symbols[symbol_of(size)] = (step, dim)
 

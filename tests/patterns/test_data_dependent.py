@@ -1,0 +1,49 @@
+"""Sizes that depend on data get no guard, so one graph serves them all, zero and one included."""
+
+import pytest
+import torch
+
+import compile_attn
+from tests.harness import DEVICE, observe, run, slow
+from tests.programs.case import Maker, causal, logits
+
+N = 140
+
+
+def chosen_keys(q, k, v, bias, keep):
+    places = keep.nonzero()[:, 0]
+    return (logits(q, k[:, :, places]) + bias[places]).softmax(-1) @ v[:, :, places]
+
+
+def chosen_tokens(q, k, v, bias, keep):
+    places = keep.nonzero()[:, 0]
+    q, k, v = (x.index_select(2, places) for x in (q, k, v))
+    return (causal(logits(q, k)).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+def first_keys(q, k, v, bias, keep):
+    length = keep.sum().item()
+    torch._check(length >= 0)
+    torch._check(length <= N)
+    return logits(q, k[:, :, :length]).softmax(-1) @ v[:, :, :length]
+
+
+def chosen_entries(q, k, v, bias, keep):
+    places = keep[:2].nonzero()[:, 0]
+    return (logits(q[places], k[places]) + bias).softmax(-1) @ v[places]
+
+
+@pytest.mark.parametrize("program", [chosen_keys, chosen_tokens, first_keys, chosen_entries])
+@pytest.mark.parametrize("codegen", [False, pytest.param(True, marks=slow)])
+def test_one_graph_for_all_counts(program, codegen):
+    def results(function, count):
+        m = Maker(DEVICE, torch.float32)
+        return run(function, (*m.qkv(N, h=2, d=16), m.randn(N), m.first([count], N)[0]))
+
+    compile_attn.enable("tiled")
+    with observe(codegen) as observed:
+        compiled = torch.compile(program, fullgraph=True)
+        for count in (135, 7, 1, 0):
+            got, wanted = results(compiled, count), results(program, count)
+            torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+    assert len(observed.graphs) == observed.sites == 1
