@@ -23,6 +23,7 @@ from compile_attn._torch.operators import (
     tree_leaves,
     written_arguments,
 )
+from compile_attn.patterns.tracing.relative_keys import product_by_table
 from compile_attn.patterns.values import Memory, Modes, Step, Value
 
 # These take only the shape, type and device of their first argument.
@@ -132,6 +133,12 @@ class Recorder(TorchDispatchMode):
         if name == "_to_copy" and not isinstance(args[0], Tensor):  # vmap converts numbers so.
             with self:
                 return torch.scalar_tensor(args[0], dtype=kwargs["dtype"])
+        if op is torch.ops.aten.bmm.default:
+            with self:
+                modes = self.steps[-1].modes
+                found = product_by_table(args[0], args[1], self.value_of, self.tensor_of, modes)
+            if found is not None:
+                return found
         if is_composite(op):  # Autograd, which would have expanded it, is off.
             with self:
                 return op.decompose(*args, **kwargs)

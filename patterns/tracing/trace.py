@@ -38,6 +38,7 @@ from compile_attn.patterns.refusal import falling_back
 from compile_attn.patterns.tracing.by_hand import as_matrix_product
 from compile_attn.patterns.tracing.derivatives import check_derivatives, transforms_around
 from compile_attn.patterns.tracing.flex import FlexSpeller
+from compile_attn.patterns.tracing.joined_queries import with_joined_queries
 from compile_attn.patterns.tracing.library_calls import spelled_out
 from compile_attn.patterns.tracing.names import may_hold_attention
 from compile_attn.patterns.tracing.on_meshes import record_from_local, record_sdpa
@@ -141,7 +142,7 @@ class _Interpreter:
             return record_sdpa(function, self._recorder, like, args, kwargs)
         try:
             with self._recorder:
-                result = function(*args, **kwargs)
+                result = with_joined_queries(function(*args, **kwargs), self._recorder)
                 is_product = node in self._shared.products
                 return as_matrix_product(result, self._recorder) if is_product else result
         except DataDependentOutputException:  # Dynamo knew the value of a constant tensor.

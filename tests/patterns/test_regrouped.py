@@ -1,0 +1,90 @@
+"""Products that the trace records in another grouping: joined queries, and relative keys."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import compile_attn
+from tests.harness import check, observe
+from tests.programs.case import Maker
+
+Q, K = 21, 27
+
+
+def by_kind_of_token(q, other, k, v):
+    def row(part):
+        return torch.cat([q[:, :, part] @ k[:, :, :20].mT, other[:, :, part] @ k[:, :, 20:].mT], 3)
+
+    return (torch.cat([row(slice(15)), row(slice(15, None))], 2) / 4).softmax(-1) @ v
+
+
+def with_two_queries(m):
+    return m.randn(2, 3, Q, 32), *m.qkv(Q, K)
+
+
+def test_scores_in_blocks_for_each_kind_of_query_and_key():
+    observed = check(by_kind_of_token, with_two_queries)
+    assert observed.sites == 2 and not observed.stores(Q, K)
+
+
+@pytest.mark.parametrize(("shift", "sites"), [(0, 1), (1, 0)])
+def test_queries_are_joined_only_if_their_keys_are_the_same(shift, sites):
+    def program(q, other, k, v):
+        scores = torch.cat(
+            [q @ k[:, :, 0 : K - 1].mT, other @ k[:, :, shift : K - 1 + shift].mT], -2
+        )
+        return (scores / 4).softmax(-1) @ v[:, :, 1:]
+
+    assert check(program, with_two_queries).sites == sites
+
+
+def places(q, k, offset=3):
+    i, j = (torch.arange(x.shape[2], device=x.device) for x in (q, k))
+    return (j - i[:, None]).clamp(-3, 4) + offset
+
+
+def by_matmul(q, k, table):
+    rows = table[places(q, k, offset=-5)]
+    found = q.permute(2, 0, 1, 3).flatten(1, 2) @ rows.mT
+    return found.unflatten(1, q.shape[:2]).permute(1, 2, 0, 3)
+
+
+RELATIVE = {
+    "queries": lambda q, k, t: torch.einsum("bhid,ijd->bhij", q, F.embedding(places(q, k), t)),
+    "keys": lambda q, k, t: torch.einsum("ijd,bhjd->bhij", F.embedding(places(q, k), t), k),
+    "matmul": by_matmul,
+}
+
+
+def with_a_table(m):
+    return *m.qkv(Q, K), m.randn(8, 32)
+
+
+@pytest.mark.parametrize("name", RELATIVE)
+def test_relative_keys_store_nothing_for_each_pair(name):
+    def program(q, k, v, table):
+        return ((q @ k.mT + RELATIVE[name](q, k, table)) / 6).softmax(-1) @ v
+
+    backend = "triton" if name == "matmul" else "tiled"
+    observed = check(program, with_a_table, backend=backend, dynamic=name == "queries")
+    assert observed.sites == 1 and not observed.stores(Q, K)
+
+
+def test_relative_values_get_the_weights_from_the_call():
+    def program(q, k, v, table):
+        rows = F.embedding(places(q, k), table)
+        weights = ((q @ k.mT + torch.einsum("bhid,ijd->bhij", q, rows)) / 6).softmax(-1)
+        return weights @ v + torch.einsum("bhij,ijd->bhid", weights, rows)
+
+    [spec] = check(program, with_a_table).specs
+    assert spec.returned_weights
+
+
+def test_a_place_outside_the_table_is_still_an_error():
+    def program(q, k, v, table):
+        rows = F.embedding(places(q, k, offset=4), table)
+        return (q @ k.mT + torch.einsum("bhid,ijd->bhij", q, rows)).softmax(-1) @ v
+
+    compile_attn.enable("tiled")
+    with pytest.raises(RuntimeError, match="index out of range"), observe():
+        torch.compile(program)(*with_a_table(Maker("cpu", torch.float32)))
