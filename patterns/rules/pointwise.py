@@ -142,15 +142,24 @@ def _clamp(describer: Describer, value: Value, at: At) -> Expr:
     x = describer.operand(value.source, at, dtype)
     given = {side: y for side in ("min", "max") if (y := value.arguments.get(side)) is not None}
     bounds = {side: describer.operand(bound, at, dtype) for side, bound in given.items()}
-    if len(bounds) == 2 and requires_grad(low := bounds["min"]) and not CLAMP_STOPS_TIES:
+    has_tensors = any(isinstance(y, Value) for y in given.values())
+    if CLAMP_STOPS_TIES and has_tensors and dtype.is_floating_point:
+        return describer.stored(value, _clamp_sharing_ties(x, bounds.get("min"), bounds.get("max")))
+    if len(bounds) == 2 and requires_grad(low := bounds["min"]):
         # PyTorch gives the lower bound no gradient where it equals the upper one.
         bounds["min"] = where(apply("eq", low, bounds["max"]), apply("detach", low), low)
     for side, bound in bounds.items():
-        shares_ties = (
-            CLAMP_STOPS_TIES and isinstance(given[side], Value) and dtype.is_floating_point
-        )
-        x = apply(f"{side}imum" if shares_ties else f"clamp_{side}", x, bound)
+        x = apply(f"clamp_{side}", x, bound)
     return describer.stored(value, x)
+
+
+def _clamp_sharing_ties(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
+    """A value shares its gradient with a bound that it equals, unless the two bounds meet."""
+    raised = x if low is None else apply("maximum", x, low)
+    clamped = raised if high is None else apply("minimum", raised, high)
+    if low is None or high is None:
+        return clamped
+    return where(apply("eq", low, high), where(x < low, low, where(x > high, high, x)), clamped)
 
 
 @rule("div", "floor_divide", "remainder")
