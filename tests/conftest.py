@@ -1,7 +1,6 @@
 import gc
 import os
 from contextlib import nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch._inductor import config as inductor_config
 import compile_attn
 from compile_attn import _switch, lowerings
 from compile_attn.lowerings import dispatch
+from tests import overheads
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,14 +21,14 @@ settings.load_profile("quick")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 inductor_config.cpp.vec_isa_ok = os.environ["TORCHINDUCTOR_VEC_ISA_OK"] == "1"
 
-if lowerings.is_installed("triton"):  # The interpreter would find overflows, and ignore them.
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    builder.options = replace(builder.options, sanitize_overflow=False)
+overheads.spare_dynamo()
+if lowerings.is_installed("triton"):
+    overheads.spare_the_interpreter()
 
 
 def pytest_collection_finish():
     gc.freeze()  # Each collection would walk through all of PyTorch again.
+    gc.set_threshold(100_000)
 
 
 def pytest_unconfigure():

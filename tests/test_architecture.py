@@ -3,15 +3,13 @@
 import logging
 import re
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch._inductor.utils import run_and_get_code
 
 import compile_attn
-from compile_attn.lowerings.triton import targets
 from compile_attn.lowerings.triton.hopper.formulas import staged_formulas
-from tests.lowerings.offline import CARDS, compiling_for
+from tests.lowerings.offline import CARDS, choosing_for
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "compile_attn"
@@ -50,11 +48,7 @@ def test_the_kernels_and_the_generated_code(caplog):
     attention, qkv = example()
     compile_attn.enable(backend="triton")
     staged_formulas.cache_clear()  # They are logged only when they are first printed.
-    with (
-        compiling_for(CARDS["sm_90"], portable=False),
-        mock.patch.object(targets, "build"),
-        caplog.at_level(logging.DEBUG, "compile_attn.kernels"),
-    ):
+    with choosing_for(CARDS["sm_90"]), caplog.at_level(logging.DEBUG, "compile_attn.kernels"):
         out, [code, *_] = run_and_get_code(torch.compile(attention), *qkv)
         out.backward(torch.ones_like(out))
     assert_shows("kernels", " ".join(re.findall(r"built the kernel (\w+)", caplog.text)))

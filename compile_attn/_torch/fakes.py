@@ -91,7 +91,7 @@ def guard_on(condition: bool | torch.SymBool) -> bool:
     if isinstance(condition, bool) or statically_known_true(condition):
         return bool(condition)
     can_guard = condition.node.hint is not None  # Else it depends on data.
-    return can_guard and not condition.node.shape_env._suppress_guards_tls() and bool(condition)
+    return can_guard and not _shape_env(condition)._suppress_guards_tls() and bool(condition)
 
 
 def guard_on_range(condition: bool | torch.SymBool) -> bool:
@@ -101,10 +101,14 @@ def guard_on_range(condition: bool | torch.SymBool) -> bool:
     """
     if isinstance(condition, bool) or statically_known_true(condition):
         return bool(condition)
-    contexts = (x.symbolic_context for x in condition.node.shape_env.tracked_fakes or ())
+    contexts = (x.symbolic_context for x in _shape_env(condition).tracked_fakes or ())
     limits = (x for each in contexts for x in getattr(each, "constraint_sizes", None) or ())
     is_pinned = any(isinstance(x, StrictMinMaxConstraint) for x in limits)
     return bool(condition.node.hint) and not is_pinned and guard_on(condition)
+
+
+def _shape_env(condition: torch.SymBool) -> Any:
+    return condition.node.shape_env
 
 
 def sdpa_kernel_for(q: Tensor, k: Tensor, v: Tensor) -> str | None:

@@ -147,6 +147,7 @@ def test_the_newer_positional_order_is_refused_with_its_cause(rest):
         functional.flash_attn_with_kvcache(q, cache, cache, *[None] * 4, 3, None, *rest)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no torch.jit.trace")
 def test_jit_trace():
     with pytest.raises(RuntimeError, match=r"use torch\.export"):
         torch.jit.trace(lambda q: functional.flash_attn_func(q, q, q), ones(2, 5, 4, 8))

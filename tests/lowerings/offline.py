@@ -13,6 +13,7 @@ from compile_attn._integration.fuse import fuse_attention
 from compile_attn.lowerings import dispatch
 from compile_attn.lowerings import triton as lowering
 from compile_attn.lowerings.triton import hopper, targets
+from tests.harness import RUNS_ALL
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,18 @@ def compiling_for(card, portable=True):
         dispatch.forget()
         yield _started
         dispatch.forget()
+
+
+@contextmanager
+def choosing_for(card):
+    """Yields the names of the kernels that are chosen. Only `ALL_TESTS` waits for their builds."""
+    names, start = [], targets.start if RUNS_ALL else lambda *_: None
+    with (
+        compiling_for(card, portable=False),
+        mock.patch.object(targets, "build", lambda kernel, *_: names.append(kernel.__name__)),
+        mock.patch.object(targets, "start", start),
+    ):
+        yield names
 
 
 def fused(graph, _):

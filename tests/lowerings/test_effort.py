@@ -1,7 +1,5 @@
 """Formulas that would take a compiler many minutes go to kernels that are quicker to build."""
 
-from unittest import mock
-
 import pytest
 import torch
 
@@ -9,9 +7,8 @@ from compile_attn._ir.call import Call
 from compile_attn._ir.expr import apply, const, node
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.tiled.strips import strips
-from compile_attn.lowerings.triton import targets
 from tests.harness import check
-from tests.lowerings.offline import CARDS, compiling_for, fused
+from tests.lowerings.offline import CARDS, choosing_for, fused
 from tests.programs.case import Maker, causal, logits
 
 pytestmark = pytest.mark.builds
@@ -36,14 +33,10 @@ def with_terms(function, count):
     ],
 )
 def test_hoppers_kernels_take_the_shorter_formulas(function, count, train, kernel):
-    with (
-        compiling_for(CARDS["sm_90"], portable=False),
-        mock.patch.object(targets, "build") as build,
-        torch.set_grad_enabled(train),
-    ):
+    with choosing_for(CARDS["sm_90"]) as chosen, torch.set_grad_enabled(train):
         program = torch.compile(with_terms(function, count), backend=fused)
         program(*Maker("cpu", torch.float16).qkv(256, d=64))
-    assert {call.args[0].__name__ for call in build.call_args_list} == {kernel}
+    assert set(chosen) == {kernel}
 
 
 @pytest.mark.parametrize(

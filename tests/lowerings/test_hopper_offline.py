@@ -15,7 +15,7 @@ from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton import driver, hopper, targets
 from compile_attn.lowerings.triton.launches import Launches
 from tests.lowerings import test_lookup
-from tests.lowerings.offline import CARDS, compiling_for, training_step
+from tests.lowerings.offline import CARDS, choosing_for, compiling_for, training_step
 from tests.lowerings.test_offline import everything, plain
 from tests.programs.case import Maker, logits
 
@@ -98,13 +98,9 @@ def test_mla(monkeypatch):
     ids=str,
 )
 def test_other_calls_take_the_portable_kernels(dtype, queries, head_dim, head_dim_v):
-    with (
-        compiling_for(CARDS["sm_90"], portable=False),
-        mock.patch.object(targets, "build") as build,
-    ):
+    with choosing_for(CARDS["sm_90"]) as chosen:
         training_step(plain, Maker("cpu", dtype).qkv(queries, d=head_dim, dv=head_dim_v))
-    started = {call.args[0].__name__ for call in build.call_args_list}
-    assert started - {"row_deltas", "preprocess"} == {
+    assert set(chosen) - {"row_deltas", "preprocess"} == {
         "forward",
         "backward_queries",
         "backward_keys",
