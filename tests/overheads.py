@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from unittest import mock
 
 import torch._dynamo.guards
 
@@ -14,6 +15,8 @@ def spare_dynamo():
 
 
 def spare_the_interpreter():
+    """It spends most of its time on the types and shapes of its values."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
     builder, semantic = interpreter.interpreter_builder, interpreter.interpreter_semantic
@@ -21,6 +24,39 @@ def spare_the_interpreter():
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._get_np_dtype = by_type_names(interpreter._get_np_dtype)
     semantic.computation_type_impl = by_type_names(semantic.computation_type_impl)
+
+    # Triton's compiler has the same classes, and must get them as they are.
+    quick_types = mock.patch.object(
+        tl.block_type, "__init__", remembering_types(tl.block_type.__init__)
+    )
+    quick_tensors = mock.patch.object(tl.tensor, "__init__", remembering_shapes(tl.tensor.__init__))
+    executor = interpreter.GridExecutor
+    executor.__call__ = quick_types(quick_tensors(executor.__call__))
+
+
+def remembering_types(init):
+    known = {}
+
+    def quick_init(self, element_ty, shape):
+        key = (element_ty.name, *[getattr(n, "value", n) for n in shape])
+        if key not in known:
+            init(self, element_ty, shape)
+            known[key] = dict(vars(self))
+        vars(self).update(known[key], element_ty=element_ty)
+
+    return quick_init
+
+
+def remembering_shapes(init):
+    known = {}
+
+    def quick_init(self, handle, type):
+        if type.name not in known:
+            init(self, None, type)
+            known[type.name] = dict(vars(self))
+        vars(self).update(known[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    return quick_init
 
 
 def by_type_names(function):

@@ -11,8 +11,7 @@ BACKEND = "triton" if DEVICE == "cuda" else "tiled"
 MODEL_FLOOR = 3e-4  # float32 models are compared with eager itself, through several layers.
 FAMILIES = [
     *(
-        "llama",
-        "llama_packed",
+        "llama_packed",  # Plain Llama has a test of its own.
         "mistral",
         "gemma2",
         pytest.param("gpt_oss", marks=zoo.needs_release_5),
@@ -136,18 +135,15 @@ def test_a_relative_bias_is_a_table_by_distance():
     assert not check_model("t5").stores(zoo.LENGTH, zoo.LENGTH)
 
 
-@zoo.needs_release_5
-def test_layers_share_one_block_mask_and_one_spec_and_store_no_mask():
+def test_layers_share_one_block_mask_and_one_spec_and_copy_no_mask_or_key():
     observed = check_model("llama")
+    for call in observed.calls("attention"):
+        q, k, v = (x.meta["val"] for x in call.args[2][:3])
+        assert (q.shape[1], k.shape[1], v.shape[1]) == (4, 2, 2)
+    pytest.importorskip("transformers", minversion="5")  # Earlier ones build masks with vmap.
     assert len(observed.calls("tile_plan")) == 1
     assert len(set(observed.specs)) == 1
     assert not observed.stores(zoo.LENGTH, zoo.LENGTH)
-
-
-def test_grouped_keys_are_not_copied():
-    for call in check_model("llama").calls("attention"):
-        q, k, v = (x.meta["val"] for x in call.args[2][:3])
-        assert (q.shape[1], k.shape[1], v.shape[1]) == (4, 2, 2)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

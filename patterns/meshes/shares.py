@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,8 @@ class Stripes:
 
     def count_below(self, position: int) -> int:
         rounds, rest = position // (self.ranks * BLOCK), position % (self.ranks * BLOCK)
-        return rounds * BLOCK + torch.sym_min(torch.sym_max(rest - self.start, 0), BLOCK)
+        in_last: Any = torch.sym_min(torch.sym_max(rest - self.start, 0), BLOCK)
+        return rounds * BLOCK + in_last
 
     def count_in(self, run: Run) -> int:
         return self.count_below(run.stop) - self.count_below(run.start)

@@ -169,6 +169,7 @@ def test_without_transformers(command, tmp_path):
     assert status == 2 and "pip install" in err
 
 
+@pytest.mark.builds
 def test_it_runs_as_a_module():
     words = [sys.executable, "-m", "compile_attn", "bench", "./no_such_folder"]
     done = subprocess.run(words, capture_output=True, text=True)

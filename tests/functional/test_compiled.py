@@ -145,6 +145,7 @@ def check_appending_one_token():
     assert_close(got, results(program, inputs, 9))
 
 
+@pytest.mark.builds
 def test_appending_one_token_in_inductors_vectorised_code():
     """Inductor decides once in a process whether to vectorise."""
     script = f"from {__name__} import check_appending_one_token; check_appending_one_token()"

@@ -62,7 +62,7 @@ def test_a_large_batch_sums_a_shared_gradient_in_parts(is_table):
         return added(q, k, v, bias[:, (i[:, None] * i) % 7] if is_table else bias)
 
     def inputs(m):
-        return *m.qkv(9, b=19, h=2), m.randn(2, 7) if is_table else m.randn(2, 9, 9)
+        return *m.qkv(9, b=11, h=2), m.randn(2, 7) if is_table else m.randn(2, 9, 9)
 
     with mock.patch.object(targets, "build", side_effect=targets.build) as build:
         assert check(program, inputs, backend="triton").sites

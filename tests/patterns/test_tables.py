@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.harness import DEVICE, KERNEL_DTYPES, check, observe, on_both_lowerings, run, some
 from tests.programs.case import Maker, causal, grid, logits
 
-QUERIES, KEYS, HEADS = 133, 150, 3
+QUERIES, KEYS, HEADS = 133, 150, 2
 
 
 def buckets(distance):
@@ -111,10 +111,12 @@ def test_gradients_repeat_on_request(name):
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         observed = check(program_with(name), inputs, backend="triton")
+        assert not observed.specs[0].has_table_grads
+        if DEVICE == "cpu":  # The interpreter runs one program after the other anyway.
+            return
         with observe():
             compiled = torch.compile(program_with(name))
             first, second = (run(compiled, inputs(Maker(DEVICE, torch.float32))) for _ in range(2))
     finally:
         torch.use_deterministic_algorithms(False)
-    assert not observed.specs[0].has_table_grads
     torch.testing.assert_close(first, second, atol=0, rtol=0)

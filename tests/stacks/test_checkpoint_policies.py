@@ -110,6 +110,7 @@ def test_a_policy_is_asked_about_the_same_products_as_without_us():
     assert asked[0] and asked[0] == asked[1]
 
 
+@pytest.mark.builds
 def test_the_cache_tells_policies_apart():
     def step(policy, cache_hash):
         torch.compiler.reset()

@@ -121,6 +121,7 @@ def test_it_assumes_nothing_of_a_dynamic_size_that_export_did_not():
     assert_same(fused.module()(*tensors(24)), program(*tensors(24)))
 
 
+@pytest.mark.builds
 def test_a_model_is_saved_and_runs_at_another_length_in_a_new_process(tmp_path):
     pytest.importorskip("transformers", "5", "PyTorch cannot save the vmap in its masks")
     case, length = zoo.build("llama", DEVICE), Dim.DYNAMIC
