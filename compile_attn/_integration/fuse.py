@@ -14,6 +14,8 @@ from compile_attn import lowerings, patterns
 from compile_attn._integration import checkpoint_policy, competition, vendors
 from compile_attn._integration.exclusion import is_excluded
 from compile_attn._integration.stock.patterns import mark_excluded
+from compile_attn._torch.dtensors import guard_on_global_sizes
+from compile_attn.patterns import meshes
 from compile_attn.patterns.refusal import Reason
 
 _log = logging.getLogger("compile_attn")
@@ -49,6 +51,8 @@ def fuse_attention(
     for vendor in vendors.installed():
         vendor.after_fusion(graph, backend)
     checkpoint_policy.extend_to_fused_calls(outcomes)
+    if any(x.call and x.call.target is meshes.attend for x in outcomes):
+        guard_on_global_sizes(graph.graph)
     mark_excluded(x.node for x in outcomes)
     for outcome in outcomes:
         location, refusal = outcome.location, outcome.refusal

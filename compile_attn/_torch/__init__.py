@@ -6,7 +6,7 @@ Each file wraps one part of PyTorch in plain functions, and they can be read in 
     nodes, regions              the nodes of a captured graph, and its subgraphs
     compiler, inductor, aoti    the hook into `torch.compile`, and the lowerings
     checkpoints, post_grad      selective checkpointing, and device graphs
-    collectives                 functional collectives, and PyTorch's context parallelism
+    dtensors, collectives       DTensors under Dynamo, and functional collectives
     watching                    Dynamo at work, for the diagnostics
     patching                    replaces an attribute for a while
     releases                    the error for a name that has moved

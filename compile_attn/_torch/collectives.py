@@ -1,7 +1,4 @@
-"""PyTorch's functional collectives, and the state of its own context parallelism.
-
-`torch.distributed` is imported late, since a build may lack it.
-"""
+"""PyTorch's functional collectives. They are imported late, since a build may lack them."""
 
 from __future__ import annotations
 
@@ -16,10 +13,22 @@ Group = tuple[Any, int]  # A device mesh, and one of its dimensions.
 
 def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: Group) -> Tensor:
     """Send and receive so many rows of the first dimension, rank by rank. It has a gradient."""
-    from torch.distributed import _functional_collectives as collectives
+    return _AllToAll.apply(x, list(sent), list(received), group)
 
-    found = collectives.all_to_all_single(x.contiguous(), list(received), list(sent), group)
-    return _awaited(found)
+
+class _AllToAll(torch.autograd.Function):
+    """Not every release gives the functional collective a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+        from torch.distributed import _functional_collectives as collectives
+
+        ctx.way_back = received, sent, group
+        return _awaited(collectives.all_to_all_single(x.contiguous(), received, sent, group))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
 
 
 def broadcast(x: Tensor, group: Group) -> Tensor:
@@ -34,11 +43,3 @@ def _awaited(x: Any) -> Tensor:
     from torch.distributed import _functional_collectives as collectives
 
     return collectives.wait_tensor(x) if isinstance(x, collectives.AsyncCollectiveTensor) else x
-
-
-def runs_ring_attention() -> bool:
-    """Whether PyTorch's context parallelism has taken over SDPA on DTensors."""
-    from torch.distributed.tensor import DTensor
-
-    handlers = DTensor._op_dispatcher._custom_op_handlers
-    return torch.ops.aten._scaled_dot_product_flash_attention.default in handlers

@@ -51,12 +51,6 @@ def adds_hook(node: fx.Node) -> bool:
     return node.op.startswith("call_") and _name_of(node) in _HOOKS
 
 
-def is_from_local(node: fx.Node) -> bool:
-    """Whether `node` calls `DTensor.from_local`, which older releases wrap."""
-    is_named = _name_of(node).removeprefix("prim ") == "from_local"
-    return is_named and node.args[:1] == tuple(node.all_input_nodes[:1])
-
-
 def calls_linear(node: fx.Node) -> bool:
     return _name_of(node).partition(".")[0] == "linear"
 

@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from compile_attn._torch.dtensors import is_redistribution
 from compile_attn._torch.fakes import fake_execution, is_distributed, is_plain_fake, symbol_of
 from compile_attn._torch.nodes import example_of, makes_new_symbols
 from compile_attn._torch.operators import as_call, tree_leaves, tree_map, written_arguments
@@ -216,6 +217,8 @@ class Builder:
         """`node` with the placements of `value`: the program may go on with its rank's shard."""
         if value.distributed is None:
             return node
+        if value.holder and all(map(is_redistribution, value.holder.node.users)):
+            return node  # It goes there directly.
         if (
             self.is_distributed(node)
             and self.example(node).placements == value.distributed.placements

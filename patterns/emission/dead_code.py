@@ -14,6 +14,7 @@ from compile_attn._torch.checkpoints import has_policy
 from compile_attn._torch.fakes import is_distributed
 from compile_attn._torch.flex import is_flex_call
 from compile_attn._torch.nodes import example_of, is_transparent, makes_new_symbols
+from compile_attn.patterns.meshes import splits_the_length
 from compile_attn.patterns.values import Step, Trace
 
 
@@ -28,7 +29,8 @@ def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[Non
         for node in graph.nodes
     }
     yield
-    if has_policy(trace.module):  # It is asked about the replaced nodes. AOTAutograd drops them.
+    # A policy is asked about the replaced nodes. AOTAutograd drops them, but not their collectives.
+    if has_policy(trace.module) and not any(map(splits_the_length, graph.nodes)):
         return
     _ask_for_meshes_early(graph)
     needed = {value.memory for value in trace.values if value.memory.placeholder}

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from compile_attn._ir import invoke
 from compile_attn._ir.call import Outputs
@@ -26,6 +26,7 @@ from compile_attn._ir.serial import load_spec
 from compile_attn._ir.spec import Spec
 from compile_attn._torch.collectives import broadcast
 from compile_attn._torch.fakes import guard_on, is_distributed
+from compile_attn._torch.nodes import example_of
 from compile_attn.patterns.axes import memory_order
 from compile_attn.patterns.meshes import strategies
 from compile_attn.patterns.meshes.grid import (
@@ -81,6 +82,14 @@ def plan(spec: Spec, tensors: Sequence[Any], sizes: Sequence[int]) -> tuple[Grid
     has_even_heads = guard_on(tensors[0].shape[1] % grid.count("h") == 0)
     problem = Problem(spec, sizes, operands, grid.shape_of(LENGTH), has_even_heads)
     return grid, strategies.choose(problem)
+
+
+def splits_the_length(node: fx.Node) -> bool:
+    """Whether `node` is a fused call under context parallelism."""
+    if node.target is not attend:
+        return False
+    tensors: Any = node.args[2]
+    return LENGTH in Grid.of(*map(example_of, tensors[:3])).roles
 
 
 def _own_share(grid: Grid, strategy: Strategy) -> Share:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -81,13 +82,13 @@ class Problem:
         q, _, v = self.operands[:3]
         return math.prod(q.shape[:3]) * v.shape[3] * v.tensor.dtype.itemsize
 
-    @property
+    @cached_property
     def window(self) -> Window | None:
         return window_of(self.spec, self.sizes, self.queries, self.keys)
 
-    def shards(self, axis: str) -> list[Run]:
-        length = self.queries if axis == "i" else self.keys
-        return [shard(length, self.group_shape, rank) for rank in range(self.ranks)]
+    def shard(self, axis: str, rank: int) -> Run:
+        length = {"h": self.heads, "i": self.queries, "j": self.keys}[axis]
+        return shard(length, self.group_shape, rank)
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Strategy:
 
     def share(self, rank: int) -> Share:
         """The pairs that a rank of the group computes."""
-        return {self.axis: self.problem.shards(self.axis)[rank]}
+        return {self.axis: self.problem.shard(self.axis, rank)}
 
     def local_spec(self) -> Spec:
         """The Spec of a rank's call, before it is `restated` for the rank's share."""
@@ -152,7 +153,8 @@ class Strategy:
         return nbytes * (self.problem.ranks - 1) // self.problem.ranks**2
 
     def _exchange(self, grid: Grid, axes: str, axis: str) -> Exchange:
-        return Exchange(grid.group, grid.rank(), self.problem.shards(axis), axes.index(axis))
+        shards = [self.problem.shard(axis, rank) for rank in range(self.problem.ranks)]
+        return Exchange(grid.group, grid.rank(), shards, axes.index(axis))
 
     def _distributed(self, found: Outputs, grid: Grid, rows: str, weights: str) -> Outputs:
         """DTensors from local results, which the group splits or sums as `rows` and `weights` say.
@@ -221,9 +223,7 @@ class Striped(_Reshuffling):
 
 class AllToAll(_Reshuffling):
     name = "all-to-all"
-
-    def share(self, rank: int) -> Share:
-        return {"h": shard(self.problem.heads, self.problem.group_shape, rank)}
+    axis = "h"
 
     def fetch(self, x: Operand, grid: Grid) -> Tensor:
         if not self._is_traded(x):
@@ -268,7 +268,7 @@ class Halo(Strategy):
     def share(self, rank: int) -> Share:
         problem, window = self.problem, self.problem.window
         assert window is not None
-        rows = problem.shards("i")[rank]
+        rows = problem.shard("i", rank)
         start = min(max(rows.start + window.low, 0), problem.keys - 1)
         # With no key at all, a masked row would give zeros where the program gives NaN.
         stop = max(min(rows.stop + window.high, problem.keys), start + 1)
@@ -347,7 +347,7 @@ def candidates(problem: Problem) -> Iterator[Strategy]:
     # Our own exchanges run along one dimension of the mesh, and would have to send weights back.
     if q.split != "i" or len(problem.group_shape) != 1 or problem.spec.returned_weights:
         return
-    if not all(guard_on(problem.shards(axis)[-1].size > 0) for axis in "ij"):
+    if not all(guard_on(problem.shard(axis, problem.ranks - 1).size > 0) for axis in "ij"):
         return
     if has_split_keys and problem.window:
         yield Halo(problem)

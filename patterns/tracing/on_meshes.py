@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn._torch.collectives import runs_ring_attention
+from compile_attn._torch.dtensors import runs_ring_attention
 from compile_attn._torch.operators import sdpa, tree_map
 from compile_attn.patterns import meshes
 from compile_attn.patterns.axes import laid_out_like

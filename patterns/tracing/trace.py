@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compile_attn._torch.dtensors import is_from_local
 from compile_attn._torch.fakes import (
     DataDependentOutputException,
     FakeTensorMode,
@@ -25,7 +26,6 @@ from compile_attn._torch.nodes import (
     adds_hook,
     can_be_saved,
     example_of,
-    is_from_local,
     is_snapshot,
     is_transparent,
     makes_new_symbols,

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.programs.case import logits
@@ -159,6 +159,19 @@ def heads_merged(q, k, v):
     return (causal(logits(q, k)).softmax(-1) @ v).transpose(1, 2).flatten(2)
 
 
+def layer(x, projections, out):
+    """From tokens to tokens, with the heads after the length."""
+    q, k, v = (x @ projections).unflatten(-1, (3, -1, HEAD_DIM)).unbind(2)
+    weights = causal(torch.einsum("bihd,bjhd->bhij", q, k)).softmax(-1)
+    return x + torch.einsum("bhij,bjhd->bihd", weights, v).flatten(2) @ out
+
+
+layer.inputs = lambda m, n: [
+    (m.randn(1, n, 32), "bn."),
+    *((m.randn(32, width, std=0.1), "..") for width in (96, 32)),
+]
+
+
 def _all_inputs(m, n, b, h):
     learned = [(m.randn(h, 1, 1), "h.."), (m.randn(h, 1, n), "h.n"), (m.randn(h, n, 1), "...")]
     return [(document_ids(m, n, b), "bn"), *learned]
@@ -204,6 +217,13 @@ def dropout(q, k, v):
 @reading()
 def sdpa_causal(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+@reading()
+def sdpa_split_again(q, k, v):
+    """PyTorch's call gives a replica, which need never be gathered."""
+    out = sdpa_causal(q, k, v)
+    return out.redistribute(placements=[Shard(2)]) if isinstance(q, DTensor) else out
 
 
 @reading(lambda m, n, b, h: [(m.keep(b, 1, n, n, empty=(3,)), "b.n.")])

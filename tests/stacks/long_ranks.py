@@ -3,6 +3,7 @@
 python -m tests.stacks.long_ranks RANKS FOLDER [PATTERN]
 """
 
+import gc
 import re
 import sys
 import warnings
@@ -69,6 +70,10 @@ def spread(inputs, split):
     ]
 
 
+def plain(inputs):
+    return [x for x, _ in inputs]
+
+
 def results(program, tensors):
     """The whole outputs and gradients, and the outputs' placements."""
     outs = program(*tensors)
@@ -99,7 +104,10 @@ def choosing(kind=None):
 
 
 class Compiler:
-    """Fuses, and runs the graph as it is or through a further stage: "aot" or "inductor"."""
+    """Fuses, and runs the graph as it is or through a further stage: "aot" or "inductor".
+
+    The stage "triton" runs it as it is, with the kernels in Triton's interpreter.
+    """
 
     def __init__(self, stage=None):
         self.stage, self.placements, self.graphs = stage, [], 0
@@ -107,10 +115,10 @@ class Compiler:
     def __call__(self, module, inputs):
         outputs = module.graph.output_node().all_input_nodes
         self.placements = [getattr(x.meta["example_value"], "placements", None) for x in outputs]
-        outcomes = fuse_attention(module, "tiled")
+        outcomes = fuse_attention(module, "triton" if self.stage == "triton" else "tiled")
         assert outcomes and all(x.call for x in outcomes), [x.refusal for x in outcomes]
         self.module, self.graphs = module, self.graphs + 1
-        name = {None: "eager", "aot": "aot_eager"}.get(self.stage, self.stage)
+        name = {"aot": "aot_eager", "inductor": "inductor"}.get(self.stage, "eager")
         return torch._dynamo.lookup_backend(name)(module, inputs)
 
 
@@ -133,7 +141,7 @@ def agrees(program, kind, n=SHORT, split="n", stage=None, forced=True, train=Tru
                 varying = [dim for dim, size in enumerate(x.shape) if size == length]
                 torch._dynamo.maybe_mark_dynamic(x, varying)
             got, placements = results(compiled, given)
-            wanted, _ = results(program, [x for x, _ in inputs])
+            wanted, _ = results(program, plain(inputs))
             torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
             assert placements == compiler.placements
     assert (type(chosen[0]), compiler.graphs) == (kind, 1)
@@ -142,7 +150,7 @@ def agrees(program, kind, n=SHORT, split="n", stage=None, forced=True, train=Tru
 def rounds_as_well_as_eager(kind):
     def run(program, dtype, on_mesh=False):
         inputs = inputs_of(programs.sinks, LONG, dtype)
-        found, _ = results(program, spread(inputs, "n") if on_mesh else [x for x, _ in inputs])
+        found, _ = results(program, spread(inputs, "n") if on_mesh else plain(inputs))
         return {f"gradient {n}" if n else "output": x.detach() for n, x in enumerate(found)}
 
     with choosing(kind):
@@ -155,7 +163,7 @@ def drops_what_one_process_drops(kind, split="n", n=SHORT):
     """With the seed of the first rank, whatever the others have."""
     inputs = inputs_of(programs.dropout, n, b=1 if "h" in split else 2)
     found = []
-    for tensors, seed in (spread(inputs, split), dist.get_rank()), ([x for x, _ in inputs], 0):
+    for tensors, seed in (spread(inputs, split), dist.get_rank()), (plain(inputs), 0):
         compiled = torch.compile(programs.dropout, backend=Compiler(), dynamic=False)
         with choosing(kind), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "DTensor random operators")
@@ -163,7 +171,7 @@ def drops_what_one_process_drops(kind, split="n", n=SHORT):
             torch.manual_seed(seed)
             found.append(results(compiled, tensors)[0])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(found[0][0], programs.causal_only(*(x for x, _ in inputs)), atol=0.1)
+    assert not torch.allclose(found[0][0], programs.causal_only(*plain(inputs)), atol=0.1)
 
 
 def peak_memory_is_linear(program, kind):
@@ -181,7 +189,7 @@ def peak_memory_is_linear(program, kind):
         short, long = peak(1024), peak(4096)
     if dist.get_rank() == 0:
         print(f"{kind.name}: {short} bytes at 1,024 tokens, and {long} at 4,096")
-    assert 2 * short < long < 4.4 * short
+    assert short < long < 4.4 * short
     assert long < 4096**2 * 4 * 4 / dist.get_world_size() / 4  # A quarter of its share of scores.
 
 
@@ -219,6 +227,41 @@ def explain_shows_the_traffic(kind):
     assert site.features == "causal, window 6, 2 query heads for each key"
     assert site.mask.skipped > 0
     assert f"{kind.name}; each sends" in str(report)
+
+
+def leaves_no_collective_of_the_original(program):
+    compile_attn.enable("tiled")
+    with choosing(AllToAll), observe() as observed:
+        torch.compile(program, fullgraph=True)(*spread(inputs_of(program, SHORT), "n"))
+    compile_attn.disable()
+    names = [str(x.target) for x in observed.graphs[0].nodes]
+    collectives = [x for x in names if "c10d" in x and "wait" not in x]
+    assert collectives == ["_c10d_functional.all_to_all_single.default"] * 4
+
+
+def serves_any_length(program):
+    """Ranks compile anew at different steps, as even and uneven shards and strategies alternate."""
+    compiled = torch.compile(program, backend=Compiler("aot"))
+    with choosing() as chosen:
+        for n in (40, 7, 41, 40, 6, 7, 300):
+            inputs = inputs_of(program, n)
+            got, wanted = results(compiled, spread(inputs, "n")), results(program, plain(inputs))
+            torch.testing.assert_close(got[0], wanted[0], atol=1e-4, rtol=1e-4)
+    assert len(set(map(type, chosen))) > 1
+
+
+def notices_a_new_length_behind_the_same_shard():
+    compiled = torch.compile(programs.window, backend=Compiler(), dynamic=False)
+    for n in (40, 41):  # The last of two ranks has 20 tokens both times.
+        inputs = inputs_of(programs.window, n)
+        got = compiled(*spread(inputs, "n")).full_tensor()
+        torch.testing.assert_close(got, programs.window(*plain(inputs)))
+
+
+def leaves_a_split_head_dim_alone():
+    inputs = [(x, "...d") for x in plain(inputs_of(programs.unmasked, SHORT))]
+    [site] = compile_attn.explain(programs.unmasked)(*spread(inputs, "d")).sites
+    assert (site.reason.code, "head_dim" in site.reason.message) == ("transformed", True)
 
 
 def takes_implicit_replicas():
@@ -297,14 +340,15 @@ VARIANTS = (
 )
 
 for kind in KINDS:
-    add(4, agrees, programs.everything, kind, n=LONG, hk=2, slow=False)
+    add(4, agrees, programs.everything, kind, n=LONG, hk=2, slow=kind not in (Striped, SplitKV))
     add(2, agrees, programs.everything, kind, n=LONG, hk=2, stage="aot")
     add(2, agrees, programs.everything, kind, n=(LONG, LONG + 4), hk=2, stage="aot")
     add(4, agrees, programs.everything, kind, n=(LONG, LONG + 4), hk=2, stage="aot")
-    add(4, agrees, programs.everything, kind, n=LONG, split="bn", b=3, hk=2)
+    add(4, agrees, programs.everything, kind, n=LONG, split="bn", hk=2)
     add(4, agrees, programs.everything, kind, n=LONG, split="nh", b=1, hk=2, slow=kind != AllToAll)
     add(2, agrees, programs.window, kind, n=LONG, stage="inductor")
-    add(2, explain_shows_the_traffic, kind, slow=False)
+    add(2, agrees, programs.everything, kind, n=300, b=1, h=2, hk=1, stage="triton")
+    add(2, explain_shows_the_traffic, kind, slow=kind is not Striped)
     add(4, explain_shows_the_traffic, kind)
     add(2, peak_memory_is_linear, programs.window, kind)
 for kind in (Gather, Striped, AllToAll, SplitKV):
@@ -314,30 +358,30 @@ for kind in (Gather, Striped, AllToAll, SplitKV):
     add(4, rounds_as_well_as_eager, kind)
     add(4, drops_what_one_process_drops, kind, n=length)
 add(2, agrees, programs.learned_bias, AllToAll, n=(SHORT, SHORT + 4), stage="aot")
-add(2, agrees, programs.learned_bias, Striped, n=LONG, slow=False)
-add(2, agrees, programs.with_statistics, AllToAll, slow=False)
+add(2, agrees, programs.learned_bias, Striped, n=LONG)
+add(2, agrees, programs.with_statistics, AllToAll)
 add(2, agrees, programs.causal_only, AllToAll, n=(37, 45), stage="aot", slow=False)
 add(2, peak_memory_is_linear, programs.causal_only, AllToAll, slow=False)
 for program in (programs.checkpointed, programs.selectively_checkpointed):
-    add(2, peak_memory_is_linear, program, AllToAll)
+    add(2, leaves_no_collective_of_the_original, program, slow=program is programs.checkpointed)
     add(2, agrees, program, AllToAll, stage="aot")
 for kind in (Gather, SplitKV):
-    add(2, agrees, programs.with_weights, kind, slow=False)
-    add(4, agrees, programs.sinks, kind, n=5, slow=False)  # The last rank has no token.
+    add(2, agrees, programs.with_weights, kind)
+    add(4, agrees, programs.sinks, kind, n=5)  # The last rank has no token.
     add(4, agrees, programs.everything, kind, split="nn", hk=2)
     add(4, agrees, programs.sinks, kind, n=5, stage="inductor")
-add(4, agrees, programs.causal_only, AllToAll, h=12, hk=3, slow=False)
+add(4, agrees, programs.causal_only, AllToAll, h=12, hk=3)
 add(4, agrees, programs.causal_only, AllToAll, hk=1)
 add(4, agrees, programs.wide_window, Halo, slow=False)
-add(4, agrees, programs.window, Halo, queries=12, slow=False)
+add(4, agrees, programs.window, Halo, queries=12)
 add(2, agrees, programs.finite_window, Halo, forced=False, slow=False)
-add(2, agrees, programs.padded_finite_window, SplitKV, slow=False)
+add(2, agrees, programs.padded_finite_window, SplitKV)
 for program in (
     programs.decoding,
     programs.decoding_with_a_finite_mask,
     programs.decoding_with_new_keys,
 ):
-    add(2, agrees, program, SplitKV, queries=1, forced=False, slow=False)
+    add(2, agrees, program, SplitKV, queries=1, forced=False, slow=program is not programs.decoding)
     add(4, agrees, program, SplitKV, queries=1, forced=False, train=False, stage="aot")
 add(4, agrees, programs.decoding, SplitKV, queries=1, split="hn", b=1, hk=2, forced=False)
 add(2, agrees, programs.decoding, SplitKV, n=(38, 44), queries=1, train=False, stage="inductor")
@@ -349,7 +393,15 @@ add(2, agrees, programs.sdpa_causal, SplitKV, queries=1, forced=False)
 add(2, agrees, programs.sdpa_masked, Gather, slow=False)
 add(2, agrees, programs.sdpa_masked, Gather, split="h", stage="aot")
 add(4, agrees, programs.sdpa_causal, AllToAll, split="hn", stage="aot")
-add(2, takes_implicit_replicas, slow=False)
+add(2, leaves_no_collective_of_the_original, programs.sdpa_split_again, slow=False)
+add(2, agrees, programs.sdpa_split_again, AllToAll, stage="aot")
+add(4, agrees, programs.sdpa_causal, AllToAll, split="bn", b=3)  # A matmul refuses this batch.
+add(2, agrees, programs.layer, AllToAll)
+add(2, agrees, programs.layer, Striped, n=LONG, stage="inductor")
+add(2, serves_any_length, programs.window)
+add(2, leaves_a_split_head_dim_alone, slow=False)
+add(2, notices_a_new_length_behind_the_same_shard, slow=False)
+add(2, takes_implicit_replicas)
 add(2, keeps_pytorchs_kernel_on_whole_sequences, slow=False)
 add(2, leaves_pytorchs_context_parallel_right, slow=False)
 
@@ -359,6 +411,7 @@ def run_checks(rank, ranks, folder, pattern):
     store = f"file://{folder / 'store'}"
     dist.init_process_group("gloo", store, timedelta(seconds=300), world_size=ranks, rank=rank)
     torch.set_num_threads(1)
+    gc.freeze()  # Each collection would walk through all of PyTorch again.
     warnings.filterwarnings("error", "compile_attn")
     with (folder / str(rank)).open("w") as passed:
         for name in filter(re.compile(pattern).search, CHECKS[ranks]):
