@@ -45,6 +45,7 @@ FOR_WATCHING = (
     "torch._dynamo.pgo._CODE_STATE",
     "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break",
     "torch._dynamo.utils.counters",
+    "torch._guards.TracingContext.extract_stack",
     "torch.autograd._engine_run_backward",
 )
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import logging
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from traceback import FrameSummary
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch._dynamo
@@ -71,9 +73,16 @@ def listening_for_breaks(listen: Callable[[str, list[FrameSummary]], None]) -> I
             listen(str(getattr(exc, "msg", exc)), list(getattr(exc, "real_stack", None) or []))
         log(self, code_options, reason, exc)
 
+    def log_and_tell_in_2_10(self: Any, options: Any, reason: str, user_stack: Any = None) -> None:
+        message = re.search(r".*\n  Explanation: (?s:.*)", reason)  # It may follow a preamble.
+        frames = user_stack or torch._guards.TracingContext.extract_stack()
+        listen(message[0] if message else reason, list(frames))
+        cast(Any, log)(self, options, reason, user_stack)
+
+    logs = log_and_tell if "exc" in inspect.signature(log).parameters else log_and_tell_in_2_10
     logger = logging.getLogger("torch._dynamo")  # It would warn of some breaks at length.
     with ExitStack() as stack:
-        stack.enter_context(replaced(Translator, "log_graph_break", log_and_tell))
+        stack.enter_context(replaced(Translator, "log_graph_break", logs))
         if logger.getEffectiveLevel() == logging.WARNING:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
@@ -158,6 +167,7 @@ class Bystander(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @torch._disable_dynamo  # From torch 2.11 on, every mode gets this.
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

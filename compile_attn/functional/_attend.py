@@ -71,7 +71,8 @@ class PackedReach(NamedTuple):
         return Reach(shifts[(self.owner - 1).clamp(0, self.last_owner)]).positions(q)
 
 
-class Paging(NamedTuple):
+@dataclass(frozen=True)  # In torch 2.10, Dynamo cannot read a property of a NamedTuple.
+class Paging:
     """Where the keys lie in a cache of [pages, slots, heads, head_dim]."""
 
     used: Tensor  # [sequences, 2]. Other slots may hold NaN, which a weight of zero would not stop.
