@@ -13,6 +13,8 @@ from tests.test_models import MODEL_FLOOR
 from tests.zoo import BATCH, LENGTH, WINDOW
 
 AHEAD = torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
+TILED_CALLS = {"big_bird": 8, "gemma2": 2, "openai_gpt": 2}  # docs/ascend.md says why.
+NEVER_FUSED = ("deberta", "longformer")
 
 
 def check_model(name, train=True, adjust=lambda inputs: inputs):
@@ -51,7 +53,9 @@ def padding(name):
 @pytest.mark.filterwarnings("ignore:compile_attn falls back")
 @pytest.mark.parametrize("name", zoo.FAMILIES)
 def test_every_model(name):
-    assert check_model(name).sites
+    ran = check_model(name).ran
+    assert ran["tiled", "forward"] == TILED_CALLS.get(name, 0)
+    assert bool(ran) == (name not in NEVER_FUSED)
 
 
 def test_causal_llama_takes_the_compressed_mask(calls):
