@@ -44,6 +44,13 @@ def linkable_driver(tmp_path, monkeypatch):
         monkeypatch.setenv("CPLUS_INCLUDE_PATH", "/usr/local/cuda/include", prepend=":")
 
 
+@pytest.fixture(autouse=True)
+def own_metadata():
+    """AOTInductor writes into this setting, and so into the cache keys of all later tests."""
+    with torch._inductor.config.patch({"aot_inductor.metadata": {}}):
+        yield
+
+
 def package(program, given, shapes, folder, sites, grad=False):
     with torch.set_grad_enabled(grad):
         exported = export(Wrapped(program), given, dynamic_shapes=shapes and [shapes])
