@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from compile_attn._torch.host import allocator_for
+from compile_attn._torch.host import allocator_for, current_gpu
 from compile_attn.lowerings.symbolic import Buffer, Decision, Scratch, Trace
 
 # It takes the operator's tensors and then its results, and its sizes. False: nothing was run.
@@ -25,9 +25,10 @@ class Program:
         self.trace.lines.append(f"{', '.join(names)}, = tensors")
         self.trace.decide(f"{names[-1]}.get_device() == {tensors[-1].get_device()}", True)
         self.tensors = [self._stand_in(*pair) for pair in zip(names, tensors, strict=True)]
+        self.trace.decide(f"len(sizes) == {len(sizes)}", True)  # Sites share a block mask's pass.
         self.sizes = cast(list[int], list(self.trace.unpack("sizes", sizes)))
         if self.device.type == "cuda":
-            current, again = map(self.trace.constant, (torch.cuda.current_device, _on_device))
+            current, again = map(self.trace.constant, (current_gpu(), _on_device))
             index = self.device.index
             self.steps.append(
                 f"if {current}() != {index}: return {again}({index}, run, tensors, sizes)"

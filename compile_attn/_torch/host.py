@@ -14,6 +14,11 @@ cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
+def current_gpu() -> Callable[[], int]:
+    """A function for the index of the current GPU, once CUDA has started."""
+    return torch._C._cuda_getDevice
+
+
 @cache
 def allocator_for(
     device: torch.device,

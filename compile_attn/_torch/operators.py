@@ -171,6 +171,12 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     return not keys & ~_plain_keys()
 
 
+def are_idle(tensors: Sequence[Tensor]) -> bool:
+    """Whether they are plain, and neither mode of autograd would record a call."""
+    has_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return not (has_gradient or in_forward_mode()) and are_plain(tensors)
+
+
 @cache
 def _plain_keys() -> int:
     names = ["BackendSelect", "ADInplaceOrView"]

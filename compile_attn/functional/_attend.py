@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -148,6 +148,13 @@ def window_side(side: int | Tensor, most: int) -> int | Tensor | None:
     return min(side, most) if side >= 0 else None
 
 
+def limits_of(options: Options, queries: int, keys: int) -> dict[str, Any]:
+    """The sides of the window that have a limit, by name."""
+    right = None if options.causal else window_side(options.right, queries)
+    sides = {"left": window_side(options.left, keys), "right": right}
+    return {name: side for name, side in sides.items() if side is not None}
+
+
 def counts_of(boundaries: Tensor, counts: Tensor | None) -> Tensor:
     """How many tokens of each packed sequence are in use: by default all."""
     return boundaries.diff() if counts is None else counts
@@ -173,8 +180,7 @@ def _inputs(
         "bias": options.bias,
         "scale": options.scale if isinstance(options.scale, Tensor) else None,
     }
-    right = None if options.causal else window_side(options.right, queries)
-    for name, side in (("left", window_side(options.left, keys)), ("right", right)):
+    for name, side in limits_of(options, queries, keys).items():
         inputs[name] = side.view(1, 1, 1, 1) if isinstance(side, Tensor) else side
     if options.dropout_p > 0:
         seed = torch.randint(DRAWS, (1, 1, 1, 1), device=q.device)

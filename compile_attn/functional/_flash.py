@@ -38,6 +38,7 @@ from compile_attn.functional._checks import (
     checked_slopes,
     checked_window,
 )
+from compile_attn.functional._direct import attend_directly
 from compile_attn.functional._packed import attend_packed
 from compile_attn.functional._rotary import checked_rotary, rotated
 
@@ -69,6 +70,11 @@ def flash_attn_func(
     Returns the result, or `(result, lse, probs)` with `return_attn_probs`. Without dropout,
     `probs` is empty.
     """
+    is_bare = alibi_slopes is None and out is None and s_aux is None and learnable_sink is None
+    if not torch.compiler.is_compiling() and is_bare and return_attn_probs is False:
+        numbers = (softmax_scale, causal, softcap, dropout_p, deterministic)
+        if (result := attend_directly(q, k, v, _bare_options, window_size, *numbers)) is not None:
+            return result
     check_operands("bshd", q, k, v)
     check_out("out", out, q, v)
     options = _checked_options(
@@ -317,6 +323,21 @@ def _checked_options(
         empty_lse=math.inf if wants_lse else None,
         probs_dtype=probs_dtype if dropout_p > 0 else None,
         alibi_from_first_key=is_plain_causal,
+    )
+
+
+def _bare_options(q: Tensor, window_size: Window, *numbers: Any) -> Options:
+    scale, causal, softcap, dropout_p, deterministic = numbers
+    rest: dict[str, Any] = {"slopes": None, "sink": None, "wants_lse": False, "longest": None}
+    return _checked_options(
+        q,
+        scale,
+        causal,
+        window_size,
+        softcap,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+        **rest,
     )
 
 

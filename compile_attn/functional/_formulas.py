@@ -31,7 +31,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import lru_cache, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,18 +66,18 @@ class _Form(NamedTuple):
     """All that a Spec depends on."""
 
     dtype: torch.dtype
-    reads: tuple[_Read, ...]
     sizes: tuple[str, ...]
-    page_size: int | None  # A constant, since every key is divided by it.
     scale: float | None  # None if it is one of the reads.
     softcap: float
-    dropout_p: float
     causal: bool
     deterministic: bool
-    isolates: bool
-    has_sink: bool
-    wants_statistics: bool
-    returned_weights: torch.dtype | None
+    reads: tuple[_Read, ...] = ()
+    page_size: int | None = None  # A constant, since every key is divided by it.
+    dropout_p: float = 0.0
+    isolates: bool = False
+    has_sink: bool = False
+    wants_statistics: bool = False
+    returned_weights: torch.dtype | None = None
 
 
 @torch.compiler.allow_in_graph  # Dynamo cannot follow the building of a Spec.
@@ -134,6 +134,11 @@ def evaluate(
     found = _site.run(_spec_of(form), list(operands), captured, list(sizes.values()))
     weights = [] if found.weights is None else [found.weights]
     return [found.outs[0], found.row_max, found.row_sum, *weights]
+
+
+def band_spec(dtype: torch.dtype, *fields: Any) -> Spec:
+    """The member for inference that reads no tensor. `fields` are the first ones of its form."""
+    return _spec_of(_Form(compute_dtype(dtype), *fields))
 
 
 @lru_cache(maxsize=1024)

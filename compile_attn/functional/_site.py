@@ -115,7 +115,7 @@ def run(
     tensors = [*operands, *captured, *further]
     has_backward = spec.wants_statistics and any(map(requires_grad, tensors))
     keeps_residual = has_backward and lowerings.wants_residual(BACKEND, operands[2])
-    spec = _scheduled(spec, BACKEND, operands[0].device, keeps_residual)
+    spec = scheduled(spec, BACKEND, operands[0].device, keeps_residual)
     arguments, ops = (spec, BACKEND, operands, captured, sizes, further), torch.ops.compile_attn
     if not are_plain(tensors):
         listed = invoke.attend(*arguments, operator=_unmergeable)
@@ -133,7 +133,8 @@ def _unmergeable(spec: str, backend: str, tensors: list[Tensor], sizes: list[int
 
 
 @lru_cache(maxsize=1024)
-def _scheduled(spec: Spec, backend: str, device: torch.device, keeps_residual: bool) -> Spec:
+def scheduled(spec: Spec, backend: str, device: torch.device, keeps_residual: bool) -> Spec:
+    """The Spec with what the device's lowering wants beside it."""
     mask = spec.block_mask
     takes_block_mask = mask is None or lowerings.wants_block_mask(backend, device, mask, None, None)
     return replace(spec, keeps_residual=keeps_residual, takes_block_mask=takes_block_mask)

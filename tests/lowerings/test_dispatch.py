@@ -4,6 +4,7 @@ import gc
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,9 +12,14 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 import compile_attn
+from compile_attn._ir.block_mask import FULL, PARTIAL, BlockMaskShape
+from compile_attn._ir.expr import index, node
+from compile_attn._ir.serial import dumps
+from compile_attn._ir.spec import BlockMaskSpec
 from compile_attn.functional import _site, flash_attn_func
 from compile_attn.lowerings import dispatch
 from compile_attn.lowerings import triton as lowering
+from compile_attn.lowerings.tiled.block_masks import kinds_of
 from compile_attn.lowerings.triton import driver, targets
 from tests.harness import DEVICE, run
 from tests.lowerings.offline import fused
@@ -171,3 +177,33 @@ def test_layers_read_one_copy_of_a_mask_that_the_graph_computes():
     got, [code] = run_and_get_code(torch.compile(layers), *inputs)
     torch.testing.assert_close(got, layers(*inputs), atol=1e-4, rtol=1e-4)
     assert len(re.findall(r"empty_strided_\w+\(\(2, (1, 1, )?20\)", code)) == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"causal": True}, {"window_size": (3, 2), "softcap": 2.0, "softmax_scale": 0.3}],
+    ids=str,
+)
+def test_the_short_way_of_an_eager_call_gives_what_the_long_way_does(monkeypatch, options):
+    monkeypatch.setattr(_site, "BACKEND", "triton")
+    for queries, keys in ((20, 30), (1, 30), (23, 2)):
+        inputs = Maker(DEVICE, DTYPE).qkv(queries, keys, b=1, h=2, hk=1, order="blhd", grad=False)
+        with mock.patch.object(_site, "run", side_effect=_site.run) as long_way:
+            got = flash_attn_func(*inputs, **options)
+            assert not long_way.called
+            wanted = flash_attn_func(*inputs, **options, out=torch.empty_like(got))
+            assert long_way.called
+        assert torch.equal(got, wanted) and got.is_contiguous()
+    assert flash_attn_func(*inputs[:2], inputs[2].clone().requires_grad_(), **options).requires_grad
+    with pytest.raises(TypeError, match="causal must be True or False"):
+        flash_attn_func(*inputs, causal=1.0)
+
+
+def test_one_mask_serves_calls_that_have_more_sizes_or_fewer():
+    keep = index("j") % 3 < node("size", torch.int64, value=0)
+    build = partial(
+        torch.ops.compile_attn.tile_plan, dumps(BlockMaskSpec(~keep, keep)), "triton", []
+    )
+    shape = BlockMaskShape(1, 1, 200, 200)
+    found = [build(sizes, shape, torch.device(DEVICE)) for sizes in ([3], [3, 7], [3])]
+    assert [kinds_of(x, shape).flatten().tolist() for x in found] == [[FULL, *[PARTIAL] * 3]] * 3
