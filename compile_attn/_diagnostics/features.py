@@ -15,7 +15,7 @@ from compile_attn._ir.calculus import is_dense, is_per_tile, requires_grad
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, positive_factor, walk
 from compile_attn._ir.masking import MASKED, conjuncts
-from compile_attn._ir.ops import DRAWS
+from compile_attn._ir.ops import DRAWS, RANDOM
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the length.
@@ -164,7 +164,7 @@ def _after_softmax(weight: Expr) -> Iterator[str]:
     if weight.op == "mul":
         yield from (name for arg in weight.args for name in _after_softmax(arg))
     elif "mix" in weight.ops:
-        limits = (x.args[0] for x in walk(weight) if x.op == "le" and x.args[1].op == "mix")
+        limits = (x.args[0] for x in walk(weight) if x.op == "le" and x.args[1].op in RANDOM)
         yield f"dropout {next(limits).value / DRAWS:.3g}"
     elif weight.op != "const":
         yield "factor after the softmax"

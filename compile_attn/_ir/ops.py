@@ -18,6 +18,7 @@ from torch.torch_version import TorchVersion
 from compile_attn._ir.expr import Expr, apply, const, index, where
 
 DRAWS = 2**31  # A seed, and a random number of a Spec, is below this.
+RANDOM = ("mix", "draw")  # The operators that give such a number.
 # Before 2.14 a value at the bound of a clamp keeps its gradient. From then on it has none if the
 # bound is a number, and shares it if the bound is a tensor, as under `maximum`.
 CLAMP_STOPS_TIES = TorchVersion(torch.__version__) >= "2.14.dev0"
@@ -85,9 +86,9 @@ def _power_derivative(g: Expr, y: Expr, base: Expr, exponent: Expr) -> tuple[Exp
 
 
 def random_bits(seed: Expr, row: Expr) -> Expr:
-    """Dropout's 31 random bits for each pair. Only the last hash is computed for every pair."""
+    """Dropout's 31 random bits for each pair. Its row and its column have a hash each."""
     column = apply("mix", apply("mix", seed, 0x3C6EF372), index("j"))
-    return apply("mix", apply("mix", seed, row), column)
+    return apply("draw", apply("mix", seed, row), column)
 
 
 def _mix(a: Tensor, b: Tensor) -> Tensor:
@@ -95,6 +96,14 @@ def _mix(a: Tensor, b: Tensor) -> Tensor:
     x = (a ^ b) & 0xFFFFFFFF
     x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
     return ((x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF) >> 1
+
+
+def _draw(a: Tensor, b: Tensor) -> Tensor:
+    """The upper bits of the product of two hashes, made odd: one multiplication for each pair.
+
+    As in multiply-shift hashing, it is uniform and independent along a row or a column.
+    """
+    return ((2 * a + 1) * b + a) & (DRAWS - 1)  # (2a + 1) * (2b + 1) >> 1, within 63 bits.
 
 
 OPS: dict[str, Op] = {
@@ -163,6 +172,7 @@ OPS: dict[str, Op] = {
     "floor_div": Op("floor_div({}, {})", torch.floor_divide),
     "remainder": Op("remainder({}, {})", torch.remainder),
     "mix": Op("mix({}, {})", _mix),
+    "draw": Op("draw({}, {})", _draw),
     "lt": Op("{} < {}", torch.lt, bounds=lambda a, b: Bounds(a.high < b.low, a.low < b.high)),
     "le": Op("{} <= {}", torch.le, bounds=lambda a, b: Bounds(a.high <= b.low, a.low <= b.high)),
     "eq": Op("{} == {}", torch.eq, bounds=_eq_bounds),

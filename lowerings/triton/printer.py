@@ -152,7 +152,7 @@ class Printer:
                 return math.prod(args) if all(args) else 0
             case "saturate":
                 return SATURATED
-            case "mix":
+            case "mix" | "draw":
                 return _INT32_MAX
             case "read" | "gather":
                 return math.inf

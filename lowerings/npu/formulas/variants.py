@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from compile_attn._ir.expr import FALSE, TRUE, Expr, cast, const, substitute, walk, with_args
 from compile_attn._ir.masking import MASKED
-from compile_attn._ir.ops import DRAWS
+from compile_attn._ir.ops import DRAWS, RANDOM
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.npu.formulas.conditions import assuming, implies, without_round_trips
 
@@ -169,7 +169,7 @@ def _dropout(weight: Expr) -> Dropout | None:
         return None
     if weight.op == "where" and weight.args[2].equals(0) and weight.args[0].op == "le":
         (threshold, draw), gain = weight.args[0].args, weight.args[1]
-        if draw.op == "mix" and threshold.op == gain.op == "const":
+        if draw.op in RANDOM and threshold.op == gain.op == "const":
             keep_prob = 1 - threshold.value / DRAWS
             if math.isclose(gain.value * keep_prob, 1, rel_tol=1e-6):
                 seed = next(x for x in walk(draw) if x.op == "read")

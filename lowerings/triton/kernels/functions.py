@@ -161,6 +161,11 @@ def mix(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def draw(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return ((a.to(tl.uint32) * 2 + 1) * (b.to(tl.uint32) * 2 + 1) >> 1).to(tl.int32)
+
+
+@triton.jit
 def round_to_bfloat16(x: tl.tensor) -> tl.tensor:
     return x.to(tl.bfloat16, fp_downcast_rounding="rtne").to(tl.float32)
 
