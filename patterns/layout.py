@@ -38,6 +38,7 @@ def choose_layout(site: Site, part: Part) -> Layout:
             _scrambles_shards(sources, x),
             sum(_copied(source, x) for source in sources),
             _prevents_packing(score, x),
+            x.b + x.key_heads != shared,  # The result would be copied back into order.
         ),
     )
 
