@@ -138,9 +138,20 @@ def rivals_sdpa(device: torch.device) -> bool:
     return getattr(_load(entry.name), "rivals_sdpa", lambda _: False)(device)
 
 
-def wants_residual(backend: str, values: Tensor) -> bool:
-    """Whether a forward pass that backward follows should store its residual."""
+def wants_residual(backend: str, values: Tensor, keys: object = None) -> bool:
+    """Whether a forward pass that backward follows should store its residual.
+
+    Keys that always fit in one tile need none. Their number is an `int` only if it never varies.
+    """
+    head_dim = values.shape[-1]
+    if isinstance(keys, int) and isinstance(head_dim, int) and keys <= most_short_keys(head_dim):
+        return False
     return values.element_size() < 4 and preferred(backend, values.device).saves_residual
+
+
+def most_short_keys(head_dim: int) -> int:
+    """How many keys the kernels for short sequences hold in one tile."""
+    return BLOCK if head_dim <= BLOCK // 2 else BLOCK // 2 if head_dim <= BLOCK else 0
 
 
 def wants_block_mask(
@@ -148,7 +159,7 @@ def wants_block_mask(
 ) -> bool:
     """Whether a block mask is worth its launch. A length is an `int` only if it never varies."""
     is_one_column = isinstance(keys, int) and keys <= BLOCK
-    return not (preferred(backend, device).knows_bands and (mask.band.is_exact or is_one_column))
+    return not (preferred(backend, device).knows_bands and (mask.is_band or is_one_column))
 
 
 def require(backend: str) -> None:

@@ -201,3 +201,6 @@ class Scratch(Buffer):
     @cached_property
     def strides(self) -> tuple[Size | int, ...]:
         return tuple(math.prod(self.sizes[n + 1 :]) for n in range(len(self.sizes)))
+
+    def data_ptr(self) -> Any:
+        return f"{self}.data_ptr()"  # Only source: it has no address until the steps run.

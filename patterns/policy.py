@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
 class Policy:
     backend: str  # It is passed on to the operators.
     serves: Callable[[torch.device], bool]
-    wants_residual: Callable[[Tensor], bool]  # With these values, where backward follows.
+    wants_residual: Callable[[Tensor, object], bool]  # With these values, and so many keys.
     # For a mask on a device, with so many queries and keys.
     wants_block_mask: Callable[[torch.device, BlockMaskSpec, object, object], bool]
     bounds_scores: Callable[[torch.device], bool]  # Whether that lets a kernel skip more tiles.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -16,6 +17,7 @@ from compile_attn._ir.serial import load_spec
 from compile_attn.lowerings import tiled
 from compile_attn.lowerings import triton as gpu
 from compile_attn.lowerings.costs import COUNTS, Work
+from compile_attn.lowerings.triton import hopper, short
 
 Record = dict[str, Any]
 Rates = dict[str, float]
@@ -23,9 +25,21 @@ Rates = dict[str, float]
 _LENDERS = [
     ("portable", "hopper"),
     ("hopper", "portable"),
+    ("short", "portable"),
     *((f"{x}_float32", x) for x in ("portable", "written_gpu", "sdpa_efficient")),
 ]
 _HOPPER = gpu.targets.Target("nvidia", 90, 132)
+
+
+@contextmanager
+def portable_only() -> Iterator[None]:
+    """Leaves every call to the general kernels, whose rates other GPUs borrow."""
+    with (
+        mock.patch.object(hopper, "_offer", return_value=None),
+        mock.patch.object(hopper, "takes", return_value=False),
+        mock.patch.object(short, "takes", return_value=False),
+    ):
+        yield
 
 
 def work_of(record: Record) -> Work:
@@ -39,10 +53,12 @@ def work_of(record: Record) -> Work:
     with (
         mock.patch.object(gpu, "target_of", lambda _: _HOPPER),
         mock.patch.object(gpu.targets, "target_of", lambda _: _HOPPER),
+        portable_only() if record["entry"] == "portable" else nullcontext(),
     ):
+        is_ours = record["entry"] in ("ours", "portable")
         if record["entry"] == "tiled":
             return tiled.work(call)
-        return contest.fused_work()[0] if record["entry"] == "ours" else contest.original_work()
+        return contest.fused_work()[0] if is_ours else contest.original_work()
 
 
 def fit(records: Iterable[Record]) -> dict[str, dict[str, Rates]]:

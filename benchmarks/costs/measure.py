@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from costs.fit import portable_only
 from costs.sites import SHAPES, Shape, Site
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -85,7 +86,9 @@ def _running(
         if entry in KERNELS:
             stack.enter_context(sdpa_kernel(KERNELS[entry]))
         seen = [_contest(site, site.inputs(x, device, is_training)) for x in shapes]
-        if entry in ("ours", "tiled"):
+        if entry == "portable":
+            stack.enter_context(portable_only())
+        if entry in ("ours", "portable", "tiled"):
             stack.enter_context(fusing_all())
             compile_attn.enable("tiled" if entry == "tiled" else "auto")
             stack.callback(compile_attn.disable)

@@ -98,7 +98,8 @@ class Site(NamedTuple):
     program: Callable[..., Tensor]
     head_dim: int = 64
     dtype: torch.dtype = torch.bfloat16
-    # "ours", "tiled", "written" for stock torch.compile, or the name of one of SDPA's kernels.
+    # "ours", "portable" for our kernels on other GPUs, "tiled", "written" for stock torch.compile,
+    # or the name of one of SDPA's kernels.
     entries: tuple[str, ...] = ("ours", "written")
     only_at: tuple[Shape, ...] = ()  # Then it is compiled for each. Else once, for all `SHAPES`.
     trains: bool = True
@@ -125,18 +126,22 @@ class Site(NamedTuple):
         return [*operands, valid.repeat(batch, 1, 1, 1)]
 
 
+_ALL = ("ours", "portable", "written")
 _LIBRARY = ("cudnn", "flash", "efficient")
 _MASKED = ("cudnn", "efficient")
 _FLOAT = torch.float32
 SITES = {
     "cuda": [
-        Site(padded, entries=("ours", "written", "tiled")),
-        Site(causal, 128),
-        Site(shared_bias, 32),
-        Site(table_bias, entries=("ours",)),  # Stock takes minutes for the table's gradient.
+        Site(padded, entries=(*_ALL, "tiled")),
+        Site(causal, 128, entries=_ALL),
+        Site(causal, 96, entries=("ours",)),
+        Site(shared_bias, 32, entries=_ALL),
+        Site(
+            table_bias, entries=("ours", "portable")
+        ),  # Stock takes minutes for the table's gradient.
         Site(table_bias, entries=("written",), trains=False),
-        Site(dropout),
-        Site(returned_weights, 32),
+        Site(dropout, entries=_ALL),
+        Site(returned_weights, 32, entries=_ALL),
         Site(padded, 64, _FLOAT),
         Site(skewed, only_at=(Shape(32, 8, 750, 750),)),
         Site(latent, 512, only_at=(Shape(64, 1, 16, 8192), Shape(64, 1, 128, 8192)), trains=False),
@@ -153,10 +158,10 @@ SITES = {
     ],
 }
 # So small that the GPU waits for the host.
-_SHORT, _SHORTER = (Shape(2, 4, 120, 120),), (Shape(2, 4, 56, 56),)
+_SHORT, _SHORTER = (Shape(2, 4, 200, 200),), (Shape(2, 4, 56, 56),)
 HOST_SITES = [
     Site(padded, only_at=_SHORT),
-    Site(padded, entries=("ours",), only_at=_SHORTER),
+    Site(padded, entries=("ours", "portable"), only_at=_SHORTER),
     Site(sdpa_padded, entries=_MASKED, only_at=_SHORT),
     Site(sdpa, entries=("flash",), only_at=_SHORT),
 ]

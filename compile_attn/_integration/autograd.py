@@ -112,8 +112,10 @@ def fused_gradients(
     d_log_sum = None if given.row_sum is None else given.row_sum * row_sum
     wants_d_sink = call.sink is not None and 3 in needed
     is_usual = d_log_sum is None and weights is None and not wants_d_sink
-    cotangents: Cotangents | Unreduced = unreduced
-    if not (is_usual and residual is not None and lowerings.wants_residual(backend, out)):
+    cotangents: Cotangents | Unreduced = unreduced._replace(
+        residual=out if residual is None else residual
+    )
+    if not (is_usual and lowerings.wants_residual(backend, out)):
         _, row_max, log2_sum, delta = unreduced.reduced(out)
         if d_log_sum is not None:
             delta = delta - d_log_sum

@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import partial, reduce
 from typing import NamedTuple
 
-from compile_attn._ir.expr import Expr, apply, index
+from compile_attn._ir.expr import TRUE, Expr, apply, index
 from compile_attn._ir.linear import added, expression_of, margins_of
 from compile_attn._ir.masking import conjuncts
 
@@ -16,35 +16,34 @@ _LARGEST_FACTOR = 2**30  # With it, a limit cannot overflow where its condition 
 
 
 class Band(NamedTuple):
-    """A condition holds only if `low <= j - i <= high`. Both are formulas of the sizes."""
+    """A condition as `low <= j - i <= high` and a `rest`. Both limits are formulas of the sizes."""
 
     low: Expr | None  # None is no limit.
     high: Expr | None
-    is_exact: bool  # Whether it also holds everywhere between them.
+    rest: Expr
 
 
 def band_of(condition: Expr) -> Band:
     """The narrowest band that the conjuncts of a condition show."""
     i, j = index("i"), index("j")
     limits: dict[int, list[Expr]] = {1: [], -1: []}
-    is_exact = True
+    others = TRUE
     for conjunct in conjuncts(condition):
         margins = margins_of(conjunct, lambda x: x)
-        is_exact &= bool(margins)
+        is_covered = bool(margins)
         for margin in margins:
             sign = margin.get(j, 0)
             rest = added(margin, {j: 1, i: -1}, -sign)
-            is_of_sizes = all(x.op in ("const", "size") for x in rest)
-            if (
-                sign in limits
-                and is_of_sizes
-                and all(abs(n) <= _LARGEST_FACTOR for n in rest.values())
-            ):
+            is_tame = (
+                x.op in ("const", "size") and abs(n) <= _LARGEST_FACTOR for x, n in rest.items()
+            )
+            if sign in limits and all(is_tame):
                 limits[sign].append(expression_of(added({}, rest, -sign)))
             else:
-                is_exact = False
+                is_covered = False
+        others &= TRUE if is_covered else conjunct
     low, high = (
         reduce(partial(apply, op), limits[sign]) if limits[sign] else None
         for sign, op in ((1, "maximum"), (-1, "minimum"))
     )
-    return Band(low, high, is_exact)
+    return Band(low, high, others)

@@ -58,7 +58,8 @@ class Unreduced(NamedTuple):
     d_out: Tensor
     row_max: Tensor
     row_sum: Tensor
-    residual: Tensor | None  # In a call it is a tensor, whose rank tells the two forms apart.
+    # In a call its rank tells the two forms apart, so `out` stands in if the Spec keeps none.
+    residual: Tensor | None
 
     def reduced(self, out: Tensor) -> Cotangents:
         d_out, row_max, row_sum, residual = self

@@ -26,7 +26,7 @@ from compile_attn._ir.band import Band, band_of
 from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.calculus import backpropagate, is_dense, throughout_tile
 from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, index, node, walk, where
-from compile_attn._ir.masking import Masking, find_masks
+from compile_attn._ir.masking import Masking, conjuncts, find_masks
 
 AXES = ("b", "h", "i", "j")
 
@@ -56,9 +56,18 @@ class BlockMaskSpec:
 
     @cached_property
     def band(self) -> Band:
-        """The band around the visible pairs. It is exact if no mask has any effect within it."""
-        band = band_of(~self.masked)
-        return band._replace(is_exact=band.is_exact and band == band_of(self.unmasked))
+        """The pairs that are not masked, as a band and a rest."""
+        return band_of(~self.masked)
+
+    @cached_property
+    def is_sharp(self) -> bool:
+        """Whether each pair is masked or unmasked, with nothing like a mild bias in between."""
+        return set(conjuncts(~self.masked)) == set(conjuncts(self.unmasked))
+
+    @cached_property
+    def is_band(self) -> bool:
+        """Whether the band is the whole mask."""
+        return self.is_sharp and self.band.rest is TRUE
 
     @cached_property
     def tile_tests(self) -> tuple[Expr, Expr]:

@@ -42,7 +42,8 @@ def backward(call: Call, cotangents: Cotangents | Unreduced, gradients: InputGra
 
     if isinstance(cotangents, Unreduced):  # It stands in for the Triton kernels.
         assert call.result is not None
-        cotangents = cotangents.reduced(call.result.out)
+        residual = cotangents.residual if call.spec.keeps_residual else None
+        cotangents = cotangents._replace(residual=residual).reduced(call.result.out)
     operands = (gradients.q, gradients.k, gradients.v, *gradients.further)
     q, k, v, *further = (None if x is None else zeros(x) for x in operands)
     reads = {slot: zeros(x) for slot, x in gradients.reads.items()}

@@ -19,7 +19,7 @@ import torch
 
 from compile_attn._ir.band import Band
 from compile_attn._ir.calculus import is_dense
-from compile_attn._ir.expr import LOADS, Expr, const, node, positive_factor, walk
+from compile_attn._ir.expr import LOADS, TRUE, Expr, const, node, positive_factor, walk
 from compile_attn._ir.spec import BlockMaskSpec, Gradients, Spec
 from compile_attn.lowerings.triton.kernels import functions
 from compile_attn.lowerings.triton.printer import SATURATED, Printer
@@ -42,6 +42,7 @@ class Formulas:
     is_band: bool = True  # Whether the band is the whole mask.
     classify: Any = None  # -> is the tile all masked, is it all unmasked
     fetch: Any = None  # -> what `score` reads from memory
+    fetched_by_batch: tuple[bool, ...] = ()  # Whether each load varies with the batch entry.
     score: Any = None  # Of a full tile, it is still to be multiplied by `gain`.
     weight: Any = None
     gradients: Any = None  # -> of the product, and of the reads by row, by column and dense
@@ -109,6 +110,7 @@ def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formu
             Printer().body([spec.grad_reads[n].args for n in facts["dense"]]),
         ),
     ]
+    facts["fetched_by_batch"] = tuple("b" in x.indices for x in _fetched(spec.score))
     if lookup := spec.lookup:
         source.append(function(f"place({tail})", Printer().body((lookup.page, lookup.slot))))
         facts |= {"looks_up": True, "values_are_keys": lookup.values_are_keys}
@@ -120,13 +122,13 @@ def facts_of(spec: Spec) -> dict[str, Any]:
     """The fields of `Formulas` that are not functions."""
     by_row, by_column, dense = _grad_slots(spec)
     read = walk(spec.masking.unmasked_score, spec.weight)
-    mask, band = spec.block_mask, _band_of(spec)
+    mask, band = spec.block_mask, band_of(spec)
     return {
         **(_facts_of_block_mask(mask) if mask and spec.takes_block_mask else {}),
         "is_masked": mask is not None,
         "has_lower_limit": band.low is not None,
         "has_upper_limit": band.high is not None,
-        "is_band": band.is_exact,
+        "is_band": mask is None or mask.is_band,
         "gain": without_gain(spec.masking.unmasked_score)[1],
         "reads_dense": any(x.op in LOADS and is_dense(x) for x in read),
         "is_weighted": not spec.weight.equals(1),
@@ -147,13 +149,13 @@ def _facts_of_block_mask(spec: BlockMaskSpec) -> dict[str, Any]:
     return {"has_block_mask": True, "mask_by_batch": by_batch, "mask_by_head": by_head}
 
 
-def _band_of(spec: Spec) -> Band:
-    return spec.block_mask.band if spec.block_mask else Band(None, None, is_exact=True)
+def band_of(spec: Spec) -> Band:
+    return spec.block_mask.band if spec.block_mask else Band(None, None, TRUE)
 
 
 def band_function(spec: Spec) -> str:
     """The function `band`. Its limits have 32 bits, and a missing one lies beyond all keys."""
-    low, high, _ = _band_of(spec)
+    low, high, _ = band_of(spec)
     limits = (low or const(-SATURATED, torch.int64), high or const(SATURATED, torch.int64))
     saturated = [node("saturate", torch.int64, [x]) for x in limits]
     return function("band(call)", Printer().body(saturated))

@@ -7,7 +7,9 @@ from compile_attn._ir.call import Call
 from compile_attn.lowerings import costs
 from compile_attn.lowerings.costs import Work
 from compile_attn.lowerings.symbolic import cdiv, next_power_of_2
-from compile_attn.lowerings.triton import hopper, packed_gqa, targets
+from compile_attn.lowerings.triton import hopper, packed_gqa, short, targets
+from compile_attn.lowerings.triton.hopper.tiles import Pieces
+from compile_attn.lowerings.triton.tiles import short_tiles
 
 _TILE = 64  # About that of the portable kernels.
 _LEAST_ROWS = 16  # That a matrix product takes.
@@ -23,6 +25,10 @@ def work(call: Call) -> Work:
         packs, packed = (queries, 1) if is_by_query else (1, queries)
         rows = _LEAST_ROWS
         programs = batch * call.k.shape[1] * packs * cdiv(heads // call.k.shape[1] * packed, rows)
+    elif short.takes(call, target):
+        size = short_tiles(queries, call.keys)
+        kernel, rows, columns = "short", size.rows, size.columns
+        programs = batch * heads * cdiv(queries, rows)
     else:
         if target.is_hopper and hopper.takes(call):
             kernel, rows, columns = "hopper", BLOCK, BLOCK
@@ -32,6 +38,8 @@ def work(call: Call) -> Work:
         kernel = "portable_float32"
     pairs = programs * rows * cdiv(call.keys, columns) * columns * costs.visited_share(call)
     counts = costs.on_pairs(kernel, call, pairs)
-    least = _TILE if kernel == "hopper" else _LEAST_ROWS
-    padded_dims = sum(max(least, next_power_of_2(x)) for x in (key_dim, value_dim))
+    padded_dims = sum(max(_LEAST_ROWS, next_power_of_2(x)) for x in (key_dim, value_dim))
+    if kernel == "hopper":
+        pieces = Pieces.of(key_dim, value_dim)
+        padded_dims = pieces.key_dim + pieces.value_dim
     return counts._replace(flops=2 * pairs * padded_dims, rows=programs * rows)

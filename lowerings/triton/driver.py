@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compile_attn.lowerings.symbolic import Scratch
 from compile_attn.lowerings.triton import targets
 
 _BYTES = {"i1": 1, "u1": 1, "i32": 4, "u32": 4, "fp32": 4, "i64": 8, "u64": 8}
@@ -66,10 +65,6 @@ def form_of(compiled: Any, parameters: Sequence[Parameter], device: int) -> byte
     return array("q", kernel + [x for parameter in parameters for x in parameter.form]).tobytes()
 
 
-def address_of(buffer: Any) -> object:
-    return f"{buffer}.data_ptr()" if isinstance(buffer, Scratch) else buffer.data_ptr()
-
-
 def module_for(device: torch.device) -> Any:
     """The compiled driver.c. None for another vendor's device, or if it cannot be built."""
     is_nvidia = device.type == "cuda" and targets.target_of(device).vendor == "nvidia"
@@ -97,10 +92,10 @@ def _flat(kind: Any, x: Any, maps: Iterator[dict[str, Any]]) -> Iterator[Paramet
     elif kind.startswith("tensordesc"):
         chosen, base = next(maps), x.base
         form = [1, _MAP_TYPES[base.dtype], base.element_size(), chosen["swizzle"]]
-        cells = [address_of(base), *base.shape, *x.strides]
+        cells = [base.data_ptr(), *base.shape, *x.strides]
         yield Parameter(form + list(chosen["block_size"]), cells, _DESCRIPTOR_BYTES)
     elif kind.startswith("*"):
-        yield Parameter([0], [address_of(x)], [8])
+        yield Parameter([0], [x.data_ptr()], [8])
     elif kind != "constexpr":
         cell = struct.unpack("i", struct.pack("f", x))[0] if kind == "fp32" else x
         yield Parameter([0], [cell], [_BYTES[kind]])

@@ -43,6 +43,11 @@ def results_of(outputs: Outputs) -> tuple[Any, ...]:
     return tuple(map(strided, outputs.outs)), residual, outputs.row_max, outputs.row_sum
 
 
+def sum_parts(gradient: Tensor, parts: Tensor) -> None:
+    """Add up dK or dV from parts that lie as neighbouring heads."""
+    torch.sum(parts.unflatten(1, (gradient.shape[1], -1)), 2, out=gradient)
+
+
 def with_first_that_fits(sizes: Sequence[Tiles], attempt: Callable[[Tiles], None]) -> None:
     for size in sizes[:-1]:
         try:
@@ -87,10 +92,12 @@ class Launcher:
         *,
         tiled_like: str | None = None,
         isolates: bool = False,
+        sizes: Sequence[Tiles] = (),
     ) -> None:
         """Launch a kernel that takes the `operands`, the `rest`, `F` and `C`.
 
-        `tiled_like` names the kernel whose tile sizes it has, if it has none of its own.
+        `tiled_like` names the kernel whose tile sizes it has, if it has none of its own, and
+        `sizes` replace those of the table.
         """
         dims = self.head_dims
         can_describe = self.target.is_hopper and not self.is_float32
@@ -104,7 +111,7 @@ class Launcher:
             args = (*self._describe(size, config), *rest, self.formulas, config)
             self.program.launch(kernel, programs(size), args, size.warps, stages=size.stages)
 
-        sizes = tiles.candidates(tiled_like or kernel.__name__, self.target, work)
+        sizes = sizes or tiles.candidates(tiled_like or kernel.__name__, self.target, work)
         with_first_that_fits(sizes, attempt)
 
     def _describe(self, size: Tiles, config: Config) -> list[Any]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import triton
@@ -42,6 +42,11 @@ class Count:
         return str(self.size)
 
 
+class _Null(Scratch):
+    def data_ptr(self) -> Any:
+        return 0
+
+
 class Launches(Program):
     def __init__(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
         super().__init__(tensors, sizes)
@@ -54,10 +59,16 @@ class Launches(Program):
         x = self.empty(*shape, dtype=dtype)
         if self._driver:  # In half the host's time that PyTorch takes.
             size = x.numel() * dtype.itemsize
-            self.call(self._driver.zero, self.device.index, "stream", driver.address_of(x), size)
+            self.call(self._driver.zero, self.device.index, "stream", x.data_ptr(), size)
         else:
             self.call(Tensor.zero_, x)
         return x
+
+    def null(self, dtype: torch.dtype) -> Tensor:
+        """A pointer that the kernel will not follow."""
+        if not self._driver:
+            return self.empty(1, dtype=dtype)
+        return cast(Tensor, _Null(self.trace, "0", self.device, torch.empty(1, dtype=dtype), ()))
 
     def launch(
         self, kernel: Any, programs: int, args: Sequence[Any], warps: int = 4, **options: Any

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compile_attn._ir.block_mask import BLOCK, BlockMaskShape
+from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.call import (
     BlockMaskCall,
     Call,
@@ -19,9 +19,9 @@ from compile_attn._ir.call import (
     Result,
     Unreduced,
 )
-from compile_attn._ir.expr import Expr
-from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
-from compile_attn.lowerings.triton import hopper, packed_gqa
+from compile_attn.lowerings.symbolic import cdiv, next_power_of_2
+from compile_attn.lowerings.triton import hopper, packed_gqa, short
+from compile_attn.lowerings.triton.bias_gradients import dense_gradient, squares, sum_into
 from compile_attn.lowerings.triton.codegen import block_mask_formulas
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
 from compile_attn.lowerings.triton.kernels import block_masks, recompute
@@ -34,15 +34,13 @@ from compile_attn.lowerings.triton.launcher import (
     Launcher,
     broadcast,
     head_dims,
+    is_aligned,
     results_of,
     strided,
 )
 from compile_attn.lowerings.triton.launches import Count, Launches
-from compile_attn.lowerings.triton.tiles import MAX_HEAD_DIM_OF_TWO_SUMS, Tiles
+from compile_attn.lowerings.triton.tiles import MAX_HEAD_DIM_OF_TWO_SUMS
 
-_TABLE_COPIES_NUMEL = 2**20  # All copies of a table's gradient together, so that they stay in L2.
-_DENSE_PROGRAMS = 8  # For each SM, that sum the gradient of a bias over the batch,
-_LEAST_IN_PART = 8  # and the batch entries that each is worth starting for.
 _PREPROCESSED_AT_ONCE = 2048  # Elements of d_out, for one program.
 _PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer than that.
 
@@ -90,14 +88,17 @@ def launch_forward(launcher: Launcher, call: Call, outputs: Outputs) -> None:
     elif packed_gqa.is_needed(call) or packed_gqa.is_faster(call):
         packed_gqa.forward(launcher, call, sink, outputs)
     else:
-        hopper.run(_FORWARD, launcher, call, sink, outputs)
+        if short.takes(call, launcher.target):
+            short.forward(launcher, call, sink, outputs)
+        else:
+            hopper.run(_FORWARD, launcher, call, sink, outputs)
         if call.spec.isolates:
             rest = (sink, *results_of(outputs), launcher.arguments)
             _recompute(launcher, recompute.recompute_forward, call.q, rest)
     if outputs.weights is not None:
         launcher.run(
             write_weights,
-            partial(_squares, outputs.weights.shape),
+            partial(squares, outputs.weights.shape),
             (strided(outputs.weights), outputs.row_max, outputs.row_sum, launcher.arguments),
         )
 
@@ -128,34 +129,47 @@ _MLA_FORWARD = hopper.Pass("mla_forward", packed_gqa.forward, "mla")
 def backward(
     program: Launches, call: Call, cotangents: Cotangents | Unreduced, gradients: InputGradients
 ) -> None:
-    launcher, result, masked_rows = Launcher(program, call, cotangents.d_out), call.result, None
-    if isinstance(cotangents, Unreduced):
-        rows = _preprocess(program, call, cotangents)
-    else:
-        rows = RowArguments(*map(program.contiguous, cotangents[1:]))
-    # Returned weights are rounded too, and have no residual.
-    if result and (not call.spec.keeps_residual or call.spec.returned_weights):
-        rows = _with_exact_deltas(launcher, call, result, rows)
-    if packed_gqa.is_needed(call):
-        hopper.run(_MLA_BACKWARD, launcher, call, rows, gradients)
+    launcher = Launcher(program, call, cotangents.d_out)
+    if short.takes_backward(call, launcher.target):
+        rows, sums = short.backward(launcher, call, cotangents, gradients)
+        masked_rows = rows and _masked_rows(launcher, rows)
+    elif packed_gqa.is_needed(call):
+        hopper.run(_MLA_BACKWARD, launcher, call, _rows(launcher, call, cotangents), gradients)
         return
-    if launcher.formulas.revisits:
-        batch, heads, queries, _ = call.q.shape
-        masked_rows = program.empty(batch, heads, 2, dtype=torch.int32)
-        program.launch(
-            backward_kernels.find_masked_rows, batch * heads, (rows.row_max, masked_rows, queries)
-        )
-    if call.must_repeat or launcher.formulas.returns_weights:
-        sums = _portable_backward(launcher, call, rows, masked_rows, gradients)
     else:
-        sums = hopper.run(_BACKWARD, launcher, call, rows, masked_rows, gradients)
-    if call.spec.isolates:
+        masked_rows = _masked_rows(launcher, rows := _rows(launcher, call, cotangents))
+        run = _portable_backward if call.spec.returned_weights else partial(hopper.run, _BACKWARD)
+        sums = run(launcher, call, rows, masked_rows, gradients)
+    if rows and call.spec.isolates:
         _recompute_gradients(launcher, call, rows, masked_rows, gradients)
     for slot, gradient in gradients.reads.items():
         if slot in sums:
-            program.call(_sum_into, gradient, sums[slot])
-        else:
-            _dense_gradient(launcher, rows, masked_rows, call.spec.grad_reads[slot], gradient)
+            program.call(sum_into, gradient, sums[slot])
+        elif rows:
+            dense_gradient(launcher, rows, masked_rows, call.spec.grad_reads[slot], gradient)
+
+
+def _rows(launcher: Launcher, call: Call, cotangents: Cotangents | Unreduced) -> RowArguments:
+    """Each row's statistics and delta."""
+    if isinstance(cotangents, Unreduced):
+        rows = _preprocess(launcher.program, call, cotangents)
+    else:
+        rows = RowArguments(*map(launcher.program.contiguous, cotangents[1:]))
+    # Returned weights are rounded too, and have no residual.
+    if call.result and (not call.spec.keeps_residual or call.spec.returned_weights):
+        rows = _with_exact_deltas(launcher, call, call.result, rows)
+    return rows
+
+
+def _masked_rows(launcher: Launcher, rows: RowArguments) -> Tensor | None:
+    """Under a finite mask, where each head has the rows that visit empty tiles too."""
+    if not launcher.formulas.revisits:
+        return None
+    batch, heads, queries = rows.delta.shape
+    found = launcher.program.empty(batch, heads, 2, dtype=torch.int32)
+    args = (rows.row_max, found, queries)
+    launcher.program.launch(backward_kernels.find_masked_rows, batch * heads, args)
+    return found
 
 
 def _preprocess(program: Launches, call: Call, given: Unreduced) -> RowArguments:
@@ -164,9 +178,12 @@ def _preprocess(program: Launches, call: Call, given: Unreduced) -> RowArguments
     rows = RowArguments(*(program.empty(batch, heads, queries) for _ in RowArguments._fields))
     padded = next_power_of_2(head_dim)
     together = max(1, _PREPROCESSED_AT_ONCE // padded)
-    results = map(strided, (given.d_out, call.result.out, given.residual))
+    residual = strided(given.residual) if call.spec.keeps_residual else None
+    results = (strided(given.d_out), strided(call.result.out), residual)
     statistics = map(program.contiguous, (given.row_max, given.row_sum))
-    args = (*results, *statistics, rows, Count(heads), Count(queries), head_dim, together, padded)
+    is_hinted = head_dim % 16 == 8 and all(x is None or is_aligned(x.pointer) for x in results)
+    sizes = (Count(heads), Count(queries), head_dim, together, padded)
+    args = (*results, *statistics, rows, *sizes, is_hinted)
     program.launch(preprocess, batch * heads * cdiv(queries, together), args)
     return rows
 
@@ -216,10 +233,6 @@ def _in_rounds(
     return [(d_k, None), (None, d_v)] if is_wide else [(d_k, d_v)]
 
 
-def _sum_into(gradient: Tensor, parts: Tensor) -> None:
-    gradient.copy_(parts.sum_to_size(gradient.shape))
-
-
 def _portable_backward(
     launcher: Launcher,
     call: Call,
@@ -262,38 +275,3 @@ def _portable_backward(
 
 _BACKWARD = hopper.Pass("backward", _portable_backward)
 _MLA_BACKWARD = hopper.Pass("mla_backward", packed_gqa.backward, "mla")
-
-
-def _dense_gradient(
-    launcher: Launcher, rows: RowArguments, masked_rows: Tensor | None, leaf: Expr, gradient: Tensor
-) -> None:
-    which = launcher.formulas.dense.index(leaf.value.number)
-    batch, heads, queries = rows.delta.shape
-    keys, program = launcher.arguments.keys, launcher.program
-    own_heads = heads if "h" in leaf.indices else 1
-    parts, in_part = batch, 1
-    if "b" not in leaf.indices:  # Short sequences have too few tiles to fill the GPU.
-        tiles = own_heads * cdiv(queries, BLOCK) * cdiv(keys, BLOCK)
-        wanted = _DENSE_PROGRAMS * launcher.target.multiprocessors // tiles
-        in_part = least(batch, most(_LEAST_IN_PART, cdiv(batch, most(1, wanted))))
-        parts = cdiv(batch, in_part)
-    target, copies = gradient, 0
-    if leaf.op == "gather":
-        copies = int(least(64, next_power_of_2(_TABLE_COPIES_NUMEL // gradient.numel() // 2 + 1)))
-        target = program.zeros(copies, *gradient.shape)
-    elif "b" not in leaf.indices and parts > 1:
-        target = program.empty(parts, *gradient.shape[1:])
-    shared_by = (1 if "b" in leaf.indices else Count(in_part), 1 if "h" in leaf.indices else heads)
-    rest = (Count(batch), shared_by, masked_rows, launcher.arguments, which, copies)
-    launcher.run(
-        backward_kernels.backward_dense,
-        partial(_squares, (parts, own_heads, queries, keys)),
-        (rows, strided(target), *rest),
-    )
-    if target is not gradient:
-        program.call(_sum_into, gradient, target)
-
-
-def _squares(shape: Sequence[int], size: Tiles) -> int:
-    batch, heads, queries, keys = shape
-    return batch * heads * cdiv(queries, size.rows) * cdiv(keys, size.columns)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from compile_attn._ir.block_mask import BLOCK
 from compile_attn.lowerings.symbolic import least, most
 from compile_attn.lowerings.triton.targets import Target
 
@@ -97,6 +98,7 @@ _LEAST_KEYS_IN_SPLIT = 256
 _MOST_SPLITS = 128
 
 _FLOAT32 = {64: Tiles(64, 64, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(32, 32, 4, 1)}
+_SHORT, _LONGER_SHORT = Tiles(64, 64, 4, 3), Tiles(128, 128, 8, 3)
 _WRITING = Tiles(64, 128, 4, 1)
 _INTERPRETER = Tiles(64, 128, 4, 1)
 _SMALLEST = 16  # That `tl.dot` takes.
@@ -108,6 +110,13 @@ def candidates(kernel: str, target: Target, work: Work) -> list[Tiles]:
     if work.queries <= _SMALLEST:
         tiles = replace(tiles, rows=_SMALLEST, columns=min(tiles.columns, 64), warps=4)
     return _and_smaller(tiles)
+
+
+def short_tiles(queries: int, keys: int) -> Tiles:
+    """The tile that holds all keys. A rule and no list: how dK is summed depends on its rows."""
+    if keys <= _SHORT.columns:
+        return _SHORT
+    return _LONGER_SHORT if queries > _SHORT.rows else replace(_SHORT, columns=BLOCK)
 
 
 def packed_gqa_candidates(

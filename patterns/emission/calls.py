@@ -70,7 +70,8 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
         empty_rows_are_zero=softmax.empty_rows_are_zero or softmax.excerpt is not None,
         heads_last=_wants_heads_last(site.result, layout),
         writes_twice=builder.has_backward and is_final and _leaves_the_graph(result),
-        keeps_residual=builder.has_backward and policy.wants_residual(builder.example(pools[1])),
+        keeps_residual=builder.has_backward
+        and policy.wants_residual(builder.example(pools[1]), extent(layout.j)),
         wants_statistics=builder.has_backward or bool(site.byproducts) or not is_final,
         wants_true_maxima=bool(site.byproducts) or not is_final,
         returned_weights=returned,

@@ -283,7 +283,7 @@ def test_a_band_has_the_same_runs_with_no_block_mask(name, queries, keys):
     keep, is_exact = BANDS[name]
     score = where(keep, node("product", torch.float32), -math.inf)
     spec = Spec(score, const(1, torch.float32), takes_block_mask=False)
-    assert BlockMaskSpec(~keep, keep).band.is_exact == is_exact
+    assert BlockMaskSpec(~keep, keep).is_band == is_exact
     wanted = kinds_of(*build("tiled", keep, [], queries, keys))[0, 0]
     call = CallArguments(1, 1, queries, keys, (), ((-77,),), None)
     for down in (False, True):

@@ -31,6 +31,9 @@ def evaluate(out, call, F: tl.constexpr):
     [
         ((j < first) | (j > last), {"saturate", "outside"}),
         ((j < i - 3) | (j > i), {"outside"}),
+        (apply("abs", i // 8 - j) <= 2, {"outside"}),
+        (apply("abs", i // 8 - j) < 0, set()),
+        (apply("abs", i // 8 - j) > 3, {"outside"}),
         ((first <= j) & apply("eq", j, last), {"saturate"}),
         (first < last - j // 8, set()),
     ],
@@ -43,7 +46,7 @@ def test_the_pairs_are_the_same(mask, cheaper_ops):
     source = codegen.function("classify(at, call, FULL: tl.constexpr)", body)
     call = CallArguments(1, 1, 64, 8, tuple(map(strided, captured)), ((),), None)
     got = torch.empty(1, 1, 64, 8, dtype=torch.bool, device=DEVICE)
-    formulas = codegen.build(codegen.Formulas, [source], None, {})
+    formulas = codegen.build(codegen.Formulas, [source], {})
     targets.start(evaluate, got.device, targets.options_of(warps=4), 1, got, call, formulas)
 
     whole = Window(*(slice(0, size) for size in got.shape))

@@ -151,7 +151,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128, 192])  # The last takes several backward passes.
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants(name, head_dim):
     program, more = VARIANTS[name]
@@ -164,22 +164,24 @@ def test_variants(name, head_dim):
 @pytest.mark.parametrize(
     ("queries", "keys", "head_dim", "head_dim_v"),
     [
-        (65, 3, 8, 16),
+        (65, 131, 8, 16),
         (256, 256, 64, 64),
         (130, 701, 40, 64),
         (515, 129, 96, 72),
         (300, 300, 256, 136),
+        (300, 260, 192, 128),
+        (200, 300, 64, 256),
     ],
 )
 def test_sizes(program, queries, keys, head_dim, head_dim_v):
     def inputs(m):
         return m.qkv(queries, keys, h=3, hk=1, d=head_dim, dv=head_dim_v)
 
-    check_fast(program, inputs, BOTH if head_dim <= 128 else {"hopper_forward"})
+    check_fast(program, inputs)
 
 
 @pytest.mark.parametrize("program", [unmasked, masked])
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_each_program_takes_many_blocks(program, head_dim):
     check_fast(program, lambda m: m.qkv(700, b=11, h=13, d=head_dim), dynamic=True)
 
@@ -195,7 +197,7 @@ def test_two_dense_tensors():
     def inputs(m):
         return *m.qkv(N, h=4, d=64), m.randn(4, N, N), m.keep(2, 1, N, N)
 
-    check_fast(two_dense, inputs, {"hopper_forward"})
+    check_fast(two_dense, inputs)
 
 
 @pytest.mark.parametrize(
@@ -218,10 +220,10 @@ def test_left_padded_rows_see_empty_tiles(dtype, head_dim):
         got = run(torch.compile(program), inputs())
     # In float64 such rows keep their scores, so eager in the same type is the only reference.
     torch.testing.assert_close(got, run(program, inputs()), atol=8e-2, rtol=8e-2)
-    assert names == (BOTH if head_dim <= 128 else {"hopper_forward"})
+    assert names == BOTH
 
 
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128, 192])
 def test_huge_scores(head_dim):
     def inputs(m):
         return m.randn(1, 1, N, head_dim, grad=False), m.randn(1, 1, N, head_dim)
@@ -265,7 +267,7 @@ def test_the_drop_in_function(deterministic):
     with fast_kernels() as names:
         got = run(partial(flash_attn_func, causal=True, deterministic=deterministic), (q, k, v))
     torch.testing.assert_close(got, run(plain, (q, k, v)), atol=1e-2, rtol=1e-2)
-    assert names == ({"hopper_forward"} if deterministic else BOTH)
+    assert names == BOTH
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
@@ -341,7 +343,7 @@ def test_deterministic_gradients_repeat_bit_for_bit():
     finally:
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
-    assert names == {"hopper_forward"}
+    assert names == BOTH
 
 
 def test_results_survive_while_another_process_uses_the_card():

@@ -1,6 +1,6 @@
 """Cheaper forms of a mask's comparisons, for limits that hold for a whole row or column.
 
-Nothing overlaps the first partial tile of a block, so each of its instructions counts.
+Each instruction for a pair is 64 in a consumer's loop, which must fit the instruction cache.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compile_attn._ir.calculus import is_dense
-from compile_attn._ir.expr import COMPARISONS, Expr, apply, node, walk, with_args
+from compile_attn._ir.expr import COMPARISONS, Expr, apply, const, node, walk, with_args
 from compile_attn.lowerings.triton.printer import SATURATED, Printer
 
 
@@ -20,8 +20,25 @@ def cheapened(root: Any) -> Any:
         return tuple(map(cheapened, root))
     done: dict[Expr, Expr] = {}
     for x in walk(root):
-        done[x] = _as_one_range(_in_32_bits(with_args(x, *(done[arg] for arg in x.args))))
+        done[x] = _as_one_range(
+            _in_32_bits(_without_abs(with_args(x, *(done[arg] for arg in x.args))))
+        )
     return done[root]
+
+
+def _without_abs(x: Expr) -> Expr:
+    """`abs(distance) <= reach`, or its negation, as one unsigned comparison."""
+    if x.op not in ("le", "lt") or not is_dense(x):
+        return x
+    if (x.args[0].op, x.args[1].op) == ("const", "abs"):
+        opposite = apply("lt" if x.op == "le" else "le", *reversed(x.args))
+        return x if (found := _without_abs(opposite)) is opposite else ~found
+    if (x.args[0].op, x.args[1].op) != ("abs", "const"):
+        return x
+    (distance,), reach = x.args[0].args, x.args[1].value - (x.op == "lt")
+    if not (_is_small(distance) and 0 <= reach < SATURATED):
+        return x
+    return ~node("outside", torch.bool, [distance + reach, const(2 * reach + 1, torch.int64)])
 
 
 def _in_32_bits(x: Expr) -> Expr:

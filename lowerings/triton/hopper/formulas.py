@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
 import torch
 import triton.language as tl
 
 from compile_attn._ir.calculus import is_dense
-from compile_attn._ir.expr import LOADS, Expr, positive_factor, walk
+from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, positive_factor, walk
+from compile_attn._ir.masking import conjuncts
 from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.triton import codegen
 from compile_attn.lowerings.triton.codegen import Formulas, by_kind, function
@@ -37,6 +39,14 @@ class StagedFormulas(Formulas):
     staged_slots: tuple[int, ...] = ()  # The captured tensors that come as dense tiles.
     stages_full_tiles: bool = False
     is_plain: bool = False  # Whether a full tile's score is its product, and has no weight.
+    # Whether the mask only selects between a full tile's score and none. Then `visible` gives what
+    # it asks beside its band, and a partial tile is a full one with some pairs taken out.
+    selects: bool = False
+    visible: Any = None
+    has_rest: bool = False  # Whether `visible` asks anything.
+    is_tame: bool = False  # Whether its formulas are finite beyond the matrix.
+    kept: Any = None  # If the weight is `kept_gain` or zero, as in dropout: where it is the former.
+    kept_gain: float = 0.0
     d_gain: float = 1.0  # The gradient of the product is still to be multiplied by it.
 
 
@@ -58,8 +68,14 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         facts["d_gain"] = d_gain
     gradients = [x[:3] for x in gradients]  # Dense gradients have a kernel of their own.
 
+    mask, rest = spec.block_mask, codegen.band_of(spec).rest
+    selects = mask is None or (mask.is_sharp and not dense_reads(rest))
+    # Negated, a range of keys is an `or`, for which `cheapened` has one comparison.
+    visible = ~cheapened(reduce(or_, (~x for x in conjuncts(rest)), FALSE)) if selects else TRUE
+    kept, kept_gain = _as_dropout(spec.weight)
     roots = [
         *scores,
+        visible,
         spec.weight,
         *(x for kind in gradients for x in (kind[0], *kind[1], *kind[2])),
     ]
@@ -80,6 +96,8 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         function(f"by_query({tail})", Printer().body(by_query)),
         function(f"by_key({tail})", Printer().body(by_key)),
         function(f"score(product, staged, {tail})", by_kind(*map(body, scores))),
+        function(f"visible(staged, {tail})", body(visible)),
+        function(f"kept(staged, {tail})", body(kept)),
         function(f"weight(staged, {tail})", body(spec.weight)),
         function(
             f"gradients(product, d_score, d_weight, staged, {tail})",
@@ -89,24 +107,36 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
     return codegen.build(
         StagedFormulas,
         source,
-        {"constant": language.constant, "select_once": language.select_once},
+        {name: getattr(language, name) for name in ("constant", "draw", "select_once")},
         **facts,
         may_use_ptx=True,
         query_types=tuple(map(_stored_type, by_query)),
         key_types=tuple(map(_stored_type, by_key)),
         staged_slots=tuple(x.value.number for x in dense),
         is_plain=scores[0].op == "product" and spec.weight.equals(1),
+        selects=selects,
+        has_rest=visible is not TRUE,
+        is_tame=scores[0].op == "product" and (bool(kept_gain) or spec.weight.equals(1)),
+        kept_gain=kept_gain,
         stages_full_tiles=bool(dense_reads(scores[0])),
     )
 
 
+def _as_dropout(weight: Expr) -> tuple[Expr, float]:
+    """Where a weight is not zero, and its one value there. That is zero for any other weight."""
+    weight, gain = codegen.without_gain(weight)
+    if weight.op == "where" and weight.args[1].op == "const" and weight.args[2].equals(0):
+        return weight.args[0], gain * weight.args[1].value
+    return TRUE, 0.0
+
+
 def _vectors(roots: Iterable[Expr], side: str) -> list[Expr]:
-    """The largest subexpressions that read memory, and vary along one side of a tile only."""
+    """The largest parts that read memory or divide, and vary along one side of a tile only."""
     found: dict[Expr, None] = {}
     seen: set[Expr] = set()
 
     def visit(x: Expr) -> None:
-        if x in seen or not x.ops & LOADS:
+        if x in seen or not (x.ops & LOADS or any(map(_is_slow_division, walk(x)))):
             return
         seen.add(x)
         if x.indices & {"i", "j"} == {side} and not x.ops & _PER_PAIR:
@@ -118,6 +148,14 @@ def _vectors(roots: Iterable[Expr], side: str) -> list[Expr]:
     for root in roots:
         visit(root)
     return list(found)
+
+
+def _is_slow_division(x: Expr) -> bool:
+    """A power of two takes one instruction, and often none, since a tile starts at a multiple."""
+    if x.op not in ("floor_div", "remainder"):
+        return False
+    divisor = x.args[1]
+    return not (divisor.op == "const" and x.dtype == torch.int64 and divisor.value.bit_count() == 1)
 
 
 def _stored_type(x: Expr) -> tl.dtype:

@@ -1,30 +1,74 @@
-"""Tile shapes and pipeline depths of the Hopper kernels, from a table, with no autotuning.
+"""Tile shapes and pipeline depths of the Hopper kernels, by rule, with no autotuning.
 
 Registers and shared memory leave few choices. `benchmarks/hopper.py --tune` times the others.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import NamedTuple
 
 from compile_attn._ir.block_mask import BLOCK
+from compile_attn.lowerings.symbolic import cdiv
 
 HALF = BLOCK // 2  # The rows of one consumer.
 STATE_STAGES = 4  # Of the step states; see `staging.py`.
+MAX_HEAD_DIM = 256
 _SHARED_MEMORY = 227 * 1024 - 1024  # Less barriers, work tiles, and what Triton adds.
-MAX_HEAD_DIM = {"hopper_forward": 256, "hopper_backward": 128}
+_ACCUMULATORS = 192  # Of a thread's 240 registers.
+
+
+class Sums(Enum):
+    """What a launch sums up."""
+
+    OUT = "the result"
+    ALL = "dQ, dK and dV"
+    D_Q = "dQ"
+    D_KV = "dK and dV"
+    D_K = "dK"
+    D_V = "dV"
+
+    @property
+    def goes_down(self) -> bool:
+        """Whether its work tiles are blocks of keys, and not of queries."""
+        return self not in (Sums.OUT, Sums.D_Q)
+
+
+class Pieces(NamedTuple):
+    """The head_dim of K and of V, as so many pieces of one width. Gluon has only powers of two."""
+
+    width: int
+    keys: int
+    values: int
+
+    @classmethod
+    def of(cls, key_dim: int, value_dim: int, least: int = 32) -> Pieces:
+        """The widest that waste least. Many narrow ones would starve the tensor cores."""
+        widths = (x for x in (256, 128, 64, 32) if least <= x >= max(key_dim, value_dim) / 4)
+        cuts = (cls(x, cdiv(key_dim, x), cdiv(value_dim, x)) for x in widths)
+        return min(cuts, key=lambda x: x.key_dim + x.value_dim)
+
+    @property
+    def key_dim(self) -> int:
+        return self.width * self.keys
+
+    @property
+    def value_dim(self) -> int:
+        return self.width * self.values
 
 
 @dataclass(frozen=True)
 class PipelineConfig:
-    """The step and the pipeline depths of one kernel."""
+    """The step and the pipeline depths of one launch."""
 
-    step: int  # Keys in a forward step, queries in a backward step.
-    stages: int  # Pipeline stages of the streamed operands,
-    blocks: int  # of the resident ones,
-    dense_stages: int  # and of dense masks and biases.
-    registers: int  # For a thread of a consumer. The other warps get what remains.
+    step: int  # Rows of the streamed operands.
+    stages: int  # Pipeline stages of the streamed K or Q,
+    value_stages: int  # of the streamed V or dO,
+    blocks: int  # of the resident operands,
+    dense_stages: int = 2  # and of dense masks and biases.
+    registers: int = 240  # For a thread of a consumer. The other warps get what remains.
 
 
 class StagedBytes(NamedTuple):
@@ -35,56 +79,56 @@ class StagedBytes(NamedTuple):
     pair: int
 
 
-# By kernel and padded head_dim.
-_TABLE = {
-    "hopper_forward": {
-        64: PipelineConfig(128, 3, 3, 2, 232),
-        128: PipelineConfig(128, 2, 2, 2, 240),
-        256: PipelineConfig(64, 2, 1, 2, 240),
-    },
-    "hopper_backward": {
-        64: PipelineConfig(128, 2, 1, 1, 240),
-        128: PipelineConfig(64, 2, 1, 2, 240),
-    },
-}
+def in_rounds(pieces: Pieces) -> tuple[Sums, ...]:
+    """The launches for dK and dV: one, if the registers hold both."""
+    is_roomy = (pieces.key_dim + pieces.value_dim) // 2 + HALF // 2 <= _ACCUMULATORS
+    return (Sums.D_KV,) if is_roomy else (Sums.D_K, Sums.D_V)
 
 
-def padded(head_dim: int) -> int:
-    return max(64, 1 << (head_dim - 1).bit_length())
+def choose(sums: Sums, pieces: Pieces, staged: StagedBytes) -> PipelineConfig | None:
+    """The deepest pipeline that leaves room for what the formulas read."""
+    candidates = _and_shallower(sums, _deepest(sums, pieces))
+    return next((x for x in candidates if _bytes(sums, x, pieces, staged) <= _SHARED_MEMORY), None)
 
 
-def choose(kernel: str, head_dim: int, staged: StagedBytes) -> PipelineConfig | None:
-    """The table's pipeline, or a shallower one that leaves room for what the formulas read."""
-    pipeline = _TABLE[kernel][head_dim]
+def _deepest(sums: Sums, pieces: Pieces) -> PipelineConfig:
+    if sums is Sums.OUT:
+        step = BLOCK if pieces.value_dim <= 128 else HALF
+        return PipelineConfig(step, 3, 3, 3, registers=232 if pieces.value_dim <= 64 else 240)
+    summed = pieces.key_dim * (sums is not Sums.D_V)
+    summed += pieces.value_dim * (sums not in (Sums.D_Q, Sums.D_K))
+    step = next(x for x in (BLOCK, HALF, HALF // 2) if summed // 2 + x <= _ACCUMULATORS)
+    if sums is Sums.ALL:
+        return PipelineConfig(step, 2, 2, 1, dense_stages=BLOCK // step)
+    return PipelineConfig(step, 3, 3, 2)
+
+
+def _and_shallower(sums: Sums, deepest: PipelineConfig) -> Iterator[PipelineConfig]:
+    steps = [deepest.step, *[HALF] * (deepest.step > HALF and sums not in (Sums.OUT, Sums.ALL))]
     changes = [
-        {},
-        {"blocks": min(2, pipeline.blocks)},
+        {"blocks": min(2, deepest.blocks)},
+        {"value_stages": 2},
         {"stages": 2},
         {"dense_stages": 1},
         {"blocks": 1},
     ]
-    for change in changes:
-        pipeline = replace(pipeline, **change)
-        if _shared_memory(kernel, pipeline, head_dim, staged) <= _SHARED_MEMORY:
-            return pipeline
-    return None
+    for step in steps:
+        yield (pipeline := replace(deepest, step=step))
+        for change in changes:
+            yield (pipeline := replace(pipeline, **change))
+    if sums in (Sums.D_Q, Sums.D_K):  # These release their V or dO early.
+        yield replace(pipeline, value_stages=1)
 
 
-def _shared_memory(
-    kernel: str, pipeline: PipelineConfig, head_dim: int, staged: StagedBytes
-) -> int:
-    """The bytes of shared memory that a kernel takes with this pipeline."""
-    step, row = pipeline.step, 2 * head_dim
-    both = 2 * pipeline.stages * step * row + pipeline.dense_stages * BLOCK * step * staged.pair
-    if kernel == "hopper_forward":
-        return (
-            both
-            + pipeline.blocks * BLOCK * (row + 4)
-            + STATE_STAGES * (BLOCK * staged.query + step * staged.key)
-        )
-    step_states = (
-        STATE_STAGES * (step * staged.query + BLOCK * staged.key) + pipeline.stages * step * 8
-    )
-    return (
-        both + 2 * pipeline.blocks * BLOCK * row + step_states + 4 * BLOCK * step + 8 * HALF * HALF
-    )
+def _bytes(sums: Sums, pipeline: PipelineConfig, pieces: Pieces, staged: StagedBytes) -> int:
+    """The shared memory that a launch takes with this pipeline."""
+    step, key_row, value_row = pipeline.step, 2 * pieces.key_dim, 2 * pieces.value_dim
+    streamed = step * (pipeline.stages * key_row + pipeline.value_stages * value_row)
+    has_one = sums in (Sums.OUT, Sums.D_V)  # Its result replaces its only resident operand.
+    resident = BLOCK * (max(key_row, value_row) if has_one else key_row + value_row)
+    queries, keys = (step, BLOCK) if sums.goes_down else (BLOCK, step)
+    statistics = 8 * queries * (pipeline.stages if sums.goes_down else pipeline.blocks)
+    formulas = STATE_STAGES * (queries * staged.query + keys * staged.key)
+    formulas += pipeline.dense_stages * BLOCK * step * staged.pair
+    exchange = 4 * BLOCK * step + 8 * HALF * HALF if sums is Sums.ALL else 0
+    return streamed + pipeline.blocks * resident + statistics + formulas + exchange

@@ -43,7 +43,7 @@ from compile_attn.lowerings.triton.kernels.memory import (
     store_rows,
 )
 
-SCAN = tl.constexpr(2048)
+SCAN, READERS = tl.constexpr(2048), tl.constexpr(128)
 
 
 @triton.jit
@@ -73,6 +73,19 @@ def probabilities_of(
     """Recompute a tile: its probabilities, the factor after them, and their product's gradient."""
     scores = F.score(product, F.fetch(at, call, IS_FULL), at, call, IS_FULL)
     scores *= F.gain if IS_FULL else 1.0
+    return probabilities_from(scores, d_weighted, stats, at, call, IS_FULL, F)
+
+
+@triton.jit
+def probabilities_from(
+    scores: tl.tensor,
+    d_weighted: tl.tensor,
+    stats: tl.tuple,
+    at: tl.tuple,
+    call: tl.tuple,
+    IS_FULL: tl.constexpr,
+    F: tl.constexpr,
+) -> tl.tuple:
     probability = tl.exp2(tl.fma(scores - stats[0], LOG2_E, -stats[1]))
     if F.returns_weights:
         d_weighted += F.d_returned(at, call, IS_FULL)
@@ -360,28 +373,43 @@ def backward_dense(
     i, j = row + tl.arange(0, C.rows)[:, None], column + tl.arange(0, C.columns)[None, :]
     acc = tl.zeros([C.rows, C.columns], tl.float32)
     first_b = own_b * shared_by[0]
-    for reader in range(tl.minimum(shared_by[0], batch - first_b) * shared_by[1]):
-        at = Place(first_b + reader // shared_by[1], own_h + reader % shared_by[1], i, j)
-        if F.is_masked:
-            kind = tile_kind(call, at.b, at.h, row, column, F)
-            is_needed = kind != EMPTY
+    readers = tl.minimum(shared_by[0], batch - first_b) * shared_by[1]
+    if F.is_masked:  # All or none, since a branch in the loop would stop Triton's pipeline.
+        needed = tl.zeros([READERS], tl.int32)
+        for first in range(0, readers, READERS):
+            some = tl.minimum(first + tl.arange(0, READERS), readers - 1)
+            b, h = first_b + some // shared_by[1], own_h + some % shared_by[1]
+            needed |= tl.where(tile_kind(call, b, h, row, column, F) == EMPTY, 0, 1)
             if F.revisits:
-                is_needed |= row < tl.load(masked_rows + row_offsets(call, at.b, at.h, 1, 2))
-            if kind == FULL:
-                acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, True, F, C)[WHICH]
-            elif is_needed:
-                acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, False, F, C)[WHICH]
-        else:  # With no branch, the loads can be pipelined.
-            acc += _dense_tile(q, k, v, d_out, rows, call, at, row, column, False, F, C)[WHICH]
-    own = Place(own_b, own_h, i, j)
+                needed |= (row < tl.load(masked_rows + row_offsets(call, b, h, 1, 2))).to(tl.int32)
+        readers *= tl.max(needed)
+    for reader in range(readers):
+        at = Place(
+            first_b + reader // shared_by[1], own_h + reader % shared_by[1], i, j, row, column
+        )
+        acc += _dense_tile(q, k, v, d_out, rows, call, at, F, C)[WHICH]
+    store_dense(d_read, acc, Place(own_b, own_h, i, j), call, WHICH, COPIES, F)
+
+
+@triton.jit
+def store_dense(
+    d_read: tl.tuple,
+    acc: tl.tensor,
+    own: tl.tuple,
+    call: tl.tuple,
+    WHICH: tl.constexpr,
+    COPIES: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    """Store one tile of a dense read's gradient, or add it to a table's."""
     if COPIES:
         indices = F.table_indices(own, call, False)[WHICH]
-        offsets = (i % COPIES + j * 0).to(tl.int64) * d_read.strides[0]
+        offsets = (own.i % COPIES + own.j * 0).to(tl.int64) * d_read.strides[0]
         for dim in tl.static_range(len(indices)):
             offsets += indices[dim].to(tl.int64) * d_read.strides[dim + 1]
         tl.atomic_add(d_read.pointer + offsets, acc, inside(own, call) & (acc != 0), "relaxed")
     else:
-        tl.store(addresses(d_read, own_b, own_h, i, j), acc, inside(own, call))
+        tl.store(addresses(d_read, own.b, own.h, own.i, own.j), acc, inside(own, call))
 
 
 @triton.jit
@@ -393,17 +421,15 @@ def _dense_tile(
     rows: tl.tuple,
     call: tl.tuple,
     at: tl.tuple,
-    row: tl.tensor,
-    column: tl.tensor,
-    IS_FULL: tl.constexpr,
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
+    row, column = at.first_i, at.first_j
     queries = load_rows(q, at.b, at.h, row, call.queries, C.rows, False, C)
     d_rows = load_rows(d_out, at.b, at.h, row, call.queries, C.rows, True, C)
     keys = load_rows(k, at.b, at.h // call.group, column, call.keys, C.columns, False, C)
     values = load_rows(v, at.b, at.h // call.group, column, call.keys, C.columns, True, C)
     product = tl.dot(queries, keys.T, input_precision=C.precision)
     d_weighted = tl.dot(d_rows, values.T, input_precision=C.precision)
-    stats = load_stats(rows, at, call, IS_FULL)
-    return differentiate(product, d_weighted, stats, at, call, IS_FULL, F)[1][3]
+    stats = load_stats(rows, at, call, False)
+    return differentiate(product, d_weighted, stats, at, call, False, F)[1][3]

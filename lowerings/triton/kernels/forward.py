@@ -27,6 +27,7 @@ from compile_attn.lowerings.triton.kernels.block_masks import (
 from compile_attn.lowerings.triton.kernels.functions import inside
 from compile_attn.lowerings.triton.kernels.isolation import weigh
 from compile_attn.lowerings.triton.kernels.memory import (
+    addresses,
     load_rows,
     own_tile,
     pipeline_depth,
@@ -92,18 +93,39 @@ def attend_block(
     )
     state = (state[0] * F.gain, state[1], state[2], state[3])
     if F.has_sink:
-        head = sink.pointer + b.to(tl.int64) * sink.strides[0] + h.to(tl.int64) * sink.strides[1]
-        logit = tl.load(head + i.to(tl.int64) * sink.strides[2], i < call.queries, 0.0).to(
-            tl.float32
-        )
-        state = _absorb(state, logit[:, None], LOG2_E)[0]
+        state = _absorb(state, load_sink(sink, own, call, C), LOG2_E)[0]
     state = _visit(state, queries, k, v, call, own, PARTIAL, True, F, C)
     if F.revisits:
         state = _visit(
             state, queries, k, v, call, own, EMPTY, has_masked_row(state[0], i < call.queries), F, C
         )
-    row_max, row_sum, drift, acc = state
+    store_results(state, own, outs, residual, row_max_ptr, row_sum_ptr, call, F, C)
 
+
+@triton.jit
+def load_sink(sink: tl.tuple, own: tl.tuple, call: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """The sink of each query in a block, as a column."""
+    b, h, start = own
+    i = start + tl.arange(0, C.rows)[:, None]
+    return tl.load(addresses(sink, b, h, i, b * 0), i < call.queries, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_results(
+    state: tl.tuple,
+    own: tl.tuple,
+    outs: tl.tuple,
+    residual: tl.tuple,
+    row_max_ptr: tl.tensor,
+    row_sum_ptr: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Normalise the sums of a block of queries, and store them."""
+    row_max, row_sum, drift, acc = state
+    b, h, start = own
+    i = start + tl.arange(0, C.rows)
     divisor = tl.where(row_sum == 0, 1.0, row_sum) if F.empty_rows_are_zero else row_sum
     acc *= (1 / divisor)[:, None]
     for n in tl.static_range(len(outs)):

@@ -25,6 +25,7 @@ def preprocess(
     HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
+    IS_ALIGNED: tl.constexpr,
 ) -> None:
     """Fills `rows`, as `Unreduced.reduced` would."""
     blocks = tl.cdiv(queries, ROWS)
@@ -32,10 +33,12 @@ def preprocess(
     b, h = head // heads, head % heads
     i, features = start + tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     is_inside = (i[:, None] < queries) & (features < HEAD_DIM)
-    d_rows = tl.load(addresses(d_out, b, h, i[:, None], features), is_inside, 0).to(tl.float32)
-    result = tl.load(addresses(out, b, h, i[:, None], features), is_inside, 0).to(tl.float32)
-    lost = tl.load(addresses(residual, b, h, i[:, None], features), is_inside, 0).to(tl.float32)
-    delta = tl.sum(d_rows * (result + lost * _RESIDUAL_SCALE), 1)
+    place = (b, h, i[:, None], features)
+    d_rows = _load(d_out, place, is_inside, IS_ALIGNED)
+    result = _load(out, place, is_inside, IS_ALIGNED)
+    if residual is not None:
+        result += _load(residual, place, is_inside, IS_ALIGNED) * _RESIDUAL_SCALE
+    delta = tl.sum(d_rows * result, 1)
 
     offsets, is_row = head.to(tl.int64) * queries + i, i < queries
     row_sum = tl.load(row_sum_ptr + offsets, is_row, 1)
@@ -43,3 +46,16 @@ def preprocess(
     tl.store(rows.row_max + offsets, tl.where(row_sum == 0, 0, row_max), is_row)
     tl.store(rows.log2_sum + offsets, tl.log2(tl.where(row_sum == 0, 1, row_sum)), is_row)
     tl.store(rows.delta + offsets, delta, is_row)
+
+
+@triton.jit
+def _load(
+    x: tl.tuple, place: tl.tuple, is_inside: tl.tensor, IS_ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """By itself, Triton sees that rows are aligned only if their strides are multiples of 16."""
+    b, h, i, features = place
+    if IS_ALIGNED:
+        source = tl.multiple_of(addresses(x, b, h, i, b * 0) + features, [16, 16])
+    else:
+        source = addresses(x, b, h, i, features)
+    return tl.load(source, is_inside, 0).to(tl.float32)

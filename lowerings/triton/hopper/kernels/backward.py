@@ -1,29 +1,37 @@
-"""The Hopper backward kernel: dQ, dK and dV in one persistent, warp-specialised pass.
+"""The Hopper backward kernel: persistent and warp-specialised, in one pass or several.
 
-Tiles: a work tile is 128 keys of one key head. Its steps walk down the queries of every head in the
-GQA group, 128 at a time, or 64 at a head_dim of 128.
+Tiles: a work tile keeps 128 rows of two operands *resident*, and its steps *stream* the other two,
+up to 128 rows at a time. A pass sums the gradients of the resident ones.
+
+    C.down    resident    streamed                             sums
+    True      K and V     Q and dO, of every head in a group   dK, dV or both
+    False     Q and dO    K and V                              dQ
+
+With `C.is_one_pass` it goes down, and adds to dQ on the way; see `one_pass.py`. Else no sum is
+shared between programs, and so gradients repeat exactly.
 
 Warps:
 
-    2 consumer warpgroups   each accumulate dK and dV for 64 keys; see `gradients.py`
-    1 scheduler warp        takes work tiles, and loads their K and V
-    1 Q producer warp       streams Q, with the row statistics and each step's state
-    1 dO producer warp      streams dO, with the tiles of dense masks and biases
+    2 consumer warpgroups   each sum the gradients of 64 rows; see `gradients.py`
+    1 scheduler warp        takes work tiles, loads the resident operands and stores their sums
+    1 producer warp         streams Q or K, with each step's state
+    1 producer warp         streams dO or V, with the tiles of dense masks and biases
 
-Pipeline: Q and dO have `C.stages` stages each, and K and V have `C.blocks`. The consumers swap
-their halves of dS through two more. `hopper/tiles.py` has the numbers.
+Pipeline: the streamed operands have `C.stages` and `C.value_stages` stages, and the resident ones
+`C.blocks`. The row statistics travel with Q. `hopper/tiles.py` has the numbers.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from compile_attn.lowerings.triton.hopper.kernels import pipelines, staging, work
+from compile_attn.lowerings.triton.hopper.kernels import one_pass, pipelines, staging, work
 from compile_attn.lowerings.triton.hopper.kernels.gradients import consume
-from compile_attn.lowerings.triton.hopper.kernels.language import constant, lanes
+from compile_attn.lowerings.triton.hopper.kernels.language import barrier, constant, lanes
 from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
-from compile_attn.lowerings.triton.kernels.forward import LOG2_E
+from compile_attn.lowerings.triton.kernels.forward import LOG2_E, MASKED_ROW
 from compile_attn.lowerings.triton.kernels.memory import row_offsets
 
 # Up to here a row's maximum and sum can be merged into one float32, to 13 bits.
@@ -34,22 +42,19 @@ class Shared(NamedTuple):
     """The pipelines and buffers in shared memory."""
 
     work_tiles: Any
-    k: Any
-    v: Any
-    queries: Any
-    d_outs: Any
+    resident: Any  # Q or K, then dO or V. A pass for dV alone has only the first.
+    streamed: Any  # K or Q, then V or dO.
     step_states: Any
     statistics: Any
     dense: Any
-    d_products: Any  # Each consumer writes half of a tile, and reads all of it.
-    results: Any  # For each consumer, on their way to memory.
+    exchange: Any  # See `one_pass.new_exchange`.
     row_max: Any
 
 
 class Statistics(NamedTuple):
-    """The row statistics of a step's queries. They share the stages and barriers of Q."""
+    """The row statistics of some queries. They share the stages and barriers of Q."""
 
-    is_huge: Any  # Whether any maximum is. Then it is read from memory, and is not in `offset`.
+    is_huge: Any  # Whether any maximum is, or is a mask's. Then `offset` leaves it out.
     offset: Any  # From a score in base 2 to the logarithm of its probability.
     delta: Any
 
@@ -68,102 +73,166 @@ def hopper_backward(
     d_reads: gl.tuple,
     rows: gl.tuple,
     masked_rows: gl.tensor,
+    shares: gl.tensor,
     queue: gl.tuple,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """The kernel. `d_q` is float32, without the factor `F.d_gain`. It and `d_reads` start at 0."""
+    """The kernel. A gradient that this pass does not write is None, and `d_reads` start at 0.
+
+    Going down, a GQA group is cut into `shares`, and each has its own head in `d_k` and `d_v`.
+    """
     dense = staging.given(dense_0, dense_1)
-    d_products = gl.allocate_shared_memory(
-        q.dtype, [2, BLOCK, C.step], gl.NVMMASharedLayout(128, 16, 2)
-    )
+    if C.down:
+        resident, streamed, results = (k, v), (q, d_out), staging.given(d_k, d_v)
+    else:
+        resident, streamed, results = (q, d_out), (k, v), (d_q,)
+    if C.sums_d_scores:
+        kept = (
+            pipelines.new_operand(resident[0], C.key_pieces, C.blocks, 1 if C.down else 2),
+            pipelines.new_operand(resident[1], C.value_pieces, C.blocks, 1),
+        )
+    else:
+        kept = (pipelines.new_operand(k, C.room, C.blocks, 1),)
+    STAGES: gl.constexpr = C.stages if C.down else C.blocks
     shared = Shared(
         work.new_work_tiles(1),
-        pipelines.new_pipeline((pipelines.tiles_of(k, C.blocks),), C.blocks, 1, 2),
-        pipelines.new_pipeline((pipelines.tiles_of(v, C.blocks),), C.blocks, 1, 2),
-        pipelines.new_pipeline((pipelines.tiles_of(q, C.stages),), C.stages, 2, 2),
-        pipelines.new_pipeline((pipelines.tiles_of(d_out, C.stages),), C.stages, 1, 2),
-        staging.new_step_states(True, F, C),
+        kept,
+        (
+            pipelines.new_operand(streamed[0], C.key_pieces, C.stages, 2),
+            pipelines.new_operand(streamed[1], C.value_pieces, C.value_stages, 1),
+        ),
+        staging.new_step_states(C.down, F, C),
         Statistics(
-            pipelines.vectors_of(gl.int32, C.stages, 1),
-            pipelines.vectors_of(gl.float32, C.stages, C.step),
-            pipelines.vectors_of(gl.float32, C.stages, C.step),
+            pipelines.vectors_of(gl.int32, STAGES, 1),
+            pipelines.vectors_of(gl.float32, STAGES, C.step if C.down else BLOCK),
+            pipelines.vectors_of(gl.float32, STAGES, C.step if C.down else BLOCK),
         ),
         staging.new_dense_pipeline(dense, C),
-        pipelines.new_pipeline((d_products,), 2, 2, 2),
-        (pipelines.tiles_of(d_q, 1), pipelines.tiles_of(d_q, 1)),
+        one_pass.new_exchange(q, d_q, C) if C.is_one_pass else (),
         rows.row_max,
     )
+    targets = (d_q, d_k, d_v) if C.is_one_pass else ()
     gl.warp_specialize(
         [
-            (consume, (shared, d_q, d_k, d_v, d_reads, call, gl.constexpr(0), F, C)),
-            (consume, (shared, d_q, d_k, d_v, d_reads, call, gl.constexpr(1), F, C)),
-            (_schedule, (shared, k, v, masked_rows, queue, call, F, C)),
-            (_load_queries, (shared, q, rows, masked_rows, call, F, C)),
-            (_load_d_outs, (shared, d_out, dense, masked_rows, call, F, C)),
+            (consume, (shared, targets, d_reads, call, gl.constexpr(0), F, C)),
+            (consume, (shared, targets, d_reads, call, gl.constexpr(1), F, C)),
+            (_schedule, (shared, resident, results, rows, masked_rows, shares, queue, call, F, C)),
+            (_load_first, (shared, streamed[0], rows, masked_rows, call, F, C)),
+            (_load_second, (shared, streamed[1], dense, masked_rows, call, F, C)),
         ],
         [4, 1, 1, 1],
         [C.registers, C.spare_registers, C.spare_registers, C.spare_registers],
     )
-    pipelines.close(
-        (
-            shared.work_tiles,
-            shared.k,
-            shared.v,
-            shared.queries,
-            shared.d_outs,
-            shared.dense,
-            shared.d_products,
-        )
-    )
+    pipelines.close((shared.work_tiles, shared.dense))
+    pipelines.close(shared.resident)
+    pipelines.close(shared.streamed)
+    if C.is_one_pass:
+        pipelines.close((shared.exchange.d_products,))
 
 
 @gluon.jit
 def _schedule(
     shared: gl.tuple,
-    k: gl.tensor,
-    v: gl.tensor,
+    resident: gl.tuple,
+    results: gl.tuple,
+    rows: gl.tuple,
     masked_rows: gl.tensor,
+    shares: gl.tensor,
     queue: gl.tuple,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     number, turn = gl.program_id(0), constant(0, gl.int32)
+    blocks, last = work.count_blocks(queue, call, C.down), (turn, turn, turn)
     if F.is_masked:
-        queue = work.widened(queue, call, True, F)
-    while number < work.count_blocks(queue, call, True):
-        work_tile = work.make_work_tile(
-            work.locate(queue, number, call, True), 1, masked_rows, call, True, F, C
-        )
+        queue = work.widened(queue, call, C.down, F)
+    while number < blocks:
+        own, visits_empty = work.locate(queue, number, call, C.down), 1
+        if not C.down:
+            statistics = _load_statistics(rows, own, call, BLOCK)
+            visits_empty = gl.max((statistics[0] <= MASKED_ROW).to(gl.int32), 0)
+        work_tile = work.make_work_tile(own, visits_empty, masked_rows, call, C.down, F, C)
         work.send_work_tile(shared.work_tiles, turn, work_tile)
-        corner = (work_tile.b, work_tile.h, work_tile.start, 0)
-        pipelines.stream(shared.k, turn, k, corner)
-        pipelines.stream(shared.v, turn, v, corner)
-        turn += 1
-        pipelines.acquire(
-            shared.work_tiles, turn
-        )  # A block that is taken early waits while others idle.
-        number = work.next_block(queue, number, F)
+        if C.blocks == 1:
+            _retire(shared, turn - 1, results, last, C)
+        for n in gl.static_range(len(shared.resident)):
+            corner = (own[0], own[1] // shares, own[2])
+            pipelines.stream(shared.resident[n], turn, resident[n], corner)
+        if not C.down:
+            _write_statistics(shared.statistics, pipelines.slot_of(turn, C.blocks), statistics)
+            staging.stage_queries(shared.step_states, turn, work_tile, call, F)
+            pipelines.publish(shared.resident[0], turn)
+        if C.blocks > 1:
+            _retire(shared, turn - 1, results, last, C)
+        turn, last = turn + 1, own
+        # A block that is taken early waits while others idle.
+        pipelines.acquire(shared.work_tiles, turn)
+        number = work.next_block(queue, number, blocks, F)
     work.send_work_tile(shared.work_tiles, turn, work.last_work_tile())
+    _retire(shared, turn - 1, results, last, C)
 
 
 @gluon.jit
-def _load_queries(
+def _retire(
+    shared: gl.tuple, turn: gl.tensor, results: gl.tuple, corner: gl.tuple, C: gl.constexpr
+) -> None:
+    """Store a work tile's gradients, which the consumers leave in place of its operands."""
+    if not C.is_one_pass:
+        if turn >= 0:
+            for n in gl.static_range(len(results)):
+                slot = pipelines.acquire(shared.resident[n], turn + C.blocks)
+                boxes = pipelines.boxes(shared.resident[n], slot)
+                pipelines.store_pieces(results[n], corner, boxes)
+            tma.store_wait(0)
+            barrier()
+
+
+@gluon.jit
+def _load_statistics(
+    rows: gl.tuple, corner: gl.tuple, call: gl.tuple, COUNT: gl.constexpr
+) -> gl.tuple:
+    i = corner[2] + gl.arange(0, COUNT, lanes(1))
+    offsets, found = row_offsets(call, corner[0], corner[1], i, call.queries), ()
+    for n in gl.static_range(len(rows)):
+        found += (gl.load(rows[n] + offsets, i < call.queries, 0.0),)
+    return found
+
+
+@gluon.jit
+def _write_statistics(statistics: gl.tuple, slot: gl.tensor, loaded: gl.tuple) -> None:
+    row_max, log2_sum, delta = loaded
+    is_huge = gl.max(((row_max > HUGE) | (row_max <= MASKED_ROW)).to(gl.int32), 0)
+    pipelines.write_number(statistics.is_huge, slot, is_huge)
+    offset = -gl.where(is_huge != 0, log2_sum, gl.fma(row_max, LOG2_E, log2_sum))
+    statistics.offset.index(slot).store(offset)
+    statistics.delta.index(slot).store(delta)
+
+
+@gluon.jit
+def _streamed_rows(corner: gl.tuple, call: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    b, h, row, column = corner
+    return (b, h, row) if C.down else (b, h // call.group, column)
+
+
+@gluon.jit
+def _load_first(
     shared: gl.tuple,
-    q: gl.tensor,
+    operand: gl.tensor,
     rows: gl.tuple,
     masked_rows: gl.tensor,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work.serve(_next_queries, (shared, q, rows), shared.work_tiles, masked_rows, call, True, F, C)
+    context = (shared, operand, rows)
+    work.serve(_next_first, context, shared.work_tiles, masked_rows, call, C.down, F, C)
 
 
 @gluon.jit
-def _next_queries(
+def _next_first(
     context: gl.tuple,
     counts: gl.tuple,
     corner: gl.tuple,
@@ -172,46 +241,34 @@ def _next_queries(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    shared, q, rows = context
-    b, h, row, _ = corner
-    i = row + gl.arange(0, C.step, lanes(1))
-    offsets = row_offsets(call, b, h, i, call.queries)
-    row_max = gl.load(rows.row_max + offsets, i < call.queries, 0.0)
-    log2_sum = gl.load(rows.log2_sum + offsets, i < call.queries, 0.0)
-    delta = gl.load(rows.delta + offsets, i < call.queries, 0.0)
-    pipelines.stream(shared.queries, counts[0], q, (b, h, row, 0))
-
-    slot, statistics = pipelines.slot_of(counts[0], C.stages), shared.statistics
-    is_huge = gl.max((gl.abs(row_max) > HUGE).to(gl.int32), 0)
-    pipelines.write_number(statistics.is_huge, slot, is_huge)
-    statistics.offset.index(slot).store(
-        -gl.where(is_huge != 0, log2_sum, gl.fma(row_max, LOG2_E, log2_sum))
-    )
-    statistics.delta.index(slot).store(delta)
-    staging.write_step_state(
-        shared.step_states, counts[0], staging.compose_step_state(corner, call, IS_FULL, True, F, C)
-    )
-    pipelines.publish(shared.queries, counts[0])
+    shared, operand, rows = context
+    if C.down:
+        statistics = _load_statistics(rows, corner, call, C.step)
+    pipelines.stream(shared.streamed[0], counts[0], operand, _streamed_rows(corner, call, C))
+    if C.down:
+        _write_statistics(shared.statistics, pipelines.slot_of(counts[0], C.stages), statistics)
+    step_state = staging.compose_step_state(corner, call, IS_FULL, C.down, F, C)
+    staging.write_step_state(shared.step_states, counts[0], step_state)
+    pipelines.publish(shared.streamed[0], counts[0])
     return counts[0] + 1, counts[1]
 
 
 @gluon.jit
-def _load_d_outs(
+def _load_second(
     shared: gl.tuple,
-    d_out: gl.tensor,
+    operand: gl.tensor,
     dense: gl.tuple,
     masked_rows: gl.tensor,
     call: gl.tuple,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    work.serve(
-        _next_d_outs, (shared, d_out, dense), shared.work_tiles, masked_rows, call, True, F, C
-    )
+    context = (shared, operand, dense)
+    work.serve(_next_second, context, shared.work_tiles, masked_rows, call, C.down, F, C)
 
 
 @gluon.jit
-def _next_d_outs(
+def _next_second(
     context: gl.tuple,
     counts: gl.tuple,
     corner: gl.tuple,
@@ -220,7 +277,6 @@ def _next_d_outs(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    shared, d_out, dense = context
-    b, h, row, _ = corner
-    pipelines.stream(shared.d_outs, counts[0], d_out, (b, h, row, 0))
+    shared, operand, dense = context
+    pipelines.stream(shared.streamed[1], counts[0], operand, _streamed_rows(corner, call, C))
     return counts[0] + 1, staging.stream_dense(shared.dense, counts[1], dense, corner, IS_FULL, F)

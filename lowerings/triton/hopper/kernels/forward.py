@@ -1,6 +1,6 @@
 """The Hopper forward kernel: persistent and warp-specialised, with TMA and WGMMA.
 
-Tiles: a work tile is 128 queries of one head. A step is 128 keys, or 64 at a head_dim of 256.
+Tiles: a work tile is 128 queries of one head. A step is 128 keys, or 64 if V is wider than 128.
 
 Warps:
 
@@ -9,8 +9,8 @@ Warps:
     1 K producer warp       streams K, with each step's state
     1 V producer warp       streams V, with the tiles of dense masks and biases
 
-Pipeline: K and V have `C.stages` stages each. Q has `C.blocks`, and O leaves through its buffer.
-`hopper/tiles.py` has the numbers.
+Pipeline: K has `C.stages` stages, and V `C.value_stages`. Q has `C.blocks`, and O leaves through
+its buffer. `hopper/tiles.py` has the numbers.
 
 A work tile first takes the short cuts of `softmax.py`. If a consumer finds that those did not hold,
 the scheduler issues it again, to be computed exactly.
@@ -28,10 +28,8 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     barrier,
     constant,
     lanes,
-    load_async,
-    store_async,
 )
-from compile_attn.lowerings.triton.hopper.kernels.softmax import consume
+from compile_attn.lowerings.triton.hopper.kernels.softmax import consume, half_of
 from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
 
 _LAST_ROUNDS = gl.constexpr(4)
@@ -62,6 +60,7 @@ def hopper_forward(
     residual: gl.tuple,
     row_max_ptr: gl.tensor,
     row_sum_ptr: gl.tensor,
+    least_quick: gl.tensor,
     queue: gl.tuple,
     call: gl.tuple,
     F: gl.constexpr,
@@ -70,10 +69,10 @@ def hopper_forward(
     dense, outs = staging.given(dense_0, dense_1), staging.given(out, out_copy)
     shared = Shared(
         work.new_work_tiles(C.blocks + 1),
-        pipelines.new_pipeline((pipelines.tiles_of(q, 2 * C.blocks),), C.blocks, 2, 2),
+        pipelines.new_pipeline((pipelines.tiles_of(q, 2 * C.blocks * C.room),), C.blocks, 2, 2),
         pipelines.vectors_of(gl.int32, C.blocks, BLOCK),
-        pipelines.new_pipeline((pipelines.tiles_of(k, C.stages),), C.stages, 2, 2),
-        pipelines.new_pipeline((pipelines.tiles_of(v, C.stages),), C.stages, 1, 2),
+        pipelines.new_operand(k, C.key_pieces, C.stages, 2),
+        pipelines.new_operand(v, C.value_pieces, C.value_stages, 1),
         staging.new_step_states(False, F, C),
         staging.new_dense_pipeline(dense, C),
     )
@@ -83,11 +82,33 @@ def hopper_forward(
         [
             (
                 consume,
-                (shared, sinks, residuals, row_max_ptr, row_sum_ptr, call, gl.constexpr(0), F, C),
+                (
+                    shared,
+                    sinks,
+                    residuals,
+                    row_max_ptr,
+                    row_sum_ptr,
+                    least_quick,
+                    call,
+                    gl.constexpr(0),
+                    F,
+                    C,
+                ),
             ),
             (
                 consume,
-                (shared, sinks, residuals, row_max_ptr, row_sum_ptr, call, gl.constexpr(1), F, C),
+                (
+                    shared,
+                    sinks,
+                    residuals,
+                    row_max_ptr,
+                    row_sum_ptr,
+                    least_quick,
+                    call,
+                    gl.constexpr(1),
+                    F,
+                    C,
+                ),
             ),
             (_schedule, (shared, q, outs, queue, call, F, C)),
             (_load_keys, (shared, k, call, F, C)),
@@ -119,7 +140,7 @@ def _schedule(
         # Near the end, a block that is taken early would wait while other programs idle.
         is_early = number + _LAST_ROUNDS * gl.num_programs(0) < blocks if F.is_masked else True
         if (number < blocks) & ~is_taken & ((issued - retired < 2) | is_early):
-            number, is_taken = work.next_block(queue, number, F), ~is_taken
+            number, is_taken = work.next_block(queue, number, blocks, F), ~is_taken
             own = work.locate(queue, gl.minimum(number, blocks - 1), call, False)
             upcoming = _work_tile(own, 0, call, F, C)
         elif (number < blocks) & is_taken & (issued - retired < C.blocks):
@@ -137,8 +158,9 @@ def _schedule(
             else:
                 for n in gl.static_range(len(outs)):
                     for w in gl.static_range(2):
-                        corner = (done.b, done.h, done.start + w * HALF, 0)
-                        store_async(outs[n], corner, shared.halves.buffers[0].index(2 * slot + w))
+                        corner = (done.b, done.h, done.start + w * HALF)
+                        half = half_of(shared, slot, w, C.value_pieces, C)
+                        pipelines.store_pieces(outs[n], corner, half)
     work.send_work_tile(shared.work_tiles, issued, work.last_work_tile())
     tma.store_wait(0)
 
@@ -166,10 +188,10 @@ def _issue(
     barrier()
     slot = pipelines.slot_of(turn, C.blocks)
     ready = shared.halves.ready.index(slot)
-    mbarrier.expect(ready, 2 * q.block_type.nbytes)
+    mbarrier.expect(ready, 2 * C.key_pieces * q.block_type.nbytes)
     for w in gl.static_range(2):
-        corner = (work_tile.b, work_tile.h, work_tile.start + w * HALF, 0)
-        load_async(q, corner, ready, shared.halves.buffers[0].index(2 * slot + w))
+        corner = (work_tile.b, work_tile.h, work_tile.start + w * HALF)
+        pipelines.load_pieces(q, corner, ready, half_of(shared, slot, w, C.key_pieces, C))
     staging.stage_queries(shared.step_states, turn, work_tile, call, F)
     pipelines.publish(shared.halves, turn)
 
@@ -194,7 +216,7 @@ def _next_keys(
     shared, k = context
     b, h, _, column = corner
     step_state = staging.compose_step_state(corner, call, IS_FULL, False, F, C)
-    pipelines.stream(shared.k, counts[0], k, (b, h // call.group, column, 0))
+    pipelines.stream(shared.k, counts[0], k, (b, h // call.group, column))
     staging.write_step_state(shared.step_states, counts[0], step_state)
     pipelines.publish(shared.k, counts[0])
     return counts[0] + 1, counts[1]
@@ -225,5 +247,5 @@ def _next_values(
     shared, v, dense = context
     b, h, _, column = corner
     dense_count = staging.stream_dense(shared.dense, counts[1], dense, corner, IS_FULL, F)
-    pipelines.stream(shared.v, counts[0], v, (b, h // call.group, column, 0))
+    pipelines.stream(shared.v, counts[0], v, (b, h // call.group, column))
     return counts[0] + 1, dense_count

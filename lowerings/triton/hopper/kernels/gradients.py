@@ -1,12 +1,11 @@
-"""The consumer warpgroup of the backward kernel: dK and dV for 64 keys, and a part of dQ.
+"""The consumer warpgroup of the backward kernel: the gradients of 64 resident rows, in registers.
 
-Tiles are transposed: keys down, queries across. Each step is five WGMMAs:
+A tile has those rows down, so it is transposed when they are keys. Its WGMMAs are:
 
-    S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dQ = dS K    dK += dS^T Q
+    for dK and dV    S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q
+    for dQ           S = Q K^T      dP = dO V^T                      dQ += dS K
 
-dK and dV stay in registers. dQ needs the dS of both consumers, which they swap through shared
-memory, and goes out by TMA reduce-add. Like the gradients of reads by row or by column, it is
-summed in no fixed order.
+A pass that sums dK also adds to the gradients of reads by row or by column, in no fixed order.
 """
 
 from typing import Any, NamedTuple
@@ -14,25 +13,27 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
-from compile_attn.lowerings.triton.hopper.kernels import pipelines, staging, work
+from compile_attn.lowerings.triton.hopper.kernels import (
+    one_pass,
+    pipelines,
+    products,
+    selection,
+    staging,
+    work,
+)
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     across,
-    add_async,
     as_operand,
     barrier,
     constant,
     down,
     matrix,
     pinned,
-    reinterpret,
-    store_async,
-    zeros,
+    select_once,
 )
-from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E
 from compile_attn.lowerings.triton.kernels.functions import tile
 from compile_attn.lowerings.triton.kernels.memory import row_offsets
@@ -42,17 +43,16 @@ class Block(NamedTuple):
     """What stays the same for all steps of a work tile."""
 
     work_tile: Any
-    slot: Any  # Of its keys and values.
-    d_q: Any
+    turn: Any
+    slot: Any  # Of its resident operands.
+    targets: Any  # dQ, dK and dV, in one pass.
     d_reads: Any
 
 
 @gluon.jit
 def consume(
     shared: gl.tuple,
-    d_q: gl.tensor,
-    d_k: gl.tensor,
-    d_v: gl.tensor,
+    targets: gl.tuple,
     d_reads: gl.tuple,
     call: gl.tuple,
     W: gl.constexpr,
@@ -64,33 +64,66 @@ def consume(
     counts = (turn, turn)
     work_tile = work.receive_work_tile(shared.work_tiles, turn)
     while work_tile.steps > 0:
-        pipelines.receive(shared.k, turn)
-        block = Block(work_tile, pipelines.receive(shared.v, turn), d_q, d_reads)
-        accs, after_full = (zeros(C.head_dim), zeros(C.head_dim)), counts[0] + work_tile.full_steps
+        for n in gl.static_range(len(shared.resident)):
+            pipelines.receive(shared.resident[n], turn)
+        block = Block(work_tile, turn, pipelines.slot_of(turn, C.blocks), targets, d_reads)
+        accs = (
+            products.zero_pieces(C.key_pieces if C.sums_d_scores else 0, C),
+            products.zero_pieces(C.value_pieces if C.sums_weights else 0, C),
+        )
+        after_full, stop = counts[0] + work_tile.full_steps, counts[0] + work_tile.steps
         # A branch for huge scores would keep a whole tile more in registers, so most steps lack it.
-        while _is_moderate(shared, counts[0], after_full):
-            accs, counts = _step(accs, counts, block, shared, call, True, False, W, F, C)
+        after_usual = after_full + work_tile.partial_steps * F.selects
+        while _is_usual(shared, block, counts[0], after_usual, F, C):
+            is_partial = (counts[0] >= after_full).to(gl.int32)
+            accs, counts = _step(
+                accs, counts, is_partial, block, shared, call, True, False, W, F, C
+            )
         for _ in range(counts[0], after_full):
-            accs, counts = _step(accs, counts, block, shared, call, True, True, W, F, C)
-        for _ in range(work_tile.full_steps, work_tile.steps):
-            accs, counts = _step(accs, counts, block, shared, call, False, True, W, F, C)
-        pipelines.release(shared.k, turn)
-        pipelines.release(shared.v, turn)
-        corner = (work_tile.b, work_tile.h, work_tile.start + W * HALF, 0)
-        _store(d_v, corner, accs[1], shared.results[W], 0, C)
-        _store(d_k, corner, accs[0] * F.d_gain, shared.results[W], 1, C)
+            accs, counts = _step(accs, counts, 0, block, shared, call, True, True, W, F, C)
+        for _ in range(counts[0], stop):
+            accs, counts = _step(accs, counts, 0, block, shared, call, False, True, W, F, C)
+        _hand_over((products.scaled(accs[0], F.d_gain), accs[1]), block, shared, W, C)
         turn += 1
         work_tile = work.receive_work_tile(shared.work_tiles, turn)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _is_moderate(shared: gl.tuple, step: gl.tensor, stop: gl.tensor) -> gl.tensor:
-    """Whether `step` is before `stop`, and has no huge row maximum. It waits for its Q."""
+def _hand_over(
+    accs: gl.tuple, block: gl.tuple, shared: gl.tuple, W: gl.constexpr, C: gl.constexpr
+) -> None:
+    """End a work tile: free its operands, and send its gradients on their way."""
+    if not C.is_one_pass:
+        for n in gl.static_range(len(shared.resident)):
+            own = products.own_halves(pipelines.boxes(shared.resident[n], block.slot), W)
+            products.write_pieces(own, accs[n if C.sums_d_scores else 1])
+        fence_async_shared()
+    for n in gl.static_range(len(shared.resident)):
+        pipelines.release(shared.resident[n], block.turn)
+    if C.is_one_pass:
+        corner = (block.work_tile.b, block.work_tile.h, block.work_tile.start + W * HALF, 0)
+        one_pass.store(block.targets[2], corner, accs[1][0], shared.exchange.results[W], 0, C)
+        one_pass.store(block.targets[1], corner, accs[0][0], shared.exchange.results[W], 1, C)
+
+
+@gluon.jit
+def _is_usual(
+    shared: gl.tuple,
+    block: gl.tuple,
+    step: gl.tensor,
+    stop: gl.tensor,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """Whether `step` is before `stop`, and has no huge row maximum. It waits for its Q or K."""
     found = constant(False, gl.int1)
     if step < stop:
-        slot = pipelines.receive(shared.queries, step)
-        found = pipelines.read_number(shared.statistics.is_huge, slot) == 0
+        slot = pipelines.receive(shared.streamed[0], step)
+        is_huge = pipelines.read_number(shared.statistics.is_huge, slot if C.down else block.slot)
+        found = is_huge == 0
+        if F.selects and not F.is_tame:
+            found &= staging.overhangs(shared.step_states, step) == 0
     return found
 
 
@@ -98,6 +131,7 @@ def _is_moderate(shared: gl.tuple, step: gl.tensor, stop: gl.tensor) -> gl.tenso
 def _step(
     accs: gl.tuple,
     counts: gl.tuple,
+    is_partial: gl.tensor,
     block: gl.tuple,
     shared: gl.tuple,
     call: gl.tuple,
@@ -107,118 +141,147 @@ def _step(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """One tile of scores: recompute P, and add to dK, dV and dQ."""
-    work_tile, resident = (
-        block.work_tile,
-        pinned(block.slot),
-    )  # Else addresses are hoisted, and spilled.
-    keys, values = (
-        matrix(shared.k.buffers[0].index(resident)),
-        matrix(shared.v.buffers[0].index(resident)),
-    )
-    step, statistics = counts[0], shared.statistics
-    slot = (
-        pipelines.receive(shared.queries, step)
-        if MAY_BE_HUGE
-        else pipelines.slot_of(step, C.stages)
-    )
-    queries = matrix(shared.queries.buffers[0].index(slot))
+    """One tile of scores: recompute P, and add to the gradients.
+
+    With `F.selects`, a tile that `is_partial` may go as a full one, less the masked pairs.
+    """
+    work_tile, step, statistics = block.work_tile, counts[0], shared.statistics
+    resident = pinned(block.slot)  # Else addresses are hoisted, and spilled.
+    if MAY_BE_HUGE:
+        pipelines.receive(shared.streamed[0], step)
+    slot = pipelines.slot_of(step, C.stages)
+    first = products.matrices(pipelines.boxes(shared.streamed[0], slot))
+    query_slot = slot if C.down else resident
     # Shared memory is slow during the products, so read before them if the registers allow it.
-    READS_EARLY: gl.constexpr = C.step == HALF and F.is_plain and not MAY_BE_HUGE
+    READS_EARLY: gl.constexpr = not C.down or (C.step <= HALF and F.is_plain and not MAY_BE_HUGE)
     if READS_EARLY:
-        offset = pinned(_by_query(statistics.offset, slot))
-    product = _multiply(keys.slice(W * HALF, HALF), queries.permute((1, 0)))
-    d_rows = matrix(shared.d_outs.buffers[0].index(pipelines.receive(shared.d_outs, step)))
-    d_weighted = _multiply(values.slice(W * HALF, HALF), d_rows.permute((1, 0)))
+        offset = pinned(_by_query(statistics.offset, query_slot, W, C))
+    own = pipelines.boxes(shared.resident[0], resident)
+    product = products.multiply_rows(products.own_halves(own, W), first)
+    second = products.matrices(
+        pipelines.boxes(shared.streamed[1], pipelines.receive(shared.streamed[1], step))
+    )
+    if C.sums_d_scores:
+        own_values = products.own_halves(pipelines.boxes(shared.resident[1], resident), W)
+        d_weighted = products.multiply_rows(own_values, second)
 
     at, by_query, by_key = staging.read_step_state(
-        shared.step_states, step, None, work_tile, W, True, C
+        shared.step_states, step, block.turn, work_tile, W, C.down, C
     )
-    dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, True, F, C)
+    dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, C.down, F, C)
     staged = (by_query, by_key, dense)
-    product = mma_wait(1, deps=[product])
+    product = mma_wait(C.value_pieces if C.sums_d_scores else 0, deps=[product])
     scores = gl.broadcast(F.score(product, staged, at, call, IS_FULL), product)[0]
     UNIT: gl.constexpr = F.gain if IS_FULL else 1.0
     rate = constant(UNIT * LOG2_E, gl.float32)
     if MAY_BE_HUGE:
-        for _ in range(pipelines.read_number(statistics.is_huge, slot)):  # See `staging.overhangs`.
+        # A loop; see `staging.overhangs`.
+        for _ in range(pipelines.read_number(statistics.is_huge, query_slot)):
             i = gl.minimum(pinned(at.i), call.queries - 1)
             row_max = gl.load(shared.row_max + row_offsets(call, at.b, at.h, i, call.queries))
             scores, rate = pinned(scores * UNIT) - row_max, constant(LOG2_E, gl.float32)
     if not READS_EARLY:
-        offset = _by_query(statistics.offset, slot)
+        offset = _by_query(statistics.offset, query_slot, W, C)
     probability = gl.exp2(gl.fma(scores, rate, offset))
-    d_weighted = mma_wait(0, deps=[d_weighted])
-    if not IS_FULL:  # Masks are cheaper to compute again than to keep in registers.
+    SELECTS: gl.constexpr = F.selects and (F.is_masked or F.is_tame) and not MAY_BE_HUGE
+    if SELECTS:
+        probability = _selected(probability, is_partial, step, block, shared, call, W, F, C)
+    if C.sums_d_scores:
+        d_weighted = mma_wait(0, deps=[d_weighted])
+    else:
+        d_weighted = probability  # What follows from it is never used.
+    if not C.sums_weights:
+        pipelines.release(shared.streamed[1], step)
+    if (
+        not IS_FULL or F.is_weighted
+    ):  # Masks are cheaper to compute again than to keep in registers.
         barrier()
         at, by_query, by_key = staging.read_step_state(
-            shared.step_states, step, None, work_tile, W, True, C
+            shared.step_states, step, block.turn, work_tile, W, C.down, C
         )
         staged = (by_query, by_key, dense)
     factor = F.weight(staged, at, call, IS_FULL)
-    d_score = probability * (d_weighted * factor - _by_query(statistics.delta, slot))
+    delta = _by_query(statistics.delta, query_slot, W, C)
+    d_score = probability * (
+        gl.fma(d_weighted, factor, -delta) if F.is_weighted else d_weighted - delta
+    )
     gradients = F.gradients(product, d_score, probability * d_weighted, staged, at, call, IS_FULL)
-    row = pipelines.read_number(
+    along = pipelines.read_number(
         shared.step_states.starts, pipelines.slot_of(step, staging.STATE_STAGES)
     )
-    if not IS_FULL:
-        _add_sums(block.d_reads, gradients, at, (row, work_tile.start + W * HALF), call, IS_FULL, C)
+    SUMS_READS: gl.constexpr = C.down and C.sums_d_scores
+    starts = (along, work_tile.start + W * HALF)
+    if SUMS_READS and not IS_FULL:
+        _add_sums(block.d_reads, gradients, at, starts, call, IS_FULL, C)
     weights, d_product = probability * factor, gradients[0]
+    if SELECTS and F.isolates:
+        d_product = _selected(d_product, is_partial, step, block, shared, call, W, F, C)
     if not IS_FULL:
         for _ in range(staging.overhangs(shared.step_states, step)):
-            is_inside = staging.before(call.queries, shared.step_states, step, C) & (
-                at.j < call.keys
-            )
-            weights, d_product = (
-                gl.where(is_inside, weights, 0.0),
-                gl.where(is_inside, d_product, 0.0),
-            )
-    weights, d_product = (
-        as_operand(weights, keys.dtype, C.head_dim),
-        pinned(d_product).to(keys.dtype),
-    )
+            length = call.queries if C.down else call.keys
+            is_inside = selection.before(length, shared.step_states, step, C)
+            if C.is_one_pass:  # Else the rows that overhang are never stored.
+                is_inside &= at.j < call.keys
+            if C.sums_weights:
+                weights = gl.where(is_inside, weights, 0.0)
+            if C.sums_d_scores:
+                d_product = gl.where(is_inside, d_product, 0.0)
+    dtype: gl.constexpr = first[0].dtype
+    weights = as_operand(weights, dtype, C.width)
+    if C.sums_d_scores:
+        d_product = pinned(d_product)
+    d_product = d_product.to(dtype)
 
-    v_acc = mma(weights, d_rows, accs[1], is_async=True)
-    # The slot is free: the other consumer read it before it published the last step.
-    both_halves = shared.d_products.buffers[0].index(step & 1)
-    both_halves.slice(W * HALF, HALF).store(d_product)
-    fence_async_shared()
-    pipelines.publish(shared.d_products, step)
-    if IS_FULL:  # While the other consumer catches up.
-        _add_sums(block.d_reads, gradients, at, (row, work_tile.start + W * HALF), call, IS_FULL, C)
-    operand = as_operand(d_product, keys.dtype, C.head_dim)
-    pipelines.receive(shared.d_products, step)
-    if C.head_dim == BLOCK:  # Each consumer takes a square of the queries' gradient.
-        square = _multiply(both_halves.permute((1, 0)), keys.slice(W * HALF, HALF, dim=1))
+    second_accs = products.accumulate(accs[1], weights, second)
+    if C.is_one_pass:
+        one_pass.share(shared.exchange, step, d_product, W)
+    if SUMS_READS and IS_FULL:  # While the other consumer catches up.
+        _add_sums(block.d_reads, gradients, at, starts, call, IS_FULL, C)
+    d_product = as_operand(d_product, dtype, C.width)
+    if C.is_one_pass:
+        square = one_pass.start_square(shared.exchange, step, matrix(own[0]), W, C)
+    first_accs = products.accumulate(accs[0], d_product, first)
+    second_accs = products.finished(second_accs, weights, len(first_accs))
+    if C.sums_weights:
+        pipelines.release(shared.streamed[1], step)
+    if C.is_one_pass:
+        square, corner = mma_wait(1, deps=[square]), (work_tile.b, at.h, along)
+        one_pass.add_square(shared.exchange, block.targets[0], corner, square, W, C)
+    first_accs = products.finished(first_accs, d_product, 0)
+    pipelines.release(shared.streamed[0], step)
+    return (first_accs, second_accs), (step + 1, dense_count)
+
+
+@gluon.jit
+def _selected(
+    x: gl.tensor,
+    is_partial: gl.tensor,
+    step: gl.tensor,
+    block: gl.tuple,
+    shared: gl.tuple,
+    call: gl.tuple,
+    W: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """`x`, with zeros for the masked pairs."""
+    for _ in range(is_partial):  # A loop; see `staging.overhangs`.
+        at, by_query, by_key = staging.read_step_state(
+            shared.step_states, step, block.turn, block.work_tile, W, C.down, C
+        )
+        staged = (by_query, by_key, ())
+        is_visible = selection.visible(shared.step_states, step, staged, at, call, F, C)
+        x = select_once(is_visible, x, constant(0.0, gl.float32))
+    return x
+
+
+@gluon.jit
+def _by_query(vectors: gl.tensor, slot: gl.tensor, W: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    if C.down:
+        found = vectors.index(slot).load(across(C.step))[None, :]
     else:
-        square = _multiply(both_halves.slice(W * HALF, HALF, dim=1).permute((1, 0)), keys)
-    corner = (
-        (work_tile.b, at.h, row, W * HALF)
-        if C.head_dim == BLOCK
-        else (work_tile.b, at.h, row + W * HALF, 0)
-    )
-    k_acc = mma(operand, queries, accs[0], is_async=True)
-    v_acc, square, weights = mma_wait(1, deps=[v_acc, square, weights])
-    pipelines.release(shared.d_outs, step)
-    tma.store_wait(0)
-    barrier()
-    matrix(shared.results[W].index(0)).store(square)
-    fence_async_shared()
-    barrier()
-    add_async(block.d_q, corner, shared.results[W].index(0))
-    k_acc, operand = mma_wait(0, deps=[k_acc, operand])
-    pipelines.release(shared.queries, step)
-    return (k_acc, v_acc), (step + 1, dense_count)
-
-
-@gluon.jit
-def _multiply(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return mma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _by_query(vectors: gl.tensor, slot: gl.tensor) -> gl.tensor:
-    return vectors.index(slot).load(across(vectors.shape[1]))[None, :]
+        found = vectors.index(slot).slice(W * HALF, HALF).load(down(C.step))[:, None]
+    return found
 
 
 @gluon.jit
@@ -255,26 +318,3 @@ def _add_sums(
             j < call.keys,
             sem="relaxed",
         )
-
-
-@gluon.jit
-def _store(
-    target: gl.tensor,
-    corner: gl.tuple,
-    acc: gl.tensor,
-    room: gl.tensor,
-    N: gl.constexpr,
-    C: gl.constexpr,
-) -> None:
-    """Store dK or dV by TMA, through the buffer that dQ uses."""
-    FITTING: gl.constexpr = BLOCK // C.head_dim
-    buffer = reinterpret(
-        room, target.dtype, [FITTING, 1, 1, HALF, C.head_dim], target.layout
-    ).index(N % FITTING)
-    if N % FITTING == 0:
-        tma.store_wait(0)
-        barrier()
-    matrix(buffer).store(acc.to(target.dtype))
-    fence_async_shared()
-    barrier()
-    store_async(target, corner, buffer)

@@ -107,6 +107,21 @@ def pinned(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def opaque(INSTRUCTION: gl.constexpr, a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """One PTX instruction on 32 bits that LLVM cannot see into.
+
+    It would turn a test of a bit into shifts, and comparisons into a vector that it then packs.
+    """
+    return gl.inline_asm_elementwise(INSTRUCTION, "=r,r,r", [a, b], a.dtype, is_pure=True, pack=1)
+
+
+@gluon.jit
+def draw(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    product = opaque("mul.lo.u32 $0, $1, $2;", a.to(gl.uint32) * 2 + 1, b.to(gl.uint32) * 2 + 1)
+    return (product >> 1).to(gl.int32)
+
+
+@gluon.jit
 def select_once(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
     """`where`, in float32. LLVM would select again for each part of a compound condition."""
     return gl.inline_asm_elementwise(

@@ -1,7 +1,8 @@
 """Producer-consumer pipelines in shared memory, with two mbarriers for each stage.
 
 Item n uses the stage, or slot, n % depth. A producer calls `acquire` and `publish`, and a consumer
-`receive` and `release`. `ready` is a stage's full barrier, and `free` its empty one.
+`receive` and `release`. `ready` is a stage's full barrier, and `free` its empty one. A stage of an
+operand has one TMA box for each *piece* of its head_dim; see `hopper/tiles.py`.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     gather_async,
     lanes,
     load_async,
+    store_async,
 )
 
 
@@ -28,7 +30,7 @@ class Pipeline(NamedTuple):
 @gluon.jit
 def tiles_of(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
     """Shared memory for COUNT boxes of a TMA descriptor."""
-    shape: gl.constexpr = [COUNT] + descriptor.block_type.shape  # noqa: RUF005
+    shape: gl.constexpr = [COUNT] + descriptor.block_type.shape
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
@@ -43,6 +45,24 @@ def new_pipeline(
 ) -> gl.tuple:
     """A pipeline whose stages wait for so many arrivals of writers and of readers."""
     return Pipeline(buffers, _barriers(DEPTH, WRITERS), _barriers(DEPTH, READERS))
+
+
+@gluon.jit
+def new_operand(
+    descriptor: gl.tensor, PIECES: gl.constexpr, DEPTH: gl.constexpr, WRITERS: gl.constexpr
+) -> gl.tuple:
+    """The pipeline of an operand that both consumers read."""
+    return new_pipeline((tiles_of(descriptor, DEPTH * PIECES),), DEPTH, WRITERS, 2)
+
+
+@gluon.jit
+def boxes(pipeline: gl.tuple, slot: gl.tensor) -> gl.tuple:
+    """The pieces of an operand in one stage, as TMA sees them."""
+    PIECES: gl.constexpr = pipeline.buffers[0].shape[0] // pipeline.ready.shape[0]
+    found = ()
+    for n in gl.static_range(PIECES):
+        found += (pipeline.buffers[0].index(slot * PIECES + n),)
+    return found
 
 
 @gluon.jit
@@ -117,8 +137,28 @@ def release(pipeline: gl.tuple, n: gl.tensor) -> None:
 def stream(pipeline: gl.tuple, n: gl.tensor, descriptor: gl.tensor, corner: gl.tuple) -> None:
     """Load item n by TMA, which counts as one of its writers."""
     slot = acquire(pipeline, n)
-    mbarrier.expect(pipeline.ready.index(slot), descriptor.block_type.nbytes)
-    load_async(descriptor, corner, pipeline.ready.index(slot), pipeline.buffers[0].index(slot))
+    pieces = boxes(pipeline, slot)
+    mbarrier.expect(pipeline.ready.index(slot), len(pieces) * descriptor.block_type.nbytes)
+    load_pieces(descriptor, corner, pipeline.ready.index(slot), pieces)
+
+
+@gluon.jit
+def load_pieces(
+    descriptor: gl.tensor, corner: gl.tuple, ready: gl.tensor, pieces: gl.tuple
+) -> None:
+    """Start the TMA loads of some rows. `corner` is their batch entry, head and first row."""
+    for n in gl.static_range(len(pieces)):
+        load_async(
+            descriptor, (corner[0], corner[1], corner[2], n * pieces[n].shape[3]), ready, pieces[n]
+        )
+
+
+@gluon.jit
+def store_pieces(descriptor: gl.tensor, corner: gl.tuple, pieces: gl.tuple) -> None:
+    for n in gl.static_range(len(pieces)):
+        store_async(
+            descriptor, (corner[0], corner[1], corner[2], n * pieces[n].shape[3]), pieces[n]
+        )
 
 
 @gluon.jit

@@ -1,16 +1,21 @@
 """The consumer warpgroup of the forward kernel: the online softmax for 64 queries.
 
-Each step is two WGMMAs, S = Q K^T and O += P V, with P in registers. They are pipelined within the
-warpgroup: one step's exponentials overlap the next one's S, whose scores overlap P V.
+Each step is two WGMMAs, S = Q K^T and O += P V, with P in registers. There are two loops:
 
-The softmax, more than the matmuls, bounds the speed, so full tiles take short cuts:
+- The *general* one takes a tile of any kind, and waits for each WGMMA while the other consumer
+  works. It is short, so that a work tile of few steps fits the instruction cache.
+- The *quick* one takes long runs of full tiles. One step's exponentials overlap the next one's S,
+  whose scores overlap P V.
+
+The softmax, more than the matmuls, bounds the speed. So unless a work tile `is_exact`:
 
 - One multiply-add scales a score and subtracts `row_max`. That is exact enough only while `row_max`
   is moderate.
+- A mask that only selects gives -inf, even if it is finite.
 - Any shift will do that lets nothing overflow, and bfloat16 weights have float32's range. So with
-  `C.fixes_shift` the rows keep the maxima of the tiles before, and nothing is rescaled.
+  `C.fixes_shift` the quick loop keeps the maxima of the tiles before, and rescales nothing.
 
-At the end the rows are checked for what the short cuts assumed.
+At the end the rows are checked for what these short cuts assumed.
 """
 
 from typing import Any, NamedTuple
@@ -18,10 +23,15 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
-from compile_attn.lowerings.triton.hopper.kernels import pipelines, staging, work
+from compile_attn.lowerings.triton.hopper.kernels import (
+    pipelines,
+    products,
+    selection,
+    staging,
+    work,
+)
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     aligned,
@@ -30,8 +40,8 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     down,
     for_storing,
     keep_order,
-    matrix,
     pinned,
+    select_once,
     zeros,
 )
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, MASKED_ROW
@@ -53,16 +63,25 @@ class Block(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The state of the online softmax. The P of tile `step` is not yet taken from `exponents`."""
+    """The state of the online softmax."""
 
-    exponents: Any  # In base 2.
     row_max: Any
     thread_sums: Any  # Four for each row, one in each thread that holds a part of it.
     weighted_sums: Any  # The same, after dropout or another factor,
     rounded_sums: Any  # and as the product takes those weights.
-    acc: Any
-    step: Any
+    acc: Any  # In pieces.
     dense_count: Any
+
+
+@gluon.jit
+def half_of(
+    shared: gl.tuple, slot: gl.tensor, W: gl.constexpr, PIECES: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    """The boxes of consumer W's Q, or of the O that replaces it."""
+    found = ()
+    for n in gl.static_range(PIECES):
+        found += (shared.halves.buffers[0].index((2 * slot + W) * C.room + n),)
+    return found
 
 
 @gluon.jit
@@ -72,159 +91,216 @@ def consume(
     residuals: gl.tuple,
     row_max_ptr: gl.tensor,
     row_sum_ptr: gl.tensor,
+    least_quick: gl.tensor,
     call: gl.tuple,
     W: gl.constexpr,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """The loop of consumer `W` over its work tiles."""
+    """The loop of consumer `W` over its work tiles. The quick loop takes no fewer steps."""
     turn = constant(0, gl.int32)
-    step, dense_count = turn, turn
+    first, dense_count = turn, turn
     work_tile = work.receive_work_tile(shared.work_tiles, turn)
     while work_tile.steps > 0:
         slot = pipelines.receive(shared.halves, turn)
-        queries = matrix(shared.halves.buffers[0].index(2 * slot + W))
-        first_full = step + work_tile.partial_steps
+        queries = products.matrices(half_of(shared, slot, W, C.room, C))
+        first_full = first + work_tile.partial_steps
         block = Block(work_tile, turn, queries, first_full, first_full + work_tile.full_steps)
-        exact_steps = gl.where(
-            work_tile.is_exact != 0, work_tile.steps, gl.maximum(work_tile.partial_steps, 1)
+        first_quick, stop = gl.maximum(first_full, first + 1), first + work_tile.steps
+        is_optimistic = work_tile.is_exact == 0
+        first_quick = gl.where(
+            is_optimistic & (stop - first_quick >= least_quick), first_quick, stop
         )
 
-        rows = _begin(block, step, dense_count, shared, call, W, F, C)
-        for _ in range(1, exact_steps):
-            rows = _advance(rows, block, shared, call, False, W, F, C)
-        is_moderate = gl.abs(rows.row_max) < _LARGEST_SHIFT
-        for _ in range(exact_steps, work_tile.steps):
-            rows = _advance(rows, block, shared, call, True, W, F, C)
-        sums, weights, acc = _add_values(rows, block, shared, call, W, F, C)
-        thread_sums, weighted_sums, rounded_sums = sums
+        no_sums = gl.zeros_like(_thread_sums(zeros(C.step)))
+        rows = Rows(
+            gl.full([HALF], float("-inf"), gl.float32, down(C.step)),
+            no_sums,
+            no_sums,
+            no_sums,
+            products.zero_pieces(C.value_pieces, C),
+            dense_count,
+        )
+        for step in range(first, first_quick):
+            rows = _general_step(rows, step, block, shared, call, W, F, C)
+        is_sound = (gl.abs(rows.row_max) < _LARGEST_SHIFT) | (rows.row_max == float("-inf"))
+        if first_quick < stop:
+            rows, is_sound = _quick_steps(rows, first_quick, stop, block, shared, call, W, F, C)
 
         i = work_tile.start + W * HALF + gl.arange(0, HALF, down(C.step))
-        row_sum = gl.convert_layout(gl.sum(thread_sums, 1), down(C.step))
-        is_moderate &= (rows.row_max < _LARGEST_SHIFT) & (row_sum < _LARGEST_SUM)
+        row_sum = gl.convert_layout(gl.sum(rows.thread_sums, 1), down(C.step))
         row_max, row_sum, factor = _finish(rows.row_max, row_sum, sinks, work_tile, i, call, F)
+        if F.kept_gain != 0:
+            factor *= F.kept_gain
+        if F.revisits:
+            is_sound &= row_max > MASKED_ROW
+        is_doubted = (is_sound == 0) & (i < call.queries)
+        shared.doubts.index(slot).slice(W * HALF, HALF).store(is_doubted.to(gl.int32))
+        result = products.scaled(rows.acc, gl.convert_layout(factor, down(C.width))[:, None])
+        products.write_pieces(queries, result)
+        fence_async_shared()
+        pipelines.release(shared.halves, turn)
         offsets = row_offsets(call, work_tile.b, work_tile.h, i, call.queries)
         gl.store(row_max_ptr + offsets, row_max, i < call.queries)
         gl.store(row_sum_ptr + offsets, row_sum, i < call.queries)
-        acc, weights = mma_wait(0, deps=[acc, weights])
-        pipelines.release(shared.v, rows.step)
-
-        if C.fixes_shift:
-            is_moderate &= gl.convert_layout(gl.max(gl.abs(acc), 1), down(C.step)) < float("inf")
-        is_doubted = (is_moderate == 0) & (exact_steps < work_tile.steps)
-        if F.revisits:
-            is_doubted |= row_max <= MASKED_ROW
-        shared.doubts.index(slot).slice(W * HALF, HALF).store(
-            (is_doubted & (i < call.queries)).to(gl.int32)
-        )
-        factor = gl.convert_layout(factor, down(C.head_dim))
-        result = acc * factor[:, None]
-        queries.store(result.to(queries.dtype))
-        fence_async_shared()
-        pipelines.release(shared.halves, turn)
         if F.keeps_residual:
-            excess, mass = gl.sum(rounded_sums - weighted_sums, 1), gl.sum(weighted_sums, 1)
-            drift = gl.convert_layout(drift_of((excess, mass), mass, F), down(C.head_dim))
-            lost = residual_of(result, drift[:, None], queries.dtype, F)
-            _store_half(residuals[0], lost, work_tile, call, W, C)
-        step, dense_count = rows.step + 1, rows.dense_count
+            excess = gl.sum(rows.rounded_sums - rows.weighted_sums, 1)
+            mass = gl.sum(rows.weighted_sums, 1)
+            drift = gl.convert_layout(drift_of((excess, mass), mass, F), down(C.width))
+            for n in gl.static_range(len(result)):
+                lost = residual_of(result[n], drift[:, None], queries[0].dtype, F)
+                _store_piece(residuals[0], lost, work_tile, call, n, W, C)
+        first, dense_count = stop, rows.dense_count
         turn += 1
         work_tile = work.receive_work_tile(shared.work_tiles, turn)
 
 
 @gluon.jit
-def _begin(
-    block: gl.tuple,
+def _general_step(
+    rows: gl.tuple,
     step: gl.tensor,
-    dense_count: gl.tensor,
+    block: gl.tuple,
     shared: gl.tuple,
     call: gl.tuple,
     W: gl.constexpr,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """The first step of a work tile, up to its exponents."""
     product = mma_wait(0, deps=[_multiply(block, shared, step, C)])
     pipelines.release(shared.k, step)
-    scores, dense_count = _exact_scores(product, block, step, dense_count, shared, call, W, F, C)
-    row_max = _row_maxima(scores)
-    thread_sums = gl.zeros_like(_thread_sums(scores))
-    exponents = _exact_exponents(scores, row_max)
-    return Rows(
-        exponents,
-        row_max,
-        thread_sums,
-        thread_sums,
-        thread_sums,
-        zeros(C.head_dim),
-        step,
-        dense_count,
-    )
-
-
-@gluon.jit
-def _advance(
-    rows: gl.tuple,
-    block: gl.tuple,
-    shared: gl.tuple,
-    call: gl.tuple,
-    IS_QUICK: gl.constexpr,
-    W: gl.constexpr,
-    F: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tuple:
-    """Finish one step, and take the next up to its exponents. IS_QUICK takes the short cuts."""
-    step, row_max = rows.step + 1, rows.row_max
-    product = _multiply(block, shared, step, C)
-    keep_order()
-    sums, weights, acc = _add_values(rows, block, shared, call, W, F, C)
-    thread_sums, weighted_sums, rounded_sums = sums
-    product = mma_wait(1, deps=[product])
-    pipelines.release(shared.k, step)
-
-    RESCALES: gl.constexpr = not (IS_QUICK and C.fixes_shift)
-    if IS_QUICK:
+    is_exact, unit = block.work_tile.is_exact, constant(F.gain, gl.float32)
+    is_full = (step >= block.first_full) & (step < block.after_full)
+    if is_full | ((is_exact == 0) & F.selects):
         scores, dense_count = _scores(
             product, block, step, rows.dense_count, shared, call, True, W, F, C
         )
+        if F.selects:
+            for _ in range(1 - is_full.to(gl.int32)):  # A loop; see `staging.overhangs`.
+                at, by_query, by_key = _state_of(step, block, shared, W, C)
+                staged = (by_query, by_key, ())
+                is_visible = selection.visible(shared.step_states, step, staged, at, call, F, C)
+                scores = select_once(is_visible, scores, constant(float("-inf"), gl.float32))
     else:
-        scores, dense_count = _exact_scores(
-            product, block, step, rows.dense_count, shared, call, W, F, C
+        scores, dense_count = _scores(
+            product, block, step, rows.dense_count, shared, call, False, W, F, C
         )
-    if RESCALES:
-        row_max = pinned(gl.maximum(row_max, _row_maxima(scores) * (F.gain if IS_QUICK else 1.0)))
-    else:
-        exponents = pinned(_quick_exponents(scores, row_max, F))
-    keep_order()
-    acc, weights = mma_wait(0, deps=[acc, weights])
-    pipelines.release(shared.v, rows.step)
+        for _ in range(staging.overhangs(shared.step_states, step)):
+            is_inside = selection.before(call.keys, shared.step_states, step, C)
+            scores = gl.where(is_inside, scores, float("-inf"))
+        unit = constant(1.0, gl.float32)
 
-    if RESCALES:
-        exponents = (
-            _quick_exponents(scores, row_max, F) if IS_QUICK else _exact_exponents(scores, row_max)
-        )
-        rescale = gl.exp2((rows.row_max - _shift(row_max)) * LOG2_E)
-        rescale_sums = gl.convert_layout(rescale, gl.SliceLayout(1, thread_sums.type.layout))[
-            :, None
-        ]
-        thread_sums, rounded_sums = thread_sums * rescale_sums, rounded_sums * rescale_sums
-        weighted_sums = weighted_sums * rescale_sums if F.is_weighted else thread_sums
-        acc *= gl.convert_layout(rescale, down(C.head_dim))[:, None]
-    return Rows(
-        exponents, row_max, thread_sums, weighted_sums, rounded_sums, acc, step, dense_count
+    row_max = gl.maximum(rows.row_max, _row_maxima(scores) * unit)
+    shift = gl.where(
+        row_max <= gl.where(is_exact != 0, float("-inf"), -_LARGEST_SHIFT), 0.0, row_max
     )
+    rate, offset = unit * LOG2_E, shift * -LOG2_E
+    for _ in range(is_exact):  # Scaled first, finfo.min would overflow, and not cancel.
+        scores = pinned(scores * unit) - shift[:, None]
+        rate, offset = constant(LOG2_E, gl.float32), gl.zeros_like(offset)
+    rows = _rescaled(rows, row_max, shift, dense_count, F, C)
+    exponents = gl.fma(scores, rate, offset[:, None])
+    rows, weights = _add_values(rows, exponents, step, block, shared, call, W, F, C)
+    return _settled(rows, weights, step, shared)
+
+
+@gluon.jit
+def _quick_steps(
+    rows: gl.tuple,
+    first: gl.tensor,
+    stop: gl.tensor,
+    block: gl.tuple,
+    shared: gl.tuple,
+    call: gl.tuple,
+    W: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """Take these full tiles. Also say for each row whether the short cuts held."""
+    is_sound = gl.abs(rows.row_max) < _LARGEST_SHIFT
+    product = mma_wait(0, deps=[_multiply(block, shared, first, C)])
+    pipelines.release(shared.k, first)
+    rows, exponents = _quick_exponents(rows, None, product, first, block, shared, call, W, F, C)
+    for step in range(first + 1, stop):
+        upcoming = _multiply(block, shared, step, C)
+        keep_order()
+        rows, weights = _add_values(rows, exponents, step - 1, block, shared, call, W, F, C)
+        upcoming = mma_wait(C.value_pieces, deps=[upcoming])
+        pipelines.release(shared.k, step)
+        rows, exponents = _quick_exponents(
+            rows, weights, upcoming, step, block, shared, call, W, F, C
+        )
+    rows, last = _add_values(rows, exponents, stop - 1, block, shared, call, W, F, C)
+    largest = gl.convert_layout(gl.max(rows.thread_sums, 1), down(C.step))
+    is_sound &= (rows.row_max < _LARGEST_SHIFT) & (largest < _LARGEST_SUM)
+    rows = _settled(rows, last, stop - 1, shared)
+    if C.fixes_shift:
+        for n in gl.static_range(len(rows.acc)):
+            largest = gl.convert_layout(gl.max(gl.abs(rows.acc[n]), 1), down(C.step))
+            is_sound &= largest < float("inf")
+    return rows, is_sound
+
+
+@gluon.jit
+def _quick_exponents(
+    rows: gl.tuple,
+    weights: gl.tensor,
+    product: gl.tensor,
+    step: gl.tensor,
+    block: gl.tuple,
+    shared: gl.tuple,
+    call: gl.tuple,
+    W: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """A full tile's exponents in base 2, while the `weights` of the step before meet its V."""
+    scores, dense_count = _scores(
+        product, block, step, rows.dense_count, shared, call, True, W, F, C
+    )
+    row_max = rows.row_max
+    if C.fixes_shift:
+        exponents = pinned(gl.fma(scores, F.gain * LOG2_E, (row_max * -LOG2_E)[:, None]))
+    else:
+        row_max = pinned(gl.maximum(row_max, _row_maxima(scores) * F.gain))
+    if weights is not None:
+        keep_order()
+        rows = _settled(rows, weights, step - 1, shared)
+    if C.fixes_shift:
+        rows = Rows(row_max, rows[1], rows[2], rows[3], rows.acc, dense_count)
+    else:
+        exponents = gl.fma(scores, F.gain * LOG2_E, (row_max * -LOG2_E)[:, None])
+        rows = _rescaled(rows, row_max, _shift(row_max), dense_count, F, C)
+    return rows, exponents
+
+
+@gluon.jit
+def _rescaled(
+    rows: gl.tuple,
+    row_max: gl.tensor,
+    shift: gl.tensor,
+    dense_count: gl.tensor,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    rescale = gl.exp2((rows.row_max - shift) * LOG2_E)
+    of_sums = gl.convert_layout(rescale, gl.SliceLayout(1, rows.thread_sums.type.layout))[:, None]
+    sums = products.scaled((rows.thread_sums, rows.weighted_sums, rows.rounded_sums), of_sums)
+    acc = products.scaled(rows.acc, gl.convert_layout(rescale, down(C.width))[:, None])
+    return Rows(row_max, sums[0], sums[1 if F.is_weighted else 0], sums[2], acc, dense_count)
 
 
 @gluon.jit
 def _multiply(block: gl.tuple, shared: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Start S = Q K^T."""
-    keys = matrix(shared.k.buffers[0].index(pipelines.receive(shared.k, step)))
-    return mma(block.queries, keys.permute((1, 0)), zeros(C.step), use_acc=False, is_async=True)
+    keys = pipelines.boxes(shared.k, pipelines.receive(shared.k, step))
+    return products.multiply_rows(block.queries, products.matrices(keys))
 
 
 @gluon.jit
 def _add_values(
     rows: gl.tuple,
+    exponents: gl.tensor,
+    step: gl.tensor,
     block: gl.tuple,
     shared: gl.tuple,
     call: gl.tuple,
@@ -232,57 +308,48 @@ def _add_values(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """Start O += P V. It returns P too, which must stay alive until the WGMMA ends."""
-    weights = gl.exp2(pinned(rows.exponents))
+    """Start O += P V. It returns P too, which must stay alive until `_settled`."""
+    weights = gl.exp2(pinned(exponents))
     thread_sums = rows.thread_sums + _thread_sums(weights)
     if F.is_weighted:
-        at, by_query, by_key = staging.read_step_state(
-            shared.step_states, rows.step, block.turn, block.work_tile, W, False, C
-        )
-        weights *= F.weight((by_query, by_key, ()), at, call, False)
-        for _ in range(staging.overhangs(shared.step_states, rows.step)):
-            weights = gl.where(
-                staging.before(call.keys, shared.step_states, rows.step, C), weights, 0.0
-            )
+        at, by_query, by_key = _state_of(step, block, shared, W, C)
+        if F.kept_gain != 0:  # That comes at the end.
+            is_kept = F.kept((by_query, by_key, ()), at, call, False)
+            weights = select_once(is_kept, weights, constant(0.0, gl.float32))
+        else:
+            weights *= F.weight((by_query, by_key, ()), at, call, False)
+            for _ in range(staging.overhangs(shared.step_states, step)):
+                is_inside = selection.before(call.keys, shared.step_states, step, C)
+                weights = gl.where(is_inside, weights, 0.0)
     weighted_sums, rounded_sums = thread_sums, thread_sums
     if F.keeps_residual:
         if F.is_weighted:
             weighted_sums = rows.weighted_sums + _thread_sums(weights)
-        as_multiplied = rounded(weights, block.queries.dtype, F)
+        as_multiplied = rounded(weights, block.queries[0].dtype, F)
         rounded_sums = rows.rounded_sums + _thread_sums(as_multiplied)
-    weights = as_operand(weights, block.queries.dtype, C.head_dim)
-    values = matrix(shared.v.buffers[0].index(pipelines.receive(shared.v, rows.step)))
-    acc = mma(weights, values, rows.acc, is_async=True)
-    return (thread_sums, weighted_sums, rounded_sums), weights, acc
+    weights = as_operand(weights, block.queries[0].dtype, C.width)
+    values = pipelines.boxes(shared.v, pipelines.receive(shared.v, step))
+    acc = products.accumulate(rows.acc, weights, products.matrices(values))
+    return Rows(
+        rows.row_max, thread_sums, weighted_sums, rounded_sums, acc, rows.dense_count
+    ), weights
 
 
 @gluon.jit
-def _exact_scores(
-    product: gl.tensor,
-    block: gl.tuple,
-    step: gl.tensor,
-    dense_count: gl.tensor,
-    shared: gl.tuple,
-    call: gl.tuple,
-    W: gl.constexpr,
-    F: gl.constexpr,
-    C: gl.constexpr,
+def _settled(rows: gl.tuple, weights: gl.tensor, step: gl.tensor, shared: gl.tuple) -> gl.tuple:
+    """Wait for a step's P V."""
+    acc = products.finished(rows.acc, weights, 0)
+    pipelines.release(shared.v, step)
+    return Rows(rows[0], rows[1], rows[2], rows[3], acc, rows.dense_count)
+
+
+@gluon.jit
+def _state_of(
+    step: gl.tensor, block: gl.tuple, shared: gl.tuple, W: gl.constexpr, C: gl.constexpr
 ) -> gl.tuple:
-    """The scores of a step of any kind, fully scaled, and -inf past the last key."""
-    if (step >= block.first_full) & (step < block.after_full):
-        scores, dense_count = _scores(
-            product, block, step, dense_count, shared, call, True, W, F, C
-        )
-        scores *= F.gain
-    else:
-        scores, dense_count = _scores(
-            product, block, step, dense_count, shared, call, False, W, F, C
-        )
-        for _ in range(staging.overhangs(shared.step_states, step)):
-            scores = gl.where(
-                staging.before(call.keys, shared.step_states, step, C), scores, float("-inf")
-            )
-    return scores, dense_count
+    return staging.read_step_state(
+        shared.step_states, step, block.turn, block.work_tile, W, False, C
+    )
 
 
 @gluon.jit
@@ -298,23 +365,10 @@ def _scores(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    at, by_query, by_key = staging.read_step_state(
-        shared.step_states, step, block.turn, block.work_tile, W, False, C
-    )
+    at, by_query, by_key = _state_of(step, block, shared, W, C)
     dense, dense_count = staging.read_dense(shared.dense, dense_count, IS_FULL, W, False, F, C)
     scores = F.score(product, (by_query, by_key, dense), at, call, IS_FULL)
     return gl.broadcast(scores, product)[0], dense_count
-
-
-@gluon.jit
-def _exact_exponents(scores: gl.tensor, row_max: gl.tensor) -> gl.tensor:
-    """(scores - row_max) in base 2. Scaled first, finfo.min would overflow, and not cancel."""
-    return (scores - _shift(row_max)[:, None]) * LOG2_E
-
-
-@gluon.jit
-def _quick_exponents(unmasked_score: gl.tensor, row_max: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    return gl.fma(unmasked_score, F.gain * LOG2_E, (row_max * -LOG2_E)[:, None])
 
 
 @gluon.jit
@@ -366,18 +420,19 @@ def _finish(
 
 
 @gluon.jit
-def _store_half(
+def _store_piece(
     target: gl.tuple,
     half: gl.tensor,
     work_tile: gl.tuple,
     call: gl.tuple,
+    N: gl.constexpr,
     W: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """Store a consumer's rows straight from the registers: shared memory has no room for them."""
-    LAYOUT: gl.constexpr = for_storing(C.head_dim)
+    LAYOUT: gl.constexpr = for_storing(C.width)
     i = work_tile.start + W * HALF + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]
-    d = gl.arange(0, C.head_dim, gl.SliceLayout(0, LAYOUT))[None, :]
+    d = N * C.width + gl.arange(0, C.width, gl.SliceLayout(0, LAYOUT))[None, :]
     starts = addresses(target, work_tile.b, work_tile.h, i, work_tile.b * 0)
     is_inside = (i < call.queries) & (d < C.head_dim_v)
     gl.store(aligned(starts, d), gl.convert_layout(half, LAYOUT), is_inside)

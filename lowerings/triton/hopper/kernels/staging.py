@@ -19,7 +19,6 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     lanes,
     load_async,
     matrix,
-    pinned,
 )
 from compile_attn.lowerings.triton.hopper.kernels.pipelines import (
     acquire,
@@ -37,6 +36,7 @@ from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
 
 # Step states have no barriers. They ride on an operand's pipeline, and have more stages than it.
 STATE_STAGES = gl.constexpr(tiles.STATE_STAGES)
+_LONGEST = gl.constexpr(2**30)
 
 
 class StepStates(NamedTuple):
@@ -102,7 +102,7 @@ def write_step_state(step_states: gl.tuple, step: gl.tensor, step_state: gl.tupl
 def stage_queries(
     step_states: gl.tuple, turn: gl.tensor, work_tile: gl.tuple, call: gl.tuple, F: gl.constexpr
 ) -> None:
-    """Write forward's vectors by query, once for a work tile, so that no load of K waits."""
+    """Write the vectors by query, once for a work tile, so that no load of K waits."""
     i = work_tile.start + gl.arange(0, BLOCK, lanes(1))
     by_query = F.by_query(Place(work_tile.b, work_tile.h, i, None), call, False)
     _write_vectors(step_states.by_query, slot_of(turn, STATE_STAGES), by_query)
@@ -126,11 +126,14 @@ def read_step_state(
 ) -> gl.tuple:
     """The indices of warpgroup W's half of a tile, and its vectors by query and by key.
 
-    `turn` is the work tile's, and is not needed going DOWN, in backward.
+    `turn` is the work tile's, and is not needed going DOWN.
     """
     slot, fixed_slot = slot_of(step, STATE_STAGES), slot_of(step if DOWN else turn, STATE_STAGES)
-    own = (work_tile.start + W * HALF + gl.arange(0, HALF, down(C.step)))[:, None]
-    first = gl.multiple_of(read_number(step_states.starts, slot), C.step)
+    # The masks change nothing. They tell LLVM which bits of an index are the same in a whole tile.
+    own = ((work_tile.start & (_LONGEST - BLOCK)) + W * HALF + gl.arange(0, HALF, down(C.step)))[
+        :, None
+    ]
+    first = gl.multiple_of(read_number(step_states.starts, slot) & (_LONGEST - C.step), C.step)
     along = (first + gl.arange(0, C.step, across(C.step)))[None, :]
     fixed, moving = (
         step_states.by_key if DOWN else step_states.by_query,
@@ -156,16 +159,6 @@ def overhangs(step_states: gl.tuple, step: gl.tensor) -> gl.tensor:
     ptxas would turn an `if` into predicates, which all tiles pay for.
     """
     return read_number(step_states.overhangs, slot_of(step, STATE_STAGES))
-
-
-@gluon.jit
-def before(length: gl.tensor, step_states: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Which columns of a step lie before `length`. Each register is compared with a constant."""
-    columns = gl.arange(0, C.step, across(C.step))[None, :]
-    by_thread = columns & 6
-    return (columns & ~6) < pinned(
-        length - read_number(step_states.starts, slot_of(step, STATE_STAGES)) - by_thread
-    )
 
 
 @gluon.jit

@@ -1,8 +1,8 @@
 """The persistent tile scheduler: how programs share the work tiles, and which steps each has.
 
-A work tile is a block of 128 queries or, going DOWN in backward, of 128 keys. A program's scheduler
-warp takes them from a queue, by an atomic counter if there is a block mask and else round robin. It
-hands each to the other warps through a pipeline. One tile of its scores is a step.
+A work tile is a block of 128 queries or, going DOWN for dK and dV, of 128 keys. A program's
+scheduler warp takes them from a queue, by an atomic counter if there is a mask and else round
+robin. It hands each to the other warps through a pipeline. One tile of its scores is a step.
 """
 
 from typing import Any, NamedTuple
@@ -37,8 +37,8 @@ from compile_attn.lowerings.triton.kernels.memory import row_offsets, swizzled
 class Queue(NamedTuple):
     """The scheduler's state, which all programs share."""
 
-    # A counter that starts at zero, or at anything if each program has only one work tile. With no
-    # block mask all cost the same, so None.
+    # A counter that starts at zero. It is never read if each program has only one work tile. With
+    # no mask all cost the same, so None.
     taken: Any
     heads: Any  # Counted across the batch.
     together: Any  # How many heads go through their blocks side by side.
@@ -48,15 +48,14 @@ class WorkTile(NamedTuple):
     """A block of one head, and its counts of steps."""
 
     b: Any
-    h: Any  # Going down, the key head.
+    h: Any  # Going down, a share of the GQA group: `call.group` heads.
     start: Any
     is_exact: Any  # No short cuts. Empty tiles are visited too, if they may count.
     partial_steps: Any  # Forward they come first, since they tend to hold the largest scores.
-    full_steps: Any  # Going down they come first. Empty tiles are always last.
+    full_steps: Any  # In backward they come first. Empty tiles are always last.
     steps: Any  # Zero ends the program.
 
 
-_COUNTED = gl.constexpr(2**30 - 1)  # So that no content of the counter gives a negative number.
 _FIELDS = gl.constexpr(len(WorkTile._fields))
 
 
@@ -85,9 +84,10 @@ def widened(queue: gl.tuple, call: gl.tuple, DOWN: gl.constexpr, F: gl.constexpr
 
 
 @gluon.jit
-def next_block(queue: gl.tuple, number: gl.tensor, F: gl.constexpr) -> gl.tensor:
+def next_block(queue: gl.tuple, number: gl.tensor, blocks: gl.tensor, F: gl.constexpr) -> gl.tensor:
     if F.is_masked:
-        number = gl.atomic_add(queue.taken, 1, sem="relaxed") & _COUNTED
+        if blocks > gl.num_programs(0):
+            number = gl.atomic_add(queue.taken, 1, sem="relaxed")
     return number + gl.num_programs(0)
 
 
@@ -201,7 +201,7 @@ def serve(
             work_tile,
             masked_rows,
             call,
-            FULL if DOWN else PARTIAL,
+            FULL if C.is_backward else PARTIAL,
             DOWN,
             F,
             C,
@@ -213,7 +213,7 @@ def serve(
             work_tile,
             masked_rows,
             call,
-            PARTIAL if DOWN else FULL,
+            PARTIAL if C.is_backward else FULL,
             DOWN,
             F,
             C,
