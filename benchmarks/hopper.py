@@ -1,7 +1,7 @@
 """Times each pass on the device alone, with the portable kernels and with those for Hopper.
 
 python benchmarks/hopper.py causal softcap
-python benchmarks/hopper.py causal --tune    also the pipelines that the table does not choose
+python benchmarks/hopper.py causal --tune    also the pipelines that the rules do not choose
 """
 
 from __future__ import annotations
@@ -26,13 +26,8 @@ CHANGES = [
 
 def changed(change: dict[str, int]) -> Any:
     """`choose` still makes a pipeline shallower if it does not fit."""
-    table = {
-        kernel: {
-            head_dim: replace(pipeline, **change) for head_dim, pipeline in by_head_dim.items()
-        }
-        for kernel, by_head_dim in tiles._TABLE.items()
-    }
-    return mock.patch.object(tiles, "_TABLE", table)
+    deepest = tiles._deepest
+    return mock.patch.object(tiles, "_deepest", lambda *x: replace(deepest(*x), **change))
 
 
 def main() -> None:

@@ -28,12 +28,11 @@ class Window(NamedTuple):
 
 def window_of(spec: Spec, sizes: Sequence[int], queries: int, keys: int) -> Window | None:
     """The window of a call, or None if a row's result may depend on keys at any distance."""
-    band = spec.block_mask.band if spec.block_mask else None
-    if band is None or band.low is None or band.high is None:
+    if (mask := spec.block_mask) is None or (band := mask.band).low is None or band.high is None:
         return None
     low, high = _value(band.low, sizes), _value(band.high, sizes)
     if spec.masking.finite:  # A fully masked row would average all values.
-        leaves_each_row_a_key = band.is_exact and high >= 0 and low <= keys - queries
+        leaves_each_row_a_key = mask.is_band and high >= 0 and low <= keys - queries
         if not (leaves_each_row_a_key and _outweighs_its_fill(spec)):
             return None
     return Window(low, high) if low <= high else None

@@ -93,13 +93,12 @@ def test_mla(monkeypatch):
         (torch.float32, N, 64, 64),
         (torch.float16, 64, 64, 64),
         (torch.float16, N, 60, 60),
-        (torch.float16, N, 64, 128),
     ],
     ids=str,
 )
 def test_other_calls_take_the_portable_kernels(dtype, queries, head_dim, head_dim_v):
     with choosing_for(CARDS["sm_90"]) as chosen:
-        training_step(plain, Maker("cpu", dtype).qkv(queries, d=head_dim, dv=head_dim_v))
+        training_step(plain, Maker("cpu", dtype).qkv(queries, N, d=head_dim, dv=head_dim_v))
     assert set(chosen) - {"row_deltas", "preprocess"} == {
         "forward",
         "backward_queries",

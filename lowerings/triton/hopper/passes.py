@@ -167,8 +167,7 @@ def _backward_launches(call: Call) -> tuple[Sums, ...]:
     """
     pieces, (low, high, _) = _pieces(Sums.ALL, call), band_of(call.spec)
     fits = pieces.width <= BLOCK and _pieces(Sums.D_KV, call)[1:] == pieces[1:] == (1, 1)
-    is_window = low and high and low.op == high.op == "const"
-    span = high.value - low.value if is_window else call.keys
+    span = high.value - low.value if low and high and low.op == high.op == "const" else call.keys
     is_long = span > (_MOST_SHORT_KEYS if staged_formulas(call.spec).is_plain else 2 * BLOCK)
     if fits and is_long and not call.must_repeat and _pipeline(Sums.ALL, call):
         return (Sums.ALL,)

@@ -6,7 +6,9 @@ scheduler hands out, and a *step* is one tile of its scores. Read in this order:
     pipelines      mbarrier pipelines in shared memory
     work           the persistent tile scheduler
     forward        the forward kernel's producers; `softmax` is its consumer
-    backward       the backward kernel's producers; `gradients` is its consumer
+    backward       the backward kernel's producers; `gradients` is its consumer, with `one_pass`
+    products       matmuls on a head_dim that comes in pieces
+    selection      which pairs of a partial tile count
     staging        brings what the formulas read into shared memory
     mla_forward    MLA, with `mla_backward`
     language       layouts, and Gluon's names across releases
