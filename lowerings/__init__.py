@@ -205,6 +205,11 @@ def run(
         return step(_load("tiled"))
 
 
+def forward_pass(spec: str, backend: str, inputs: int) -> Callable[..., None]:
+    """`dispatch.forward`, for a caller that allocates the results itself."""
+    return importlib.import_module(f"{__name__}.dispatch").forward(spec, backend, inputs)
+
+
 def choose(backend: str, call: Call | BlockMaskCall) -> Lowering:
     if (empty := _load("empty")).unsupported_reason(call) is None:
         return empty

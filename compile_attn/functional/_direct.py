@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compile_attn import lowerings
 from compile_attn._ir.expr import compute_dtype
 from compile_attn._ir.serial import dumps
 from compile_attn._torch.operators import are_idle
@@ -19,7 +20,6 @@ from compile_attn.functional import _site
 from compile_attn.functional._attend import Options, limits_of
 from compile_attn.functional._checks import FLOATS
 from compile_attn.functional._formulas import band_spec
-from compile_attn.lowerings import dispatch
 
 _NUMBERS = frozenset({type(None), bool, int, float})
 
@@ -67,7 +67,7 @@ def _closure(kind: tuple[Any, ...], sides: int, *given: Any) -> Callable[..., Te
     spec = _site.scheduled(spec, backend, device, keeps_residual=False)
     if spec.has_block_mask or options.dropout_p:
         return None
-    run, statistics = dispatch.forward(dumps(spec), backend, 3), like.to(compute_dtype(dtype))
+    run, statistics = lowerings.forward_pass(dumps(spec), backend, 3), like.to(compute_dtype(dtype))
 
     def attend(q: Tensor, k: Tensor, v: Tensor, rows: tuple[int, int, int], keys: int) -> Tensor:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
