@@ -48,6 +48,7 @@ class Entry(NamedTuple):
     takes_any_score: bool = False  # Else it maps scores of a few forms to a library's kernel.
     has_tangents: bool = False  # Whether it has the function `tangent`, as the last one must.
     knows_bands: bool = False  # Whether it finds a band's tiles with no block mask.
+    reads_caches: bool = False  # Whether a Spec gets a `Cache` where that spares a copy.
 
 
 # The first that supports a call runs it.
@@ -61,6 +62,7 @@ LOWERINGS = (
         takes_any_score=True,
         has_tangents=True,
         knows_bands=True,
+        reads_caches=True,
     ),
     Entry(
         "npu",
@@ -73,10 +75,11 @@ LOWERINGS = (
         returns_weights=False,
     ),
     Entry("cpu_library", "cpu"),
-    Entry("tiled", None, takes_any_score=True, has_tangents=True),
+    Entry("tiled", None, takes_any_score=True, has_tangents=True, reads_caches=True),
 )
 BACKENDS = ("auto", "triton", "tiled", "npu")
 
+_MOST_SCANNED_QUERIES, _MOST_SCANNED_PAIRS = 16, 2**14
 _unbuildable: set[Hashable] = set()
 
 
@@ -155,11 +158,18 @@ def most_short_keys(head_dim: int) -> int:
 
 
 def wants_block_mask(
-    backend: str, device: torch.device, mask: BlockMaskSpec, queries: object, keys: object
+    backend: str, device: torch.device, mask: BlockMaskSpec, step: object, keys: object
 ) -> bool:
-    """Whether a block mask is worth its launch. A length is an `int` only if it never varies."""
+    """Whether a block mask is worth its launch. A length is an `int` only if it never varies.
+
+    `step` counts the queries of a decoding step, whose kernel can scan a small mask by itself.
+    """
     is_one_column = isinstance(keys, int) and keys <= BLOCK
-    return not (preferred(backend, device).knows_bands and (mask.is_band or is_one_column))
+    is_scanned = isinstance(step, int) and step <= _MOST_SCANNED_QUERIES
+    if isinstance(step, int) and isinstance(keys, int):  # A cache that grows is all filled.
+        is_scanned &= keys * (step if "i" in mask.indices else 1) <= _MOST_SCANNED_PAIRS
+    is_needless = mask.is_band or is_one_column or is_scanned
+    return not (preferred(backend, device).knows_bands and is_needless)
 
 
 def require(backend: str) -> None:

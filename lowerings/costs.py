@@ -103,7 +103,9 @@ def operand_bytes(call: Call) -> int:
     """The bytes of the queries, of the keys and values that they visit, and of the result."""
     (batch, heads, queries, key_dim), lookup = call.q.shape, call.spec.lookup
     keys = call.k.shape[1] * call.keys * (queries if lookup and lookup.is_by_query else 1)
-    return batch * (heads * queries + keys) * (key_dim + call.v.shape[3]) * call.v.element_size()
+    stored = sum(x.shape[3] * x.element_size() for x in (call.k, call.v))
+    computed = (key_dim + call.v.shape[3]) * call.dtype.itemsize
+    return batch * (heads * queries * computed + keys * stored)
 
 
 def dense_biases(call: Call) -> list[Expr]:

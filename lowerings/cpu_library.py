@@ -112,7 +112,8 @@ def _backward(call: Call, cotangents: Cotangents, gradients: InputGradients) -> 
 def _score_of(spec: Spec) -> Affine | None:
     """The score as the kernel takes it. None if it has no such form, or the Spec asks for more."""
     is_more = spec.has_sink or spec.lookup or spec.returned_weights or not spec.weight.equals(1)
-    if is_more or (spec.wants_statistics and (spec.wants_true_maxima or spec.grad_reads)):
+    wants_more = spec.wants_statistics and (spec.wants_true_maxima or spec.grad_reads)
+    if is_more or wants_more or spec.cache:
         return None
     score = as_affine(spec.score)
     return score if score and score.rounds_alike else None

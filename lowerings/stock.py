@@ -20,7 +20,7 @@ _BUSY_TILES = 132  # With fewer tiles of queries, multiprocessors idle.
 def work(original: Original, call: Call) -> Work:
     """The original's work. `call` is the first of the calls that would replace it."""
     device = "cpu" if call.q.device.type == "cpu" else "gpu"
-    precision = "_float32" if device == "gpu" and call.v.element_size() > 2 else ""
+    precision = "_float32" if device == "gpu" and call.dtype.itemsize > 2 else ""
     if original.is_flex:
         return _of_flex(call)
     if original.sdpa_kernel is not None:
@@ -28,7 +28,7 @@ def work(original: Original, call: Call) -> Work:
         kernel = "cpu" if device == "cpu" else next(kernels, "efficient")
         return _of_sdpa(f"sdpa_{kernel}{precision}", original, call)
     counts = costs.on_pairs(f"written_{device}{precision}", call, original.pairs)
-    weights = original.pairs * call.v.element_size()
+    weights = original.pairs * call.dtype.itemsize
     return counts._replace(
         operand_bytes=original.operand_bytes,
         flops=original.flops,

@@ -11,6 +11,7 @@ diagonals   finds formulas of the distance from query to key
 site        what recognition hands to emission
 layout      sorts the axes into batch, head, query and key
 lookups     spares the copies of keys that are taken by their indices
+caches      spares those of a latent or quantised KV cache
 meshes      stands in for the operator on DTensors, and shares out a split length
 region_masks copies the nodes of a mask into the regions that read it
 originals   counts the original program's work for a site
@@ -108,7 +109,7 @@ class _Rewriter:
         self._policy, self._builder, self._kernels = policy, Builder(trace), library_kernels(trace)
         self._trace = trace
         self._candidates = find_candidates(trace)
-        self._recogniser = Recogniser(self._candidates)
+        self._recogniser = Recogniser(self._candidates, policy.reads_caches)
         self._priced: set[Value] = set()  # Work that several sites share counts for the first.
         found = _unrecognised(trace, self._candidates, policy, traced)
         self.unrecognised = list(map(self._kept_if_unmasked, found))

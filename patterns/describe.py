@@ -26,6 +26,7 @@ from compile_attn._ir.expr import (
     walk,
 )
 from compile_attn._ir.masking import find_masks
+from compile_attn._ir.spec import QUANTISED
 from compile_attn._torch.fakes import symbol_of
 from compile_attn.patterns.axes import (
     At,
@@ -44,6 +45,7 @@ from compile_attn.patterns.diagonals import find_distance, is_fragile
 from compile_attn.patterns.limits import MAX_DEPTH, MAX_INLINED, chain_too_long
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import RULES, VIEWS
+from compile_attn.patterns.rules.indexing import INDEXINGS
 from compile_attn.patterns.rules.reductions import ROW_LEAVES
 from compile_attn.patterns.sources import Source, sources_in
 from compile_attn.patterns.values import FLOATS, READABLE, Step, Value
@@ -163,7 +165,8 @@ class Describer:
         # To read one edited line of a mask, we would have to store all of it.
         is_dense = self._is_dense(axes_in(*at)) or value.memory.is_edited_in_part
         # A decoding step is so short that one more kernel for its mask would show.
-        is_dense |= value.dtype == torch.bool and not self.outer[-1].atoms
+        is_mask = value.dtype == torch.bool or value.name == "where"
+        is_dense |= is_mask and not self.outer[-1].atoms
         if is_dense or value.is_synthetic:
             try:
                 inlined = self._by_rule(value, at)
@@ -269,8 +272,10 @@ class Describer:
 
 def has_rule(value: Value) -> bool:
     is_known = value.name in VIEWS or value.name in RULES
+    is_moved = value.name in VIEWS or value.name in INDEXINGS
+    is_readable = value.dtype in READABLE or (is_moved and value.dtype in QUANTISED)
     # What lies behind the result of a fused site is gone.
-    return is_known and value.dtype in READABLE and not value.is_replaced
+    return is_known and is_readable and not value.is_replaced
 
 
 def _is_named_copy(value: Value, origin: Value) -> bool:

@@ -22,7 +22,7 @@ def choose_layout(site: Site, part: Part) -> Layout:
     score = part.term.softmax.score
     keyed = part.keyed_axes
     shared = tuple(axis for axis in site.outer if axis in keyed)
-    i = _query_positions(score, tuple(x for x in site.rows if x not in keyed), part.keys)
+    i = _query_positions(part, tuple(x for x in site.rows if x not in keyed))
     group = tuple(axis for axis in site.outer if axis not in keyed and axis not in i)
     sources = part.sources
     # Of equals the first wins: one axis of key heads, the last.
@@ -60,11 +60,11 @@ def lookup_layouts(
         b = tuple(axis for axis in keyed if axis not in heads)
         if picking and _count(sharing) <= FEW_ROWS and (are_shared or len(b) > 1):
             return Layout(tuple(x for x in b if x is not picking), heads, sharing, (picking,), j)
-        i = _query_positions(score, tuple(x for x in site.rows if x in sharing), j)
+        i = _query_positions(part, tuple(x for x in site.rows if x in sharing))
         return Layout(b, heads, tuple(x for x in sharing if x not in i), i, j)
 
     def cost(layout: Layout) -> tuple[bool, int, int]:
-        copied = sum(_copied(x.query, layout) for x in part.products)
+        copied = sum(_copied(x.query, layout) for x in part.latent or part.products)
         return _prevents_packing(score, layout), copied, abs(len(layout.b) - 1)
 
     j, choices = part.keys, [(axis,) for axis in reversed(keyed) if axis not in computed]
@@ -96,12 +96,16 @@ def _masks(score: Expr, keys: Axes) -> list[Expr]:
     return [x for x in walk(score) if x.dtype == torch.bool and not axes_in(x).isdisjoint(keys)]
 
 
-def _query_positions(score: Expr, rows: Axes, keys: Axes) -> Axes:
+def _query_positions(part: Part, rows: Axes) -> Axes:
     """The row axes that are query positions: those that the mask looks at.
 
-    A program may have folded heads into its rows.
+    A program may have folded heads into its rows. MLA's has them last, behind the positions.
     """
-    for used in (axes_in(*_masks(score, keys)), axes_in(score)):
+    score = part.term.softmax.score
+    in_masks = axes_in(*_masks(score, part.keys))
+    if part.latent:
+        return tuple(axis for axis in rows if axis in in_masks | axes_in(find_masks(score).masked))
+    for used in (in_masks, axes_in(score)):
         if first := next((axis for axis in rows if axis in used), None):
             return rows[rows.index(first) :]
     return rows

@@ -5,6 +5,7 @@ from __future__ import annotations
 from compile_attn.patterns.refusal import Reason, Refusal
 
 MAX_HEAD_DIM = 1024
+WIDE_HEAD_DIM = 256  # Past it there are only the kernels for packed GQA, which also do lookups.
 MAX_STEPS = 500  # Between the two products. All of them end up in the inner loop of a kernel.
 MAX_INLINED = 200  # Nodes in the formula of a mask or a bias.
 MAX_STRETCHES = 8  # Of keys, each with a product of its own.

@@ -26,9 +26,10 @@ class Policy:
     backend: str  # It is passed on to the operators.
     serves: Callable[[torch.device], bool]
     wants_residual: Callable[[Tensor, object], bool]  # With these values, and so many keys.
-    # For a mask on a device, with so many queries and keys.
+    # For a mask on a device, with so many queries, if they are a decoding step, and keys.
     wants_block_mask: Callable[[torch.device, BlockMaskSpec, object, object], bool]
     bounds_scores: Callable[[torch.device], bool]  # Whether that lets a kernel skip more tiles.
+    reads_caches: Callable[[torch.device], bool]  # Whether a Spec may have a `Cache` there.
     excludes: Callable[[fx.Node], bool]
     vendor_casts: Collection[str]  # Operators outside ATen that mean `Tensor.to`.
     # Whether a call of SDPA with no mask is a site. Else it keeps PyTorch's kernel.

@@ -112,6 +112,14 @@ class Part:
     values: Source | None  # None: these keys only add to the sum of a softmax that others share.
     biases: tuple[Source, ...] = ()  # They join the product; see `block_biases`.
     places: Places | None = None  # Then its pools stand in for the keys and the values.
+    # For MLA, the program's own products. Their queries meet the values, and then the key above.
+    latent: tuple[Product, ...] = ()
+    dequantised: tuple[Expr, ...] = ()  # What an element of the keys stands for, and of the values.
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether its Spec gets a `Cache`."""
+        return bool(self.latent or self.dequantised)
 
     def refined(self) -> Part:
         """The same part, after more views have split its axes."""
@@ -124,9 +132,9 @@ class Part:
     @property
     def sources(self) -> list[Source]:
         """What the call reads, other than its sink."""
-        gains = (x.gain for x in self.products if x.gain is not None)
-        captured = sources_in(self.term.softmax.score, self.term.factor, *gains)
-        sides = [side for product in self.products for side in (product.query, product.key)]
+        gains = (x.gain for x in self.latent or self.products if x.gain is not None)
+        captured = sources_in(self.term.softmax.score, self.term.factor, *gains, *self.dequantised)
+        sides = [x.query for x in self.latent or self.products] + [x.key for x in self.products]
         return [*([self.values] if self.values else []), *captured, *sides, *self.biases]
 
     @property
@@ -182,6 +190,8 @@ class Site:
 
 def product_dtype(site: Site, part: Part) -> torch.dtype:
     """The type in which the call multiplies queries and keys."""
+    if part.has_cache:
+        return site.values_dtype
     products = part.products
     if part.places:
         products = tuple(x for pool in part.places.pools for x in pool.products)

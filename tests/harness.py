@@ -148,7 +148,12 @@ def run(program, tensors, train=True):
     """Outputs, gradients and the final contents of the inputs."""
     inputs = {f"input {n}": x for n, x in enumerate(tensors) if isinstance(x, torch.Tensor)}
     values = evaluate(lambda: program(*tensors), inputs, train)
-    return values | {name: x.detach() for name, x in inputs.items()}
+    return values | {name: comparable(x) for name, x in inputs.items()}
+
+
+def comparable(x):
+    """PyTorch has few operators for float8."""
+    return x.float() if x.is_floating_point() and x.element_size() == 1 else x.detach()
 
 
 def rms(x):

@@ -16,12 +16,12 @@ BACKEND = "triton" if DEVICE == "cuda" else "tiled"
 
 
 @contextmanager
-def observe():
+def observe(backend=BACKEND):
     """Of each graph, it keeps the nodes that the results depend on."""
     observed = Observed()
 
     def fuse(module, inputs):
-        fuse_attention(module, BACKEND)
+        fuse_attention(module, backend)
         graph = torch.fx.Graph()
         graph.output(graph.graph_copy(module.graph, {}))
         for node in reversed(graph.nodes):

@@ -90,6 +90,12 @@ def test_paged_cache(capsys):
     assert "indexed keys" in capsys.readouterr().out
 
 
+def test_quantised_cache(capsys):
+    with observe():
+        run_example("quantised_cache.py")
+    assert "float8_e4m3fn cache" in capsys.readouterr().out
+
+
 def test_deepseek_v4():
     pytest.importorskip("transformers", minversion="5")
     with quickly.observe() as observed:

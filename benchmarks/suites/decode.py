@@ -28,6 +28,23 @@ def step(shape: tuple[int, ...]) -> Problem:
     return problem
 
 
+@workload("decode", "step_float8", dtype=torch.float8_e4m3fn, by_token=False)
+@workload("decode", "step_int8", dtype=torch.int8, by_token=False)
+@workload("decode", "step_int8_by_token", dtype=torch.int8, by_token=True)
+def step_quantised(dtype: torch.dtype, by_token: bool) -> Problem:
+    """`step_batch` on a cache of 8 bits, with a scale for each head or for each token."""
+
+    def program(q: Tensor, k: Tensor, v: Tensor, k_scale: Tensor, v_scale: Tensor) -> Tensor:
+        return unmasked_program(q, k.to(q.dtype) * k_scale, v.to(q.dtype) * v_scale)
+
+    q, *cache = step_inputs(32, 32, 8, 4096, 128)
+    scales = [x.abs().amax(-1 if by_token else (0, 2, 3), keepdim=True) / 120 for x in cache]
+    stored = [(x / scale).to(dtype) for x, scale in zip(cache, scales, strict=True)]
+    problem = kernel_problem(program, (q, *stored, *scales), replayed_time, stock=program)
+    problem.bytes_read = 2 * (stored[0].nbytes + scales[0].nbytes)
+    return problem
+
+
 @workload("decode")
 def step_sinks() -> Problem:
     def program(q: Tensor, k: Tensor, v: Tensor, sink: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from compile_attn._ir.call import Call
 from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, positive_factor, walk
 from compile_attn._ir.masking import MASKED, conjuncts
 from compile_attn._ir.ops import DRAWS, RANDOM
+from compile_attn._ir.spec import QUANTISED
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 
 _FAR = 2**18  # A mask of positions is tried on rows this far down, whatever the length.
@@ -26,7 +27,7 @@ def features_of(call: Call) -> str:
     spec = call.spec
     found = [*_masks(call), *_before_softmax(call), *_after_softmax(spec.weight)]
     found += ["sink"] * spec.has_sink + ["returned weights"] * bool(spec.returned_weights)
-    found += ["indexed keys"] * bool(spec.lookup)
+    found += ["indexed keys"] * bool(spec.lookup) + list(_cache(call))
     return _joined([*found, *_gqa(call.q.shape[1], call.k.shape[1])])
 
 
@@ -45,6 +46,14 @@ def features_of_library_call(
 
 def _joined(features: list[str]) -> str:
     return ", ".join(dict.fromkeys(features)) or "plain"
+
+
+def _cache(call: Call) -> Iterator[str]:
+    if call.spec.cache and call.spec.cache.is_latent:
+        yield "latent cache"
+    for x in (call.k, call.v):
+        if x.dtype in QUANTISED:
+            yield f"{str(x.dtype).removeprefix('torch.')} cache"
 
 
 def _gqa(heads: int, key_heads: int) -> list[str]:

@@ -65,11 +65,11 @@ def of_stray(stray: StraySite, breaks: list[Blame]) -> Site:
 def as_called(site: Site, call: Call, backend: str, saves_weights: bool) -> Site:
     """`site` with what only a real call tells: shapes, features, lowering and mask."""
     choice, operands = lowerings.choice(backend, call), (call.q, call.k, call.v)
-    weights = math.prod(call.q.shape[:3]) * call.keys * call.v.dtype.itemsize
+    weights = math.prod(call.q.shape[:3]) * call.keys * call.dtype.itemsize
     return replace(
         site,
         shapes={name: tuple(x.shape) for name, x in zip(_OPERANDS, operands, strict=True)},
-        dtype=_name(call.v.dtype),
+        dtype=_name(call.dtype),
         features=features_of(call),
         backend=choice.name,
         fallback=choice.unsupported_reason,

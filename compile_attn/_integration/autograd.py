@@ -95,7 +95,8 @@ def _gradients(
     call = Call.unpack(load_spec(ctx.spec), tensors, ctx.sizes)
     if not call.spec.wants_statistics:
         raise RuntimeError("this attention was fused under torch.no_grad(), and has no gradient")
-    if torch.is_grad_enabled() or is_transformed([x for x in d_outputs if x is not None]):
+    cotangents_given = [x for x in d_outputs if x is not None]
+    if torch.is_grad_enabled() or is_transformed(cotangents_given) or call.spec.cache:
         return _through_plain_operators(call, d_outputs, is_needed)
     given, needed = Outputs.unlisted(call.spec, d_outputs), [*compress(count(), is_needed)]
     return [*map(fused_gradients(call, ctx.backend, saved, given, needed).get, range(len(tensors)))]

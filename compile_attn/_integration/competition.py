@@ -55,7 +55,7 @@ class Contest(NamedTuple):
     def of(cls, original: Original, added: Sequence[fx.Node]) -> Contest:
         """`added` are the nodes that would replace the site."""
         nodes = _operator_calls(added)
-        if original.is_textbook:
+        if original.is_textbook and not _call_of(nodes[0]).spec.cache:
             q, k, v = _call_of(nodes[0]).listed()[:3]
             original = original._replace(sdpa_kernel=sdpa_kernel_for(q, k, v))
         calls = [_for_all(original.samples, _call_of(x, Shaped.like)) for x in nodes]
@@ -81,7 +81,10 @@ def estimate(original: Original, added: Sequence[fx.Node]) -> Estimate | None:
         is_known = fused[0].kernel == "hopper" and not _may_be_very_sparse(contest.calls[0])
         return Estimate(fused[0].kernel, gain, is_known and gain >= _LEAST_GAIN_OVER_FLEX)
     least = _least_gain(contest)
-    is_worth_fusing = gain >= least or not _fits_as_written(original, _call_of(nodes[0]))
+    call = _call_of(nodes[0])
+    is_worth_fusing = (
+        gain >= least or _must_not_vary(original, call) or not _fits_as_written(original, call)
+    )
     return Estimate(fused[0].kernel, gain, is_worth_fusing)
 
 
@@ -113,6 +116,11 @@ def _may_be_very_sparse(call: Call) -> bool:
         return call.block_mask is not None
     loads = (x for x in walk(*masking.conditions) if x.op in LOADS)
     return any("i" in x.indices and not x.dtype.is_floating_point for x in loads)
+
+
+def _must_not_vary(original: Original, call: Call) -> bool:
+    """Batch invariance: the choice must not follow the batch, and PyTorch's kernels would."""
+    return call.must_repeat and not original.has_backward and call.q.device.type != "cpu"
 
 
 def _fits_as_written(original: Original, call: Call) -> bool:

@@ -48,7 +48,7 @@ def decomposed(call: Call) -> Outputs:
 
 def _suits_flash(call: Call) -> bool:
     spec, (q, k, v) = call.spec, (call.q, call.k, call.v)
-    if spec.has_sink or spec.lookup or spec.isolates or not spec.weight.equals(1):
+    if spec.has_sink or spec.lookup or spec.cache or spec.isolates or not spec.weight.equals(1):
         return False
     is_alike = q.dtype == k.dtype == v.dtype and statically_known_true(q.shape[3] == v.shape[3])
     is_as_precise = call.compute_dtype == torch.promote_types(q.dtype, torch.float32)

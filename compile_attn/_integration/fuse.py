@@ -40,6 +40,7 @@ def fuse_attention(
         wants_residual=partial(lowerings.wants_residual, backend),
         wants_block_mask=partial(lowerings.wants_block_mask, backend),
         bounds_scores=lambda device: lowerings.preferred(backend, device).takes_any_score,
+        reads_caches=lambda device: lowerings.preferred(backend, device).reads_caches,
         excludes=is_excluded,
         vendor_casts={name for vendor in vendors.installed() for name in vendor.CASTS},
         takes_unmasked_sdpa=partial(_takes_unmasked_sdpa, backend, competes),

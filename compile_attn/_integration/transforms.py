@@ -58,6 +58,8 @@ def _can_fuse(call: Call) -> bool:
     spec, transforms = call.spec, running_transforms()
     if "Functionalize" in transforms or len(transforms) - transforms.count("Vmap") > 1:
         return False
+    if spec.cache:  # Its kernels have no derivative.
+        return False
     if _has_tangents() and spec.returned_weights:  # Their tangent is as large as they are.
         return False
     # Under vmap, whoever wrote the Spec may not have seen that a tensor needs a gradient.

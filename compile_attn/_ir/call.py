@@ -180,8 +180,13 @@ class Call:
         return sorted({*places, *(keys if values_are_keys else [n + 1 for n in keys])})
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the result, and of the values as they meet the weights."""
+        return self.q.dtype if self.spec.cache else self.v.dtype
+
+    @property
     def compute_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.spec.score.dtype, compute_dtype(self.v.dtype))
+        return torch.promote_types(self.spec.score.dtype, compute_dtype(self.dtype))
 
     @property
     def must_repeat(self) -> bool:
@@ -196,7 +201,8 @@ class Call:
             inner = (head_dim, heads * head_dim)
         shape, strides = (batch, heads, queries, head_dim), (heads * queries * head_dim, *inner, 1)
         row_max = self.q.new_empty(shape[:3], dtype=self.compute_dtype)
-        outs = [self.v.new_empty_strided(shape, strides) for _ in range(1 + self.spec.writes_twice)]
+        like = self.q if self.spec.cache else self.v
+        outs = [like.new_empty_strided(shape, strides) for _ in range(1 + self.spec.writes_twice)]
         weights = None
         if dtype := self.spec.returned_weights:
             weights = self.q.new_empty(batch, heads, queries, self.keys, dtype=dtype)

@@ -12,7 +12,7 @@ import torch
 
 from compile_attn._ir.expr import LOADS, Expr, compute_dtype, const, node, walk
 from compile_attn._ir.ops import OPS
-from compile_attn._ir.spec import AXES, BlockMaskSpec, Lookup, Slot, Spec
+from compile_attn._ir.spec import AXES, BlockMaskSpec, Cache, Lookup, Slot, Spec
 
 VERSION = 4
 _READABLE = (1, 2, 3, 4)  # The later ones added `lookup`, the residual and more flags.
@@ -20,6 +20,8 @@ _READABLE = (1, 2, 3, 4)  # The later ones added `lookup`, the residual and more
 # Fields that are stored under another name.
 _STORED_AS = {"keeps_residual": "keeps_remainder", "masked": "hidden", "unmasked": "clear"}
 _FIELD_OF = {stored: field for field, stored in _STORED_AS.items()}
+
+_PARTS: dict[str, Callable[..., Any]] = {"lookup": Lookup, "cache": Cache}
 
 _Loaded = TypeVar("_Loaded")
 _DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if type(x) is torch.dtype}
@@ -31,7 +33,7 @@ def dumps(spec: Spec | BlockMaskSpec) -> str:
     return json.dumps(document, separators=(",", ":"), default=_encode)
 
 
-def _document(part: Spec | BlockMaskSpec | Lookup) -> dict[str, Any]:
+def _document(part: Spec | BlockMaskSpec | Lookup | Cache) -> dict[str, Any]:
     """The JSON object of a dataclass: the nodes of its formulas, their roots, and its flags."""
     fields = {
         _STORED_AS.get(x.name, x.name): getattr(part, x.name) for x in dataclasses.fields(part)
@@ -55,8 +57,8 @@ def load_block_mask_spec(text: str) -> BlockMaskSpec:
     return _load(BlockMaskSpec, text)
 
 
-def _encode(x: torch.dtype | Lookup) -> Any:
-    return _document(x) if isinstance(x, Lookup) else str(x).removeprefix("torch.")
+def _encode(x: torch.dtype | Lookup | Cache) -> Any:
+    return str(x).removeprefix("torch.") if isinstance(x, torch.dtype) else _document(x)
 
 
 def _load(kind: Callable[..., _Loaded], text: str) -> _Loaded:
@@ -75,7 +77,7 @@ def _restore(kind: Callable[..., _Loaded], document: dict[str, Any]) -> _Loaded:
         nodes.append(_parse(op, _DTYPES[dtype], value, [nodes[_count(n)] for n in args]))
         _check(nodes[-1])
     formulas = {name: nodes[n] for name, n in document["formulas"].items()}
-    flags = {name: _flag(x) for name, x in document["flags"].items()}
+    flags = {name: _flag(name, x) for name, x in document["flags"].items()}
     restored = kind(**_by_field(formulas), **_by_field(flags))
     for name, expected in get_type_hints(kind).items():
         if not isinstance(getattr(restored, name), expected):
@@ -87,9 +89,9 @@ def _by_field(stored: dict[str, Any]) -> dict[str, Any]:
     return {_FIELD_OF.get(name, name): x for name, x in stored.items()}
 
 
-def _flag(flag: Any) -> int | torch.dtype | Lookup | None:
+def _flag(name: str, flag: Any) -> Any:
     if isinstance(flag, dict):
-        return _restore(Lookup, flag)
+        return _restore(_PARTS[name], flag)
     return flag if flag is None or isinstance(flag, int) else _DTYPES[flag]
 
 
@@ -105,7 +107,7 @@ def _parse(op: str, dtype: torch.dtype, value: Any, args: list[Expr]) -> Expr:
         return node(op, dtype, value=value)
     if op == "narrow":
         return node(op, dtype, args, _DTYPES[value])
-    if op in OPS or op in ("cast", "product"):
+    if op in OPS or op in ("cast", "product", "stored"):
         return node(op, dtype, args)
     raise ValueError(f"unknown operator {op!r} with value {value!r}")
 

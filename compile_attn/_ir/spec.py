@@ -10,7 +10,8 @@ The formulas are over these leaves:
     read             a captured tensor that broadcasts to [batch, heads, queries, keys]
     gather           a captured tensor of any shape, at indices that are in range
 
-With a `Lookup`, the keys and values do not lie in order, and formulas say where each one is.
+With a `Lookup`, the keys and values do not lie in order, and formulas say where each one is. With a
+`Cache`, they are stored in another form.
 """
 
 from __future__ import annotations
@@ -29,6 +30,8 @@ from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, index, node, 
 from compile_attn._ir.masking import Masking, conjuncts, find_masks
 
 AXES = ("b", "h", "i", "j")
+QUANTISED = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
+STORED = node("stored", torch.float32)
 
 
 class Slot(NamedTuple):
@@ -101,6 +104,20 @@ class Lookup:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """Keys and values that are read as a KV cache stores them: `QUANTISED`, latent, or both.
+
+    The formulas say what an element of k or of v stands for. Their leaf `stored` is that element, h
+    counts the key heads, and i the features. Their results, and the call's, have the type of q.
+    Only the forward pass has kernels for this.
+    """
+
+    key: Expr = STORED
+    value: Expr = STORED
+    is_latent: bool = False  # MLA: a key is its value, followed by the features that k holds.
+
+
+@dataclass(frozen=True)
 class Gradients:
     """The backward formulas of a Spec, over its leaves, `d_score` and `d_weight`."""
 
@@ -112,7 +129,7 @@ class Gradients:
 class Spec:
     """The formulas and flags of one site.
 
-    Its fields, and those of `Lookup` and `BlockMaskSpec`, are the keys of the stored format.
+    Its fields, and those of its parts and of `BlockMaskSpec`, are the keys of the stored format.
     """
 
     score: Expr
@@ -129,6 +146,7 @@ class Spec:
     is_deterministic: bool = False  # Whether gradients must repeat, whatever PyTorch's setting.
     returned_weights: torch.dtype | None = None  # Of one more result: softmax(score) * weight.
     lookup: Lookup | None = None
+    cache: Cache | None = None
     # No NaN or infinity passes through a pair whose score is -inf, so packed sequences never touch.
     isolates: bool = False
     # Else a call has none even under a mask, and a kernel skips only what lies outside its band.
@@ -154,7 +172,8 @@ class Spec:
     def captures(self) -> int:
         """How many captured tensors its formulas read. A call may have more, for autograd."""
         places = (self.lookup.page, self.lookup.slot) if self.lookup else ()
-        return _count_captured(self.score, self.weight, *places)
+        elements = (self.cache.key, self.cache.value) if self.cache else ()
+        return _count_captured(self.score, self.weight, *places, *elements)
 
     def count_keys(self, k: torch.Tensor, sizes: Sequence[int]) -> int:
         if self.lookup is None:

@@ -48,6 +48,8 @@ def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
         return "this Ascend card has no fused attention: that takes an Atlas A2 or a later one"
     if isinstance(call, BlockMaskCall):
         return None
+    if call.spec.cache:
+        return "the cache is latent or quantised, as it was compiled for another device"
     try:
         request = Request.of(call)
     except UnsupportedVariant as cause:

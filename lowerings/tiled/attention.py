@@ -219,7 +219,7 @@ def in_compute_dtype(call: Call) -> Iterator[Call]:
     """
     with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
         q, k, v = call.q.to(call.compute_dtype), call.k, call.v
-        if q.shape[2] > BLOCK and call.spec.lookup is None:
+        if q.shape[2] > BLOCK and not (call.spec.lookup or call.spec.cache):
             k, v = k.to(q.dtype), v.to(q.dtype)
         yield replace(call, q=q, k=k, v=v)
 

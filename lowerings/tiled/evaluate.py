@@ -46,7 +46,7 @@ class Evaluator:
     ) -> None:
         self._window, self._captured, self._sizes, self._device = window, captured, sizes, device
         self._values: dict[Expr, Tensor] = {}
-        self.given: dict[str, Tensor] = {}  # The product and the cotangents, by operator.
+        self.given: dict[str, Tensor] = {}  # The leaves that only the caller knows, by operator.
 
     @classmethod
     def on(cls, call: Call, window: Window) -> Evaluator:
@@ -79,7 +79,7 @@ class Evaluator:
                 return OPS[x.op].value(dividend, divisor + (divisor == 0))
             case "tile_min" | "tile_max":
                 return _reduce_tiles(self(x.args[0]), largest=x.op == "tile_max")
-            case "product" | "t_product" | "d_score" | "d_weight":
+            case "product" | "t_product" | "d_score" | "d_weight" | "stored":
                 return self.given[x.op].to(x.dtype)
         return OPS[x.op].value(*map(self, x.args))
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call
+from compile_attn._ir.expr import Expr
+from compile_attn._ir.spec import STORED
 from compile_attn.lowerings.tiled.evaluate import Evaluator, Window
 from compile_attn.lowerings.tiled.strips import Strip
 
@@ -20,9 +22,24 @@ class Keys:
     """The keys and values of one window."""
 
     def __init__(self, call: Call, window: Window, key_heads: slice) -> None:
-        self._call, self._heads = call, key_heads
+        self._call, self._window, self._heads = call, window, key_heads
         self._in_order = (window.b, key_heads, None, window.j)
         self._places = list(_places(call, window))
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        k, v = self.as_stored()
+        if cache := self._call.spec.cache:
+            k, v = self._dequantised(k, cache.key), self._dequantised(v, cache.value)
+            k = torch.cat([v, k], -1) if cache.is_latent else k
+        return k, v
+
+    def _dequantised(self, stored: Tensor, formula: Expr) -> Tensor:
+        first = self._heads.start or 0
+        heads, features = slice(first, first + stored.shape[1]), slice(0, stored.shape[4])
+        evaluate = Evaluator.on(self._call, self._window._replace(h=heads, i=features))
+        evaluate.given["stored"] = stored.permute(2, 0, 1, 4, 3)
+        x = evaluate.given["stored"] if formula is STORED else evaluate(formula)
+        return x.permute(1, 2, 0, 4, 3).to(self._call.dtype)
 
     def as_stored(self) -> tuple[Tensor, Tensor]:
         lookup, pools = self._call.spec.lookup, self._call.pools
@@ -65,7 +82,7 @@ class StripKeys:
         return computed, computed if v is k else v.to(self._dtype)
 
     def as_stored(self) -> tuple[Tensor, Tensor]:
-        ks, vs = zip(*(part.as_stored() for part in self._parts), strict=True)
+        ks, vs = zip(*(part.read() for part in self._parts), strict=True)
         return joined(ks, 3), joined(vs, 3)
 
     def add(self, totals: Sequence[Tensor | None], gradient: Tensor) -> None:

@@ -72,7 +72,7 @@ def strips(call: Call, by_mask: bool = False) -> Iterator[Strip]:
     on_cpu = call.q.device.type == "cpu"
     budget = _scores_in_strip(call)
     rows = _rows_by_mask(call) if by_mask else _rows_in_strip(call, budget)
-    copied = call.k.shape[3] if call.spec.lookup else 0  # A key that is looked up takes room too.
+    copied = call.q.shape[3] if call.spec.lookup or call.spec.cache else 0  # Room for each key.
     heads_at_once = max(1, budget // ((group + copied) * min(queries, rows) * keys))  # Of keys.
     if by_mask and "h" not in call.spec.score.indices:
         heads_at_once *= key_heads
@@ -107,7 +107,7 @@ def _rows_in_strip(call: Call, budget: int) -> int:
     """A row of tiles, or an even part of one where each query's keys are copied for it."""
     if not (call.spec.lookup and call.spec.lookup.is_by_query):
         return BLOCK
-    return min(BLOCK, 2 << (budget // (call.keys * call.k.shape[3])).bit_length())
+    return min(BLOCK, 2 << (budget // (call.keys * call.q.shape[3])).bit_length())
 
 
 def _cut(size: int, step: int) -> list[slice]:

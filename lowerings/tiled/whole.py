@@ -18,7 +18,7 @@ from compile_attn.lowerings.tiled.keys import Keys, matmul
 def differentiable(call: Call) -> Outputs:
     spec, window, dtype = call.spec, Window.whole(call), call.compute_dtype
     with torch.autocast(call.q.device.type, enabled=False):
-        k, v = (x.to(dtype) for x in Keys(call, window, slice(None)).as_stored())
+        k, v = (x.to(dtype) for x in Keys(call, window, slice(None)).read())
         evaluate = Evaluator.on(call, window)
         product = evaluate.given["product"] = matmul(call.q.to(dtype), k.mT)
         logits = [evaluate(spec.score).to(dtype).expand_as(product)]
@@ -30,7 +30,7 @@ def differentiable(call: Call) -> Outputs:
         row_sum = exponentials.sum(-1, keepdim=True)
         divisor = row_sum.masked_fill(row_sum == 0, 1) if spec.empty_rows_are_zero else row_sum
         weights = exponentials[..., : call.keys] * evaluate(spec.weight) / divisor
-        out = matmul(weights, v).to(call.v.dtype)
+        out = matmul(weights, v).to(call.dtype)
     if spec.heads_last:
         out = out.transpose(1, 2).contiguous().transpose(1, 2)
     return Outputs(

@@ -4,8 +4,10 @@ A `Call` goes in, and a program of launches comes out. Read in this order:
 
     passes        which kernels each pass runs; `packed_gqa` launches those for decoding, `short`
                   those for keys that fit in one tile, and `bias_gradients` those of dense biases
+    packs         how the kernels for decoding divide a call
     tangents      the pass of forward-mode differentiation
     codegen       the Spec's formulas as Triton functions, by the `printer`, within an `effort`
+    dequantise    those of a quantised cache
     kernels/      the portable kernels, sized by `tiles`
     hopper/       the warp-specialised ones
     launcher      the arguments that a pass's kernels share

@@ -21,6 +21,7 @@ from compile_attn._ir.band import Band
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.expr import LOADS, TRUE, Expr, const, node, positive_factor, walk
 from compile_attn._ir.spec import BlockMaskSpec, Gradients, Spec
+from compile_attn.lowerings.triton import dequantise
 from compile_attn.lowerings.triton.kernels import functions
 from compile_attn.lowerings.triton.printer import SATURATED, Printer
 
@@ -48,10 +49,16 @@ class Formulas:
     gradients: Any = None  # -> of the product, and of the reads by row, by column and dense
     d_returned: Any = None
     table_indices: Any = None  # -> for each of `dense`, where a table is read
+    masked: Any = None  # -> where the score is masked, for a kernel that has no block mask
+    mask_by_query: bool = False
+    dequantise_key: Any = None
+    dequantise_value: Any = None
+    prefetch_scales: Any = None
     place: Any = None  # -> the page and the slot of a key
     looks_up: bool = False
     indirections: int = 0  # The longest chain of loads behind each key's place.
     values_are_keys: bool = False
+    is_latent: bool = False
     gain: float = 1.0
     reads_dense: bool = False  # Even in full tiles.
     is_weighted: bool = False
@@ -115,6 +122,15 @@ def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formu
         source.append(function(f"place({tail})", Printer().body((lookup.page, lookup.slot))))
         facts |= {"looks_up": True, "values_are_keys": lookup.values_are_keys}
         facts["indirections"] = _count_indirections(lookup.page, lookup.slot)
+    if (mask := spec.block_mask) and not spec.takes_block_mask:
+        source.append(function(f"masked({tail})", Printer().body(mask.masked)))
+        facts["mask_by_query"] = "i" in mask.masked.indices
+    if cache := spec.cache:
+        for side, x in (("key", cache.key), ("value", cache.value)):
+            source.append(function(f"dequantise_{side}(stored, {tail})", dequantise.body_of(x)))
+        if prefetching := dequantise.prefetching(cache.key, cache.value):
+            source.append(function("prefetch_scales(at, call)", prefetching))
+        facts["is_latent"] = cache.is_latent
     return build(Formulas, source, overrides, **facts, may_use_ptx=may_use_ptx)
 
 

@@ -34,7 +34,7 @@ def work(call: Call) -> Work:
             kernel, rows, columns = "hopper", BLOCK, BLOCK
             programs = batch * heads * cdiv(queries, rows)
         programs = max(programs, target.multiprocessors)  # These kernels never split the keys.
-    if call.v.element_size() > 2:
+    if call.dtype.itemsize > 2:
         kernel = "portable_float32"
     pairs = programs * rows * cdiv(call.keys, columns) * columns * costs.visited_share(call)
     counts = costs.on_pairs(kernel, call, pairs)

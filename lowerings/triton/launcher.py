@@ -69,7 +69,7 @@ class Launcher:
         self.program, self.head_dims = program, head_dims(call)
         self.operands: Sequence[Tensor] = (q, k, v) if d_out is None else (q, k, v, d_out)
         self.target = targets.target_of(q.device)
-        self.is_float32 = torch.float32 in (q.dtype, v.dtype)
+        self.is_float32 = torch.float32 in (q.dtype, call.dtype)
         if self.is_float32:  # It is slow to read.
             program.require(_float32_precision)
         self.precision = _precision(self.target, self.is_float32)

@@ -1,35 +1,41 @@
 """Launches the packed GQA kernels, with split-KV where they would not fill the GPU.
 
-They serve decoding, paged and top-k keys, and a head_dim over 256.
+They serve decoding, paged and top-k keys, latent and quantised caches, and a head_dim over 256.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from typing import Any
 
-import triton.language as tl
+import torch
 from torch import Tensor
 
 from compile_attn._ir.call import Call, InputGradients, Outputs
-from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
-from compile_attn.lowerings.triton import tiles
+from compile_attn._ir.spec import QUANTISED
+from compile_attn.lowerings.symbolic import cdiv
+from compile_attn.lowerings.triton import packs, tiles
 from compile_attn.lowerings.triton.kernels.arguments import (
-    PackedGqaConfig,
     Pools,
+    Results,
     RowArguments,
     Strided,
 )
 from compile_attn.lowerings.triton.kernels.deltas import packed_gqa_deltas
 from compile_attn.lowerings.triton.kernels.packed_gqa_backward import packed_gqa_backward
 from compile_attn.lowerings.triton.kernels.packed_gqa_forward import (
-    MERGED_FEATURES,
     RECOMPUTE,
     SPLIT,
+    SPLIT_AND_MERGE,
     WHOLE,
-    merge_splits,
     packed_gqa_forward,
+)
+from compile_attn.lowerings.triton.kernels.split_kv import (
+    MERGED_FEATURES,
+    merge_splits,
+    record_size,
 )
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
@@ -43,12 +49,11 @@ from compile_attn.lowerings.triton.launches import Count
 from compile_attn.lowerings.triton.tiles import Tiles
 
 MAX_HEAD_DIM = 576
-_MOST_ROWS = 256  # No pack has more.
 
 
 def is_needed(call: Call) -> bool:
-    """Whether only these kernels take the call, for its lookup or its large head_dim."""
-    return call.spec.lookup is not None or max(head_dims(call)) > tiles.MAX_HEAD_DIM
+    """Whether only these kernels take the call, for its lookup, its cache or its head_dim."""
+    return bool(call.spec.lookup or call.spec.cache) or max(head_dims(call)) > tiles.MAX_HEAD_DIM
 
 
 def is_faster(call: Call) -> bool:
@@ -57,7 +62,7 @@ def is_faster(call: Call) -> bool:
     Unpacked, each head would read its keys again, and few programs would run.
     """
     queries = call.q.shape[2]
-    return queries <= 16 or (queries <= 64 and call.keys >= 1024)
+    return queries <= 16 or (queries <= 64 and (call.must_repeat or call.keys >= 1024))
 
 
 def unsupported_reason(call: Call) -> str | None:
@@ -66,6 +71,8 @@ def unsupported_reason(call: Call) -> str | None:
     if max(head_dims(call)) > MAX_HEAD_DIM:
         return f"the Triton kernels take a head_dim up to {MAX_HEAD_DIM}"
     kernel = "the Triton kernel for indexed keys or a large head_dim"
+    if spec.cache and not spec.returned_weights:
+        return None  # It has no backward pass.
     if spec.returned_weights or (spec.has_table_grads and spec.wants_statistics):
         return f"{kernel} gives neither the weights nor a table's gradient"
     if (
@@ -79,67 +86,52 @@ def unsupported_reason(call: Call) -> str | None:
     return None
 
 
-def fills_the_gpu(launcher: Launcher, call: Call) -> bool:
-    """Whether there are enough queries to occupy the SMs without split-KV."""
-    return 2 * call.q.shape[0] * call.q.shape[2] >= launcher.target.multiprocessors
-
-
 def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
-    packs = _configure(launcher, call, _candidates("packed_gqa_forward", launcher, call)[0])[1]
-    splits = tiles.count_splits(packs, call.keys, call.block_mask is not None, launcher.target)
-    if splits == 1:
-        _attend(launcher, call, sink, outputs, WHOLE)
-    else:
-        _attend_in_splits(launcher, call, sink, outputs, splits)
-    if call.spec.isolates or (splits > 1 and launcher.formulas.revisits):
-        recompute(launcher, call, sink, outputs)
+    results, formulas = results_for(outputs), launcher.formulas
+
+    def attempt(size: Tiles) -> None:
+        config, count = packs.configure(launcher, call, size)
+        splits = packs.count_splits(launcher, call, count, packs.is_ragged(call))
+        records, mode = new_records(launcher, call, splits), WHOLE
+        if records is not None:
+            merges = packs.merges_in_place(launcher, call, config, count, splits)
+            mode = SPLIT_AND_MERGE if merges else SPLIT
+        args = (strided(call.q), pools_of(launcher, call), sink, results, records)
+        rest = (1 if mode is WHOLE else Count(splits), launcher.arguments, mode, formulas, config)
+        launch = partial(launcher.program.launch, warps=size.warps, stages=size.stages)
+        launch(packed_gqa_forward, count * splits, (*args, *rest))
+        if records is not None and mode is SPLIT:
+            merge(launcher, call, records, results, splits)
+        if call.spec.isolates or (mode is SPLIT and formulas.revisits):
+            recompute(launcher, call, sink, outputs)
+
+    with_first_that_fits(packs.candidates("packed_gqa_forward", launcher, call), attempt)
 
 
-def _attend_in_splits(
-    launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs, splits: int
-) -> None:
-    """Split-KV: each split writes float32 partial results, which `merge_splits` combines."""
-    program, (batch, heads, queries, _), head_dim = (
-        launcher.program,
-        call.q.shape,
-        head_dims(call)[1],
-    )
-    rows = (batch * splits, heads, queries)
-    residual = program.empty(*rows, head_dim) if call.spec.keeps_residual else None
-    accs, row_max, row_sum = (
-        program.empty(*rows, head_dim),
-        program.empty(*rows),
-        program.empty(*rows),
-    )
-    parts = Outputs((accs,), row_max, row_sum, residual=residual)
-    _attend(launcher, call, sink, parts, SPLIT, splits)
-    programs = batch * heads * queries * cdiv(head_dim, MERGED_FEATURES.value)
-    padded = int(most(8, next_power_of_2(splits)))
-    rest = (Count(splits), launcher.arguments, launcher.formulas, head_dim, padded)
-    program.launch(
-        merge_splits,
-        programs,
-        (tuple(parts.listed()), *results_of(outputs), *rest),
-        max(1, padded // 16),
-    )
+def new_records(launcher: Launcher, call: Call, splits: int) -> Tensor | None:
+    """Room for the partial results of split-KV. None with a single split."""
+    if splits < 2:
+        return None
+    size = record_size(head_dims(call)[1], launcher.formulas)
+    return launcher.program.empty(math.prod(call.q.shape[:3]) * splits * size)
+
+
+def merge(launcher: Launcher, call: Call, records: Tensor, results: Results, splits: int) -> None:
+    head_dim, (at_once, warps) = head_dims(call)[1], (8, 1) if splits <= 8 else (32, 4)
+    programs = math.prod(call.q.shape[:3]) * cdiv(head_dim, MERGED_FEATURES.value)
+    rest = (Count(splits), launcher.arguments, launcher.formulas, head_dim, at_once)
+    launcher.program.launch(merge_splits, programs, (records, results, *rest), warps)
 
 
 def recompute(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
     """Redo the packs with a fully masked row or a NaN, after a kernel that ignores those."""
-    _attend(launcher, call, sink, outputs, RECOMPUTE)
+    operands = (strided(call.q), pools_of(launcher, call), sink, results_for(outputs), None)
+    _run(packed_gqa_forward, launcher, call, (*operands, 1, launcher.arguments, RECOMPUTE))
 
 
-def _attend(
-    launcher: Launcher,
-    call: Call,
-    sink: Strided | None,
-    outputs: Outputs,
-    mode: tl.constexpr,
-    splits: int = 1,
-) -> None:
-    given = (strided(call.q), pools_of(launcher, call), sink, *results_of(outputs))
-    count = Count(splits) if mode is SPLIT else 1
-    _run(packed_gqa_forward, launcher, call, (*given, count, launcher.arguments, mode), splits)
+def results_for(outputs: Outputs) -> Results:
+    outs, residual, row_max, row_sum = results_of(outputs)
+    return Results(outs, () if residual is None else (residual,), row_max, row_sum)
 
 
 def deltas(launcher: Launcher, call: Call, rest: Sequence[Any]) -> None:
@@ -173,52 +165,18 @@ def backward(launcher: Launcher, call: Call, rows: RowArguments, gradients: Inpu
 def pools_of(launcher: Launcher, call: Call) -> Pools:
     def aligned(x: Tensor) -> Strided:
         """The pool, copied if needed: the kernel has one stride along head_dim for all pools."""
-        is_odd = call.further and x.stride(3) != 1
-        return strided(launcher.program.contiguous(x) if is_odd else x)
+        x = launcher.program.contiguous(x) if call.further and x.stride(3) != 1 else x
+        is_bytes = x.dtype in QUANTISED  # Triton knows float8 only on some GPUs.
+        return strided(x.view(torch.uint8) if is_bytes else x)
 
     k, v = (tuple(map(aligned, side)) for side in zip(*call.pools, strict=True))
     return Pools(k, v, tuple((pool.k.shape[0], pool.k.shape[2]) for pool in call.pools))
 
 
-def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], splits: int = 1) -> None:
+def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any]) -> None:
     def attempt(size: Tiles) -> None:
-        config, packs = _configure(launcher, call, size)
+        config, count = packs.configure(launcher, call, size)
         given = (*args, launcher.formulas, config)
-        launcher.program.launch(kernel, packs * splits, given, size.warps, stages=size.stages)
+        launcher.program.launch(kernel, count, given, size.warps, stages=size.stages)
 
-    with_first_that_fits(_candidates(kernel.__name__, launcher, call), attempt)
-
-
-def _most_in_pack(call: Call) -> tuple[int, int]:
-    """The most heads and queries of a pack, as powers of two. All must see the same keys."""
-    spec, (_, heads, queries, _) = call.spec, call.q.shape
-    members = 1 if spec.block_mask and "h" in spec.block_mask.indices else heads // call.k.shape[1]
-    queries = 1 if spec.lookup and spec.lookup.is_by_query else queries
-    return _rows_for(members), _rows_for(queries)
-
-
-def _rows_for(count: int) -> int:
-    return int(least(next_power_of_2(count), _MOST_ROWS))
-
-
-def _candidates(kernel: str, launcher: Launcher, call: Call) -> list[Tiles]:
-    members, queries = _most_in_pack(call)
-    work = tiles.Work(max(head_dims(call)), members * queries, launcher.is_float32, False)
-    return tiles.packed_gqa_candidates(kernel, launcher.target, work, call.block_mask is not None)
-
-
-def _configure(launcher: Launcher, call: Call, size: Tiles) -> tuple[PackedGqaConfig, int]:
-    """The kernel's config, and the number of packs."""
-    members, queries = _most_in_pack(call)
-    members = min(members, size.rows)
-    queries = min(queries, size.rows // members)
-    batch, _, length, _ = call.q.shape
-    parts = call.k.shape[1] * cdiv(launcher.arguments.group, members)
-    fields = (size.rows, members, queries, size.columns, size.stages, *head_dims(call))
-    piece = tiles.piece_of(max(head_dims(call)), call.spec.lookup is not None)
-    return _config(*fields, piece, launcher.precision), batch * parts * cdiv(length, queries)
-
-
-@cache
-def _config(*fields: int | str) -> PackedGqaConfig:
-    return PackedGqaConfig(*map(tl.constexpr, fields))
+    with_first_that_fits(packs.candidates(kernel.__name__, launcher, call), attempt)

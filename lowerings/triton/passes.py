@@ -83,9 +83,9 @@ def launch_forward(launcher: Launcher, call: Call, outputs: Outputs) -> None:
     For a package, a size that varies has a typical value, so no branch may affect the result.
     """
     sink = None if call.sink is None else broadcast(call.sink)
-    if packed_gqa.is_needed(call) and packed_gqa.fills_the_gpu(launcher, call):
+    if packed_gqa.is_needed(call):
         hopper.run(_MLA_FORWARD, launcher, call, sink, outputs)
-    elif packed_gqa.is_needed(call) or packed_gqa.is_faster(call):
+    elif packed_gqa.is_faster(call):
         packed_gqa.forward(launcher, call, sink, outputs)
     else:
         if short.takes(call, launcher.target):

@@ -20,12 +20,14 @@ _INT32_MAX = 2**31 - 1
 _CORNER = {index(side): index(f"first_{side}") for side in "ij"}
 
 
-def _type(dtype: torch.dtype) -> str:
+def triton_type(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
 
 
 class Printer:
     """Prints one function body. Integers stay in 32 bits wherever their bounds allow it."""
+
+    bounded = "ij"  # The indices that may overhang a captured tensor.
 
     def __init__(self, rough_tanh: bool = False, given: Mapping[Expr, str] | None = None) -> None:
         """Start a body. `given` has the source for subexpressions that are computed elsewhere."""
@@ -55,7 +57,7 @@ class Printer:
 
     def type_of(self, root: Expr) -> str:
         is_small = root.dtype == torch.int64 and self.magnitude_of(root) <= _INT32_MAX
-        return "tl.int32" if is_small else _type(root.dtype)
+        return "tl.int32" if is_small else triton_type(root.dtype)
 
     def magnitude_of(self, root: Expr) -> float:
         """A bound on the absolute value of an integer."""
@@ -91,7 +93,7 @@ class Printer:
             case "narrow" if x.value == torch.bfloat16:
                 return f"round_to_bfloat16({args[0]})"
             case "narrow":
-                return f"{args[0]}.to({_type(x.value)}).to({dtype})"
+                return f"{args[0]}.to({triton_type(x.value)}).to({dtype})"
             case "tile_min" | "tile_max":
                 return f"{x.op}({args[0]})"
             case "saturate":
@@ -124,6 +126,10 @@ class Printer:
         return x.op == "mul" and x not in self._given
 
     def _load(self, x: Expr) -> str:
+        by_query, by_key = (axis in x.indices and axis in self.bounded for axis in "ij")
+        return f"load_captured({self._address(x)}, at, call, {by_query}, {by_key}, FULL)"
+
+    def _address(self, x: Expr) -> str:
         tensor = f"call.captured[{x.value.number}]"
         dims = [AXES.index(a.value) for a in x.args] if x.op == "read" else range(len(x.args))
         # Apart, the query's and the key's share of an index are scaled once for each line.
@@ -132,8 +138,7 @@ class Printer:
             for place, dim in zip(x.args, dims, strict=True)
             for term in (place.args if place.op == "add" and is_dense(place) else [place])
         ]
-        address = " + ".join([f"{tensor}.pointer", *steps])
-        return f"load_captured({address}, at, call, {'i' in x.indices}, {'j' in x.indices}, FULL)"
+        return " + ".join([f"{tensor}.pointer", *steps])
 
     def _magnitude(self, x: Expr) -> float:
         args = [self._magnitudes[arg] for arg in x.args]
@@ -150,6 +155,8 @@ class Printer:
                 return sum(args)
             case "mul":
                 return math.prod(args) if all(args) else 0
+            case "stored":
+                return 255
             case "saturate":
                 return SATURATED
             case "mix" | "draw":

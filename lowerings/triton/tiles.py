@@ -6,10 +6,11 @@ head_dim over 64, `backward_keys` at 256, float32, and other GPUs.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from compile_attn._ir.block_mask import BLOCK
-from compile_attn.lowerings.symbolic import least, most
+from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
 from compile_attn.lowerings.triton.targets import Target
 
 MAX_HEAD_DIM = 256
@@ -66,19 +67,12 @@ _OTHERS = {
     "backward_dense": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 1), 256: Tiles(32, 32, 4, 1)},
     "tangent": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 1)},
 }
-# For packed GQA. A pack of few rows is bound by memory: alone on its SM it wants long loads, and
-# where a block mask makes lengths differ, many small programs.
+# For packed GQA. A pack of few rows is bound by memory, and wants two tiles under way.
 _NARROW_PACK = {
     64: Tiles(16, 128, 4, 3),
-    128: Tiles(16, 128, 4, 3),
-    256: Tiles(16, 64, 4, 3),
-    576: Tiles(16, 32, 4, 3),
-}
-_UNEVEN_NARROW_PACK = {
-    64: Tiles(16, 128, 4, 2),
-    128: Tiles(16, 128, 4, 2),
-    256: Tiles(16, 32, 4, 2),
-    576: Tiles(16, 32, 4, 2),
+    128: Tiles(16, 64, 4, 3),
+    256: Tiles(16, 32, 4, 3),
+    576: Tiles(16, 64, 4, 3),
 }
 _PACK = {
     64: Tiles(64, 64, 4, 3),
@@ -93,9 +87,16 @@ _PACK_BACKWARD = {
     256: Tiles(32, 32, 8, 2),
     576: Tiles(32, 16, 8, 2),
 }
-_UNEVEN_PROGRAMS = 16  # For each SM.
-_LEAST_KEYS_IN_SPLIT = 256
+
+# For split-KV.
+_LEAST_KEYS_IN_SPLIT = 128
+_UNEVEN_PROGRAMS, _KEYS_IN_UNEVEN_SPLIT = 12, 1024  # The first is for each SM.
 _MOST_SPLITS = 128
+INVARIANT_SPLITS = 8
+MOST_MERGE_STEPS = 2  # In the kernel itself. Each waits for L2.
+MERGING_PROGRAMS = 4  # For each SM. With more, their turns at the counters cost more than a launch.
+_MERGED_SPLITS, _MERGED_FLOATS = 8, 8192  # In one step.
+_PAIRS_IN_SCAN = 2048
 
 _FLOAT32 = {64: Tiles(64, 64, 4, 2), 128: Tiles(32, 32, 4, 2), 256: Tiles(32, 32, 4, 1)}
 _SHORT, _LONGER_SHORT = Tiles(64, 64, 4, 3), Tiles(128, 128, 8, 3)
@@ -120,14 +121,21 @@ def short_tiles(queries: int, keys: int) -> Tiles:
 
 
 def packed_gqa_candidates(
-    kernel: str, target: Target, work: Work, has_block_mask: bool
+    kernel: str, target: Target, work: Work, scales: Collection[str] | None
 ) -> list[Tiles]:
-    """`candidates` for packed GQA. `work.queries` is the most rows that a pack can use."""
+    """`candidates` for packed GQA. `work.queries` is the most rows that a pack can use.
+
+    `scales` are the indices along which those of a quantised cache vary.
+    """
     head_dim = min(n for n in _NARROW_PACK if n >= work.head_dim)
     tiles = (_PACK if kernel == "packed_gqa_forward" else _PACK_BACKWARD)[head_dim]
     if kernel == "packed_gqa_forward" and work.queries < tiles.rows:
-        narrow = _UNEVEN_NARROW_PACK if has_block_mask else _NARROW_PACK
-        tiles = replace(narrow[head_dim], rows=work.queries)
+        tiles = replace(_NARROW_PACK[head_dim], rows=work.queries)
+        if scales is not None and "j" in scales:
+            # With a key for each thread, their scales send the tile through shared memory again.
+            tiles = replace(tiles, columns=min(tiles.columns, 64))
+        elif head_dim == 128 and (scales is not None or work.queries > _SMALLEST):
+            tiles = replace(tiles, columns=128)  # More arithmetic for each byte wants fewer steps.
     if work.is_float32:
         tiles = Tiles(32, 32, 4, 2) if head_dim <= 128 else Tiles(16, 16, 4, 1)
     if target.is_interpreter:
@@ -135,17 +143,35 @@ def packed_gqa_candidates(
     return _and_smaller(replace(tiles, rows=max(_SMALLEST, min(tiles.rows, work.queries))))
 
 
-def piece_of(head_dim: int, looks_up: bool) -> int:
+def piece_of(head_dim: int, looks_up: bool, is_quantised: bool) -> int:
     """How much of head_dim one load takes. In a narrower one, a thread looks up fewer keys."""
-    if head_dim > MAX_HEAD_DIM:
+    if head_dim > MAX_HEAD_DIM or is_quantised:
         return 128
     return 64 if looks_up else MAX_HEAD_DIM
 
 
-def count_splits(packs: int, keys: int, has_block_mask: bool, target: Target) -> int:
+def count_splits(packs: int, keys: int, is_ragged: bool, target: Target) -> int:
     """The split-KV count: how many programs share the keys of a pack."""
-    wanted = target.multiprocessors * (_UNEVEN_PROGRAMS if has_block_mask else 1)
-    return most(1, least(least(wanted // packs, keys // _LEAST_KEYS_IN_SPLIT), _MOST_SPLITS))
+    shortest = cdiv(keys, _LEAST_KEYS_IN_SPLIT)
+    # A second step of the merge takes as long as that many more keys.
+    wanted = least(shortest, most(_MERGED_SPLITS, shortest // 2))
+    wanted = least(wanted, target.multiprocessors // packs)
+    if is_ragged:  # More programs than run at once: those of short sequences make room early.
+        uneven = _UNEVEN_PROGRAMS * target.multiprocessors // packs
+        wanted = most(wanted, least(uneven, keys // _KEYS_IN_UNEVEN_SPLIT))
+    return most(1, least(wanted, _MOST_SPLITS))
+
+
+def count_scanned(size: Tiles, queries: int) -> int:
+    """How many tiles have their mask scanned at once."""
+    return max(1, min(32, _PAIRS_IN_SCAN // (size.columns * queries)))
+
+
+def merge_step(rows: int, head_dim: int) -> tuple[int, int]:
+    """How many rows and splits a pack's last program merges at once."""
+    padded = next_power_of_2(head_dim)
+    rows = max(1, min(rows, _MERGED_FLOATS // 4 // padded))
+    return rows, min(_MERGED_SPLITS, _MERGED_FLOATS // (rows * padded))
 
 
 def _and_smaller(tiles: Tiles) -> list[Tiles]:

@@ -11,8 +11,8 @@ from torch import fx
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.invoke import TOKEN
 from compile_attn._ir.serial import dumps
-from compile_attn._ir.spec import BlockMaskSpec, Lookup, Spec
-from compile_attn.patterns.axes import atoms, extent, memory_order, size_expr
+from compile_attn._ir.spec import STORED, BlockMaskSpec, Cache, Lookup, Spec
+from compile_attn.patterns.axes import atoms, axes_in, extent, hint, memory_order, size_expr
 from compile_attn.patterns.emission import mild_masks
 from compile_attn.patterns.emission.arguments import Arguments
 from compile_attn.patterns.emission.binding import Binder
@@ -21,6 +21,7 @@ from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.in_graph import InGraph
 from compile_attn.patterns.emission.operands import operands
 from compile_attn.patterns.layout import choose_layout
+from compile_attn.patterns.limits import WIDE_HEAD_DIM
 from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
@@ -41,7 +42,7 @@ class Results(NamedTuple):
 
 
 def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Results:
-    part = part if part.places else with_biases_as_features(part)
+    part = part if part.places or part.has_cache else with_biases_as_features(part)
     layout = part.places.layout if part.places else choose_layout(site, part)
     softmax, result, device = part.term.softmax, site.result.value, site.result.value.device
     binder = Binder(builder, layout, site.outer, device)
@@ -52,17 +53,21 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     if softmax.sink is not None:
         tensors.append(_sink(softmax.sink, layout, builder, device))
     score, weight = binder.bind(softmax.score), binder.bind(part.term.factor)
-    may_bound = policy.bounds_scores(device) and not (is_distributed or part.places)
+    has_plain_keys = not (is_distributed or part.places or part.has_cache)
+    may_bound = policy.bounds_scores(device) and has_plain_keys
     if may_bound and (mild := mild_masks.mild_terms(softmax.score, layout)):
         score = mild_masks.with_mild_masks(score, [*map(binder.bind, mild)], q, pools[0], builder)
     takes_block_mask = True
     if (block_mask := Spec(score, weight).block_mask) and not is_distributed:
-        lengths = extent(layout.i), extent(layout.j)
+        is_step = not builder.has_backward and hint(builder.example(q).shape[3]) <= WIDE_HEAD_DIM
+        lengths = extent(layout.i) if is_step else None, extent(layout.j)
         if takes_block_mask := policy.wants_block_mask(device, block_mask, *lengths):
             tensors.append(_block_mask(block_mask, layout, builder, policy.backend, device))
     arguments = Arguments()
     is_final = part.term.result is OUT and softmax.excerpt is None
     returned = next((x.value.dtype for x in site.byproducts if x.kind == "weights"), None)
+    cache = _cache(site, part, layout, builder, arguments) if part.has_cache else None
+    values_are_keys = pools[::2] == pools[1::2] and (not cache or cache.key is cache.value)
     spec = Spec(
         arguments.number(score),
         arguments.number(weight),
@@ -75,8 +80,9 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
         wants_statistics=builder.has_backward or bool(site.byproducts) or not is_final,
         wants_true_maxima=bool(site.byproducts) or not is_final,
         returned_weights=returned,
-        lookup=_lookup(part.places, pools, binder, arguments) if part.places else None,
+        lookup=_lookup(part.places, values_are_keys, binder, arguments) if part.places else None,
         takes_block_mask=takes_block_mask,
+        cache=cache,
     )
     tensors += [*pools[2:], *arguments.tensors]
     tensors += [x for x in dict.fromkeys(binder.watched) if x not in arguments.tensors]
@@ -97,10 +103,24 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     return Results(listed, layout, nodes[0], nodes[-2], nodes[-1], weights)
 
 
-def _lookup(places: Places, pools: list[fx.Node], binder: Binder, arguments: Arguments) -> Lookup:
+def _lookup(places: Places, values_are_keys: bool, binder: Binder, arguments: Arguments) -> Lookup:
     formulas = (size_expr(extent(places.layout.j)), places.page, places.slot)
     keys, page, slot = (arguments.number(binder.bind(x)) for x in formulas)
-    return Lookup(keys, page, slot, len(places.pools), values_are_keys=pools[::2] == pools[1::2])
+    return Lookup(keys, page, slot, len(places.pools), values_are_keys)
+
+
+def _cache(site: Site, part: Part, layout: Layout, builder: Builder, arguments: Arguments) -> Cache:
+    formulas = []
+    for x, features in zip(
+        part.dequantised, (part.products[0].features, site.features), strict=False
+    ):
+        if not axes_in(x).isdisjoint(layout.i):
+            raise Refusal(Reason.NOT_A_PRODUCT, "each query picks scales of its own")
+        own = Layout(layout.b, layout.key_heads, (), atoms(features), layout.j)
+        binder = Binder(builder, own, site.outer, site.result.value.device)
+        formulas.append(arguments.number(binder.bind(x)))
+    key, value = formulas or (STORED, STORED)
+    return Cache(key, value, is_latent=bool(part.latent))
 
 
 def _sink(logit: Expr, layout: Layout, builder: Builder, device: torch.device) -> fx.Node:

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr, apply, index
+from compile_attn._ir.spec import QUANTISED
 from compile_attn.patterns.axes import Axes, Axis, extent
 from compile_attn.patterns.emission.arrange import arrange, converted
 from compile_attn.patterns.emission.block_biases import key_axes_of
@@ -43,11 +44,15 @@ def operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[f
             builder, held(source, part.places is not None), source, dimensions, expand=True
         )
 
+    def widened(x: fx.Node, dtype: torch.dtype) -> fx.Node:
+        is_stored = part.dequantised and builder.example(x).dtype in QUANTISED
+        return x if is_stored else converted(builder, x, dtype)
+
     def joined(pieces: list[fx.Node]) -> fx.Node:
-        pieces = [converted(builder, x, dtype) for x in pieces]
+        pieces = [widened(x, dtype) for x in pieces]
         return pieces[0] if len(pieces) == 1 else builder.call(aten.cat.default, pieces, -1)
 
-    queries = [by_query(x.query, x.features, x.gain) for x in part.products]
+    queries = [by_query(x.query, x.features, x.gain) for x in part.latent or part.products]
     codes = []
     for bias in part.biases:
         features = key_axes_of(bias, part)
@@ -64,7 +69,7 @@ def operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[f
             idle = builder.call(aten.slice.Tensor, k, -1, 0, _IDLE_HEAD_DIM)
             v = builder.call(aten.detach.default, idle)
         else:
-            v = converted(builder, by_key(pool, pool.values, pool.features), site.values_dtype)
+            v = widened(by_key(pool, pool.values, pool.features), site.values_dtype)
         found += [k, v]
     return found
 

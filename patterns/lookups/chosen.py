@@ -30,7 +30,7 @@ from compile_attn.patterns.axes import (
 )
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.layout import lookup_layouts
-from compile_attn.patterns.limits import MAX_POOLS
+from compile_attn.patterns.limits import MAX_POOLS, WIDE_HEAD_DIM
 from compile_attn.patterns.lookups.listings import Lister, is_filled_by_indices
 from compile_attn.patterns.lookups.pools import find_stores, page_and_slot, paged
 from compile_attn.patterns.lookups.runs import Run, moved, runs_of
@@ -42,7 +42,6 @@ from compile_attn.patterns.rules.reductions import Softmax
 from compile_attn.patterns.site import OUT, Layout, Part, Places, Pool, Site
 from compile_attn.patterns.sources import sources_in
 
-_WIDE = 256  # Above this head_dim, dense tiles run on the same kernel as lookups.
 _PACKED_ROWS = 64  # Packed GQA loads a key for this many heads. Fewer cost as much.
 _NEGLIGIBLE = 2**28  # So many multiplications take less time than storing a mask does.
 
@@ -62,7 +61,7 @@ class _Keys:
 def lister_for(candidate: Candidate, site: Site) -> Callable[..., Describer] | None:
     """A describer with which to read the candidate again, if its mask may choose keys."""
     seeds = {x for x in candidate.upstream if x.name == "cat" or is_filled_by_indices(x)}
-    if not seeds and _head_dim(site.parts[0]) <= _WIDE:
+    if not seeds and _head_dim(site.parts[0]) <= WIDE_HEAD_DIM:
         return None
     return partial(Lister, masks=candidate.derived_from(seeds))
 
@@ -126,7 +125,7 @@ def _one_softmax(site: Site) -> tuple[list[Part], Softmax]:
 def _queries(part: Part) -> object:
     """A key that parts with the same queries share, though each names their features anew."""
     found = []
-    for product in part.products:
+    for product in part.latent or part.products:
         features = {axis: (n, hint(axis.size)) for n, axis in enumerate(atoms(product.features))}
         spans = product.query.spans or ()
         axes = tuple(tuple(features.get(axis, axis) for axis in x.atoms) for x in spans)
@@ -136,7 +135,7 @@ def _queries(part: Part) -> object:
 
 
 def _head_dim(part: Part) -> int:
-    return sum(hint(extent(product.features)) for product in part.products)
+    return sum(hint(extent(product.features)) for product in part.latent or part.products)
 
 
 def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Layout) -> bool:
@@ -149,7 +148,7 @@ def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Lay
     read = sources_in(*(x for run in visible for x in (run.score, run.factor)))
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     needs_dense = any(x.requires_grad for x in read) or is_deterministic
-    if site.has_backward and needs_dense and head_dim <= _WIDE:
+    if site.has_backward and needs_dense and head_dim <= WIDE_HEAD_DIM:
         return False  # Only the dense kernels give such gradients.
 
     def reach(part: Part, own: list[Run]) -> int:
@@ -160,7 +159,7 @@ def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Lay
 
     chosen, dense = sum(extent(run.columns) for run in visible), sum(map(reach, parts, runs))
     rows = hint(extent(layout.group)) if is_by_query else _PACKED_ROWS
-    cost = chosen * max(rows, _PACKED_ROWS) * (1 if head_dim > _WIDE else 2)
+    cost = chosen * max(rows, _PACKED_ROWS) * (1 if head_dim > WIDE_HEAD_DIM else 2)
     if hint(cost) <= rows * dense:
         return True
     # With dynamic shapes this guards, since a long sequence may follow a short one.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from compile_attn._ir.spec import QUANTISED
 from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.layout import FEW_ROWS, lookup_layouts
 from compile_attn.patterns.lookups.pools import Store, find_stores, page_and_slot, paged
@@ -69,10 +70,12 @@ def _is_worth_it(site: Site, part: Part, places: Places) -> bool:
 def _are_read_as_they_are(site: Site, part: Part, places: Places) -> bool:
     """Whether the pools need neither a copy nor a cast."""
     dtype = product_dtype(site, replace(part, places=places))
+    stored = QUANTISED if part.dequantised else ()
     return all(
         pool.is_view
-        and [x.key.value.dtype for x in pool.products] == [dtype]
-        and (pool.values is None or pool.values.value.dtype == site.values_dtype)
+        and len(pool.products) == 1
+        and pool.products[0].key.value.dtype in (dtype, *stored)
+        and (pool.values is None or pool.values.value.dtype in (site.values_dtype, *stored))
         for pool in places.pools
     )
 
@@ -89,6 +92,8 @@ def _in_stored_precision(site: Site) -> Site | None:
     """The site in 16 bits, if the program upcasts its values only to round the result again."""
     [part, *more], rounded = site.parts, _next_cast(site.result.value)
     if more or site.has_backward or site.byproducts or part.values is None or rounded is None:
+        return None
+    if part.has_cache:
         return None
     is_widened = site.values_dtype != part.values.value.dtype == rounded.dtype
     return replace(site, values_dtype=rounded.dtype) if is_widened else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 
@@ -26,8 +27,11 @@ from compile_attn.patterns.limits import MAX_INLINED, MAX_POOLS
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.indexing import INDEXINGS, pieces_of
+from compile_attn.patterns.site import Part, Site
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
+
+_Follower = TypeVar("_Follower", bound="Follower")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ class Follower(Describer):
     """
 
     _reads: dict[Hashable, Expr] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls: type[_Follower], site: Site, part: Part) -> _Follower:
+        result, spans = site.result.value, (Span(site.outer),)
+        return cls(site.step, result.device, result.dtype, spans, Span(part.keys), set())
 
     def origins(self, value: Value, at: At, features: set[Axis]) -> list[Origin]:
         """The earliest reachable tensors that hold `value[at]`."""

@@ -83,8 +83,7 @@ def page_and_slot(
 
 
 def _follow(site: Site, part: Part) -> list[list[Origin]]:
-    result, spans = site.result.value, (Span(site.outer),)
-    follower = Follower(site.step, result.device, result.dtype, spans, Span(part.keys), set())
+    follower = Follower.of(site, part)
     return [
         follower.origins(source.value, source.at, set(atoms(features)))
         for source, features in _as_pool(site, part).matrices
@@ -128,4 +127,5 @@ def _store(site: Site, part: Part, origins: Sequence[Origin]) -> Store:
         raise Refusal(Reason.NOT_A_PRODUCT)
     products = tuple(replace(x, key=key) for x, key in zip(part.products, sources, strict=False))
     pool = replace(_as_pool(site, part), products=products, values=part.values and sources[-1])
-    return Store(pool, formulas, origins[0].is_here, any(x.is_indexed for x in origins))
+    is_indexed = any(x.is_indexed for x in origins) or part.products[0].key.spans is None
+    return Store(pool, formulas, origins[0].is_here, is_indexed)

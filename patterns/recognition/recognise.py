@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from compile_attn.patterns.axes import axes_in, extent, hint
+from compile_attn.patterns.caches import beats_a_copy, with_stored_cache
 from compile_attn.patterns.limits import MAX_HEAD_DIM, MAX_STEPS
 from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
 from compile_attn.patterns.lookups.indexed import with_indexed_keys
@@ -24,7 +27,10 @@ from compile_attn.patterns.values import FLOATS, Size, Step, Value
 class Recogniser:
     """Turns the candidates of one graph, which may share their weights, into sites."""
 
-    def __init__(self, candidates: Sequence[Candidate]) -> None:
+    def __init__(
+        self, candidates: Sequence[Candidate], reads_caches: Callable[[torch.device], bool]
+    ) -> None:
+        self._reads_caches = reads_caches
         self._ending_in: dict[Value, list[Candidate]] = {}
         for candidate in candidates:
             self._ending_in.setdefault(candidate.contraction, []).append(candidate)
@@ -47,8 +53,26 @@ class Recogniser:
             if candidate.softmaxes:
                 raise cause_of(candidate, refusal) from None
             return []
-        better = (_by_chosen_keys(candidate, reading, site), with_indexed_keys(site))
-        return [x.refined() for x in (*better, site) if x is not None]
+        ways = [self._by_chosen_keys(candidate, reading, site)]
+        if stored := self._as_stored(site):
+            ways += [x for x in (with_indexed_keys(stored), stored) if x and beats_a_copy(x)]
+        return [x.refined() for x in (*ways, with_indexed_keys(site), site) if x is not None]
+
+    def _by_chosen_keys(self, candidate: Candidate, reading: Reading, dense: Site) -> Site | None:
+        """The site as a lookup of the keys that its mask leaves, where that is faster."""
+        if not any(x.part for x in dense.byproducts) and (lister := lister_for(candidate, dense)):
+            with falling_back("visit only the keys that a mask leaves"):
+                site = _with_byproducts(Reading(candidate, reading.scored, lister), [])
+                if [x.value for x in site.byproducts] == [x.value for x in dense.byproducts]:
+                    stored = self._as_stored(site) if len(site.parts) == 1 else None
+                    # A scale's formula would not follow its key into the list.
+                    return with_chosen_keys(
+                        stored if stored and not stored.parts[0].dequantised else site
+                    )
+        return None
+
+    def _as_stored(self, site: Site) -> Site | None:
+        return with_stored_cache(site) if self._reads_caches(site.result.value.device) else None
 
     def _cuts_of(self, candidate: Candidate) -> list[Size]:
         """Where the stretches start that any site takes from the same softmax."""
@@ -88,16 +112,6 @@ def _read(candidate: Candidate, cuts: Sequence[Size] = ()) -> Reading:
         except Refusal as refusal:
             refusals.append(refusal)
     raise refusals[0] if refusals else Refusal(Reason.NOT_A_PRODUCT)
-
-
-def _by_chosen_keys(candidate: Candidate, reading: Reading, dense: Site) -> Site | None:
-    """The site as a lookup of the keys that its mask leaves, where that is faster."""
-    if not any(x.part for x in dense.byproducts) and (lister := lister_for(candidate, dense)):
-        with falling_back("visit only the keys that a mask leaves"):
-            site = _with_byproducts(Reading(candidate, reading.scored, lister), [])
-            if [x.value for x in site.byproducts] == [x.value for x in dense.byproducts]:
-                return with_chosen_keys(site)
-    return None
 
 
 def _check_tensors(contraction: Value) -> None:

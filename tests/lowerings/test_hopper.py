@@ -291,11 +291,15 @@ def test_many_packed_sequences(head_dim):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "heads", "by_query", "keys"),
-    [(torch.bfloat16, 64, True, 200), (torch.float16, 128, False, 64)],
+    ("dtype", "heads", "by_query", "queries", "keys"),
+    [
+        (torch.bfloat16, 64, True, 150, 200),
+        (torch.float16, 128, False, 150, 64),
+        (torch.bfloat16, 64, True, 3, 700),  # Split along the keys.
+    ],
     ids=str,
 )
-def test_wide_keys_that_many_heads_share(monkeypatch, dtype, heads, by_query, keys):
+def test_wide_keys_that_many_heads_share(monkeypatch, dtype, heads, by_query, queries, keys):
     shape = {"key_heads": 1, "head_dims": (512, 512), "lengths": (300, 20), "are_keys": True}
     with fast_kernels() as names:
         compare(
@@ -303,7 +307,7 @@ def test_wide_keys_that_many_heads_share(monkeypatch, dtype, heads, by_query, ke
             "triton",
             dtype,
             by_query=by_query,
-            queries=150,
+            queries=queries,
             keys=keys,
             heads=heads,
             **shape,

@@ -91,7 +91,7 @@ def test_a_paged_cache(card, monkeypatch):
             q, k, v, cache_seqlens=m.ints([9]), block_table=m.ints([[0, 0]])
         )
         out.backward(torch.ones_like(out))
-    packed_gqa = {"packed_gqa_forward", "merge_splits", "packed_gqa_backward"}
+    packed_gqa = {"packed_gqa_forward", "packed_gqa_backward"}
     assert_fits(started, CARDS[card], packed_gqa | {"classify_patches"})
 
 
@@ -128,7 +128,21 @@ def test_decoding_splits_its_keys(card):
     q, k, v = m.randn(1, 4, 1, 128), m.randn(1, 1, 2048, 128), m.randn(1, 1, 2048, 128)
     with compiling_for(CARDS[card]) as started, torch.no_grad():
         torch.compile(decode, backend=fused)(q, k, v)
-    assert_fits(started, CARDS[card], {"packed_gqa_forward", "merge_splits"})
+    assert_fits(started, CARDS[card], {"packed_gqa_forward"})
+
+
+@pytest.mark.parametrize("card", cards("sm_80", "sm_90"))
+def test_a_masked_step_on_a_quantised_cache_is_one_kernel(card):
+    def decode(q, k, v, scale, keep):
+        k, v = (x.to(q.dtype) * scale for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, keep, enable_gqa=True)
+
+    m = Maker("cpu", torch.bfloat16)
+    q, k, v = m.qkv(1, 1024, b=1, h=4, hk=1, d=64, grad=False)
+    cache = (k.to(torch.float8_e4m3fn), v.to(torch.int8), m.randn(1024, 1, grad=False))
+    with compiling_for(CARDS[card]) as started:
+        torch.compile(decode, backend=fused)(q, *cache, m.keep(1, 1, 1, 1024))
+    assert_fits(started, CARDS[card], {"packed_gqa_forward"})
 
 
 @slow

@@ -194,4 +194,4 @@ def test_a_package_launches_its_kernels_at_any_size(tmp_path, monkeypatch):
         packaged = torch._inductor.aoti_load_package(path)
         for size in ((5, 3), (260, 1)):
             assert_same(packaged(*given(*size)), program(*given(*size)))
-    assert {"forward", "classify_tiles", "list_runs", "merge_splits"} <= set(launched)
+    assert {"forward", "classify_tiles", "list_runs", "packed_gqa_forward"} <= set(launched)

@@ -1,6 +1,6 @@
 """Says which calls the Hopper MLA kernels take, and launches them.
 
-They serve MQA with K = V and a head_dim of 512, on keys that are looked up.
+They serve MQA with K = V and a head_dim of 512, on keys that are looked up or latent.
 """
 
 from __future__ import annotations
@@ -15,25 +15,30 @@ from torch import Tensor
 
 from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn.lowerings.symbolic import least
-from compile_attn.lowerings.triton import packed_gqa
+from compile_attn.lowerings.triton import packed_gqa, packs
 from compile_attn.lowerings.triton.codegen import attention_formulas
 from compile_attn.lowerings.triton.hopper.kernels import language
 from compile_attn.lowerings.triton.hopper.kernels.mla_backward import hopper_mla_backward
 from compile_attn.lowerings.triton.hopper.kernels.mla_forward import (
     HEAD_DIM,
+    ROTARY,
     ROWS,
     hopper_mla_forward,
 )
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
-from compile_attn.lowerings.triton.launcher import Launcher, head_dims, results_of, strided
+from compile_attn.lowerings.triton.launcher import Launcher, head_dims, strided
 from compile_attn.lowerings.triton.launches import Count
 
 
 def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
     """Why this kernel cannot run the call. None if it can."""
-    spec, heads, head_dim = call.spec, call.q.shape[1], head_dims(call)[0]
-    if not (spec.lookup and spec.lookup.values_are_keys) or head_dim != HEAD_DIM.value:
+    spec, heads, pools = call.spec, call.q.shape[1], [x for pool in call.pools for x in pool]
+    is_latent = spec.cache is not None and spec.cache.is_latent
+    dims = (HEAD_DIM.value + ROTARY.value * is_latent, HEAD_DIM.value)
+    if not (is_latent or (spec.lookup and spec.lookup.values_are_keys)) or head_dims(call) != dims:
         return "the keys are not the values, or have another head_dim"
+    if any(x.dtype != call.q.dtype for x in pools):
+        return "the cache is quantised"
     if spec.isolates:
         return "they would spread a NaN across masked pairs"
     if call.q.dtype not in (torch.float16, torch.bfloat16):
@@ -44,18 +49,23 @@ def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> s
         return "the heads that share keys and a mask are no multiple of 64"
     if kernel == "hopper_mla_backward" and spec.grad_reads:
         return "a bias needs its gradient"
-    if not all(map(_is_aligned, (call.q, *operands[3:], *(pool.k for pool in call.pools)))):
+    if not all(map(_is_aligned, (call.q, *operands[3:], *pools))):
         return "a tensor is not aligned"
     return None
 
 
 def mla_forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
-    blocks = math.prod(call.q.shape[:3]) // ROWS.value
+    count, results = math.prod(call.q.shape[:3]) // ROWS.value, packed_gqa.results_for(outputs)
     formulas = attention_formulas(call.spec, True, constant=language.constant)
-    operands = (strided(call.q), packed_gqa.pools_of(launcher, call), sink)
-    args = (*operands, *results_of(outputs), Count(blocks), launcher.arguments, formulas)
-    programs = least(blocks, launcher.target.multiprocessors)
+    splits = packs.count_splits(launcher, call, count, is_ragged=False)
+    records = packed_gqa.new_records(launcher, call, splits)
+    operands = (strided(call.q), packed_gqa.pools_of(launcher, call), sink, results, records)
+    work = (Count(count * splits), 1 if records is None else Count(splits))
+    programs = least(count * splits, launcher.target.multiprocessors)
+    args = (*operands, *work, launcher.arguments, formulas)
     launcher.program.launch(hopper_mla_forward, programs, args, maxnreg=128)
+    if records is not None:
+        packed_gqa.merge(launcher, call, records, results, splits)
     if formulas.revisits:
         packed_gqa.recompute(launcher, call, sink, outputs)
 

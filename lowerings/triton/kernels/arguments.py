@@ -44,6 +44,15 @@ class Place(NamedTuple):
     first_j: Any = None
 
 
+class Results(NamedTuple):
+    """The `Outputs` of a forward pass. The first two are tuples of Strided."""
+
+    outs: Any
+    residuals: Any
+    row_max: Any
+    row_sum: Any
+
+
 class Pools(NamedTuple):
     """The keys and values, with one entry for each pool. Keys that lie in order count as one."""
 
@@ -68,6 +77,25 @@ class Config:
     isolates: tl.constexpr  # Whether products are guarded; see `isolation.py`.
 
 
+@dataclass(frozen=True)
+class Features:
+    """How the packed GQA kernels load the head_dim of the keys, or of the values."""
+
+    head_dim: int
+    piece: int  # The most of it in one load.
+    is_dense: bool  # Whether each key starts where the last one ends.
+    format: str | None = None  # The name of a type of 8 bits; see `quantised.py`.
+    is_paired: bool = False  # Whether two such features make one aligned word.
+    decoded: tl.dtype | None = None  # The type in which the formula takes them.
+
+
+class Nested(tl.constexpr):
+    """A constant whose fields a kernel reads. The compiler unwraps it, but not the interpreter."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "value"), name)
+
+
 @dataclass(frozen=True, eq=False)
 class PackedGqaConfig:
     """`Config` for packed GQA: a tile's rows are some heads of a group, for a few queries."""
@@ -77,7 +105,11 @@ class PackedGqaConfig:
     queries: tl.constexpr
     columns: tl.constexpr
     stages: tl.constexpr
-    head_dim: tl.constexpr
-    head_dim_v: tl.constexpr
-    piece: tl.constexpr  # The most of head_dim in one load.
+    keys: tl.constexpr  # `Features`. In MLA, those that follow the values.
+    values: tl.constexpr
+    scanned: tl.constexpr  # Tiles whose mask is scanned at once, or 0; see `mask_scan.py`.
+    prefetches: tl.constexpr  # Whether a program asks for its first tile before all else.
+    merged_rows: tl.constexpr  # What one step of a merge takes; see `split_kv.py`.
+    merged_splits: tl.constexpr
     precision: tl.constexpr
+    capability: tl.constexpr  # NVIDIA's, or 0.

@@ -84,8 +84,7 @@ def packed_gqa_deltas(
     for number in range(stretches):
         first, stop = pack_gqa.stretch(pack.first, number, empty_runs, call, F)
         for column in tl.range(first, stop, C.columns, num_stages=pack_gqa.pipeline_depth(F, C)):
-            places = pack_gqa.tile_places(pack, column, call, F, C)
-            keys, values = pack_gqa.load_keys(pools, pack, places, F, C)
+            keys, values = pack_gqa.load_keys(pools, pack, column, call, F, C)
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
             product = pack_gqa.multiply(queries, keys, C)
             d_weighted = pack_gqa.multiply(d_rows, values, C)

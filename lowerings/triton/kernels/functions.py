@@ -44,6 +44,14 @@ def load_captured(
 
 
 @triton.jit
+def prefetch(addresses: tl.tensor) -> tl.tensor:
+    """NVIDIA's request for these lines of 128 bytes, into L2."""
+    return tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def tile(
     x: tl.tensor, like: tl.tensor, at: tl.tuple, call: tl.tuple, FULL: tl.constexpr
 ) -> tl.tensor:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from compile_attn.lowerings.triton.kernels.arguments import Place
+from compile_attn.lowerings.triton.kernels import quantised
+from compile_attn.lowerings.triton.kernels.arguments import Features, Place
 from compile_attn.lowerings.triton.kernels.block_masks import (
     BLOCK,
     EMPTY,
@@ -18,6 +19,7 @@ from compile_attn.lowerings.triton.kernels.block_masks import (
     run_list,
 )
 from compile_attn.lowerings.triton.kernels.forward import MASKED_ROW
+from compile_attn.lowerings.triton.kernels.functions import prefetch
 from compile_attn.lowerings.triton.kernels.isolation import has_nonfinite, weigh
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
 from compile_attn.lowerings.triton.kernels.rounding import residual_of
@@ -35,14 +37,32 @@ class Pack(NamedTuple):
     is_real: Any
 
 
-@triton.constexpr_function
-def count_pieces(head_dim: int, piece: int) -> int:
-    return -(-head_dim // piece)
+class Rows(NamedTuple):
+    """Some rows of a pack, with a vector for all but `b`."""
+
+    b: Any
+    h: Any
+    i: Any
+    offsets: Any
+    is_real: Any
 
 
 @triton.constexpr_function
-def piece_size(head_dim: int, piece: int, n: int) -> int:
-    return max(16, 1 << (min(piece, head_dim - n * piece) - 1).bit_length())
+def count_loads(side: Features) -> int:
+    return -(-side.head_dim // side.piece)
+
+
+@triton.constexpr_function
+def pieces_in_load(side: Features) -> int:
+    """A load of 8 bits gives its even features as one piece, and its odd ones as the next."""
+    return 1 if side.format is None else 2
+
+
+@triton.constexpr_function
+def piece_size(side: Features, n: int) -> int:
+    parts, piece = pieces_in_load(side), side.piece
+    loaded = min(piece, side.head_dim - n // parts * piece)
+    return max(16, (1 << (loaded - 1).bit_length()) // parts)
 
 
 @triton.constexpr_function
@@ -64,24 +84,22 @@ def own_pack(call: tl.tuple, splits: tl.tensor, C: tl.constexpr) -> tl.tuple:
         part % parts * C.members,
         (blocks - 1 - block) * C.queries,
     )
-    row = tl.arange(0, C.rows)
-    members, queries = member + row % C.members, start + row // C.members % C.queries
-    is_real = (members < call.group) & (queries < call.queries) & (row < C.members * C.queries)
-    heads = key_head * call.group + tl.minimum(members, call.group - 1)
-    queries = tl.minimum(queries, call.queries - 1)
     first = (b, key_head * call.group + member, start)
-    h = first[1] if C.members == 1 else heads[:, None]
-    i = start + tl.zeros([1, 1], tl.int32) if C.queries == 1 else queries[:, None]
-    offsets = row_offsets(call, b, heads, queries, call.queries)
-    return Pack(b, key_head, h, i, first, offsets, is_real), split
+    rows = rows_from(first, tl.arange(0, C.rows), call, C)
+    h = first[1] if C.members == 1 else rows.h[:, None]
+    i = start + tl.zeros([1, 1], tl.int32) if C.queries == 1 else rows.i[:, None]
+    return Pack(b, key_head, h, i, first, rows.offsets, rows.is_real), split
 
 
 @triton.jit
-def in_split(pack: tl.tuple, split: tl.tensor, splits: tl.tensor, call: tl.tuple) -> tl.tuple:
-    """The same rows of a tensor in which each batch entry has become `splits` of them."""
-    b = pack.b * splits + split
-    offsets = pack.offsets + row_offsets(call, b - pack.b, 0, 0, call.queries)
-    return Pack(b, pack.key_head, pack.h, pack.i, pack.first, offsets, pack.is_real)
+def rows_from(first: tl.tuple, row: tl.tensor, call: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """The rows with these numbers, of the pack that starts at `first`."""
+    b, head, query = first
+    last = head - head % call.group + call.group - 1
+    h, i = head + row % C.members, query + row // C.members % C.queries
+    is_real = (h <= last) & (i < call.queries) & (row < C.members * C.queries)
+    h, i = tl.minimum(h, last), tl.minimum(i, call.queries - 1)
+    return Rows(b, h, i, row_offsets(call, b, h, i, call.queries), is_real)
 
 
 @triton.jit
@@ -91,19 +109,30 @@ def row_starts(x: tl.tuple, pack: tl.tuple, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def features(HEAD_DIM: tl.constexpr, N: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, piece_size(HEAD_DIM, C.piece, N)) + N * C.piece
+def features(D: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    """Those of piece N. `D` is a `Features`, here and below."""
+    PARTS: tl.constexpr = pieces_in_load(D)
+    return tl.arange(0, piece_size(D, N)) * PARTS + (N // PARTS * D.piece + N % PARTS)
 
 
 @triton.jit
 def load_pieces(
-    starts: tl.tensor, step: tl.tensor, is_there: tl.tensor, HEAD_DIM: tl.constexpr, C: tl.constexpr
+    starts: tl.tensor, step: tl.tensor, is_there: tl.tensor, D: tl.constexpr
 ) -> tl.tuple:
     pieces = ()
-    for n in tl.static_range(count_pieces(HEAD_DIM, C.piece)):
-        d = features(HEAD_DIM, n, C)[None, :]
-        pieces += (tl.load(starts + d.to(tl.int64) * step, is_there & (d < HEAD_DIM), 0.0),)
+    for n in tl.static_range(count_loads(D) * pieces_in_load(D)):
+        d = features(D, n)[None, :]
+        pieces += (tl.load(starts + d.to(tl.int64) * step, is_there & (d < D.head_dim), 0.0),)
     return pieces
+
+
+@triton.jit
+def load_queries(q: tl.tuple, pack: tl.tuple, F: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    starts, step, latent = row_starts(q, pack, C), q.strides[3], ()
+    if F.is_latent:
+        latent = load_pieces(starts, step, True, C.values)
+        starts += tl.cast(C.values.head_dim, tl.int64) * step
+    return latent + load_pieces(starts, step, True, C.keys)
 
 
 @triton.jit
@@ -111,9 +140,9 @@ def load_for_backward(
     q: tl.tuple, d_out: tl.tuple, rows: tl.tuple, pack: tl.tuple, C: tl.constexpr
 ) -> tl.tuple:
     """The pack's Q and dO, and its `RowArguments` as columns."""
-    queries = load_pieces(row_starts(q, pack, C), q.strides[3], True, C.head_dim, C)
+    queries = load_pieces(row_starts(q, pack, C), q.strides[3], True, C.keys)
     starts, is_real = row_starts(d_out, pack, C), pack.is_real[:, None]
-    d_rows = load_pieces(starts, d_out.strides[3], is_real, C.head_dim_v, C)
+    d_rows = load_pieces(starts, d_out.strides[3], is_real, C.values)
     row_max, log2_sum = tl.load(rows.row_max + pack.offsets), tl.load(rows.log2_sum + pack.offsets)
     delta = tl.load(rows.delta + pack.offsets, pack.is_real, 0.0)
     return queries, d_rows, (row_max[:, None], log2_sum[:, None], delta[:, None])
@@ -122,7 +151,7 @@ def load_for_backward(
 @triton.jit
 def is_tainted(out: tl.tuple, pack: tl.tuple, C: tl.constexpr) -> tl.tensor:
     """Whether a NaN may have spread to the pack's result; see `isolation.py`."""
-    pieces = load_pieces(row_starts(out, pack, C), out.strides[3], True, C.head_dim_v, C)
+    pieces = load_pieces(row_starts(out, pack, C), out.strides[3], True, C.values)
     found = tl.full((), False, tl.int1)
     for n in tl.static_range(len(pieces)):
         found |= has_nonfinite(pieces[n])
@@ -130,21 +159,34 @@ def is_tainted(out: tl.tuple, pack: tl.tuple, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_pieces(
-    x: tl.tuple, pack: tl.tuple, pieces: tl.tuple, HEAD_DIM: tl.constexpr, C: tl.constexpr
+def store_rows(
+    x: tl.tuple, pack: tl.tuple, pieces: tl.tuple, D: tl.constexpr, C: tl.constexpr
 ) -> None:
-    for n in tl.static_range(len(pieces)):
-        d = features(HEAD_DIM, n, C)[None, :]
-        target = row_starts(x, pack, C) + d.to(tl.int64) * x.strides[3]
-        tl.store(target, pieces[n], pack.is_real[:, None] & (d < HEAD_DIM))
+    store_pieces(row_starts(x, pack, C), x.strides[3], pack, pieces, D)
 
 
 @triton.jit
-def zero_pieces(HEAD_DIM: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def store_pieces(
+    starts: tl.tensor, step: tl.tensor, pack: tl.tuple, pieces: tl.tuple, D: tl.constexpr
+) -> None:
+    for n in tl.static_range(len(pieces)):
+        d = features(D, n)[None, :]
+        tl.store(
+            starts + d.to(tl.int64) * step, pieces[n], pack.is_real[:, None] & (d < D.head_dim)
+        )
+
+
+@triton.jit
+def zero_pieces(D: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     pieces = ()
-    for n in tl.static_range(count_pieces(HEAD_DIM, C.piece)):
-        pieces += (tl.zeros([C.rows, piece_size(HEAD_DIM, C.piece, n)], tl.float32),)
+    for n in tl.static_range(count_loads(D) * pieces_in_load(D)):
+        pieces += (tl.zeros([C.rows, piece_size(D, n)], tl.float32),)
     return pieces
+
+
+@triton.jit
+def normaliser(row_sum: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return 1 / (tl.where(row_sum == 0, 1.0, row_sum) if F.empty_rows_are_zero else row_sum)
 
 
 @triton.jit
@@ -216,16 +258,64 @@ def find(tensors: tl.tuple, extents: tl.tuple, key_head: tl.tensor, places: tl.t
 
 @triton.jit
 def load_keys(
-    pools: tl.tuple, pack: tl.tuple, places: tl.tuple, F: tl.constexpr, C: tl.constexpr
+    pools: tl.tuple,
+    pack: tl.tuple,
+    column: tl.tensor,
+    call: tl.tuple,
+    F: tl.constexpr,
+    C: tl.constexpr,
 ) -> tl.tuple:
-    starts, is_there = find(pools.k, pools.extents, pack.key_head, places)
-    keys = load_pieces(starts, pools.k[0].strides[3], is_there, C.head_dim, C)
+    """The pieces of a tile's keys and values. Those of 8 bits are decoded, and not yet scaled."""
+    keys = _load_tile(pools.k, pools.extents, pack, column, call, C.keys, F, C)
     if F.values_are_keys:
         values = keys
     else:
-        starts, is_there = find(pools.v, pools.extents, pack.key_head, places)
-        values = load_pieces(starts, pools.v[0].strides[3], is_there, C.head_dim_v, C)
+        values = _load_tile(pools.v, pools.extents, pack, column, call, C.values, F, C)
     return keys, values
+
+
+@triton.jit
+def prefetch_keys(
+    x: tl.tuple, pack: tl.tuple, column: tl.tensor, call: tl.tuple, D: tl.constexpr, C: tl.constexpr
+) -> None:
+    """Have L2 fetch a tile of keys or values that lie in order."""
+    LINE: tl.constexpr = 1024 // x.pointer.dtype.element_ty.primitive_bitwidth
+    LINES: tl.constexpr = triton.next_power_of_2(triton.cdiv(D.head_dim, LINE))
+    n = tl.arange(0, C.columns * LINES)
+    j, d = tl.minimum(column + n // LINES, call.keys - 1), n % LINES * LINE
+    prefetch(addresses(x, pack.b, pack.key_head, j, tl.minimum(d, D.head_dim - 1)))
+
+
+@triton.jit
+def _load_tile(
+    tensors: tl.tuple,
+    extents: tl.tuple,
+    pack: tl.tuple,
+    column: tl.tensor,
+    call: tl.tuple,
+    D: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    if F.looks_up:
+        places = tile_places(pack, column, call, F, C)
+        starts, is_there = find(tensors, extents, pack.key_head, places)
+    else:  # Where the stride is known, a key's distance from the tile's start costs no instruction.
+        key, x, zero = tl.arange(0, C.columns)[:, None], tensors[0], pack.b * 0
+        apart = key * D.head_dim if D.is_dense else key.to(tl.int64) * x.strides[2]
+        starts = addresses(x, pack.b, pack.key_head, zero + column, zero) + apart
+        is_there = key < call.keys - column
+    step = tensors[0].strides[3]
+    if D.format is None:
+        pieces = load_pieces(starts, step, is_there, D)
+    else:
+        pieces = ()
+        for n in tl.static_range(count_loads(D)):
+            pair = (tl.arange(0, piece_size(D, 2 * n)) + n * D.piece // 2)[None, :]
+            pairs = quantised.load_pairs(starts, step, pair, is_there, D)
+            for odd in tl.static_range(2):
+                pieces += (quantised.decode(pairs, odd, D, C.capability),)
+    return pieces
 
 
 @triton.jit
@@ -267,6 +357,14 @@ def stretch(
         after = tl.where(number == 0, high, tl.where(is_before, low, 0)) * BLOCK
         stop = tl.where(is_after, stop, tl.minimum(stop, after))
     return first, stop
+
+
+@triton.jit
+def first_in_split(
+    first: tl.tensor, split: tl.tensor, splits: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Where a split starts in a stretch. Tile n belongs to split n % splits, under any mask."""
+    return first + (split + splits - first // COLUMNS % splits) % splits * COLUMNS
 
 
 @triton.jit

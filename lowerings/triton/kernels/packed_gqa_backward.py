@@ -33,13 +33,13 @@ def packed_gqa_backward(
     pack, _ = pack_gqa.own_pack(call, 1, C)
     is_real = pack.is_real[:, None]
     queries, d_rows, stats = pack_gqa.load_for_backward(q, d_out, rows, pack, C)
-    accs = pack_gqa.zero_pieces(C.head_dim, C)
+    accs = pack_gqa.zero_pieces(C.keys, C)
     empty_runs, stretches = pack_gqa.count_stretches(pack, stats[0], call, F)
     for number in range(stretches):
         first, stop = pack_gqa.stretch(pack.first, number, empty_runs, call, F)
         for column in tl.range(first, stop, C.columns, num_stages=pack_gqa.pipeline_depth(F, C)):
             places = pack_gqa.tile_places(pack, column, call, F, C)
-            keys, values = pack_gqa.load_keys(pools, pack, places, F, C)
+            keys, values = pack_gqa.load_keys(pools, pack, column, call, F, C)
             j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
             product = pack_gqa.multiply(queries, keys, C)
             d_weighted = pack_gqa.multiply(d_rows, values, C)
@@ -49,7 +49,7 @@ def packed_gqa_backward(
             factors = (gradients[0].to(keys[0].dtype), weights.to(values[0].dtype))
             _add_to_keys(d_pools, (pack, places), factors, queries, d_rows, F, C)
             _add_to_reads(d_reads, gradients, at, is_real, call)
-    pack_gqa.store_pieces(d_q, pack, accs, C.head_dim, C)
+    pack_gqa.store_rows(d_q, pack, accs, C.keys, C)
 
 
 @triton.jit
@@ -81,11 +81,11 @@ def _add_to_keys(
         part = weigh(factors[0].T, queries[n], None, F.isolates, C.precision)
         if F.values_are_keys:
             part = weigh(factors[1].T, d_rows[n], part, F.isolates, C.precision)
-        _add(d_pools.k, d_pools.extents, own, part, n, C.head_dim, C)
+        _add(d_pools.k, d_pools.extents, own, part, n, C.keys)
     if not F.values_are_keys:
         for n in tl.static_range(len(d_rows)):
             part = weigh(factors[1].T, d_rows[n], None, F.isolates, C.precision)
-            _add(d_pools.v, d_pools.extents, own, part, n, C.head_dim_v, C)
+            _add(d_pools.v, d_pools.extents, own, part, n, C.values)
 
 
 @triton.jit
@@ -95,9 +95,8 @@ def _add(
     own: tl.tuple,
     part: tl.tensor,
     N: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    C: tl.constexpr,
+    D: tl.constexpr,
 ) -> None:
     starts, is_there = pack_gqa.find(sums, extents, own[0].key_head, own[1])
-    d = pack_gqa.features(HEAD_DIM, N, C)[None, :]
-    tl.atomic_add(starts + d, part, is_there & (d < HEAD_DIM), "relaxed")
+    d = pack_gqa.features(D, N)[None, :]
+    tl.atomic_add(starts + d, part, is_there & (d < D.head_dim), "relaxed")

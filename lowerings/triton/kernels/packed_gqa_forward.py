@@ -2,8 +2,8 @@
 
 Tiles: a program's `C.rows` rows are a pack of heads and queries that share their keys; see
 `pack_gqa.py`. It steps through `C.columns` keys at a time, and evaluates the mask in every tile
-that is not empty. With split-KV, several programs take a pack's tiles round robin, and
-`merge_splits` combines their results.
+that is not empty. With split-KV, several programs take a pack's tiles round robin, so they share
+the filled part of a cache evenly, wherever that lies. `split_kv.py` merges their results.
 
 Warps: 4 or 8, all with the same role.
 
@@ -13,23 +13,20 @@ Pipeline: Triton's own, deepened by the loads that a lookup needs before that of
 import triton
 import triton.language as tl
 
-from compile_attn.lowerings.triton.kernels import pack_gqa
+from compile_attn.lowerings.triton.kernels import mask_scan, pack_gqa, split_kv
 from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, softmax_step
-from compile_attn.lowerings.triton.kernels.memory import addresses
 from compile_attn.lowerings.triton.kernels.rounding import (
     drift_of,
     no_drift,
     rescale_drift,
-    residual_of,
     track_drift,
 )
 
 WHOLE = tl.constexpr(0)
-SPLIT = tl.constexpr(1)  # The results are not normalised, and each split is one more batch.
-RECOMPUTE = tl.constexpr(2)  # Only packs with a NaN, or a fully masked row that was missed.
-
-MERGED_FEATURES = tl.constexpr(128)
+SPLIT = tl.constexpr(1)  # It writes only its records, and `merge_splits` follows.
+SPLIT_AND_MERGE = tl.constexpr(2)
+RECOMPUTE = tl.constexpr(3)  # Only packs with a NaN, or a fully masked row that was missed.
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -37,10 +34,8 @@ def packed_gqa_forward(
     q: tl.tuple,
     pools: tl.tuple,
     sink: tl.tuple,
-    outs: tl.tuple,
-    residual: tl.tuple,
-    row_max_ptr: tl.tensor,
-    row_sum_ptr: tl.tensor,
+    results: tl.tuple,
+    records: tl.tensor,
     splits: tl.tensor,
     call: tl.tuple,
     MODE: tl.constexpr,
@@ -49,105 +44,181 @@ def packed_gqa_forward(
 ) -> None:
     pack, split = pack_gqa.own_pack(call, splits, C)
     if MODE == RECOMPUTE:
-        is_wrong = (
-            pack_gqa.is_fully_masked(tl.load(row_max_ptr + pack.offsets)) if F.revisits else False
-        )
+        row_max = tl.load(results.row_max + pack.offsets)
+        is_wrong = pack_gqa.is_fully_masked(row_max) if F.revisits else False
         if F.isolates:
-            is_wrong = pack_gqa.is_tainted(outs[0], pack, C) | is_wrong
+            is_wrong = pack_gqa.is_tainted(results.outs[0], pack, C) | is_wrong
         if not is_wrong:
             return
-    queries = pack_gqa.load_pieces(
-        pack_gqa.row_starts(q, pack, C), q.strides[3], True, C.head_dim, C
-    )
-    row_max, row_sum = tl.full([C.rows], float("-inf"), tl.float32), tl.zeros([C.rows], tl.float32)
-    drift, accs = no_drift(row_sum), pack_gqa.zero_pieces(C.head_dim_v, C)
-    if F.has_sink:
-        logit = tl.load(pack_gqa.row_starts(sink, pack, C)).to(tl.float32)
-        logit = tl.where(split == 0, logit, float("-inf"))
-        row_max, row_sum, _, _ = softmax_step(row_max, row_sum, logit, LOG2_E)
-
-    REVISITS: tl.constexpr = F.revisits and MODE != SPLIT
-    ISOLATES: tl.constexpr = F.isolates and MODE == RECOMPUTE
-    empty_runs, step = pack_gqa.count_empty_runs(pack.first, call, F), splits * C.columns
-    for number in range(empty_runs * (2 if REVISITS else 1) + 1):
-        first, stop = pack_gqa.stretch(pack.first, number, empty_runs, call, F)
-        if REVISITS:
-            stop = tl.where((number <= empty_runs) | pack_gqa.is_fully_masked(row_max), stop, 0)
-        first += (split + splits - first // C.columns % splits) % splits * C.columns
-        for column in tl.range(first, stop, step, num_stages=pack_gqa.pipeline_depth(F, C)):
-            j = tl.multiple_of(column, C.columns) + tl.arange(0, C.columns)[None, :]
-            at = Place(pack.b, pack.h, pack.i, j)
-            fetched = F.fetch(at, call, False)  # Under way while the keys are awaited.
-            places = pack_gqa.tile_places(pack, column, call, F, C)
-            keys, values = pack_gqa.load_keys(pools, pack, places, F, C)
-            product = pack_gqa.multiply(queries, keys, C)
-            scores = tl.broadcast(F.score(product, fetched, at, call, False), product)[0]
-            scores = tl.where(j < call.keys, scores, float("-inf"))
-            row_max, row_sum, rescale, weights = softmax_step(row_max, row_sum, scores, LOG2_E)
-            if F.is_weighted:
-                weights = tl.where(j < call.keys, weights * F.weight(at, call, False), 0.0)
-            drift = track_drift(rescale_drift(drift, rescale), weights, values[0].dtype, F)
-            accs = pack_gqa.add_weighted(
-                pack_gqa.scaled(accs, rescale), weights, values, ISOLATES, C
+    if C.prefetches:  # The wait for the keys then overlaps those for the queries and the mask.
+        pack_gqa.prefetch_keys(pools.k[0], pack, split * C.columns, call, C.keys, C)
+        pack_gqa.prefetch_keys(pools.v[0], pack, split * C.columns, call, C.values, C)
+    queries = pack_gqa.load_queries(q, pack, F, C)
+    sees_all = tl.full((), False, tl.int1)
+    if F.revisits and MODE != SPLIT:  # With a fully masked row, one program redoes all the keys.
+        is_due, sharing = ~sees_all, split * 0 + splits
+        while is_due:
+            share = (split, sharing, splits, sees_all)
+            is_masked = _attend(
+                queries, pools, sink, results, records, pack, share, call, MODE, F, C
             )
-
-    if MODE == SPLIT:
-        pack = pack_gqa.in_split(pack, split, splits, call)
+            is_due, sees_all = is_masked & ~sees_all, is_due
+            split, sharing = split * 0, split * 0 + 1
     else:
-        accs = pack_gqa.scaled(accs, normaliser(row_sum, F))
-    if MODE != SPLIT or tl.max((row_sum != 0).to(tl.int32), 0) == 1:  # A split may see nothing.
-        for n in tl.static_range(len(outs)):
-            pack_gqa.store_pieces(outs[n], pack, accs, C.head_dim_v, C)
-        if F.keeps_residual:
-            dtype: tl.constexpr = residual.pointer.dtype.element_ty
-            lost = pack_gqa.residuals(accs, drift_of(drift, row_sum, F), dtype, F)
-            pack_gqa.store_pieces(residual, pack, lost, C.head_dim_v, C)
-    tl.store(row_max_ptr + pack.offsets, row_max, pack.is_real)
-    tl.store(row_sum_ptr + pack.offsets, row_sum, pack.is_real)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
-    parts: tl.tuple,
-    outs: tl.tuple,
-    residual: tl.tuple,
-    row_max_ptr: tl.tensor,
-    row_sum_ptr: tl.tensor,
-    splits: tl.tensor,
-    call: tl.tuple,
-    F: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PADDED_SPLITS: tl.constexpr,
-) -> None:
-    """Combine the splits' `parts`. A program takes MERGED_FEATURES of one row's head_dim."""
-    accs, maxima, sums = parts[0], parts[len(parts) - 2], parts[len(parts) - 1]
-    blocks, rows = tl.cdiv(HEAD_DIM, MERGED_FEATURES), call.heads * call.queries
-    row, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    b, own = row // rows, row % rows
-    split = tl.arange(0, PADDED_SPLITS)
-    places = (b.to(tl.int64) * splits + split) * rows + own
-    d = block * MERGED_FEATURES + tl.arange(0, MERGED_FEATURES)
-    each_max = tl.load(maxima + places, split < splits, float("-inf"))
-    each_sum = tl.load(sums + places, split < splits, 0.0)
-    is_there = (each_sum != 0)[:, None] & (d[None, :] < HEAD_DIM)
-    features = places[:, None] * HEAD_DIM + d[None, :]
-    each_acc = tl.load(accs + features, is_there, 0.0)
-    row_max = tl.max(each_max, 0)
-    shares = tl.exp2((each_max - tl.where(row_max == float("-inf"), 0.0, row_max)) * LOG2_E)
-    row_sum = tl.sum(each_sum * shares, 0)
-    result = tl.sum(each_acc * shares[:, None], 0) * normaliser(row_sum, F)
-    h, i = own // call.queries, own % call.queries
-    for n in tl.static_range(len(outs)):
-        tl.store(addresses(outs[n], b, h, i, d), result, d < HEAD_DIM)
-    if F.keeps_residual:
-        each_lost = tl.load(parts[1] + features, is_there, 0.0)
-        lost = tl.sum(each_lost * shares[:, None], 0) * normaliser(row_sum, F)
-        lost += residual_of(result, tl.zeros_like(result), residual.pointer.dtype.element_ty, F)
-        tl.store(addresses(residual, b, h, i, d), lost, d < HEAD_DIM)
-    tl.store(row_max_ptr + row, row_max, block == 0)
-    tl.store(row_sum_ptr + row, row_sum, block == 0)
+        share = (split, split * 0 + splits, splits, sees_all)
+        _attend(queries, pools, sink, results, records, pack, share, call, MODE, F, C)
 
 
 @triton.jit
-def normaliser(row_sum: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    return 1 / (tl.where(row_sum == 0, 1.0, row_sum) if F.empty_rows_are_zero else row_sum)
+def _attend(
+    queries: tl.tuple,
+    pools: tl.tuple,
+    sink: tl.tuple,
+    results: tl.tuple,
+    records: tl.tensor,
+    pack: tl.tuple,
+    share: tl.tuple,
+    call: tl.tuple,
+    MODE: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Do one of `sharing` splits. Returns whether it stored the result of a fully masked row."""
+    split, sharing, splits, sees_all = share
+    SIZE: tl.constexpr = split_kv.record_size(C.values.head_dim, F)
+    if MODE == SPLIT_AND_MERGE:
+        counter = split_kv.counter_of(records, pack, splits, call, SIZE)
+        seen = tl.load(counter, volatile=True)
+    row_max, row_sum = tl.full([C.rows], float("-inf"), tl.float32), tl.zeros([C.rows], tl.float32)
+    if F.has_sink:
+        logit = tl.load(pack_gqa.row_starts(sink, pack, C)).to(tl.float32)
+        logit = tl.where(split == 0, logit, float("-inf"))
+        row_max, row_sum = softmax_step(row_max, row_sum, logit, LOG2_E)[:2]
+    # The warps of a narrow pack share its rows, so a sum in each step would wait for all of them.
+    sums = tl.where(tl.arange(0, C.columns if C.rows < 64 else 1) == 0, row_sum[:, None], 0.0)
+    state = (row_max, sums, no_drift(row_sum), pack_gqa.zero_pieces(C.values, C))
+
+    ISOLATES: tl.constexpr = F.isolates and MODE == RECOMPUTE
+    DEPTH: tl.constexpr = pack_gqa.pipeline_depth(F, C)
+    empty_runs, step = pack_gqa.count_empty_runs(pack.first, call, F), sharing * C.columns
+    for number in range(tl.where(sees_all, 1, empty_runs + 1) if F.has_block_mask else 1):
+        first, stop = pack_gqa.stretch(pack.first, split * 0 + number, empty_runs, call, F)
+        first, stop = tl.where(sees_all, 0, first), tl.where(sees_all, call.keys, stop)
+        first = pack_gqa.first_in_split(first, split, sharing, C.columns)
+        if C.scanned > 0:
+            for start in range(first, stop, step * mask_scan.TILES):
+                bits, count = mask_scan.visible_tiles(
+                    pack.first, start, stop, step, sees_all, call, F, C
+                )
+                for _ in tl.range(count, num_stages=DEPTH):
+                    tile, bits = mask_scan.pop_lowest(bits)
+                    column = start + tile * step
+                    state = _add_tile(
+                        state, queries, pools, pack, column, step, call, ISOLATES, F, C
+                    )
+        else:
+            for column in tl.range(first, stop, step, num_stages=DEPTH):
+                state = _add_tile(state, queries, pools, pack, column, step, call, ISOLATES, F, C)
+    state = (state[0], tl.sum(state[1], 1), state[2], state[3])
+
+    is_masked = tl.full((), False, tl.int1)
+    if records is not None:
+        _store_records(records + (pack.offsets * splits + split) * SIZE, state, pack, SIZE, F, C)
+    else:
+        _store_results(results, state, pack, F, C)
+        is_masked = pack_gqa.is_fully_masked(state[0])
+    if MODE == SPLIT_AND_MERGE:
+        if split_kv.arrive(counter, seen, sharing):
+            is_masked = split_kv.merge_pack(records, pack, sharing, splits, results, call, F, C)
+    return is_masked
+
+
+@triton.jit
+def _add_tile(
+    state: tl.tuple,
+    queries: tl.tuple,
+    pools: tl.tuple,
+    pack: tl.tuple,
+    column: tl.tensor,
+    step: tl.tensor,
+    call: tl.tuple,
+    ISOLATES: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tuple:
+    row_max, sums, drift, accs = state
+    column = tl.multiple_of(column, C.columns)
+    j = column + tl.arange(0, C.columns)[None, :]
+    at = Place(pack.b, pack.h, pack.i, j)
+    fetched = F.fetch(at, call, False)  # Under way while the keys are awaited.
+    if F.prefetch_scales is not None and C.capability > 0:  # Triton pipelines no load of 16 bits.
+        ahead = tl.minimum(column + 2 * step + tl.arange(0, C.columns), call.keys - 1)
+        F.prefetch_scales(Place(pack.b, pack.key_head, 0, ahead), call)
+    keys, values = pack_gqa.load_keys(pools, pack, column, call, F, C)
+    own = (pack.b, pack.key_head, column + tl.arange(0, C.columns)[:, None])
+    dtype: tl.constexpr = queries[0].dtype
+    keys = _dequantised(keys, F.dequantise_key, own, dtype, call, C.keys)
+    values = _dequantised(values, F.dequantise_value, own, dtype, call, C.values)
+    if F.is_latent:
+        keys = values + keys
+    product = pack_gqa.multiply(queries, keys, C)
+    scores = tl.broadcast(F.score(product, fetched, at, call, False), product)[0]
+    scores = tl.where(j < call.keys, scores, float("-inf"))
+    row_max, _, rescale, weights = softmax_step(row_max, row_max, scores, LOG2_E)
+    sums = sums * rescale[:, None] + (weights if C.rows < 64 else tl.sum(weights, 1)[:, None])
+    if F.is_weighted:
+        weights = tl.where(j < call.keys, weights * F.weight(at, call, False), 0.0)
+    drift = track_drift(rescale_drift(drift, rescale), weights, values[0].dtype, F)
+    accs = pack_gqa.add_weighted(pack_gqa.scaled(accs, rescale), weights, values, ISOLATES, C)
+    return row_max, sums, drift, accs
+
+
+@triton.jit
+def _dequantised(
+    pieces: tl.tuple,
+    formula: tl.constexpr,
+    own: tl.tuple,
+    dtype: tl.constexpr,
+    call: tl.tuple,
+    D: tl.constexpr,
+) -> tl.tuple:
+    if D.format is not None:
+        stored, pieces = pieces, ()
+        for n in tl.static_range(len(stored)):
+            d = tl.minimum(pack_gqa.features(D, n), D.head_dim - 1)[None, :]
+            pieces += (formula(stored[n], Place(own[0], own[1], d, own[2]), call, False).to(dtype),)
+    return pieces
+
+
+@triton.jit
+def _store_results(
+    results: tl.tuple, state: tl.tuple, pack: tl.tuple, F: tl.constexpr, C: tl.constexpr
+) -> None:
+    row_max, row_sum, drift, accs = state
+    accs = pack_gqa.scaled(accs, pack_gqa.normaliser(row_sum, F))
+    for n in tl.static_range(len(results.outs)):
+        pack_gqa.store_rows(results.outs[n], pack, accs, C.values, C)
+    if F.keeps_residual:
+        dtype: tl.constexpr = results.residuals[0].pointer.dtype.element_ty
+        lost = pack_gqa.residuals(accs, drift_of(drift, row_sum, F), dtype, F)
+        pack_gqa.store_rows(results.residuals[0], pack, lost, C.values, C)
+    tl.store(results.row_max + pack.offsets, row_max, pack.is_real)
+    tl.store(results.row_sum + pack.offsets, row_sum, pack.is_real)
+
+
+@triton.jit
+def _store_records(
+    own: tl.tensor,
+    state: tl.tuple,
+    pack: tl.tuple,
+    SIZE: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    row_max, row_sum, drift, accs = state
+    pack_gqa.store_pieces(own[:, None], 1, pack, accs, C.values)
+    if F.keeps_residual:
+        lost = pack_gqa.residuals(accs, drift_of(drift, row_sum, F), tl.float32, F)
+        pack_gqa.store_pieces(own[:, None] + (SIZE - 16) // 2, 1, pack, lost, C.values)
+    word, is_real = tl.arange(0, 8)[None, :], pack.is_real[:, None]
+    split_kv.store_statistics(own[:, None], row_max[:, None], row_sum[:, None], word, is_real, SIZE)
