@@ -77,6 +77,7 @@ def test_fused_exactly(program):
     assert observed.sites == 1 + (program is mask_edited_between_two_sites)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="Dynamo itself breaks the graph at a hook")
 @pytest.mark.parametrize("hooked", ["query", "bias", "scores", "same_scores", "weights", "out"])
 def test_a_hook_counts_for_the_uses_before_it(hooked):
     if hooked == "same_scores" and torch.__version__ < "2.13":
