@@ -34,6 +34,11 @@ def split_dims(x: Any) -> list[int | None]:
     return [getattr(kind, "dim", None) for kind in x.placements]
 
 
+def is_replica(x: Any) -> bool:
+    """Whether each rank has the whole of the DTensor `x`."""
+    return all(kind.is_replicate() for kind in x.placements)
+
+
 def distributed(
     local: Tensor, mesh: Any, shards: Shards, shape: Sequence[int], order: Sequence[int]
 ) -> Any:

@@ -22,6 +22,7 @@ from compile_attn._torch.operators import (
     sdpa,
 )
 from compile_attn.patterns.axes import agree, hint, laid_out_like
+from compile_attn.patterns.meshes.grid import is_replica
 from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
@@ -119,6 +120,8 @@ def _attention(
     )
     if not is_plain_fake(like) or (is_causal and attn_mask is not None):
         return like
+    if any(is_distributed(x) and not is_replica(x) for x in (query, key, value)):
+        return like  # Within another function, where `on_meshes` has made no replicas.
     is_plain = attn_mask is None and not all(_is_repeated(value_of(x)) for x in (key, value))
     if is_distributed(like) and attn_mask is None:
         if not _is_ours_on_a_mesh(value_of(like), [*map(value_of, (query, key, value))], policy):

@@ -12,6 +12,7 @@ from compile_attn._torch.dtensors import runs_ring_attention
 from compile_attn._torch.operators import sdpa, tree_map
 from compile_attn.patterns import meshes
 from compile_attn.patterns.axes import laid_out_like
+from compile_attn.patterns.meshes.grid import is_replica
 from compile_attn.patterns.tracing.recorder import Recorder
 
 
@@ -41,8 +42,7 @@ def record_sdpa(
 
 def record_from_local(recorder: Recorder, like: Any, local: Tensor) -> Tensor | None:
     """Record a replica of positions, or of a mask made from them, as a view. Else return None."""
-    is_replica = all(kind.is_replicate() for kind in like.placements)
-    if not (is_replica and recorder.value_of(local).is_synthetic):
+    if not (is_replica(like) and recorder.value_of(local).is_synthetic):
         return None
     with recorder:
         view = torch.ops.aten.alias.default(local)
