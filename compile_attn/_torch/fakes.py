@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException as DataDependentOutputException,
 )
@@ -74,6 +75,10 @@ def storage_id(x: Tensor) -> int:
 def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
     """Run operators as Dynamo did, and undo what they change of the thread's state."""
     with ExitStack() as stack:
+        # A back end is given a mode of its own. DTensor may look there, and expects to find ours.
+        if context := TracingContext.try_get():
+            stack.callback(setattr, context, "fake_mode", context.fake_mode)
+            context.fake_mode = mode
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())
         if mode.shape_env is not None:
