@@ -12,7 +12,7 @@ from torch.func import grad, jvp, vjp, vmap
 import compile_attn
 from compile_attn._integration import transforms
 from compile_attn._integration.fuse import fuse_attention
-from tests.harness import DEVICE, check, slow
+from tests.harness import DEVICE, check, slow, some
 from tests.programs.case import Maker, causal, grid, logits
 
 Q, K = 21, 27
@@ -132,7 +132,7 @@ class TestFirstDerivatives:
         observed = check(program, inputs, backend=backend, dtype=dtype, train=False)
         assert len(observed.calls("attention_tangent")) == 1
 
-    @pytest.mark.parametrize("moved", range(3))
+    @pytest.mark.parametrize("moved", some(range(3)))
     def test_one_operand_alone_may_have_a_tangent(self, moved):
         def program(*operands):
             with forward_ad.dual_level():
@@ -201,7 +201,9 @@ def nested(q, k, v):
     return jvp(lambda q: inner_gradient(q, k, v), (q,), (q.cos(),))[1].detach()
 
 
-@pytest.mark.parametrize("program", [twice, inner_gradient, nested])
+@pytest.mark.parametrize(
+    "program", [twice, *(pytest.param(x, marks=slow) for x in (inner_gradient, nested))]
+)
 def test_a_second_derivative_is_right_and_auto_leaves_it_to_the_program(program):
     check(program, qkv, lowering="tiled")
     compile_attn.disable()

@@ -13,7 +13,7 @@ import torch
 
 from compile_attn._ir.calculus import is_dense, is_per_tile, requires_grad
 from compile_attn._ir.call import Call
-from compile_attn._ir.expr import COMPARISONS, LOADS, Expr, positive_factor, walk
+from compile_attn._ir.expr import COMPARISONS, LOADS, TRUE, Expr, positive_factor, substitute, walk
 from compile_attn._ir.masking import MASKED, conjuncts
 from compile_attn._ir.ops import DRAWS, RANDOM
 from compile_attn._ir.spec import QUANTISED
@@ -64,7 +64,10 @@ def _masks(call: Call) -> Iterator[str]:
     """The name of each condition in the call's mask."""
     masking = call.spec.masking
     has_table = any(map(is_per_tile, walk(masking.masked)))
-    conditions = masking.conditions if has_table else list(_conditions(masking.visible))
+    # One flag for the whole call, as from a bound on the scores, says nothing of the mask's shape.
+    flags = (x for x in walk(masking.visible) if x.op == "read" and not x.indices)
+    visible = substitute(masking.visible, {x: TRUE for x in flags if x.dtype == torch.bool})
+    conditions = masking.conditions if has_table else list(_conditions(visible))
     by_position = [x for x in conditions if x.ops.isdisjoint(LOADS)]
     if biting := [x for x in by_position if is_dense(x) or not _holds_throughout(x, call)]:
         yield from _pattern(reduce(Expr.__and__, biting), call)

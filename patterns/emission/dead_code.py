@@ -5,6 +5,7 @@ Only Inductor would do so by itself, and FX's own pass knows nothing of edits in
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -34,7 +35,7 @@ def removing_dead_code(trace: Trace, bypassed: Collection[Step]) -> Iterator[Non
         return
     _ask_for_meshes_early(graph)
     needed = {value.memory for value in trace.values if value.memory.placeholder}
-    checks = set(filter(_only_checks_metadata, graph.nodes))
+    checks = set(filter(_keeps_nothing_alive, graph.nodes))
     for node in reversed(graph.nodes):
         step = steps.get(node)
         if step is None or any(user not in checks for user in node.users):
@@ -72,6 +73,7 @@ def _ask_for_meshes_early(graph: fx.Graph) -> None:
             node.update_arg(0, first.get(example, node.args[0]))
 
 
-def _only_checks_metadata(node: fx.Node) -> bool:
-    """Whether `node` is the assertion that export adds before each cast."""
-    return "assert_tensor_metadata" in str(node.target)
+def _keeps_nothing_alive(node: fx.Node) -> bool:
+    """Whether export has added `node`: to unpack a result that is unused, or to check a cast."""
+    is_unused_part = node.target is operator.getitem and not node.users
+    return is_unused_part or "assert_tensor_metadata" in str(node.target)

@@ -38,7 +38,10 @@ class FlexSpeller:
             k, v = (x.repeat_interleave(group, 1) if group > 1 else x for x in (k, v))
             scores = q.to(dtype) @ k.to(dtype).mT * call.scale
             at = [torch.arange(size, device=like.device) for size in scores.shape]
-            scores, visible = call.score_mod(scores, *at).to(dtype), call.mask_mod(*at)
+            try:
+                scores, visible = call.score_mod(scores, *at).to(dtype), call.mask_mod(*at)
+            except RuntimeError as error:  # As for inline assembly, which only a kernel can run.
+                raise Refusal(Reason.UNKNOWN_STEP, str(error)) from error
             if call.lists:
                 kind = self._kinds(call, at)
                 visible = (kind != _UNLISTED) & ((kind == _FULL) | visible)

@@ -4,7 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compile_attn.functional import _site, flash_attn_varlen_func, flash_attn_with_kvcache
+from compile_attn.functional import (
+    _site,
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
 from tests.harness import RUNS_ALL, slow
 from tests.lowerings.offline import CARDS, compiling_for, fused, training_step
 from tests.programs.case import Maker, causal, grid, logits
@@ -179,3 +184,13 @@ def test_twenty_shapes_share_a_few_kernels():
     started = [kernel for kernel in started if kernel.name != "preprocess"]
     assert len(started) == 20 * len(KERNELS)
     assert len({kernel.hash for kernel in started}) == 2 * len(KERNELS)
+
+
+@slow
+@pytest.mark.parametrize("card", CARDS)
+def test_tangents(card, monkeypatch):
+    monkeypatch.setattr(_site, "BACKEND", "triton")
+    qkv = Maker("cpu", torch.bfloat16).qkv(160, d=128, order="blhd", grad=False)
+    with compiling_for(CARDS[card]) as started:
+        torch.func.jvp(lambda *x: flash_attn_func(*x, causal=True, softcap=20.0), qkv, qkv)
+    assert_fits(started, CARDS[card], {"forward", "tangent"})

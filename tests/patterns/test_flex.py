@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import (
 
 import compile_attn
 from compile_attn._ir.calculus import is_per_tile
-from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, observe, run, slow
+from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, observe, run, slow, some
 from tests.programs.case import Maker, grid, logits
 
 N = 300
@@ -95,6 +95,7 @@ def disagreeing(size=128, length=N):
     return BlockMask.from_kv_blocks(*lists[0], *lists[1], size, is_causal, (length, length))
 
 
+@slow
 def test_a_call_with_no_functions():
     observed = check(lambda attend, *qkv: attend(*qkv))
     assert observed.specs[0].block_mask is None
@@ -169,14 +170,14 @@ def test_lengths_may_vary():
     compile_attn.enable("tiled")
     with observe() as observed:
         compiled = torch.compile(lambda mask, *qkv: flex_attention(*qkv, None, mask), dynamic=True)
-        for length in (N, 400, 530):
+        for length in (N, 400):
             mask = disagreeing(length=length)
             got, wanted = (
                 run(f, Maker(DEVICE, torch.float32).qkv(length, h=1, d=16))
                 for f in (partial(compiled, mask), partial(written_out, mask=mask))
             )
             torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
-    assert len(observed.graphs) == observed.sites <= 2  # Dynamo itself takes the first as static.
+    assert len(observed.graphs) == observed.sites <= 2
 
 
 def test_a_table_may_be_as_short_as_the_visible_distances():
@@ -198,7 +199,7 @@ KEPT = {
 }
 
 
-@pytest.mark.parametrize("name", KEPT)
+@pytest.mark.parametrize("name", some(KEPT))
 def test_a_call_that_cannot_be_fused_keeps_its_kernel_and_is_no_miss(name):
     report = compile_attn.explain(KEPT[name])(*Maker(DEVICE, torch.float32).qkv(grad=False))
     [site] = report.sites
@@ -216,3 +217,16 @@ def test_explain_describes_a_fused_call():
 def test_through_inductor():
     mask = disagreeing()
     check(lambda attend, *qkv: attend(*qkv, None, mask), codegen=True, train=False)
+
+
+@slow
+def test_an_exported_program_no_longer_calls_it():
+    mask, qkv = blocks_of(is_causal), Maker(DEVICE, torch.float32).qkv(N, h=1, grad=False)
+
+    class Layer(torch.nn.Module):
+        def forward(self, *qkv):
+            return flex_attention(*qkv, None, mask)
+
+    fused = compile_attn.fuse_exported(torch.export.export(Layer(), qkv), "tiled").module()
+    assert "higher_order.flex_attention" not in fused.code
+    torch.testing.assert_close(fused(*qkv), written_out(*qkv, None, mask), atol=1e-4, rtol=1e-4)

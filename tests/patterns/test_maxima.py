@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.harness import check
+from tests.harness import RUNS_ALL, check
 from tests.programs.case import causal, logits
 
 Q, K = 21, 27
@@ -38,7 +38,7 @@ MAXIMA = {
 
 @pytest.mark.parametrize("name", MAXIMA)
 def test_the_call_gives_it(name):
-    observed = check(logging(MAXIMA[name]), inputs, dynamic=name == "by head")
+    observed = check(logging(MAXIMA[name]), inputs, dynamic=RUNS_ALL)
     assert observed.sites == 1 and not observed.stores(Q, K)
 
 

@@ -5,7 +5,7 @@ import torch
 
 import compile_attn
 from compile_attn.patterns.emission import mild_masks
-from tests.harness import DEVICE, check
+from tests.harness import DEVICE, RUNS_ALL, check
 from tests.programs.case import Maker, grid, logits
 
 N = 260
@@ -46,6 +46,7 @@ def inputs(m, std=1.0):
 def skipped(mask, **options):
     tensors = inputs(Maker(DEVICE, torch.float32), **options)
     [site] = compile_attn.explain(attending(mask))(*tensors).sites
+    assert mask is not future or site.features == "causal"
     return site.mask.skipped
 
 
@@ -56,7 +57,7 @@ def test_tiles_are_skipped_and_the_result_is_the_same(mask, tiles):
 
 
 def test_in_the_kernels_and_with_lengths_that_vary():
-    check(attending(future), inputs, backend="triton", dtype=torch.float16, dynamic=True)
+    check(attending(future), inputs, backend="triton", dtype=torch.float16, dynamic=RUNS_ALL)
 
 
 def test_nothing_is_skipped_where_a_product_could_lift_a_masked_pair():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
-from tests.harness import check, observe
+from tests.harness import RUNS_ALL, check, observe
 from tests.programs.case import Maker
 
 Q, K = 21, 27
@@ -66,7 +66,7 @@ def test_relative_keys_store_nothing_for_each_pair(name):
         return ((q @ k.mT + RELATIVE[name](q, k, table)) / 6).softmax(-1) @ v
 
     backend = "triton" if name == "matmul" else "tiled"
-    observed = check(program, with_a_table, backend=backend, dynamic=name == "queries")
+    observed = check(program, with_a_table, backend=backend, dynamic=RUNS_ALL)
     assert observed.sites == 1 and not observed.stores(Q, K)
 
 
