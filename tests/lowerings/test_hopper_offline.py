@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import warnings
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,6 +14,7 @@ import torch
 from compile_attn.functional import _site
 from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.triton import driver, hopper, targets
+from compile_attn.lowerings.triton.hopper import tiles
 from compile_attn.lowerings.triton.launches import Launches
 from tests.lowerings import test_lookup
 from tests.lowerings.offline import CARDS, choosing_for, compiling_for, training_step
@@ -20,7 +22,7 @@ from tests.lowerings.test_offline import everything, plain
 from tests.programs.case import Maker, logits
 
 pytestmark = pytest.mark.builds
-N = 160
+N = 272
 
 
 def compiled_kernels(program, inputs, **options):
@@ -45,13 +47,13 @@ def compiled_kernels(program, inputs, **options):
     return {name: x for name, x in kernels.items() if name.startswith("hopper")}
 
 
-def assert_sound(kernel):
+def assert_sound(kernel, least_in_group=3):
     assert kernel.metadata.shared <= CARDS["sm_90"].shared_memory
     ptx, sass = kernel.asm["ptx"], kernel.asm["sass"]
     assert ptx.count("mbarrier.init") == ptx.count("mbarrier.inval")
     assert ("mbarrier.init" in ptx) == ("setmaxnreg" in ptx)
     # Where ptxas gives up on overlapping the products, it waits after each instruction.
-    assert 0 < len(re.findall(r"HGMMA.*gsb0", sass)) < sass.count("HGMMA") / 3
+    assert 0 < len(re.findall(r"HGMMA.*gsb0", sass)) < sass.count("HGMMA") / least_in_group
 
 
 def test_many_features_at_once():
@@ -66,14 +68,22 @@ def test_many_features_at_once():
         assert_sound(kernel)
 
 
-def test_narrow_heads_with_no_mask():
+def test_a_head_dim_in_pieces_with_no_mask():
     def program(q, k, v):
         return logits(q, k).softmax(-1) @ v
 
-    kernels = compiled_kernels(program, Maker("cpu", torch.float16).qkv(N, b=1, h=1, d=40))
+    kernels = compiled_kernels(program, Maker("cpu", torch.float16).qkv(N, b=1, h=1, d=72, dv=40))
     assert kernels.keys() == {"hopper_forward", "hopper_backward"}
     for kernel in kernels.values():
-        assert_sound(kernel)
+        assert_sound(kernel, least_in_group=2)  # A piece of 32 is two instructions.
+
+
+def test_every_head_dim_has_its_pipelines():
+    for dims in product(range(8, 257, 8), repeat=2):
+        pieces = tiles.Pieces.of(*dims)
+        assert pieces.key_dim >= dims[0] and pieces.value_dim >= dims[1]
+        for sums in (tiles.Sums.OUT, tiles.Sums.D_Q, *tiles.in_rounds(pieces)):
+            assert tiles.choose(sums, pieces, tiles.StagedBytes(0, 0, 0)), (dims, sums)
 
 
 def test_mla(monkeypatch):
