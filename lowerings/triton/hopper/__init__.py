@@ -5,6 +5,7 @@ changes between releases of Triton. So nothing here imports it before it is need
 kernels take over from one that does not build. Read in this order:
 
     passes        which calls the dense kernels take, and their launches; `mla` has MLA's
+    launches      the config, work queue and TMA descriptors of one launch
     tiles         their tile shapes and pipeline depths
     formulas      the Spec's formulas, reading from shared memory; `comparisons` cheapens masks
     kernels/      the kernels

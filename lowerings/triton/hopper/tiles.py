@@ -104,7 +104,7 @@ def _deepest(sums: Sums, pieces: Pieces) -> PipelineConfig:
 
 
 def _and_shallower(sums: Sums, deepest: PipelineConfig) -> Iterator[PipelineConfig]:
-    steps = [deepest.step, *[HALF] * (deepest.step > HALF and sums not in (Sums.OUT, Sums.ALL))]
+    steps = [deepest.step, *[HALF] * (deepest.step > HALF and sums is not Sums.ALL)]
     changes = [
         {"blocks": min(2, deepest.blocks)},
         {"value_stages": 2},
