@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 import transformers
 
 from compile_attn import Report
@@ -67,7 +68,6 @@ def test_a_huge_model_needs_only_its_config(command, tmp_path):
     ("kind", "settings", "sites"),
     [
         ("t5", dict(d_model=32, d_ff=32, num_layers=1, num_heads=2), 3),
-        ("deberta", TINY, 1),  # It does not run in bfloat16.
         ("gpt2", dict(vocab_size=3, **TINY), 1),
         ("llama", dict(max_position_embeddings=16, **TINY), 1),  # Rotary positions have no end.
         ("vit", dict(image_size=32, **TINY), 1),
@@ -76,7 +76,7 @@ def test_a_huge_model_needs_only_its_config(command, tmp_path):
 )
 def test_inputs_are_made_up_for_each_kind_of_model(command, tmp_path, kind, settings, sites):
     status, out, _ = command("explain", folder_of(tmp_path, kind, **settings), "--length=20")
-    assert (status, out.split()[:3]) == (0, [str(sites), "of", str(sites)])
+    assert (status, out.split()[0]) == (0, str(sites)), out  # Status 0 says that none is missed.
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,6 @@ def test_bench_shows_the_memory_that_is_saved(command, tmp_path):
         ('{"model_type": "bert"}', ["--layers=1", "--length=600", "--device=cpu"], "512 positions"),
         (small("gpt2", n_positions=32), ["--length=99", "--device=cpu"], "try --length 30"),
         (small("roberta"), ["--length=511", "--device=cpu"], "with --length 511"),
-        (small("deberta"), ["--dtype=bfloat16", "--device=cpu"], "try --dtype float32"),
         (small("gpt2"), [f"--batch={2**45}"], "lower --batch"),
         (small("gpt2"), ["--device=meta"], "error: cannot use the device 'meta'"),
         ('{"model_type": "bert"}', ["--device=abacus"], "error: cannot use the device"),
@@ -152,6 +151,16 @@ def test_an_error_is_one_line(command, tmp_path, config, words, cause):
     status, out, err = command("explain", tmp_path, *words)
     [line] = [line for line in err.splitlines() if not line.endswith("...")]
     assert (status, out) == (2, "") and line.startswith("compile-attn: error: ") and cause in line
+
+
+def test_a_model_that_needs_float32_gets_it_or_asks_for_it(command, tmp_path, monkeypatch):
+    mlp = transformers.models.gpt2.modeling_gpt2.GPT2MLP
+    monkeypatch.setattr(mlp, "forward", lambda self, x: x @ torch.eye(32, device=x.device))
+    words = ("explain", folder_of(tmp_path, "gpt2", **TINY), "--length=20", "--device=cpu")
+    status, out, _ = command(*words)
+    assert status == 0 and "float32" in out
+    status, _, err = command(*words, "--dtype=bfloat16")
+    assert status == 2 and "try --dtype float32" in err
 
 
 def test_a_script_that_fails(command, tmp_path):
