@@ -124,6 +124,11 @@ def preferred(backend: str, device: torch.device) -> Entry:
     return entries_for(backend, device.type)[0]
 
 
+def for_tangents(backend: str, device: torch.device) -> str:
+    """The back end for a call with tangents. Forward runs there too, to draw the same dropout."""
+    return backend if preferred(backend, device).has_tangents else "tiled"
+
+
 def serves(backend: str, device: torch.device) -> bool:
     """Whether we have a lowering for a device. A vendor's may say that it lacks a card."""
     entry = preferred(backend, device)

@@ -53,6 +53,7 @@ def original_of(
         operand_bytes=hint(samples)
         * sum(hint(_bytes(x)) * (3 if x in copies else 1) for x in operands),
         stored_bytes=samples * stored,
+        has_tangents=modes.has_tangents,
         samples=hint(samples),
     )
 

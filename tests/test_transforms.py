@@ -219,3 +219,11 @@ def test_explain_describes_a_site_under_transforms():
     [site] = compile_attn.explain(vmap(partial(with_tangents, padded)))(*inputs).sites
     assert site.fused and site.features == "key padding" and site.mask.partial == 1
     assert site.memory_saved == 4 * 2 * 3 * Q * K * 4
+
+
+def test_weights_that_need_a_tangent_stay_with_the_program():
+    def with_weights(q, k, v):
+        weights = logits(q, k).softmax(-1)
+        return torch.cat([weights @ v, weights], -1)
+
+    assert check(partial(with_tangents, with_weights), qkv, train=False).sites == 0

@@ -39,7 +39,8 @@ SMALL_BYTES = 128 * 2**20
 _LEAST_GAIN = 1.1  # The model is about this far off, and PyTorch's code is the safe side.
 _LEAST_GAIN_WITH_PADDING = 0.95  # The estimate is for a batch with none, and most have some.
 _LEAST_GAIN_OVER_PLAIN_SDPA = 1.3  # There the model flatters our kernels at odd head_dims.
-_LEAST_GAIN_OVER_FLEX = 1.2  # Its block mask is ready, and ours is still to be built.
+_LEAST_GAIN_OVER_FLEX = 1.2  # Its rates are rougher than the others.
+_TABLE_SECONDS = 15e-6  # Its block mask is ready, and ours takes up to six small launches.
 _COPIES = ("cat", "clone", "contiguous", "reshape", "_to_copy", "to")
 
 
@@ -59,7 +60,10 @@ class Contest(NamedTuple):
             q, k, v = _call_of(nodes[0]).listed()[:3]
             original = original._replace(sdpa_kernel=sdpa_kernel_for(q, k, v))
         calls = [_for_all(original.samples, _call_of(x, Shaped.like)) for x in nodes]
-        return cls(original, calls, original.samples * _copied_bytes(added), _backend_for(nodes))
+        backend = _backend_for(nodes)
+        if original.has_tangents:
+            backend = lowerings.for_tangents(backend, calls[0].q.device)
+        return cls(original, calls, original.samples * _copied_bytes(added), backend)
 
     def fused_work(self) -> list[Work]:
         first, *others = (lowerings.work_of(x, self.backend) for x in self.calls)
@@ -78,6 +82,7 @@ def estimate(original: Original, added: Sequence[fx.Node]) -> Estimate | None:
     fused = contest.fused_work()
     gain = seconds(contest.original_work()) / sum(map(seconds, fused))
     if original.is_flex:  # It stores nothing, so only time counts.
+        gain = 1 / (1 / gain + _TABLE_SECONDS / seconds(contest.original_work()))
         is_known = fused[0].kernel == "hopper" and not _may_be_very_sparse(contest.calls[0])
         return Estimate(fused[0].kernel, gain, is_known and gain >= _LEAST_GAIN_OVER_FLEX)
     least = _least_gain(contest)

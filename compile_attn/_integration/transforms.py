@@ -37,8 +37,8 @@ def attention(text: str, backend: str, tensors: list[Tensor], sizes: list[int]) 
     call = Call.unpack(spec := load_spec(text), tensors, sizes)
     if not _can_fuse(call):
         return differentiable(call).listed()
-    if _has_tangents() and not lowerings.preferred(backend, call.q.device).has_tangents:
-        backend = "tiled"  # Forward too, since a vendor's dropout cannot be replayed.
+    if _has_tangents():
+        backend = lowerings.for_tangents(backend, call.q.device)
     if _has_tangents() or (torch.is_grad_enabled() and any(map(needs_gradient, tensors))):
         keeps_residual = spec.keeps_residual or lowerings.wants_residual(backend, call.v)
         spec = replace(spec, wants_statistics=True, keeps_residual=keeps_residual)

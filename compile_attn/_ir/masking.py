@@ -145,6 +145,10 @@ class _MaskFinder:
                 low.op == "const" and low.value <= threshold.alone
             ):
                 return replace(self._through(x, threshold), finite=True)
+            case "clamp_max", (_, high) if (
+                _is_scored(x) and high.op == "const" and high.value <= threshold.alone
+            ):
+                return Masking(x, FALSE, TRUE, finite=True)
             case "narrow", (a,):
                 if x.value == torch.float16:
                     threshold = _Threshold(

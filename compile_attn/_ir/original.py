@@ -21,6 +21,7 @@ class Original(NamedTuple):
     flops: int  # Of the matrix products.
     operand_bytes: int  # Read and written for queries, keys and values, with their copies.
     stored_bytes: int | torch.SymInt  # Of the weights, SDPA's mask or a copy: the largest.
+    has_tangents: bool = False  # It is then priced as a training step, which has as many matmuls.
     samples: int = 1  # Of the `vmap`s around it. The counts above are for all together.
 
     @property

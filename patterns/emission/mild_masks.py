@@ -1,7 +1,7 @@
 """Lets kernels skip the tiles under a mild added mask, such as -1e4 or -1e9.
 
 A large product could lift such a pair again. So the graph bounds the products by the longest query
-and key, and where the sum is surely a mask, the score says so: `minimum(MASKED, score)` has the
+and key, and where the sum is surely a mask, the score says so: clamped to MASKED, it has the
 same value there. With longer vectors nothing is skipped.
 """
 
@@ -52,7 +52,7 @@ def with_mild_masks(
             rest = reduce(Expr.__add__, terms[:n] + terms[n + 1 :])
             if (bound := bounds.above(rest)) is not None:
                 is_masked |= is_low & bounds.as_read(bound <= _HEADROOM)
-    return where(is_masked, apply("minimum", MASKED, score), score)
+    return where(is_masked, apply("clamp_max", score, MASKED), score)
 
 
 class _Bounds:

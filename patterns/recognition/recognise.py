@@ -53,8 +53,10 @@ class Recogniser:
             if candidate.softmaxes:
                 raise cause_of(candidate, refusal) from None
             return []
+        if site.step.modes.has_tangents:  # Their kernel takes plain keys, in order.
+            return [site.refined()]
         ways = [self._by_chosen_keys(candidate, reading, site)]
-        if stored := self._as_stored(site):
+        if not site.step.modes.entered and (stored := self._as_stored(site)):
             ways += [x for x in (with_indexed_keys(stored), stored) if x and beats_a_copy(x)]
         return [x.refined() for x in (*ways, with_indexed_keys(site), site) if x is not None]
 
@@ -166,6 +168,8 @@ def _with_byproducts(reading: Reading, weights: list[Byproduct]) -> Site:
     describer = reading.describers[0]
     [term] = reading.terms_of(describer, reading.weights)
     maxima = find_maxima(describer, term, site.parts[0])
+    if weights and site.step.modes.has_tangents:
+        raise Refusal(Reason.WEIGHTS_USED, "no kernel gives their tangent")
     if not all(_step_for(x, site) for x in weights):
         raise Refusal(Reason.WEIGHTS_USED, "the values do not exist yet at the softmax")
     found = [*weights, *find_statistics(describer, term), *maxima]
