@@ -40,7 +40,7 @@ _LEAST_GAIN = 1.1  # The model is about this far off, and PyTorch's code is the 
 _LEAST_GAIN_WITH_PADDING = 0.95  # The estimate is for a batch with none, and most have some.
 _LEAST_GAIN_OVER_PLAIN_SDPA = 1.3  # There the model flatters our kernels at odd head_dims.
 _LEAST_GAIN_OVER_FLEX = 1.2  # Its rates are rougher than the others.
-_TABLE_SECONDS = 15e-6  # Its block mask is ready, and ours takes up to six small launches.
+_TABLE_SECONDS = 35e-6  # Its block mask is ready, and ours takes up to six small launches.
 _COPIES = ("cat", "clone", "contiguous", "reshape", "_to_copy", "to")
 
 

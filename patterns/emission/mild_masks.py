@@ -26,9 +26,9 @@ from compile_attn.patterns.values import Value
 
 aten = torch.ops.aten
 
-# The bound reads the queries and keys once more, which pays only in long sites. Padding may hide
-# nothing, so it needs twice as many.
-LEAST_KEYS = 1024
+# The bound reads the queries and keys once more. At half this length, even a causal training step
+# loses by it.
+LEAST_KEYS = 2048
 _LOW = -8000.0  # A term this low is a mask,
 _HEADROOM = 6000.0  # if the others add no more. That leaves as much as MASKED for rounding.
 _MAX_STEPS = 6  # From a constant to the tensor that is added.
@@ -38,8 +38,7 @@ def mild_terms(score: Expr, layout: Layout) -> list[Expr]:
     """What a site adds that the program makes from a mild constant. None if it is too short."""
     terms = [x for x in _terms(score) if "product" not in x.ops]
     mild = [x for x in terms if any(map(_is_mild, _constants_in(x)))]
-    least = LEAST_KEYS * (2 if all("read" in x.ops for x in mild) else 1)
-    return mild if min(hint(extent(layout.i)), hint(extent(layout.j))) >= least else []
+    return mild if min(hint(extent(layout.i)), hint(extent(layout.j))) >= LEAST_KEYS else []
 
 
 def with_mild_masks(
