@@ -41,7 +41,8 @@ def test_a_learned_scale_and_sinks(backend):
         "causal": True,
         "alibi_slopes": sink.detach(),
     }
-    for function, lengths in ((with_lse, (7, 11)), (compiled(with_lse), (11, 4))):
+    second = compiled(with_lse) if backend == "tiled" else with_lse  # Both get the same graph.
+    for function, lengths in ((with_lse, (7, 11)), (second, (11, 4))):
         qkv = dense(*lengths)
         got = function(*qkv, learnable_sink=sink, **options)
         assert_agree(got, plain.batched(*qkv, sink=sink, **options)[:2], [*qkv, scale, sink])

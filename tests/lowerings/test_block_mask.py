@@ -242,6 +242,7 @@ def test_results_and_gradients_under_a_checkerboard_with_too_many_runs(crowded):
         assert (got - wanted).float().norm() < 0.02 * wanted.float().norm()
 
 
+@pytest.mark.builds
 @pytest.mark.skipif(DEVICE != "cpu", reason="on a card, the tests above run them")
 @pytest.mark.parametrize("card", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("name", ["causal", "dense"])
