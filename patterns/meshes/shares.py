@@ -93,6 +93,8 @@ def restated(spec: Spec, sizes: Sequence[int], share: Share) -> tuple[Spec, list
     indices, since its tensor is cut to the share.
     """
     replacements = {x: x for x in walk(spec.score, spec.weight) if x.op == "read"}
+    used = {x.value for x in walk(spec.score, spec.weight, leaves=replacements) if x.op == "index"}
+    share = {axis: part for axis, part in share.items() if axis in used}
     for number, (axis, part) in enumerate(share.items(), len(sizes)):
         start = node("size", torch.int64, value=number)
         replacements[index(axis)] = part.spread(index(axis)) + start

@@ -105,6 +105,11 @@ def test_shards_are_the_chunks_of_chunks(length):
     assert [shard(length, (2, 3), n).take(positions, 0).tolist() for n in range(6)] == wanted
 
 
+def test_a_share_of_an_axis_that_no_formula_counts_changes_nothing():
+    spec = masked(PACKED)
+    assert restated(spec, [7], {"h": Run(4, 8)}) == (spec, [7])
+
+
 def test_stripes_hold_each_position_once():
     positions, parts = torch.arange(1500), [Stripes(n, 3) for n in range(3)]
     taken = [x.take(positions, 0) for x in parts]
