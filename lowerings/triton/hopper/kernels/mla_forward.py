@@ -33,7 +33,6 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     barrier,
     constant,
     down,
-    for_storing,
     gather_async,
     zeros,
 )
@@ -54,7 +53,6 @@ ROWS = HALF
 STEP = HALF
 ROTARY = STEP
 _QUARTER = gl.constexpr(HEAD_DIM.value // 4)
-_STORED = gl.constexpr(32)  # Features at a time. With more, the residual spills registers.
 _COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _LINES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 
@@ -273,6 +271,7 @@ def _sum(
     W: gl.constexpr,
     F: gl.constexpr,
 ) -> None:
+    STORED: gl.constexpr = 32 if F.is_latent else 64  # Features at a time, as shared memory allows.
     tiles, factors, drifts = shared.weights.buffers
     turn, step = constant(0, gl.int32), constant(0, gl.int32)
     blocks, splits = work
@@ -297,19 +296,19 @@ def _sum(
             pipelines.release(shared.weights, step + turn)
             step += 1
         slot = pipelines.receive(shared.weights, step + turn)
-        factor = factors.index(slot).load(down(_STORED))[:, None]
+        factor = factors.index(slot).load(down(STORED))[:, None]
         if F.keeps_residual:
-            drift = drifts.index(slot).load(down(_STORED))[:, None]
+            drift = drifts.index(slot).load(down(STORED))[:, None]
         pipelines.release(shared.weights, step + turn)
-        parts = _in_parts(low) + _in_parts(high)
+        parts = _in_parts(low, STORED) + _in_parts(high, STORED)
         results, records = targets
         if len(records) > 0:
-            h = own[1] + gl.arange(0, ROWS, down(_STORED))[:, None]
+            h = own[1] + gl.arange(0, ROWS, down(STORED))[:, None]
             record = row_offsets(call, own[0], h, own[2], call.queries) * splits + split
             starts = records[0] + record * split_kv.record_size(HEAD_DIM, F) + W * HEAD_DIM // 2
         for part in gl.static_range(len(parts)):
             if len(records) > 0:
-                d = part * _STORED + gl.arange(0, _STORED, across(_STORED))[None, :]
+                d = part * STORED + gl.arange(0, STORED, across(STORED))[None, :]
                 gl.store(starts + d, parts[part])
                 if F.keeps_residual:
                     gl.store(starts + HEAD_DIM + d, residual_of(parts[part], drift, gl.float32, F))
@@ -331,20 +330,22 @@ def _add_quarter(
 
 
 @gluon.jit
-def _in_parts(acc: gl.tensor) -> gl.tuple:
-    """An accumulator as tiles of _STORED columns. No data moves."""
+def _in_parts(acc: gl.tensor, STORED: gl.constexpr) -> gl.tuple:
+    """An accumulator as tiles of STORED columns. No data moves."""
     WIDTH: gl.constexpr = acc.shape[1] // 2
     left, right = gl.split(acc.reshape([ROWS, 2, WIDTH]).permute((0, 2, 1)))
     left = gl.convert_layout(left, accumulator(WIDTH), assert_trivial=True)
     right = gl.convert_layout(right, accumulator(WIDTH), assert_trivial=True)
-    return (left, right) if WIDTH == _STORED else _in_parts(left) + _in_parts(right)
+    return (left, right) if WIDTH == STORED else _in_parts(left, STORED) + _in_parts(right, STORED)
 
 
 @gluon.jit
 def _store_part(outs: gl.tuple, own: gl.tuple, acc: gl.tensor, N: gl.constexpr) -> None:
-    LAYOUT: gl.constexpr = for_storing(_STORED)
+    """Store long runs of each row, by way of shared memory, since the rows lie far apart."""
+    WIDTH: gl.constexpr = acc.shape[1]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [4, 1], [1, 0])
     h = own[1] + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    d = N * _STORED + gl.arange(0, _STORED, gl.SliceLayout(0, LAYOUT))[None, :]
+    d = N * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
     result = gl.convert_layout(acc, LAYOUT)
     for n in gl.static_range(len(outs)):
         gl.store(addresses(outs[n], own[0], h, own[2], own[0] * 0) + d, result)
