@@ -145,7 +145,6 @@ def _gather(
                 if F.is_latent:
                     latent = pack_gqa.find(pools.v, pools.extents, h // call.group, places)[0]
                     _copy(shared.keys, step, latent, starts, is_there)
-                    _prefetch_keys(pools, Place(b, h, i, column + splits * STEP), call, F)
                 else:
                     _copy(shared.keys, step, starts, starts, is_there)
                 step += 1
@@ -169,16 +168,6 @@ def _copy(
         gather_async(buffer, aligned(rotary, r), is_there)
     d = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, _COPYING))[None, :]
     pipelines.gather(pipeline, n, aligned(starts, d), is_there)
-
-
-@gluon.jit
-def _prefetch_keys(pools: gl.tuple, at: gl.tuple, call: gl.tuple, F: gl.constexpr) -> None:
-    """Prefetch the next step's keys into L2, since their stage comes free late."""
-    j = gl.minimum(at.j + gl.arange(0, STEP, gl.SliceLayout(1, _LINES)), call.keys - 1)
-    places = pack_gqa.places_of(Place(at.b, at.h, at.i, j), call, F)
-    d = gl.arange(0, HEAD_DIM // 64, gl.SliceLayout(0, _LINES))[None, :] * 64
-    prefetch(pack_gqa.find(pools.v, pools.extents, at.h // call.group, places)[0] + d)
-    prefetch(pack_gqa.find(pools.k, pools.extents, at.h // call.group, places)[0])
 
 
 @gluon.jit
