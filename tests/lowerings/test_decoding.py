@@ -106,7 +106,9 @@ def test_variants(name, queries, splits):
 
     with split_into(splits) as names:
         assert check(program, inputs, backend="triton", dtype=dtype, train=False).sites == 1
-    assert names == ["packed_gqa_forward", *["merge_splits"] * (splits == 35)]
+    # A bias may be a finite mask, whose fully masked rows are redone after a separate merge.
+    more = ["merge_splits", *["packed_gqa_forward"] * (name == "bias")] if splits == 35 else []
+    assert names == ["packed_gqa_forward", *more]
 
 
 @pytest.mark.parametrize(("splits", "merge_steps"), [(1, 1), (3, 1), (3, 0)])
