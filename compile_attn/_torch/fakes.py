@@ -172,4 +172,5 @@ def typical_of(size: Any) -> int:
         return hint
     sizes, symbol = size.node.shape_env, size.node.expr
     limits = {x: min(sizes.var_to_range[x].upper, _LONG) for x in free_unbacked_symbols(symbol)}
-    return int(symbol.xreplace(limits | sizes.backed_var_to_val))
+    hints = sizes.var_to_val if torch.__version__ < "2.11" else sizes.backed_var_to_val
+    return int(symbol.xreplace(limits | hints))

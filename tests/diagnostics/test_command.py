@@ -50,6 +50,7 @@ def folder_of(path, kind, **settings):
 
 
 @zoo.needs_release_5
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="Dynamo breaks the graph at the experts")
 def test_a_huge_model_needs_only_its_config(command, tmp_path):
     """Each of its layers has 51 billion weights."""
     sizes = dict(hidden_size=8192, intermediate_size=8192, num_local_experts=256, head_dim=128)
