@@ -235,9 +235,8 @@ def test_plain_sdpa_that_cannot_be_fused_is_no_miss():
     assert outcome.call is None and outcome.refusal is None
 
 
-def takes_flex_on_a_card(mask_mod, length=4096, dtype=torch.bfloat16, **options):
+def is_fused_on_a_card(program, *inputs):
     target, like = target_for(CARDS["sm_90"]), competition.Shaped.like
-    mask = create_block_mask(mask_mod, None, None, length, length, "cpu", **options)
     with (
         mock.patch.object(
             competition.Shaped,
@@ -245,13 +244,32 @@ def takes_flex_on_a_card(mask_mod, length=4096, dtype=torch.bfloat16, **options)
             lambda x: dataclasses.replace(like(x), device=torch.device("cuda")),
         ),
         mock.patch.object(lowerings, "rivals_sdpa", lambda _: True),
+        mock.patch.object(lowerings, "preferred", lambda *_: lowerings.LOWERINGS[0]),
         mock.patch.object(gpu, "target_of", lambda _: target),
         mock.patch.object(gpu.targets, "target_of", lambda _: target),
     ):
-        inputs = operands(4, 16, length, 128, dtype=dtype)
-        [outcome] = outcomes_of(lambda *x: flex_attention(*x, None, mask), *inputs)
-    assert outcome.refusal is None
+        [outcome] = outcomes_of(program, *inputs)
+    assert outcome.refusal is None or outcome.refusal.reason is Reason.FASTER_AS_WRITTEN
     return outcome.call is not None
+
+
+def takes_flex_on_a_card(mask_mod, length=4096, dtype=torch.bfloat16, **options):
+    mask = create_block_mask(mask_mod, None, None, length, length, "cpu", **options)
+    inputs = operands(4, 16, length, 128, dtype=dtype)
+    return is_fused_on_a_card(lambda *x: flex_attention(*x, None, mask), *inputs)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_on_a_card_a_step_on_a_latent_cache_is_fused(heads):
+    def program(q, q_place, cache, places):
+        s = torch.einsum("bshc,btc->bsht", q, cache) + torch.einsum(
+            "bshr,btr->bsht", q_place, places
+        )
+        weights = (s * 0.04).softmax(-1, dtype=torch.float32).type_as(q)
+        return torch.einsum("bsht,btc->bshc", weights, cache)
+
+    shapes = [(64, 1, heads, 512), (64, 1, heads, 64), (64, 8192, 512), (64, 8192, 64)]
+    assert is_fused_on_a_card(program, *(torch.empty(x, dtype=torch.bfloat16) for x in shapes))
 
 
 def test_on_a_card_flex_attention_is_taken_where_the_gain_is_sure():

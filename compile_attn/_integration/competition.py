@@ -23,6 +23,7 @@ from compile_attn._ir.expr import LOADS, walk
 from compile_attn._ir.original import Original
 from compile_attn._ir.serial import load_spec
 from compile_attn._torch.fakes import (
+    fake_execution,
     guard_on_range,
     hint_of,
     sdpa_kernel_for,
@@ -142,7 +143,11 @@ def _copied_bytes(added: Sequence[fx.Node]) -> int:
     def is_copy(node: fx.Node) -> bool:
         if getattr(node.target, "_opname", None) not in _COPIES:
             return False
-        return storage_id(example_of(node)) != storage_id(example_of(node.all_input_nodes[0]))
+        # The node's own example may be a view of another fake than the graph has for its input.
+        args, kwargs = cast(Any, fx.node.map_arg((node.args, node.kwargs), example_of))
+        source = example_of(node.all_input_nodes[0])
+        with fake_execution(source.fake_mode), torch.no_grad():
+            return storage_id(cast(Any, node.target)(*args, **kwargs)) != storage_id(source)
 
     copies = (Shaped.like(example_of(x)) for x in added if is_copy(x))
     return sum(x.numel() * x.element_size() for x in copies)

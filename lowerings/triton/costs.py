@@ -20,11 +20,14 @@ def work(call: Call) -> Work:
     (batch, heads, queries, key_dim), value_dim = call.q.shape, call.v.shape[3]
     kernel, rows, columns = "portable", _TILE if queries > _LEAST_ROWS else _LEAST_ROWS, _TILE
     programs = batch * heads * cdiv(queries, rows)
+    is_latent = call.spec.cache is not None and call.spec.cache.is_latent
     if packed_gqa.is_needed(call) or packed_gqa.is_faster(call):
         is_by_query = call.spec.lookup and call.spec.lookup.is_by_query
         packs, packed = (queries, 1) if is_by_query else (1, queries)
         rows = _LEAST_ROWS
         programs = batch * call.k.shape[1] * packs * cdiv(heads // call.k.shape[1] * packed, rows)
+        if is_latent and target.is_hopper and not call.spec.wants_statistics:
+            kernel = "hopper" if hopper.takes_mla(call) else kernel
     elif short.takes(call, target):
         size = short_tiles(queries, call.keys)
         kernel, rows, columns = "short", size.rows, size.columns
@@ -39,7 +42,9 @@ def work(call: Call) -> Work:
     pairs = programs * rows * cdiv(call.keys, columns) * columns * costs.visited_share(call)
     counts = costs.on_pairs(kernel, call, pairs)
     padded_dims = sum(max(_LEAST_ROWS, next_power_of_2(x)) for x in (key_dim, value_dim))
-    if kernel == "hopper":
+    if is_latent:  # Its pieces are not padded.
+        padded_dims = key_dim + value_dim
+    elif kernel == "hopper":
         pieces = Pieces.of(key_dim, value_dim)
         padded_dims = pieces.key_dim + pieces.value_dim
     return counts._replace(flops=2 * pairs * padded_dims, rows=programs * rows)

@@ -61,6 +61,12 @@ def takes(call: Call) -> bool:
     return not any(passes.unsupported_reason(x, call, operands) for x in kernels)
 
 
+def takes_mla(call: Call) -> bool:
+    """Whether the MLA kernel would run a forward pass."""
+    mla = import_module(f"{__name__}.mla")
+    return mla.unsupported_reason("hopper_mla_forward", call, (call.q, call.k, call.v)) is None
+
+
 def _offer(step: Pass, launcher: Launcher, call: Call) -> Any:
     """The function that launches the Hopper kernel. None if that does not take the call."""
     name, module = step.name, import_module(f"{__name__}.{step.module}")
