@@ -39,7 +39,7 @@ from compile_attn.patterns.policy import Estimate
 SMALL_BYTES = 128 * 2**20
 _LEAST_GAIN = 1.1  # The model is about this far off, and PyTorch's code is the safe side.
 _LEAST_GAIN_WITH_PADDING = 0.95  # The estimate is for a batch with none, and most have some.
-_LEAST_GAIN_OVER_PLAIN_SDPA = 1.3  # There the model flatters our kernels at odd head_dims.
+_LEAST_GAIN_OVER_PLAIN_SDPA = 1.3  # There the vendor's kernels are at their best.
 _LEAST_GAIN_OVER_FLEX = 1.2  # Its rates are rougher than the others.
 _TABLE_SECONDS = 35e-6  # Its block mask is ready, and ours takes up to six small launches.
 _COPIES = ("cat", "clone", "contiguous", "reshape", "_to_copy", "to")

@@ -56,6 +56,17 @@ def test_causal(card, dtype, head_dim):
     assert_fits(started, CARDS[card], KERNELS | ({"row_deltas"} if dtype.itemsize == 4 else set()))
 
 
+@pytest.mark.parametrize("card", cards("sm_89", "gfx942"))
+def test_short_sequences_with_a_shared_bias(card):
+    def program(q, k, v, bias):
+        return (logits(q, k) + bias).softmax(-1) @ v
+
+    m = Maker("cpu", torch.float16)
+    with compiling_for(CARDS[card]) as started:
+        training_step(program, (*m.qkv(49, b=3, h=2, d=128), m.randn(2, 49, 49)))
+    assert_fits(started, CARDS[card], {"short_forward", "short_backward"})
+
+
 @slow
 @pytest.mark.parametrize("card", CARDS)
 def test_all_features_at_once(card):
