@@ -8,6 +8,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+# Dynamo's hook, while it may compile the frames that are entered.
+frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 is_profiling = torch.autograd._profiler_enabled
 # Unlike `scaled_dot_product_attention`, it takes a mask beside `is_causal`, and returns the LSE.
 cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

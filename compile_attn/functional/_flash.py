@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compile_attn._torch.host import frame_hook
 from compile_attn.functional._attend import Options, Paging, attend, counts_of, window_side, written
 from compile_attn.functional._cache import (
     Cache,
@@ -71,7 +72,8 @@ def flash_attn_func(
     `probs` is empty.
     """
     is_bare = alibi_slopes is None and out is None and s_aux is None and learnable_sink is None
-    if not torch.compiler.is_compiling() and is_bare and return_attn_probs is False:
+    is_eager = not (torch.compiler.is_compiling() or frame_hook())
+    if is_eager and is_bare and return_attn_probs is False:
         numbers = (softmax_scale, causal, softcap, dropout_p, deterministic)
         if (result := attend_directly(q, k, v, _bare_options, window_size, *numbers)) is not None:
             return result

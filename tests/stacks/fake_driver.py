@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from compile_attn.lowerings.triton import targets
+from compile_attn.lowerings.triton.kernels import pack_gqa
 from tests.lowerings.offline import CARDS, compiling_for
 
 _HEADER = """
@@ -75,7 +76,10 @@ def fake_driver(folder, monkeypatch):
             cubin = compiled.asm["cubin"]
             if all(ctypes.string_at(address, n) == cubin[:n] for n in (64, len(cubin))):
                 launched.append(kernel.__name__)
-                targets._interpret(kernel, programs, *_arguments(compiled, examples, parameters))
+                # The interpreter has no PTX, and a prefetch changes no result.
+                with mock.patch.object(pack_gqa, "prefetch", lambda _: None):
+                    arguments = _arguments(compiled, examples, parameters)
+                    targets._interpret(kernel, programs, *arguments)
                 return 1
         return 0
 
