@@ -62,7 +62,8 @@ def compiling_for(card, portable=True):
     _started.clear()
 
     def load_binary(*_):
-        return object(), object(), 0, 0, 1024  # Module, function, registers, spills, threads.
+        # Kernels outlive this driver, and one with a module would raise when it is collected.
+        return None, object(), 0, 0, 1024  # Module, function, registers, spills, threads.
 
     driver = SimpleNamespace(
         get_current_target=lambda: card.target,
@@ -72,7 +73,6 @@ def compiling_for(card, portable=True):
         utils=SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": card.shared_memory},
             load_binary=load_binary,
-            unload_module=lambda module: None,
         ),
     )
     target = target_for(card)
@@ -81,9 +81,6 @@ def compiling_for(card, portable=True):
         mock.patch.object(targets, "target_of", lambda device: target),
         mock.patch.object(lowering, "target_of", lambda device: target),
         mock.patch.object(hopper, "_offer", (lambda *_: None) if portable else hopper._offer),
-        mock.patch.object(
-            triton.compiler.CompiledKernel, "__del__", lambda self: None, create=True
-        ),
     ):
         dispatch.forget()
         yield _started
