@@ -14,6 +14,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_attn._ir.expr import Expr, clamp_to, const, index, node
+from compile_attn._ir.linear import extremes_of
 from compile_attn._torch.fakes import guard_on, symbol_of, typical_of
 from compile_attn.patterns.values import Size
 
@@ -149,7 +150,9 @@ def shifted(position: Position, by: Size) -> Position:
 
 
 def clamp(x: Expr, size: Size) -> Expr:
-    return clamp_to(x, size_expr(size - 1))
+    low, high = extremes_of(x)
+    is_inside = isinstance(size, int) and 0 <= low <= high < size
+    return x if is_inside else clamp_to(x, size_expr(size - 1))
 
 
 def clamped(position: Position, size: Size) -> Position:

@@ -6,6 +6,8 @@ between which a Spec's keys are visible.
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable
 
 import torch
@@ -61,6 +63,27 @@ def margins_of(condition: Expr, leaf: Leaf) -> list[Linear]:
 
     margin = margin_of(condition, leaf)
     return [] if margin is None else split(margin)
+
+
+def extremes_of(x: Expr) -> tuple[float, float]:
+    """The bounds that its own clamps set to `x`, whatever it reads. They may be infinite."""
+    match x.op:
+        case "const":
+            return x.value, x.value
+        case "neg":
+            low, high = extremes_of(x.args[0])
+            return -high, -low
+        case "add" | "sub":
+            a, b = x.args
+            low, high = map(operator.add, extremes_of(a), extremes_of(b if x.op == "add" else -b))
+            return (
+                (low, high) if math.isfinite(low + high) else (-math.inf, math.inf)
+            )  # It may wrap.
+        case "maximum" | "clamp_min" | "minimum" | "clamp_max":
+            pick = max if x.op in ("maximum", "clamp_min") else min
+            low, high = map(pick, *map(extremes_of, x.args))
+            return low, high
+    return -math.inf, math.inf
 
 
 def expression_of(form: Linear) -> Expr:

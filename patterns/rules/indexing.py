@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from compile_attn._ir.expr import Expr, apply, narrow, where
+from compile_attn._ir.linear import extremes_of
 from compile_attn.patterns.axes import (
     At,
     Position,
@@ -171,4 +172,4 @@ def _looked_up(describer: Describer, indices: Value, at: At, size: Size) -> Posi
         return Span(x.value)
     if x.op == "const" and lies_within(Span((), x.value), 0, size):
         return Span((), x.value)
-    return where(x < 0, x + size_expr(size), x)
+    return x if extremes_of(x)[0] >= 0 else where(x < 0, x + size_expr(size), x)
