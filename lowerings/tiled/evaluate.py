@@ -69,7 +69,7 @@ class Evaluator:
             case "read":
                 return self._window.of(self._captured[x.value.number]).to(x.dtype)
             case "gather":
-                return self._captured[x.value.number][tuple(map(self, x.args))].to(x.dtype)
+                return self._gather(self._captured[x.value.number], x.args).to(x.dtype)
             case "cast":
                 return self(x.args[0]).to(x.dtype)
             case "narrow":
@@ -82,6 +82,17 @@ class Evaluator:
             case "product" | "t_product" | "d_score" | "d_weight" | "stored":
                 return self.given[x.op].to(x.dtype)
         return OPS[x.op].value(*map(self, x.args))
+
+    def _gather(self, table: Tensor, args: Sequence[Expr]) -> Tensor:
+        """`table[args]`. Rows first and then `gather` along the keys is three times as fast."""
+        places = [*map(self, args)]
+        by_key = [n for n, x in enumerate(places) if x.dim() and x.shape[-1] > 1]
+        if len(by_key) != 1 or table.shape[by_key[0]] > 2 * places[by_key[0]].shape[-1]:
+            return table[tuple(places)]
+        columns = places.pop(by_key[0])
+        rows = table.movedim(by_key[0], -1)[tuple(x[..., 0] if x.dim() else x for x in places)]
+        outer = torch.broadcast_shapes(rows.shape[:-1], columns.shape[:-1])
+        return rows.expand(*outer, -1).gather(-1, columns.expand(*outer, -1))
 
 
 def _reduce_tiles(x: Tensor, largest: bool) -> Tensor:
