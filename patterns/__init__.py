@@ -201,7 +201,7 @@ def _by_softmax(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
     groups: list[list[Candidate]] = []
     group_of: dict[Value, list[Candidate]] = {}
     for candidate in candidates:
-        last = candidate.softmaxes[-1:]
+        last = [x.stands_for or x for x in candidate.softmaxes[-1:]]
         if not (last and last[0] in group_of):
             groups.append([])
         group = group_of.setdefault(last[0], groups[-1]) if last else groups[-1]

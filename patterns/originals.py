@@ -27,7 +27,10 @@ def original_of(
     """
     contraction = group[0].contraction
     weights = contraction.inputs[group[0].side]
-    products = [x for x in replaced if x.name in CONTRACTIONS]
+    # What only the record has must not make the original look slower.
+    respelled = {x.contraction: y.stands_for for x in group for y in x.softmaxes if y.stands_for}
+    weights = respelled.get(contraction, weights)
+    products = [x for x in replaced if x.name in CONTRACTIONS and x not in respelled]
     operands = [x for product in products for x in (*product.inputs[-2:], product)]
     operands = [x for x in operands if x.numel != weights.numel] or operands
     stored = _bytes(weights)

@@ -160,6 +160,13 @@ def symbol_of(x: Any) -> Any:
     return x.node.expr if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else x
 
 
+def size_from(symbol: Any, fake: Any) -> Any:
+    """The inverse of `symbol_of`, among the sizes of the graph that has this tensor."""
+    if isinstance(symbol, int):
+        return symbol
+    return fake.fake_mode.shape_env.create_symintnode(symbol, hint=None)
+
+
 def hint_of(size: Any) -> int | None:
     """What a size was in the call that is being compiled. None if it depends on data."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size

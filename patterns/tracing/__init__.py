@@ -9,6 +9,8 @@ Read in this order:
     by_hand         turns a multiplication and a sum into a matmul
     joined_queries  turns scores that are joined along the queries into one product
     relative_keys   turns a product with a table's row for each pair into a lookup
+    relative_values turns weights that meet such rows into attention with one-hot values
+    table_rows      finds those rows
     derivatives     finds the transforms of `torch.func`, which the trace leaves out
     names           tells from the names of its calls whether a graph is worth tracing
 """

@@ -23,7 +23,8 @@ from compile_attn._torch.operators import (
     tree_leaves,
     written_arguments,
 )
-from compile_attn.patterns.tracing.relative_keys import product_by_table
+from compile_attn.patterns.tracing.relative_keys import with_relative_keys
+from compile_attn.patterns.tracing.relative_values import with_relative_values
 from compile_attn.patterns.values import Memory, Modes, Step, Value
 
 # These take only the shape, type and device of their first argument.
@@ -135,10 +136,9 @@ class Recorder(TorchDispatchMode):
                 return torch.scalar_tensor(args[0], dtype=kwargs["dtype"])
         if op is torch.ops.aten.bmm.default:
             with self:
-                modes = self.steps[-1].modes
-                found = product_by_table(args[0], args[1], self.value_of, self.tensor_of, modes)
-            if found is not None:
-                return found
+                for respell in (with_relative_keys, with_relative_values):
+                    if (found := respell(args[0], args[1], self)) is not None:
+                        return found
         if is_composite(op):  # Autograd, which would have expanded it, is off.
             with self:
                 return op.decompose(*args, **kwargs)

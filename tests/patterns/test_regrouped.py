@@ -1,11 +1,11 @@
-"""Products that the trace records in another grouping: joined queries, and relative keys."""
+"""Products that the trace records in another way: joined queries, relative keys and values."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import compile_attn
-from tests.harness import RUNS_ALL, check, observe
+from tests.harness import DEVICE, RUNS_ALL, check, observe
 from tests.programs.case import Maker
 
 Q, K = 21, 27
@@ -70,12 +70,48 @@ def test_relative_keys_store_nothing_for_each_pair(name):
     assert observed.sites == 1 and not observed.stores(Q, K)
 
 
-def test_relative_values_get_the_weights_from_the_call():
-    def program(q, k, v, table):
-        rows = F.embedding(places(q, k), table)
-        weights = ((q @ k.mT + torch.einsum("bhid,ijd->bhij", q, rows)) / 6).softmax(-1)
-        return weights @ v + torch.einsum("bhij,ijd->bhid", weights, rows)
+def shaw(q, k, v, rows, after=lambda x: x):
+    weights = after(((q @ k.mT + torch.einsum("bhid,ijd->bhij", q, rows)) / 6).softmax(-1))
+    return weights @ v + torch.einsum("bhij,ijd->bhid", weights, rows)
 
+
+def with_earlier_keys(q, k, v, table):
+    j = torch.arange(k.shape[2], device=q.device)
+    i = j[-q.shape[2] :, None]
+    is_hidden = (j > i) | (j < 8)  # The first two queries see no key, and so average all.
+    weights = (q @ k.mT / 6).masked_fill(is_hidden, torch.finfo(torch.float32).min).softmax(-1)
+    rows = table[-(i - j).clamp(max=5).clamp(min=-1)]
+    found = rows.mT @ weights.permute(2, 3, 0, 1).flatten(2)
+    return found.unflatten(2, q.shape[:2]).permute(2, 3, 0, 1) + weights @ v
+
+
+def with_given_positions(q, k, v, table):
+    i, j = ((3 * x[0, 0, :, 0]).detach().bfloat16().long() for x in (q, k))  # With repeats.
+    return shaw(q, k, v, table[(i[:, None] - j).clamp(-2, 3) + 2])
+
+
+@pytest.mark.parametrize(
+    ("program", "options"),
+    [
+        (lambda q, k, v, t: shaw(q, k, v, F.embedding(places(q, k), t)), {"backend": "triton"}),
+        (with_earlier_keys, {"dynamic": True}),
+        (with_given_positions, {}),
+    ],
+)
+def test_relative_values_store_nothing_for_each_pair(program, options):
+    observed = check(program, with_a_table, **options)
+    assert observed.sites == 4 and not observed.stores(Q, K)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda q, k, v, t: shaw(q, k, v, t[places(q, k).abs()]),
+        lambda q, k, v, t: shaw(q, k, v, t[places(q, k)], after=lambda x: F.dropout(x, 1e-9)),
+    ],
+    ids=["other places", "dropout"],
+)
+def test_else_they_get_the_weights_from_the_call(program):
     [spec] = check(program, with_a_table).specs
     assert spec.returned_weights
 

@@ -60,7 +60,7 @@ def detached_and_in_two_types(q, k, v, bias, keep):
 def also_on_relative_values(q, k, v, bias, keep):
     p = logits(q, k).softmax(-1)
     i, j = grid(p)
-    return p @ v + torch.einsum("bhij,ijd->bhid", p, k[0, 0, (j - i).clamp(0, 9)])
+    return p @ v + torch.einsum("bhij,ijd->bhid", p, k[0, 0, (j - i) % 9])
 
 
 @pytest.mark.parametrize(
