@@ -24,8 +24,14 @@ def plain(q: Tensor, k: Tensor, v: Tensor, valid: Tensor) -> Tensor:
     return (q @ k.mT / 8.0).softmax(-1) @ v
 
 
+def added(q: Tensor, k: Tensor, v: Tensor, valid: Tensor) -> Tensor:
+    """As in BERT. Inductor has a pattern for it."""
+    return (q @ k.mT / 8.0 + torch.where(valid, 0.0, torch.finfo(q.dtype).min)).softmax(-1) @ v
+
+
 PROGRAMS = {
-    x.__name__: x for x in (plain, sites.padded, sites.causal, sites.sdpa_padded, sites.sdpa_dense)
+    x.__name__: x
+    for x in (plain, added, sites.padded, sites.causal, sites.sdpa_padded, sites.sdpa_dense)
 }
 
 

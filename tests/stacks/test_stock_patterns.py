@@ -37,6 +37,8 @@ def stock_kernels(program, inputs, train, dtype=DTYPE, **options):
 
 def assert_right_and_rewritten(program, inputs, train, dtype=DTYPE, **options):
     ours = kernels(check(program, inputs, dtype=dtype, train=train, **options))
+    if train and DEVICE != "cpu" and program in (added, added_with_heads_last) and not ours:
+        return  # There a mask that may be `finfo.min` keeps the site as written.
     if ours != 1 or DEVICE != "cpu":  # Some patterns are off on CUDA, or narrower from torch 2.16.
         assert ours == stock_kernels(program, inputs, train, dtype, dynamic=options.get("dynamic"))
 
@@ -198,12 +200,14 @@ def test_inductor_builds_a_corrected_call(we_fuse_nothing):
     assert_right_and_rewritten(*REWRITTEN["rows_of_finfo_min"], train=True, codegen=True)
 
 
-def test_a_mask_of_zero_and_minus_inf_keeps_head_dim_in_training(we_fuse_nothing):
+@pytest.mark.parametrize("fill", [-INF, LOWEST])
+def test_the_correction_in_training_costs_no_wider_kernel(fill, we_fuse_nothing):
     def program(q, k, v, keep):
-        return added(q, k, v, torch.where(keep, 0.0, -INF).to(q.dtype))
+        mask = torch.where(keep, 0.0, fill).to(q.dtype)
+        return added(q, k, v, mask.masked_fill(torch.arange(N, device=q.device) < 2, -INF))
 
     observed = check(program, lambda m: (*qkv(m), m.keep(N, N, empty=(3,))), dtype=DTYPE)
-    assert kernels(observed) == 1
+    assert kernels(observed) == (DEVICE == "cpu" or fill == -INF)
     assert max(shape[-1] for shape in observed.shapes() if len(shape) == 4) == N
 
 

@@ -22,6 +22,7 @@ from compile_attn.patterns.axes import hint, memory_order
 aten = torch.ops.aten
 
 _SDPA = aten.scaled_dot_product_attention
+_ABSORBING = -(2.0**100)  # In float64 too, and far from overflow.
 
 
 class CorrectedSdpa(TorchFunctionMode):
@@ -45,8 +46,7 @@ class CorrectedSdpa(TorchFunctionMode):
         return _SDPA(q, k, v, **options)
 
     def _masked(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        site, head_dim = self._site, v.shape[-1]
-        bias, sees_nan = q.new_zeros([1] * q.dim()), None
+        site, bias, sees_nan = self._site, q.new_zeros([1] * q.dim()), None
         if site.fill:
             filled = _filled(site.fill, self._inputs[site.fill.mask], q.shape[0])
             bias = torch.where(filled, q.new_full([], site.fill.value, dtype=site.fill.dtype), bias)
@@ -61,12 +61,16 @@ class CorrectedSdpa(TorchFunctionMode):
         has_key = row_max.isfinite()
         # In these rows the program's scores are overwritten or rounded away.
         is_masked = row_max.abs() >= absorbing(site.dtype) if site.bias else row_max < 0
-        if site.bias is None:
-            q = torch.where(is_masked, 0, q)
-        elif site.bias.may_absorb or site.fill:
-            q, k, v = _without_scores(q, k, v, is_masked, site)
-        bias = torch.where(has_key, bias - row_max, 0).to(q.dtype).contiguous()
-        out = _SDPA(q, k, v, bias, **options)[..., :head_dim]
+        bias = torch.where(has_key, bias - row_max, 0).to(q.dtype)
+        may_be_masked = site.fill or (site.bias and site.bias.may_absorb)
+        # An added mask passes the gradient of the scores that it rounds away.
+        if may_be_masked and site.bias and torch.is_grad_enabled() and q.requires_grad:
+            if site.fill or q.device.type != "cpu" or q.dtype == torch.float16:
+                raise Mismatch("no kernel gives the gradients of a fully masked row")
+            out = _with_absorbed_rows(q, k, v, bias, is_masked, options)
+        else:
+            q = torch.where(is_masked, 0, q) if may_be_masked else q
+            out = _SDPA(q, k, v, bias.contiguous(), **options)
         if sees_nan is not None:
             out = torch.where(sees_nan, math.nan, out)
         empty = torch.where(site.empty_rows_are_zero & (row_max == -math.inf), 0, math.nan)
@@ -79,17 +83,19 @@ def _filled(fill: Fill, mask: Tensor, batch: int) -> Tensor:
     return mask if fill.fills_true else ~mask
 
 
-def _without_scores(
-    q: Tensor, k: Tensor, v: Tensor, rows: Tensor, site: MatchedSite
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Operands whose scores are zero in `rows`. An added mask still passes the gradient there."""
-    if not (torch.is_grad_enabled() and q.requires_grad):
-        return torch.where(rows, 0, q), k, v
-    if site.fill:
-        raise Mismatch("a fill blocks the gradient of only some keys in a row")
-    # A second half of head_dim takes the product away again, and has no gradient.
-    q = torch.cat([q, torch.where(rows, -q.detach(), 0)], -1)
-    return q, torch.cat([k, k.detach()], -1), F.pad(v, (0, v.shape[-1]))
+def _with_absorbed_rows(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rows: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """SDPA on a CPU, with the scores of `rows` rounded away. Each row of `bias` peaks at zero.
+
+    The row's log-sum-exp loses its sum in the same way, so backward takes each weight to be one.
+    The cotangent makes up for that.
+    """
+    is_top = (bias == 0).expand(*bias.shape[:-1], k.shape[-2])
+    absorbing_bias = torch.where(is_top, bias.new_full([], _ABSORBING), -math.inf)
+    out = _SDPA(q, k, v, torch.where(rows, absorbing_bias, bias).contiguous(), **options)
+    fixed = out.detach()
+    return torch.where(rows, fixed + (out - fixed) / is_top.sum(-1, keepdim=True), out)
 
 
 def keep_layouts(
