@@ -68,6 +68,7 @@ class Launcher:
         q, k, v = call.q, call.k, call.v
         self.program, self.head_dims = program, head_dims(call)
         self.operands: Sequence[Tensor] = (q, k, v) if d_out is None else (q, k, v, d_out)
+        self._roles = "qkvo"[: len(self.operands)]  # Whose tile each operand has.
         self.target = targets.target_of(q.device)
         self.is_float32 = torch.float32 in (q.dtype, call.dtype)
         if self.is_float32:  # It is slow to read.
@@ -83,6 +84,9 @@ class Launcher:
         self.arguments = CallArguments(
             heads, heads // k.shape[1], queries, call.keys, captured, (sizes,), call.block_mask
         )
+
+    def add_tangents(self, t_q: Tensor, t_k: Tensor, t_v: Tensor) -> None:
+        self.operands, self._roles = (*self.operands, t_q, t_k, t_v), self._roles + "qkv"
 
     def run(
         self,
@@ -100,7 +104,7 @@ class Launcher:
         `sizes` replace those of the table.
         """
         dims = self.head_dims
-        can_describe = self.target.is_hopper and not self.is_float32
+        can_describe = self.target.has_tma and not self.is_float32
         descriptors = can_describe and all(map(is_aligned, self.operands))
         work = tiles.Work(
             max(dims), self.arguments.queries, self.is_float32, self.formulas.reads_dense
@@ -117,13 +121,16 @@ class Launcher:
     def _describe(self, size: Tiles, config: Config) -> list[Any]:
         if not config.descriptors.value:
             return list(map(strided, self.operands))
-        head_dim, head_dim_v = config.padded_dim.value, config.padded_dim_v.value
-        blocks = [(size.rows, head_dim), (size.columns, head_dim), (size.columns, head_dim_v)]
-        blocks += blocks if len(self.operands) == 6 else [(size.rows, head_dim_v)]
-        pairs = zip(self.operands, blocks, strict=False)
+        dim, dim_v = config.padded_dim.value, config.padded_dim_v.value
+        boxes = {
+            "q": [1, 1, size.rows, dim],
+            "k": [1, 1, size.columns, dim],
+            "v": [1, 1, size.columns, dim_v],
+            "o": [1, 1, size.rows, dim_v],
+        }
         return [
-            Descriptor(x, mapped_strides(x), partial(_Descriptor, block_shape=[1, 1, *block]))
-            for x, block in pairs
+            Descriptor(x, mapped_strides(x), partial(_Descriptor, block_shape=boxes[role]))
+            for x, role in zip(self.operands, self._roles, strict=True)
         ]
 
 

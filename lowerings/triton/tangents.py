@@ -29,8 +29,7 @@ class _Tangents(codegen.Formulas):
 def tangent(program: Launches, call: Call, tangents: TangentCall) -> None:
     launcher, (batch, heads, queries, _) = Launcher(program, call), call.q.shape
     # An operand stands in for the tangent that it lacks, and is not read in that place.
-    moves = [tangents.given.get(n, x) for n, x in enumerate(launcher.operands)]
-    launcher.operands = (*launcher.operands, *moves)
+    launcher.add_tangents(*(tangents.given.get(n, x) for n, x in enumerate(launcher.operands)))
     are_given = (n in tangents.given for n in range(3))
     printed = _printed(tangents.formulas(call), launcher.formulas.may_use_ptx, *are_given)
     rest = (

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch.torch_version import TorchVersion
 
 from compile_attn._torch.patching import replaced
 from compile_attn.lowerings import BuildError
@@ -31,6 +32,13 @@ class Target:
     @property
     def is_hopper(self) -> bool:
         return self.capability == 90
+
+    @property
+    def has_tma(self) -> bool:
+        # Triton 3.6 addresses a cluster's shared memory. On sm_120 that is a call into the driver,
+        # which then reserves gigabytes.
+        is_costly = self.capability >= 120 and TorchVersion(triton.__version__) < "3.7"
+        return self.capability >= 90 and not is_costly
 
     @property
     def is_too_old(self) -> bool:

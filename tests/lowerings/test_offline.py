@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 
 from compile_attn.functional import (
     _site,
@@ -16,6 +17,7 @@ from tests.programs.case import Maker, causal, grid, logits
 
 pytestmark = pytest.mark.builds
 KERNELS = {"forward", "backward_queries", "backward_keys"}
+WITH_TMA = {"sm_90", "sm_100", *["sm_120"] * (not triton.__version__.startswith("3.6."))}
 
 
 def cards(*usual):
@@ -54,6 +56,8 @@ def test_causal(card, dtype, head_dim):
     with compiling_for(CARDS[card]) as started:
         training_step(plain, Maker("cpu", dtype).qkv(160, d=head_dim))
     assert_fits(started, CARDS[card], KERNELS | ({"row_deltas"} if dtype.itemsize == 4 else set()))
+    with_tma = {x.name for x in started if getattr(x, "tensordesc_meta", None)}
+    assert with_tma == (KERNELS if card in WITH_TMA and dtype.itemsize == 2 else set())
 
 
 @pytest.mark.parametrize("card", cards("sm_89", "gfx942"))

@@ -6,8 +6,8 @@ and then the partial ones. Empty tiles are skipped, unless a finite mask covers 
 
 Warps: 4 or 8, all with the same role.
 
-Pipeline: Triton's own, with `C.stages` stages of K and V, and at most two in partial tiles. On
-Hopper, aligned 16-bit operands load by TMA.
+Pipeline: Triton's own, with `C.stages` stages of K and V, and at most two in partial tiles. From
+sm_90 on, aligned 16-bit operands load by TMA.
 """
 
 import math
