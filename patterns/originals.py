@@ -30,7 +30,9 @@ def original_of(
     # What only the record has must not make the original look slower.
     respelled = {x.contraction: y.stands_for for x in group for y in x.softmaxes if y.stands_for}
     weights = respelled.get(contraction, weights)
-    products = [x for x in replaced if x.name in CONTRACTIONS and x not in respelled]
+    products = [
+        x.stands_for or x for x in replaced if x.name in CONTRACTIONS and x not in respelled
+    ]
     operands = [x for product in products for x in (*product.inputs[-2:], product)]
     operands = [x for x in operands if x.numel != weights.numel] or operands
     stored = _bytes(weights)

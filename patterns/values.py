@@ -122,7 +122,7 @@ class Value:
     distributed: Any = None  # The fake tensor, if it is a DTensor.
     requires_grad: bool = False  # It would have a gradient, were gradients on.
     is_synthetic: bool = False  # Made from numbers and sizes alone.
-    stands_for: Value | None = None  # For a softmax that only the record has: the program's own.
+    stands_for: Value | None = None  # If only the record has it: the program's softmax or product.
     escapes: bool = False  # Something that we did not record reads it.
     is_live: bool = False  # It escapes, or leads to a value that does.
     is_replaced: bool = False  # By a result of a fused call.

@@ -19,6 +19,10 @@ FAMILIES = [
         "bloom",
         "bert",
         "vit",
+        pytest.param(
+            "longformer_local",
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo fails on it"),
+        ),
     ),
     *some(["granite_swa", "gptj", "falcon", "xlnet", "swin", "sam", "siglip", "layoutlmv3"]),
 ]

@@ -274,6 +274,7 @@ FAMILIES: dict[str, Family] = {
     "xlnet": encoder("XLNetModel", 2, STACK | TOKENS, d_model=64, n_head=4, d_head=16, d_inner=128),  # einsum, relative shift, -1e30 * mask
     "funnel": encoder("FunnelBaseModel", 2, TOKENS, block_sizes=[1, 1], d_model=64, n_head=4, d_head=16, d_inner=128),  # einsum, pooled queries
     "convbert": encoder("ConvBertModel", 2, TEXT, embedding_size=64),  # next to a softmax over convolution taps
+    "longformer_local": Family("LongformerModel", 2, text, TEXT | dict(attention_window=16)),  # banded chunks alone, as in LED
     "longformer": Family("LongformerModel", 4, text_with_global_token, TEXT | dict(attention_window=8)),  # banded chunks, global rows
     "big_bird": Family("BigBirdModel", 10, partial(text, 48), TEXT | dict(block_size=4, num_random_blocks=2)),  # five block-sparse parts a layer
 

@@ -62,7 +62,7 @@ def known_number(x: Tensor) -> Any:
     literal = x.constant if isinstance(x, FakeTensor) else x
     if literal is None or literal.numel() != 1:
         return None
-    with torch.utils._python_dispatch._disable_current_modes():
+    with real_execution():
         return literal.item()
 
 
@@ -84,6 +84,11 @@ def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         yield
+
+
+def real_execution() -> AbstractContextManager[Any]:
+    """Suspends the fake mode, and any other dispatch mode."""
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def without_guards(mode: FakeTensorMode | None) -> AbstractContextManager[Any]:

@@ -43,6 +43,7 @@ class Recogniser:
 
         Raises `Refusal` if it is attention, or looks like it, and cannot be fused.
         """
+        self._check_respelled(candidate)
         try:
             reading = _read(candidate)
             if reading.site.shares_statistics:
@@ -59,6 +60,17 @@ class Recogniser:
         if not site.step.modes.entered and (stored := self._as_stored(site)):
             ways += [x for x in (with_indexed_keys(stored), stored) if x and beats_a_copy(x)]
         return [x.refined() for x in (*ways, with_indexed_keys(site), site) if x is not None]
+
+    def _check_respelled(self, candidate: Candidate) -> None:
+        """Refuse a softmax of the record's if the program would go on computing its own."""
+        drops = any(x.name == "native_dropout" for x in candidate.upstream)
+        for own in (x.stands_for for x in candidate.softmaxes):
+            if (
+                own
+                and own.is_live
+                and (drops or all(own not in x.upstream for x in self._candidates))
+            ):
+                raise Refusal(Reason.WEIGHTS_USED)
 
     def _by_chosen_keys(self, candidate: Candidate, reading: Reading, dense: Site) -> Site | None:
         """The site as a lookup of the keys that its mask leaves, where that is faster."""

@@ -11,6 +11,8 @@ Read in this order:
     relative_keys   turns a product with a table's row for each pair into a lookup
     relative_values turns weights that meet such rows into attention with one-hot values
     table_rows      finds those rows
+    chunked_bands   turns a window that is computed in overlapping chunks into plain attention
+    moves           checks where its pads, skews and edits put each element
     derivatives     finds the transforms of `torch.func`, which the trace leaves out
     names           tells from the names of its calls whether a graph is worth tracing
 """

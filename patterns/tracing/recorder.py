@@ -23,6 +23,7 @@ from compile_attn._torch.operators import (
     tree_leaves,
     written_arguments,
 )
+from compile_attn.patterns.tracing.chunked_bands import with_chunked_band
 from compile_attn.patterns.tracing.relative_keys import with_relative_keys
 from compile_attn.patterns.tracing.relative_values import with_relative_values
 from compile_attn.patterns.values import Memory, Modes, Step, Value
@@ -136,7 +137,7 @@ class Recorder(TorchDispatchMode):
                 return torch.scalar_tensor(args[0], dtype=kwargs["dtype"])
         if op is torch.ops.aten.bmm.default:
             with self:
-                for respell in (with_relative_keys, with_relative_values):
+                for respell in (with_relative_keys, with_relative_values, with_chunked_band):
                     if (found := respell(args[0], args[1], self)) is not None:
                         return found
         if is_composite(op):  # Autograd, which would have expanded it, is off.

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
-from tests.harness import DEVICE, RUNS_ALL, check, observe
+from tests.harness import RUNS_ALL, check, observe
 from tests.programs.case import Maker
 
 Q, K = 21, 27
