@@ -106,7 +106,8 @@ def _mask_inputs(traces: Sequence[Trace]) -> set[fx.Node]:
     found = set()
     for trace in traces[:-1]:
         behind = (x for each in find_candidates(trace) if each.softmaxes for x in each.upstream)
-        found |= {x.memory.placeholder for x in behind if x.memory.placeholder}
+        # Not by their memory, which two may share: a mask that has been copied would stay found.
+        found |= {x.step.node for x in behind if x.step.node.op == "placeholder"}
         for region in filter(None, (region_of(step.node) for step in trace.steps)):
             for body in region.bodies:
                 pairs = zip(region.operands, region.inputs_of(body), strict=True)

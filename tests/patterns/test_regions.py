@@ -137,6 +137,17 @@ def test_other_masks(make_mask):
     assert is_fused(module) and not dense_nodes(module)
 
 
+def test_a_mask_beside_a_view_of_it():
+    def twice(q, k, v, mask, view):
+        return attend(attend(q, k, v, mask), k, v, view)
+
+    def region(q, k, v, mask):
+        return checkpoint(twice, q, k, v, mask, mask.expand(-1, 3, -1, -1), use_reentrant=False)
+
+    module = fused_graph(masked(region))
+    assert is_fused(module) and not dense_nodes(module)
+
+
 def edited_between(q, k, v, keep):
     mask = causal_and_padding(keep)
     out = checkpointed(q.detach(), k.detach(), v.detach(), mask)
