@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
 
 from compile_attn._torch.regions import bodies_of
 
@@ -61,11 +62,23 @@ def flex_call_of(node: fx.Node, result_of: Callable[[fx.Node], Any]) -> FlexCall
     )
 
 
+class _NumbersAsFills(TorchFunctionMode):
+    """Turns `torch.tensor(0)`, as for the index in `offset[0]`, into a call that can be redone."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.tensor and args and isinstance(args[0], int | float):
+            func, args = torch.full, ((), *args)
+        return func(*args, **kwargs or {})
+
+
 def _over_pairs(
     body: fx.GraphModule, captured: Sequence[Any], scores: int
 ) -> Callable[..., Tensor]:
     def on_one_pair(*pair: Tensor) -> Tensor:
-        with TransformGetItemToIndex():  # Else an index of no dimensions is read on the host.
+        # Without the second, an index of no dimensions is read on the host.
+        with _NumbersAsFills(), TransformGetItemToIndex():
             result = body(*pair, *captured)
         return result if isinstance(result, Tensor) else result[0]
 

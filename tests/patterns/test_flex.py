@@ -192,6 +192,13 @@ def test_a_table_may_be_as_short_as_the_visible_distances():
     check(program, lambda m: (*m.qkv(N, h=1, d=16), m.randn(8)))
 
 
+def test_a_captured_tensor_may_be_indexed_by_a_number():
+    def program(attend, q, k, v, offset, bias):
+        return attend(q, k, v, lambda s, b, h, i, j: s + bias[1, j] * (i + offset[0] - j))
+
+    check(program, lambda m: (*m.qkv(2, 20, h=1), m.ints([18]), m.randn(2, 20, std=0.1)))
+
+
 KEPT = {
     "a function with no rule": lambda *x: flex_attention(*x, lambda s, *_: s.atan()),
     "a bias with no rule": lambda *x: flex_attention(*x, lambda s, b, h, i, j: s + (i ^ j)),
