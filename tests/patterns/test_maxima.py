@@ -32,6 +32,8 @@ MAXIMA = {
     "of all": lambda s, _: s.max().detach(),
     "by head": lambda s, _: s.detach().float().amax((0, 2, 3), keepdim=True),
     "flattened": lambda s, _: s.flatten(2).max(-1).values.mean(0).detach(),
+    "heads first": lambda s, _: s.detach().permute(1, 2, 0, 3).flatten(1).amax(1),
+    "keys last": lambda s, _: s.detach().amax(0).amax(1, keepdim=True).amax(-1),
     "under no_grad": into_a_buffer,
 }
 
