@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from functools import cached_property, reduce
+from itertools import permutations
 
 import torch
 from torch import fx
@@ -36,7 +37,7 @@ _MAX_STEPS = 6  # From a constant to the tensor that is added.
 
 def mild_terms(score: Expr, layout: Layout) -> list[Expr]:
     """What a site adds that the program makes from a mild constant. None if it is too short."""
-    terms = [x for x in _terms(score) if "product" not in x.ops]
+    terms = [x for x in _terms(_unfilled(score)) if "product" not in x.ops]
     mild = [x for x in terms if any(map(_is_mild, _constants_in(x)))]
     return mild if min(hint(extent(layout.i)), hint(extent(layout.j))) >= LEAST_KEYS else []
 
@@ -45,7 +46,7 @@ def with_mild_masks(
     score: Expr, mild: Collection[Expr], q: fx.Node, k: fx.Node, builder: Builder
 ) -> Expr:
     """The same score, over the leaves of a Spec, in a form that shows where it is masked."""
-    bounds, terms, is_masked = _Bounds(q, k, builder), list(_terms(score)), FALSE
+    bounds, terms, is_masked = _Bounds(q, k, builder), list(_terms(_unfilled(score))), FALSE
     for n, term in enumerate(terms):
         if term in mild and (is_low := _is_low(term)) is not FALSE:
             rest = reduce(Expr.__add__, terms[:n] + terms[n + 1 :])
@@ -67,8 +68,6 @@ class _Bounds:
                 return const(x.value, torch.float32)
             case "tanh":
                 return const(1, torch.float32)
-            case "product":
-                return self._largest_product
             case "read" if not is_dense(x):
                 return self._largest(x.value.number)
             case "cast" | "narrow" if x.args[0].dtype.is_floating_point:
@@ -78,6 +77,25 @@ class _Bounds:
             case "add" | "where":
                 a, b = map(self.above, x.args[-2:])
                 return a and b and (a + b if x.op == "add" else apply("maximum", a, b))
+        return self._magnitude(x) if "product" in x.ops else None
+
+    def _magnitude(self, x: Expr) -> Expr | None:
+        """A bound on `abs(x)`, for a product with scales that only the run knows."""
+        call = self._builder.call
+        match x.op, x.args:
+            case "const", _:
+                return const(abs(x.value), torch.float32)
+            case "product", _:
+                return self._largest_product
+            case "read", _ if x.dtype.is_floating_point and not is_dense(x):
+                return self._largest(call(aten.abs.default, x.value.number))
+            case "mul", _:
+                a, b = map(self._magnitude, x.args)
+                return a and b and a * b
+            case "div", (dividend, divisor) if divisor.op == "read" and not is_dense(divisor):
+                inverse = call(aten.reciprocal.default, divisor.value.number)
+                a = self._magnitude(dividend)
+                return a and a * self._largest(call(aten.abs.default, inverse))
         return None
 
     def as_read(self, condition: Expr) -> Expr:
@@ -108,6 +126,16 @@ class _Bounds:
         )
         self._given[leaf] = call(aten.amax.default, padded)
         return leaf
+
+
+def _unfilled(score: Expr) -> Expr:
+    """The score before its last fills. The clamp does not change what those have masked."""
+    if score.op in ("cast", "narrow") and score.args[0].dtype.is_floating_point:
+        return _unfilled(score.args[0])
+    for fill, other in permutations(score.args[1:] if score.op == "where" else (), 2):
+        if fill.op == "const" and fill.value <= MASKED:
+            return _unfilled(other)
+    return score
 
 
 def _terms(x: Expr) -> Iterator[Expr]:

@@ -6,7 +6,7 @@ import torch
 import compile_attn
 from compile_attn.patterns.emission import mild_masks
 from tests.harness import DEVICE, RUNS_ALL, check
-from tests.programs.case import Maker, grid, logits
+from tests.programs.case import Maker, causal, grid, logits
 
 N = 260
 
@@ -33,6 +33,14 @@ def both(s, keep):
     return padding(future(s, keep), keep)
 
 
+def filled_afterwards(s, keep):
+    return causal(padding(s, keep), -1e9)
+
+
+def tempered(s, keep):
+    return future(s / -keep.sum().to(s.dtype).log(), keep)
+
+
 def attending(mask):
     return lambda q, k, v, keep: mask(logits(q, k), keep).softmax(-1) @ v
 
@@ -50,7 +58,10 @@ def skipped(mask, **options):
     return site.mask.skipped
 
 
-@pytest.mark.parametrize(("mask", "tiles"), [(future, 3), (padding, 3), (subtracted, 9), (both, 9)])
+@pytest.mark.parametrize(
+    ("mask", "tiles"),
+    [(future, 3), (padding, 3), (subtracted, 9), (both, 9), (filled_afterwards, 9), (tempered, 3)],
+)
 def test_tiles_are_skipped_and_the_result_is_the_same(mask, tiles):
     assert check(attending(mask), inputs, floor=2e-3).sites == 1
     assert skipped(mask) == tiles
@@ -62,7 +73,7 @@ def test_in_the_kernels_and_with_lengths_that_vary():
 
 def test_nothing_is_skipped_where_a_product_could_lift_a_masked_pair():
     check(attending(future), lambda m: inputs(m, std=8192.0), train=False, floor=1e-2)
-    assert skipped(future, std=8192.0) == 0
+    assert skipped(future, std=8192.0) == skipped(tempered, std=2.0**16) == 0
 
 
 def test_a_short_site_takes_no_bound(monkeypatch):
