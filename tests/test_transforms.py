@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
 from torch.func import grad, jvp, vjp, vmap
 
 import compile_attn
@@ -209,6 +210,37 @@ def test_a_second_derivative_is_right_and_auto_leaves_it_to_the_program(program)
     compile_attn.disable()
     [site] = compile_attn.explain(program)(*qkv(Maker(DEVICE, torch.float32))).sites
     assert site.reason.code == "derivative"
+
+
+def test_a_tangent_of_a_tangent_stays_with_the_program():
+    def program(q, k, v):
+        return jvp(lambda q: twice(q, k, v), (q,), (q.sin(),))[1]
+
+    assert check(program, lambda m: m.qkv(4, b=1, h=1, grad=False), train=False).sites == 0
+
+
+@pytest.mark.competes
+def test_the_cost_model_prices_a_site_whose_operands_are_reshaped():
+    [site] = compile_attn.explain(vmap(attend))(*qkv(Maker(DEVICE, torch.float32))).sites
+    assert site.fused or site.reason.code == "faster-as-written"
+
+
+def test_tangents_by_autograd_may_be_batched_or_differentiated():
+    q, k, v = Maker(DEVICE, torch.float32).qkv(4, b=1, h=1, d=2, grad=False)
+    v.requires_grad_()
+
+    class Layer(torch.nn.Module):
+        def forward(self, v):
+            return attend(q, k, v)
+
+    def derivatives(layer):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(v, v.cos()))).tangent
+            second = torch.autograd.grad(tangent.sin().sum(), v)
+        return second, jacobian(layer, v, vectorize=True, strategy="forward-mode")
+
+    fused = compile_attn.fuse_exported(torch.export.export(Layer(), (v,)), "tiled", strict=True)
+    torch.testing.assert_close(derivatives(fused.module()), derivatives(Layer()))
 
 
 def test_explain_describes_a_site_under_transforms():

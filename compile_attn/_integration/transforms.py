@@ -132,9 +132,11 @@ class _Attention(torch.autograd.Function):
             for n, x in enumerate(t_inputs[:read])
             if x is not None and x.is_floating_point()
         }
-        t_out, t_row_sum = _Derivative.of(
-            _Tangents(site, [*given]), tensors, [*given.values()], saved
-        )
+        rule, seeds = _Tangents(site, [*given]), [*given.values()]
+        if any(map(is_legacy_batched, seeds)):
+            t_out, t_row_sum = rule.plain(tensors, seeds)
+        else:
+            t_out, t_row_sum = _Derivative.of(rule, tensors, seeds, saved)
         outs = (t_out, t_out.clone()) if site.spec.writes_twice else (t_out,)
         return *outs, *[None] * (1 + site.spec.keeps_residual), t_row_sum
 
@@ -208,10 +210,16 @@ class _Tangents:
         return t_out, t_log_sum * saved.row_sum
 
     def plain(self, tensors: Sequence[Tensor], seeds: Sequence[Tensor]) -> _Tensors:
-        # A dual tensor takes its primal's strides, in which no two elements may share memory.
-        primals = tuple(tensors[n].contiguous() for n in self.places)
-        found = torch.func.jvp(self.site.plain(tensors, self.places), primals, tuple(seeds))[1]
-        return found[0], found[-1]
+        outputs = self.site.plain(tensors, self.places)
+
+        def moved(*own: Tensor) -> _Tensors:
+            found = outputs(*own)
+            return found[0], found[-1]
+
+        # As the transpose of reverse mode: the caller's dual level may be open, and none nests.
+        found, pull_back = torch.func.vjp(moved, *(tensors[n] for n in self.places))[:2]
+        push_forward = torch.func.vjp(pull_back, tuple(map(torch.zeros_like, found)))[1]
+        return push_forward(tuple(seeds))[0]
 
     def apart(self, seed_dims: _Dims) -> Sequence[int]:
         return [n for n, dim in zip(self.places, seed_dims, strict=True) if dim is not None]

@@ -66,10 +66,15 @@ def outside_transforms() -> Iterator[int]:
         yield samples
 
 
+def is_wrapped(x: Tensor) -> bool:
+    """Whether a transform has wrapped it."""
+    return _functorch.is_functorch_wrapped_tensor(x)
+
+
 def layers_of(x: Tensor) -> Iterator[Tensor]:
     """`x`, the tensor that it wraps, and so on. A batched layer hides what needs a gradient."""
     yield x
-    if _functorch.is_functorch_wrapped_tensor(x):
+    if is_wrapped(x):
         yield from layers_of(_functorch.get_unwrapped(x))
 
 
@@ -79,7 +84,7 @@ def needs_gradient(x: Tensor) -> bool:
 
 def one_sample_of(x: Tensor) -> Tensor:
     """A tensor with the shape and the memory of `x`, and with no transform."""
-    if not _functorch.is_functorch_wrapped_tensor(x):
+    if not is_wrapped(x):
         return x
     inner = one_sample_of(_functorch.get_unwrapped(x))
     return (

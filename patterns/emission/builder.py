@@ -16,7 +16,7 @@ from compile_attn._torch.dtensors import is_redistribution
 from compile_attn._torch.fakes import fake_execution, is_distributed, is_plain_fake, symbol_of
 from compile_attn._torch.nodes import example_of, makes_new_symbols
 from compile_attn._torch.operators import as_call, tree_leaves, tree_map, written_arguments
-from compile_attn._torch.transforms import announce_dual_levels, transform_entered_by
+from compile_attn._torch.transforms import announce_dual_levels, is_wrapped, transform_entered_by
 from compile_attn.patterns import meshes
 from compile_attn.patterns.axes import same
 from compile_attn.patterns.emission.dead_code import removing_dead_code
@@ -242,7 +242,8 @@ class Builder:
             self._examples[node] = torch.empty_strided(
                 value.shape, value.strides, dtype=value.dtype, device=value.device
             )
-        return node
+        # Whoever looks at the arguments of our nodes must find plain examples there.
+        return self.call(aten.alias.default, node) if is_wrapped(example_of(node)) else node
 
     def replace(self, value: Value, node: fx.Node) -> None:
         """Put `node` in the place of `value`, and redo the rest of a composite node on top."""
