@@ -31,12 +31,14 @@ from compile_attn.patterns.axes import memory_order
 from compile_attn.patterns.meshes import strategies
 from compile_attn.patterns.meshes.grid import (
     LENGTH,
+    MAX,
     SUM,
     Grid,
     Shards,
     axes_of,
     distributed,
     placements_of,
+    replica,
 )
 from compile_attn.patterns.meshes.shares import Run, Share, restated, shard
 from compile_attn.patterns.meshes.strategies import Operand, Problem, Strategy
@@ -45,7 +47,7 @@ from compile_attn.patterns.refusal import Reason, Refusal
 
 def attend(
     text: str, backend: str, tensors: list[Any], sizes: list[int], operator: Any = None
-) -> list[Tensor | None]:
+) -> list[Tensor]:
     """The operator `attention`, on DTensors. It takes no block mask: each rank builds its own."""
     spec = load_spec(text)
     grid, strategy = plan(spec, tensors, sizes)
@@ -60,8 +62,7 @@ def attend(
     local_spec, sizes = restated(local_spec, sizes, _own_share(grid, strategy))
     listed = invoke.attend(local_spec, backend, operands, captured, sizes, operator=operator)
     sink = local[3] if spec.has_sink else None
-    found = strategy.finish(Outputs.unlisted(local_spec, listed), sink, grid)
-    return [*[found.weights] * bool(spec.returned_weights), *found.outs, *found[1:3]]
+    return strategy.finish(Outputs.unlisted(local_spec, listed), sink, grid).listed()
 
 
 def plan(spec: Spec, tensors: Sequence[Any], sizes: Sequence[int]) -> tuple[Grid, Strategy]:
@@ -111,19 +112,23 @@ def _seeds(spec: Spec) -> list[int]:
 
 def replicated(x: Tensor, like: Any) -> Any:
     """A plain tensor that is the same on all ranks, as a DTensor on the mesh of `like`."""
-    from torch.distributed.tensor import DTensor
-
-    return x if is_distributed(x) else DTensor.from_local(x, like.device_mesh, run_check=False)
+    return x if is_distributed(x) else replica(x, like.device_mesh)
 
 
 def placed(x: Any, shards: Shards) -> Tensor:
-    """`x` redistributed, with its strides. Where it becomes a sum, the first rank has it all."""
-    mesh, kinds = x.device_mesh, zip(shards, x.placements, strict=True)
-    new_sums = [n for n, (own, kind) in enumerate(kinds) if own == SUM and not kind.is_partial()]
+    """`x` redistributed, with its strides.
+
+    Where it becomes a sum, the first rank has it all. Where it becomes a maximum, each rank has.
+    """
+    mesh, kinds = x.device_mesh, zip(placements_of(shards), x.placements, strict=True)
+    new = [n for n, (wanted, kind) in enumerate(kinds) if wanted.is_partial() and wanted != kind]
+    new_sums = [n for n in new if shards[n] == SUM]
     moved = x.redistribute(
-        placements=placements_of([None if n in new_sums else own for n, own in enumerate(shards)])
+        placements=placements_of([None if n in new else own for n, own in enumerate(shards)])
     )
-    d_shards = [None if own == SUM and n not in new_sums else own for n, own in enumerate(shards)]
+    d_shards = [
+        None if own in (SUM, MAX) and n not in new_sums else own for n, own in enumerate(shards)
+    ]
     local = moved.to_local(grad_placements=placements_of(d_shards))
     if new_sums:
         is_first = not any(mesh.get_coordinate()[n] for n in new_sums)
@@ -145,7 +150,10 @@ STAND_INS: Mapping[Any, Callable[..., Any]] = {
 
 def shards_of(x: Any) -> Shards | None:
     """The placements of `x`, as a graph can hold them. None if they are of any other kind."""
-    found = [SUM if kind.is_partial() else getattr(kind, "dim", None) for kind in x.placements]
+    found = [
+        (MAX if kind.reduce_op == MAX else SUM) if kind.is_partial() else getattr(kind, "dim", None)
+        for kind in x.placements
+    ]
     wanted = placements_of(found)
     is_alike = all(type(a) is type(b) and a == b for a, b in zip(x.placements, wanted, strict=True))
     return tuple(found) if is_alike else None

@@ -18,15 +18,16 @@ from compile_attn.patterns.meshes.shares import Run, shard
 from compile_attn.patterns.refusal import Reason, Refusal
 
 LENGTH = "length"  # The role of a mesh dimension that splits queries or keys.
-SUM = "sum"  # In place of a split dimension: the ranks hold the terms of a sum.
+# In place of a split dimension: the ranks hold the terms of a sum, or of a maximum.
+SUM, MAX = "sum", "max"
 
-Shards = Sequence[int | str | None]  # For each mesh dimension: a tensor's dimension, SUM or None.
+Shards = Sequence[int | str | None]  # By mesh dimension: a tensor's dimension, SUM, MAX or None.
 
 
 def placements_of(shards: Shards) -> list[Any]:
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    return [Shard(x) if isinstance(x, int) else Partial() if x else Replicate() for x in shards]
+    return [Shard(x) if isinstance(x, int) else Partial(x) if x else Replicate() for x in shards]
 
 
 def split_dims(x: Any) -> list[int | None]:
@@ -39,6 +40,13 @@ def is_replica(x: Any) -> bool:
     return all(kind.is_replicate() for kind in x.placements)
 
 
+def replica(local: Tensor, mesh: Any) -> Any:
+    """A DTensor from a tensor that is the same on all ranks."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(local, mesh, run_check=False)
+
+
 def distributed(
     local: Tensor, mesh: Any, shards: Shards, shape: Sequence[int], order: Sequence[int]
 ) -> Any:
@@ -47,7 +55,7 @@ def distributed(
 
     places = [order.index(dim) for dim in range(len(order))]
     strides = tuple(math.prod(shape[dim] for dim in order[n + 1 :]) for n in places)
-    local = local.permute(*order).contiguous().permute(places)
+    local = local.permute(list(order)).contiguous().permute(places)
     placements = placements_of(shards)
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
 

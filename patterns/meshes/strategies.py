@@ -27,7 +27,7 @@ from compile_attn._ir.call import Outputs
 from compile_attn._ir.spec import Spec
 from compile_attn._torch.fakes import guard_on
 from compile_attn.patterns.meshes.exchanges import Exchange
-from compile_attn.patterns.meshes.grid import SUM, Grid, distributed
+from compile_attn.patterns.meshes.grid import SUM, Grid, distributed, replica
 from compile_attn.patterns.meshes.merging import merged
 from compile_attn.patterns.meshes.shares import Run, Share, Stripes, cut, shard
 from compile_attn.patterns.meshes.windows import Window, window_of
@@ -159,7 +159,7 @@ class Strategy:
     def _distributed(self, found: Outputs, grid: Grid, rows: str, weights: str) -> Outputs:
         """DTensors from local results, which the group splits or sums as `rows` and `weights` say.
 
-        Statistics that only backward reads are left out.
+        Zeros stand in for statistics that only backward reads, and so these never travel.
         """
         q, k, v = (x.tensor.shape for x in self.problem.operands[:3])
 
@@ -170,11 +170,12 @@ class Strategy:
 
         out = whole(found.outs[0], "bhi.", rows, v[3])
         returned = None if found.weights is None else whole(found.weights, "bhij", weights, k[2])
-        statistics: list[Any] = [None, None]
         if self.problem.spec.wants_true_maxima:
             row_max = whole(found.row_max, "bhi", None if rows == SUM else rows)
-            statistics = [row_max, whole(found.row_sum, "bhi", rows)]
-        return Outputs((out,), statistics[0], statistics[1], returned)
+            row_sum = whole(found.row_sum, "bhi", rows)
+        else:
+            row_max = row_sum = replica(found.row_max.new_zeros(()).expand(q[:3]), grid.mesh)
+        return Outputs((out,), row_max, row_sum, returned)
 
 
 class Gather(Strategy):

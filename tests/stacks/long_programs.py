@@ -156,6 +156,21 @@ def with_weights(q, k, v):
 
 
 @reading()
+def with_maxima(q, k, v):
+    """Over split keys, DTensor leaves a maximum unreduced."""
+    s = logits(q, k)
+    weights = (s - (row_max := s.amax(-1, keepdim=True))).exp()
+    row_sum = weights.sum(-1, keepdim=True)
+    return weights @ v / row_sum, row_max + row_sum.log(), s.amax()
+
+
+@reading()
+def differential(q, k, v):
+    first, second = (logits(q[..., n : n + 4], k[..., n : n + 4]).softmax(-1) for n in (0, 4))
+    return (first - 0.3 * second) @ v
+
+
+@reading()
 def heads_merged(q, k, v):
     return (causal(logits(q, k)).softmax(-1) @ v).transpose(1, 2).flatten(2)
 

@@ -360,6 +360,8 @@ for kind in (Gather, Striped, AllToAll, SplitKV):
 add(2, agrees, programs.learned_bias, AllToAll, n=(SHORT, SHORT + 4), stage="aot")
 add(2, agrees, programs.learned_bias, Striped, n=LONG)
 add(2, agrees, programs.with_statistics, AllToAll)
+add(2, agrees, programs.with_maxima, SplitKV, queries=1, train=False, slow=False)
+add(2, agrees, programs.differential, AllToAll, slow=False)
 add(2, agrees, programs.causal_only, AllToAll, n=(37, 45), stage="aot", slow=False)
 add(2, peak_memory_is_linear, programs.causal_only, AllToAll, slow=False)
 for program in (programs.checkpointed, programs.selectively_checkpointed):
