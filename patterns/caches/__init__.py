@@ -15,6 +15,7 @@ from compile_attn.patterns.axes import at_most, extent, hint
 from compile_attn.patterns.caches.latent import with_latent_keys
 from compile_attn.patterns.caches.quantised import with_quantised_cache
 from compile_attn.patterns.limits import WIDE_HEAD_DIM
+from compile_attn.patterns.lookups.indexed import in_stored_precision
 from compile_attn.patterns.refusal import falling_back
 from compile_attn.patterns.site import Part, Site, product_dtype
 
@@ -27,8 +28,11 @@ def with_stored_cache(site: Site) -> Site | None:
     is_plain = site.result.value.distributed is None and not site.step.modes.entered
     if site.has_backward or returns_weights or not is_plain:
         return None
-    parts = tuple(_as_stored(site, part) for part in site.parts)
-    return replace(site, parts=parts) if any(part.has_cache for part in parts) else None
+    for each in filter(None, (in_stored_precision(site), site)):
+        parts = tuple(_as_stored(each, part) for part in each.parts)
+        if any(part.has_cache for part in parts):
+            return replace(each, parts=parts)
+    return None
 
 
 def beats_a_copy(site: Site) -> bool:

@@ -21,8 +21,12 @@ from compile_attn.patterns.site import Part, Site
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
 
+# The pointwise operators that are cheap enough to evaluate on each element of a cache.
+STEPS = (
+    *("_to_copy", "detach", "add", "sub", "rsub", "neg", "mul", "div", "addcmul"),
+    *("clamp", "clamp_min", "clamp_max", "where", "masked_fill", "nan_to_num"),
+)
 _MOVES = (*VIEWS, *INDEXINGS, "_to_copy")
-_ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def with_quantised_cache(site: Site, part: Part) -> Part:
@@ -75,7 +79,7 @@ class _Dequantiser(Follower):
             return self._scale(value, at)
         if value.dtype in QUANTISED:
             return node("stored", compute_dtype(value.dtype), value=self._reachable(value, at, 0))
-        if value.name not in (*_MOVES, *_ARITHMETIC):
+        if value.name not in (*_MOVES, *STEPS):
             raise Refusal(Reason.UNKNOWN_STEP, value.name)
         return self._by_rule(value, at)
 
@@ -89,6 +93,6 @@ class _Dequantiser(Follower):
 
 
 def _comes_from_8_bits(value: Value, steps: int = 12) -> bool:
-    if value.dtype in QUANTISED or not steps or value.name not in (*_MOVES, *_ARITHMETIC):
+    if value.dtype in QUANTISED or not steps or value.name not in (*_MOVES, *STEPS):
         return value.dtype in QUANTISED
     return any(_comes_from_8_bits(x, steps - 1) for x in value.inputs)

@@ -6,20 +6,24 @@ from dataclasses import replace
 
 from compile_attn._ir.spec import QUANTISED
 from compile_attn.patterns.axes import axes_in, extent, hint
+from compile_attn.patterns.describe import has_rule
 from compile_attn.patterns.layout import FEW_ROWS, lookup_layouts
 from compile_attn.patterns.lookups.pools import Store, find_stores, page_and_slot, paged
 from compile_attn.patterns.lookups.tables import masked_by_slot, with_one_load
 from compile_attn.patterns.refusal import falling_back
 from compile_attn.patterns.rules import VIEWS
+from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES, SELECTIONS, SLICES
 from compile_attn.patterns.site import Part, Places, Site, product_dtype
+from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
 
+_PLAIN_VIEWS = (*RESHAPES, *PERMUTATIONS, *SLICES, *SELECTIONS)
 _MUCH = 2  # The ratio of two sizes from which one counts as much larger.
 
 
 def with_indexed_keys(site: Site) -> Site | None:
     """The site with its keys looked up. None where the program's copies are faster."""
-    for each in (_in_stored_precision(site), site):
+    for each in (in_stored_precision(site), site):
         if each is not None:
             parts = tuple(_looked_up(each, part) for part in each.parts)
             if any(part.places for part in parts):
@@ -88,15 +92,28 @@ def _with_short_formulas(part: Part, places: Places) -> Part:
     return replace(part.with_score(score), places=places)
 
 
-def _in_stored_precision(site: Site) -> Site | None:
+def in_stored_precision(site: Site) -> Site | None:
     """The site in 16 bits, if the program upcasts its values only to round the result again."""
     [part, *more], rounded = site.parts, _next_cast(site.result.value)
     if more or site.has_backward or site.byproducts or part.values is None or rounded is None:
         return None
     if part.has_cache:
         return None
-    is_widened = site.values_dtype != part.values.value.dtype == rounded.dtype
-    return replace(site, values_dtype=rounded.dtype) if is_widened else None
+    values = _before_upcast(part.values, site)
+    if not site.values_dtype != values.value.dtype == rounded.dtype:
+        return None
+    return replace(site, parts=(replace(part, values=values),), values_dtype=rounded.dtype)
+
+
+def _before_upcast(values: Source, site: Site) -> Source:
+    """The values from before their cast, also where the program slices them out of its result."""
+    value, at = values.value, values.at
+    while has_rule(value) and value.name in _PLAIN_VIEWS and value.dtype == value.source.dtype:
+        value, at = value.source, VIEWS[value.name](value, at)
+    if value.dtype != site.values_dtype or not value.is_float_cast:
+        return values
+    found = replace(values, value=value.source, at=at)
+    return found if found.spans and found.value.is_reachable_at(site.step) else values
 
 
 def _next_cast(value: Value) -> Value | None:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from compile_attn._ir.expr import TRUE, Expr, walk
+from compile_attn._ir.spec import QUANTISED
 from compile_attn.patterns.axes import (
     At,
     Axis,
@@ -90,6 +91,8 @@ class Follower(Describer):
         return origin
 
     def _behind(self, value: Value, at: At, features: set[Axis]) -> list[Origin]:
+        if is_reinterpreted(value):
+            return [_viewed_like(value, x) for x in self.origins(value.source, at, features)]
         is_kept_anyway = value.escapes and value.name == "cat"
         if has_rule(value) and not self._is_detached(value) and not is_kept_anyway:
             if value.name in VIEWS:
@@ -129,6 +132,31 @@ class Follower(Describer):
                     return x
         x = self._capture(value, at)
         return self._reads.setdefault((x.value.value, identify(x.value.at)), x)
+
+
+def is_reinterpreted(value: Value) -> bool:
+    """Whether `value` views 8 bits as another type, as where a buffer of bytes holds float8.
+
+    PyTorch follows such a view with a `detach`, which counts too.
+    """
+    is_view = value.name == "detach" or (value.name == "view" and "dtype" in value.arguments)
+    return is_view and value.dtype in QUANTISED and value.source.dtype in QUANTISED
+
+
+def _viewed_like(view: Value, origin: Origin) -> Origin:
+    """The origin with the type of `view`, as if the program had taken that view of it first."""
+    whole = origin.source.value
+    viewed = replace(
+        view,
+        shape=whole.shape,
+        strides=whole.strides,
+        time=whole.time,
+        memory=whole.memory,
+        arguments=view.arguments | {"self": whole},
+        inputs=(whole,),
+        holder=None,
+    )
+    return replace(origin, source=replace(origin.source, value=viewed))
 
 
 def _is_widened(cast: Value) -> bool:

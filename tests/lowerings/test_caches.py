@@ -95,6 +95,21 @@ def test_a_quantised_cache_on_the_tiled_lowering(name):
     assert_read_in_place(check(*quantised_step(name, queries=3)), 4 * N * 40)
 
 
+def test_a_cache_whose_unfilled_slots_the_program_clears():
+    def program(q, k, v, scale, lengths):
+        is_filled = (torch.arange(50, device=q.device) < lengths[:, None])[:, None, :, None]
+        k = torch.addcmul(-scale, k.to(q.dtype).nan_to_num(), scale).clamp(-2, 2)
+        return attend(q, k, torch.where(is_filled, v.to(q.dtype) * scale, 0), lengths)
+
+    def inputs(m):
+        k, v = (stored(m, E4M3, 2, 2, 50, 16) for _ in "kv")
+        for x in (k, v):
+            x.view(torch.uint8)[1, :, 9:] = 255  # NaN
+        return m.randn(2, 4, 1, 16, grad=False), k, v, scales(m, 2, 1, 1), m.ints([50, 9])
+
+    assert_read_in_place(check(program, inputs, backend="triton", dtype=HALF), 4 * 50 * 16)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, E4M3, E5M2], ids=str)
 @pytest.mark.parametrize("wide", KERNEL_DTYPES[1:] if DEVICE == "cuda" else [HALF], ids=str)
 def test_every_byte_gives_the_programs_own_value(dtype, wide):
@@ -170,6 +185,20 @@ def test_quantised_pages(name, queries):
 
     observed = check(program, inputs, backend="triton", dtype=HALF)
     assert assert_read_in_place(observed, 4 * N * 32).lookup
+
+
+def test_pages_of_bytes_that_are_viewed_as_float8_once_gathered():
+    def program(q, k, v, table, lengths):
+        k, v = (by_page(x, table).view(E4M3).to(q.dtype) * 0.03 for x in (k, v))
+        return attend(q, k, v, lengths)
+
+    def inputs(m):
+        pages = (stored(m, E4M3, 9, 16, 2, 16).view(torch.uint8) for _ in "kv")
+        table = m.ints([[4, 1, 7], [2, 8, 0]])
+        return m.randn(2, 4, 1, 16, grad=False), *pages, table, m.ints([48, 9])
+
+    [spec] = quickly.check(program, inputs).specs
+    assert spec.cache and spec.lookup
 
 
 def in_groups(x, scale, like):
@@ -267,6 +296,25 @@ def test_a_latent_cache(name, size):
 def test_a_latent_cache_on_the_tiled_lowering():
     observed = check(paged(summed), lambda m: latent_inputs(m, "", 2, 3, (48, 8)))
     assert observed.specs[0].cache.is_latent
+
+
+@pytest.mark.parametrize("value_scale", [0.5, 0.25])
+def test_a_cache_that_is_converted_twice_is_latent_if_both_agree(value_scale):
+    def program(q, q_rope, cache, rope, lengths):
+        s = dot(q, cache.to(q.dtype) * 0.5) + dot(q_rope, rope)
+        return weigh(s, cache.to(q.dtype) * value_scale, lengths)
+
+    [spec] = quickly.check(program, lambda m: latent_inputs(m, "float8", 1, 3, (48, 8))).specs
+    assert bool(spec.cache and spec.cache.is_latent) == (value_scale == 0.5)
+
+
+def test_a_latent_cache_that_the_program_upcasts():
+    def program(q, q_rope, both, lengths):
+        queries, both = torch.cat([q, q_rope], -1).float(), both.float()
+        return weigh(dot(queries, both), both[..., :48], lengths).to(q.dtype)
+
+    observed = check(program, lambda m: latent_inputs(m, "sliced", 1, 3, (48, 8)), dtype=HALF)
+    assert assert_read_in_place(observed, 2 * N * 8).cache.is_latent
 
 
 @pytest.mark.parametrize("values", [lambda x: x[..., 8:], lambda x: x.flip(1)[..., :48]])
