@@ -39,6 +39,17 @@ def guard_on_global_sizes(graph: fx.Graph) -> None:
                 install_guard(size.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def lift_recompile_limit() -> None:
+    """Let Dynamo compile a function as often as it ever would, unless its limit is an error.
+
+    Ranks with uneven shards reach the limit at different steps. The first would run the program as
+    written, and wait in other collectives than the ranks that still have a fused graph.
+    """
+    config = torch._dynamo.config
+    if not config.fail_on_recompile_limit_hit:
+        config.recompile_limit = max(config.recompile_limit, config.accumulated_recompile_limit)
+
+
 def runs_ring_attention() -> bool:
     """Whether PyTorch's context parallelism has taken over SDPA on DTensors."""
     from torch.distributed.tensor import DTensor

@@ -25,6 +25,7 @@ from compile_attn._ir.expr import walk
 from compile_attn._ir.serial import load_spec
 from compile_attn._ir.spec import Spec
 from compile_attn._torch.collectives import broadcast
+from compile_attn._torch.dtensors import lift_recompile_limit
 from compile_attn._torch.fakes import guard_on, is_distributed
 from compile_attn._torch.nodes import example_of
 from compile_attn.patterns.axes import memory_order
@@ -51,6 +52,8 @@ def attend(
     """The operator `attention`, on DTensors. It takes no block mask: each rank builds its own."""
     spec = load_spec(text)
     grid, strategy = plan(spec, tensors, sizes)
+    if LENGTH in grid.roles or _seeds(spec):  # Then our collectives are not the program's.
+        lift_recompile_limit()
     read = strategy.problem.operands
     local = [strategy.fetch(x, grid) for x in read]
     local += [x.to_local() for x in tensors[len(read) :]]  # They are there for autograd's sake.

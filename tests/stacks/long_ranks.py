@@ -258,6 +258,27 @@ def notices_a_new_length_behind_the_same_shard():
         torch.testing.assert_close(got, programs.window(*plain(inputs)))
 
 
+def runs_no_rank_eagerly_at_dynamos_limit():
+    """The last rank has 20 tokens twice, and so its second graph does not serve the third call."""
+    compiled = torch.compile(programs.unmasked, backend=Compiler())
+    with torch._dynamo.config.patch(recompile_limit=2), torch.no_grad():
+        for n in (40, 41, 43):
+            inputs = inputs_of(programs.unmasked, n, b=1, h=2)
+            with choosing(AllToAll):
+                got = compiled(*spread(inputs, "n")).full_tensor()
+            torch.testing.assert_close(got, programs.unmasked(*plain(inputs)))
+
+
+def lifts_dynamos_limit_only_for_a_split_length():
+    config, inputs = torch._dynamo.config, inputs_of(programs.unmasked, 8, b=1, h=2)
+    for split, limit in (("h", 8), ("n", config.accumulated_recompile_limit)):
+        with config.patch(recompile_limit=8):
+            torch.compile(programs.unmasked, backend=Compiler(), dynamic=False)(
+                *spread(inputs, split)
+            )
+            assert config.recompile_limit == limit
+
+
 def leaves_a_split_head_dim_alone():
     inputs = [(x, "...d") for x in plain(inputs_of(programs.unmasked, SHORT))]
     [site] = compile_attn.explain(programs.unmasked)(*spread(inputs, "d")).sites
@@ -401,6 +422,8 @@ add(4, agrees, programs.sdpa_causal, AllToAll, split="bn", b=3)  # A matmul refu
 add(2, agrees, programs.layer, AllToAll)
 add(2, agrees, programs.layer, Striped, n=LONG, stage="inductor")
 add(2, serves_any_length, programs.window)
+add(2, runs_no_rank_eagerly_at_dynamos_limit)
+add(2, lifts_dynamos_limit_only_for_a_split_length, slow=False)
 add(2, leaves_a_split_head_dim_alone, slow=False)
 add(2, notices_a_new_length_behind_the_same_shard, slow=False)
 add(2, agrees, programs.sdpa_in_steps, AllToAll, hk=2, stage="aot")
