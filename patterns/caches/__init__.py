@@ -11,7 +11,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from compile_attn.patterns.axes import at_most, extent, hint
+from compile_attn._torch.fakes import guard_on_range
+from compile_attn.patterns.axes import extent, hint
 from compile_attn.patterns.caches.latent import with_latent_keys
 from compile_attn.patterns.caches.quantised import with_quantised_cache
 from compile_attn.patterns.limits import WIDE_HEAD_DIM
@@ -43,7 +44,7 @@ def beats_a_copy(site: Site) -> bool:
             return False  # Only a lookup can read these.
         head_dim = sum(hint(extent(x.features)) for x in part.latent or part.products)
         rows = extent(axis for axis in site.outer if axis not in part.keyed_axes)
-        return head_dim > WIDE_HEAD_DIM or at_most(rows, _MOST_ROWS)
+        return head_dim > WIDE_HEAD_DIM or guard_on_range(rows <= _MOST_ROWS)
 
     return all(is_faster(part) for part in site.parts if part.has_cache and not part.places)
 

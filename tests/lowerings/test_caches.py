@@ -147,6 +147,20 @@ def test_a_step_that_appends_to_its_cache_at_sizes_that_change():
     assert [bool(spec.cache) for spec in observed.specs] == [True]
 
 
+def test_the_choice_of_a_copy_narrows_no_range_that_the_user_gave():
+    def program(q, k):
+        k = k.to(q.dtype) * 0.03
+        return (q @ k.mT).softmax(-1) @ k
+
+    m = Maker(DEVICE, torch.float32)
+    q, k = m.randn(3, 16, grad=False), stored(m, torch.int8, 50, 16)
+    for most, is_in_place in ((8, True), (4096, False)):
+        torch._dynamo.mark_dynamic(q := q.clone(), 0, min=2, max=most)
+        with quickly.observe() as observed:
+            torch.testing.assert_close(torch.compile(program)(q, k), program(q, k))
+        assert [bool(spec.cache) for spec in observed.specs] == [is_in_place]
+
+
 def test_a_cache_that_changes_after_its_conversion_is_not_read_again():
     def program(q, k, v, lengths):
         keys, values = k.to(q.dtype) * 0.03, v.to(q.dtype) * 0.03
