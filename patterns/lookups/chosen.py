@@ -15,11 +15,11 @@ import torch
 
 from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.expr import Expr, apply, index, where
+from compile_attn._torch.fakes import guard_on_range
 from compile_attn.patterns.axes import (
     Axes,
     Axis,
     Span,
-    at_most,
     atoms,
     axes_in,
     clamp,
@@ -164,7 +164,7 @@ def _is_faster(site: Site, parts: list[Part], runs: list[list[Run]], layout: Lay
         return True
     # With dynamic shapes this guards, since a long sequence may follow a short one.
     total = cost * extent(layout.b + layout.key_heads + layout.i) * head_dim
-    return ("list" in kinds or len(parts) > 1) and at_most(total, _NEGLIGIBLE)
+    return ("list" in kinds or len(parts) > 1) and guard_on_range(total <= _NEGLIGIBLE)
 
 
 def _keys_of(run: Run, keys: Axes, page: Expr, slot: Expr) -> _Keys:

@@ -209,3 +209,17 @@ def test_mla_keys_are_neither_joined_nor_copied(name, keys, dynamic):
     assert dynamic or lookup.keys.equals(keys)
     assert not {150 + 37, 270 + 2} & {size for shape in observed.shapes() for size in shape}
     assert not observed.stores(keys, 32)
+
+
+def test_the_choice_of_a_lookup_narrows_no_range_that_the_user_gave():
+    def program(q, k, picks):
+        keep = q.new_zeros(len(q), len(k), dtype=torch.bool).scatter(-1, picks, True)
+        return (q @ k.mT).masked_fill(~keep[:, None], -torch.inf).softmax(-1) @ k
+
+    def ranged(m):
+        q, picks = m.randn(9, 4, 16), torch.randint(50, (9, 8), generator=m.rng).to(m.device)
+        for x in (q, picks):
+            torch._dynamo.mark_dynamic(x, 0, min=2, max=2**20)
+        return q, m.randn(50, 16), picks
+
+    assert check(program, ranged, train=False).sites == 1
