@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -132,7 +132,8 @@ def sdpa_kernel_for(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 
     mode = fake_mode_of([q])
     assert mode is not None
-    with fake_execution(mode), without_guards(mode), Spy():
+    # SDPA cannot choose for sizes that depend on data.
+    with fake_execution(mode), without_guards(mode), Spy(), suppress(GuardOnDataDependentSymNode):
         torch.ops.aten.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     return next((x for x in names if x.startswith("_scaled_dot_product")), None)
 

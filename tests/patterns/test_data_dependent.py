@@ -47,3 +47,13 @@ def test_one_graph_for_all_counts(program, codegen):
             got, wanted = results(compiled, count), results(program, count)
             torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
     assert len(observed.graphs) == observed.sites == 1
+
+
+@pytest.mark.competes
+def test_the_cost_model_prices_a_site_with_no_mask():
+    m = Maker(DEVICE, torch.float32)
+    compile_attn.enable()
+    with observe() as observed, torch.no_grad():
+        compiled = torch.compile(first_keys, fullgraph=True)
+        compiled(*m.qkv(2**15, N, b=2, h=4, d=1), None, m.first([7], N)[0])
+    assert observed.sites == 1
