@@ -25,8 +25,8 @@ def decoded_dtype(formula: Expr, dtype: torch.dtype) -> torch.dtype:
 
 
 def body_of(formula: Expr) -> list[str]:
-    """The function's statements. Past the last key a scale reads as zero, and would give NaN."""
-    wrapper = "where(at.j < call.keys, {}, 0.0)" if _divides_by_key(formula) else "{}"
+    """The function's statements. Past the last key they must give a finite number."""
+    wrapper = "where(at.j < call.keys, {}, 0.0)" if _may_overflow_on_zeros(formula) else "{}"
     return _ElementPrinter().body(formula, wrapper)
 
 
@@ -36,8 +36,15 @@ def prefetching(*formulas: Expr) -> list[str]:
     return _Prefetcher().body(reads) if reads else []
 
 
-def _divides_by_key(formula: Expr) -> bool:
-    return any(x.op == "div" and "j" in x.args[1].indices for x in walk(formula))
+def _may_overflow_on_zeros(formula: Expr) -> bool:
+    """Past the last key, an element reads as zero, and so does a scale that varies with the key."""
+    parts = walk(formula)
+    divisors = (x.args[1] for x in parts if x.op == "div")
+    has_zero_point = any(x.op in ("add", "sub") and "stored" in x.ops for x in parts)
+    is_float16 = any(x.op == "narrow" and x.value == torch.float16 for x in parts)
+    return (has_zero_point and is_float16) or any(
+        "j" in x.indices or "stored" in x.ops for x in divisors
+    )
 
 
 class _ElementPrinter(Printer):

@@ -338,3 +338,16 @@ def test_values_from_elsewhere_in_the_cache_are_not_latent(values):
 
     observed = quickly.check(program, lambda m: latent_inputs(m, "sliced", 1, 3, (48, 8)))
     assert [spec.cache for spec in observed.specs] == [None]
+
+
+def test_a_zero_point_does_not_overflow_past_the_last_key():
+    def step(q, k, v):
+        k, v = (x.to(q.dtype) - 128 for x in (k, v))
+        return logits(q, k / 8).softmax(-1) @ (v * 600)
+
+    def inputs(m):
+        k, v = (stored(m, torch.uint8, 1, 1, 40, 16).clamp(120, 136) for _ in range(2))
+        return m.randn(1, 1, 1, 16, grad=False), k, v
+
+    [spec] = check(step, inputs, backend="triton", dtype=torch.float16, train=False).specs
+    assert spec.cache
