@@ -105,10 +105,10 @@ def _upstream(*roots: Value) -> dict[Value, int]:
     distances = dict.fromkeys(roots, 0)
     queue = list(distances)
     for value in queue:
-        if is_passable(value) and distances[value] < MAX_CHAIN:
-            new = dict.fromkeys(
-                (x for x in value.inputs if x not in distances), distances[value] + 1
-            )
+        if distances[value] < MAX_CHAIN:
+            added = value.inputs[:1] if value.name == "baddbmm" else ()  # It may be a product too.
+            inputs = value.inputs if is_passable(value) else added
+            new = dict.fromkeys((x for x in inputs if x not in distances), distances[value] + 1)
             distances |= new
             queue += new
     return {x: distances[x] for x in sorted(distances, key=lambda value: value.number)}
