@@ -12,7 +12,8 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr, node
-from compile_attn.patterns.axes import Axes, Span, at_most, atoms, axes_in, extent, size_expr
+from compile_attn._torch.fakes import guard_on_range
+from compile_attn.patterns.axes import Axes, Span, atoms, axes_in, extent, size_expr
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.diagonals import by_distance, find_distance
 from compile_attn.patterns.emission.builder import Builder
@@ -33,8 +34,9 @@ def assert_indices_in_range(value: Value, builder: Builder) -> None:
     """Add the assertions for `value`, at its own step: the indices may change after that."""
     for indices, least, size in _indices_of(value):
         spans = tuple(map(Span.over, indices.shape))
-        *outer, keys = [Span(), Span()] + [span for span in spans if span.axes]
-        describer = Describer(value.step, indices.device, indices.dtype, tuple(outer), keys, set())
+        *outer, keys = [Span()] + [span for span in spans if span.axes]
+        rows = Span(tuple(axis for span in outer for axis in span.axes))
+        describer = Describer(value.step, indices.device, indices.dtype, (rows,), keys, set())
         x = describer.operand(indices, spans, torch.int64)
         dimensions = [span.axes for span in spans]
         with builder.at(value.step):
@@ -65,7 +67,7 @@ def _indices_of(value: Value) -> Iterator[tuple[Value, Size, Size]]:
 
 def _unproven(x: Expr, sign: int, limit: Size) -> list[_Claim]:
     """Claims that all hold exactly if this one does. There are none if the formula shows it."""
-    if (known := _largest(x, sign)) is not None and at_most(known, limit):
+    if (known := _largest(x, sign)) is not None and guard_on_range(known <= limit):
         return []
     picks_largest, picks_least = (_UPPER, _LOWER) if sign > 0 else (_LOWER, _UPPER)
     match x.op, x.args:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
+from tests import harness
 from tests.harness import DEVICE, observe
 from tests.programs.case import Maker, grid, logits
 
@@ -156,6 +157,19 @@ def test_a_length_that_outgrows_its_table():
         compiled(*m.qkv(20, grad=False), m.randn(SIZE, grad=False))
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             compiled(*m.qkv(SIZE + 1, grad=False), m.randn(SIZE, grad=False))
+
+
+def test_a_declared_range_of_lengths_may_pass_the_table():
+    def relative(q, k, v, table):
+        i, j = grid(logits(q, k))
+        return biased(q, k, v, table[(i - j).abs()])
+
+    def ranged(m):
+        for x in (qkv := m.qkv(20)):
+            torch._dynamo.mark_dynamic(x, 2, min=4, max=4 * SIZE)
+        return *qkv, m.randn(SIZE)
+
+    assert harness.check(relative, ranged).sites == 1
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

@@ -38,6 +38,18 @@ def test_queries_are_joined_only_if_their_keys_are_the_same(shift, sites):
     assert check(program, with_two_queries).sites == sites
 
 
+def test_baddbmm_may_add_another_product():
+    def program(q, k, v):
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        rotary = q[..., 24:] @ k[..., 24:].mT
+        return (
+            torch.baddbmm(rotary, q[..., :24], k[..., :24].mT, alpha=0.2, beta=0.3).softmax(-1) @ v
+        )
+
+    observed = check(program, lambda m: m.qkv(Q, K))
+    assert observed.sites == 1 and not observed.stores(Q, K)
+
+
 def places(q, k, offset=3):
     i, j = (torch.arange(x.shape[2], device=x.device) for x in (q, k))
     return (j - i[:, None]).clamp(-3, 4) + offset
@@ -87,7 +99,7 @@ def with_earlier_keys(q, k, v, table):
 
 def with_given_positions(q, k, v, table):
     i, j = ((3 * x[0, 0, :, 0]).detach().bfloat16().long() for x in (q, k))  # With repeats.
-    return shaw(q, k, v, table[(i[:, None] - j).clamp(-2, 3) + 2])
+    return shaw(q, k, v, F.embedding((i[:, None] - j).clamp(-2, 3) + 2, table))
 
 
 @pytest.mark.parametrize(
