@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,8 @@ _PARTS_OF_TRANSFORMS = frozenset(
     | {"saved_tensors_hooks_enable", "push_dynamic_layer_stack", "pop_dynamic_layer_stack"}
 )
 
+_traced_a_level = threading.Event()
+
 
 def precede_transforms(library: Any, name: str, kernel: Callable[..., Any]) -> None:
     """Register a kernel that gets each call under a transform, before any transform sees it."""
@@ -33,10 +36,15 @@ def running_transforms() -> list[str]:
 
 
 def in_forward_mode() -> bool:
-    """Whether a dual level is open. A captured graph opens one behind the back of `forward_ad`."""
+    """Whether a dual level is open. A captured graph opens one behind the back of `forward_ad`.
+
+    To test for that takes time, so calls do it only once a level has been seen in tracing.
+    """
     if forward_ad._current_level >= 0:
+        if TracingContext.try_get():
+            _traced_a_level.set()
         return True
-    if TracingContext.try_get() is None:
+    if not _traced_a_level.is_set() and TracingContext.try_get() is None:
         return False
     try:
         torch._C._exit_dual_level(level=torch._C._enter_dual_level())

@@ -132,14 +132,16 @@ def test_first_derivatives_and_vmap_never_take_the_whole_matrix(monkeypatch):
         assert_close(*(jacobian(f, 1)(*qkv) for f in (fused, written_out)))
 
 
-def test_a_compiled_function_keeps_the_tangents_of_dual_tensors():
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_function_keeps_the_tangents_of_dual_tensors(backend, monkeypatch):
     def tangent(f, q, k, v):
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(f(forward_ad.make_dual(q, q.cos()), k, v)).tangent
 
+    monkeypatch.setattr(_site, "BACKEND", "triton")  # Its kernels would drop a tangent silently.
     qkv, fused = (
         dense_operands(7, 7, grad=False),
         partial(flash_attn_func, causal=True, softcap=3.0),
     )
-    compiled = torch.compile(tangent, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(tangent, backend=backend, fullgraph=True)
     assert_close(compiled(fused, *qkv), tangent(written_out, *qkv))
