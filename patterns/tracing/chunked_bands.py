@@ -73,7 +73,7 @@ class _Band(NamedTuple):
 
 def with_chunked_band(a: Tensor, b: Tensor, recorder: Recorder) -> Tensor | None:
     """`bmm(a, b)` as plain attention. None unless it is the second product of such a window."""
-    if all(isinstance(size, int) for size in (*a.shape, *b.shape)):
+    if _are_fixed(*a.shape, *b.shape):
         with suppress(Refusal):
             band = _read(recorder.value_of(a), recorder.value_of(b), recorder.steps[-1])
             return _attend(band, recorder).reshape(*a.shape[:2], -1)
@@ -84,14 +84,14 @@ def _read(skewed: Value, values: Value, step: Step) -> _Band:
     """Raises `Refusal` unless the product of the two is a band's."""
     batch, r, n = at = tuple(map(Span.over, skewed.shape))
     features = Span.over(values.shape[2])
-    chunks = _chunks_behind(values, (batch, n, features))
+    chunks = _chunks_behind(values, (batch, n, features), step)
     moved = Moved(skewed, at, partial(_is_pointwise, step), step)
     zero = const(0, skewed.dtype)
     element, *others = [x for x in moved.origins if x is not zero] or [zero]
     _require(element.op == "element" and not others)
     steps = _pointwise_steps(element.value, step)
     softmaxes, shape = [x for x in steps if x.name == "_softmax"], element.value.shape
-    _require(len(softmaxes) == 1 and all(isinstance(size, int) for size in shape))
+    _require(len(softmaxes) == 1 and _are_fixed(*shape))
     t_dim = softmaxes[0]["dim"] % len(shape)
     by_row = [d for d, x in enumerate(element.args) if d != t_dim and axes_in(x) & set(r.atoms)]
     _require(len(by_row) == 1 and skewed.shape[2] >= skewed.shape[1] + shape[t_dim] - 1)
@@ -143,7 +143,7 @@ def _factors_of(
     for view in views:
         at = VIEWS[view.name](view, at)
     features = Span.over(bmm.source.shape[2])
-    left, right = (_chunks_behind(*x) for x in factors(bmm, at, features))
+    left, right = (_chunks_behind(*x, step) for x in factors(bmm, at, features))
     (q, *of_q), (k, *of_k) = _rows_of(left, at[1], features), _rows_of(right, at[2], features)
     _require(all(len(span.atoms) <= 1 for span in spans))
     place = {index(span.atoms): x for span, x in zip(spans, element.args, strict=True)}
@@ -160,13 +160,18 @@ def _place_in_band(
     return flat_index(zip(outer, _last(shape, dims), strict=False)), i, t
 
 
-def _chunks_behind(value: Value, at: At) -> Source:
+def _chunks_behind(value: Value, at: At, step: Step) -> Source:
     """The overlapping view that a matmul's operand rearranges."""
-    while value.name in VIEWS and value.name not in _CHUNKINGS:
-        value, at = value.source, VIEWS[value.name](value, at)
-    is_fixed = all(isinstance(x, int) for x in (*value.shape, *value.strides))
-    _require(value.name in _CHUNKINGS and is_fixed and len(at) > 2 and value.distributed is None)
-    return Source(value, at)
+    chain = [value]
+    while chain[-1].name in VIEWS and chain[-1].name not in _CHUNKINGS:
+        chain.append(chain[-1].source)
+    *views, chunks = chain
+    _require(chunks.name in _CHUNKINGS and len(chunks.shape) > 2 and chunks.distributed is None)
+    for x in chain:
+        _require(x.step.modes == step.modes and _are_fixed(*x.shape, *x.strides))
+    for view in views:
+        at = VIEWS[view.name](view, at)
+    return Source(chunks, at)
 
 
 def _rows_of(chunks: Source, inner: Position, features: Span) -> tuple[_Rows, Expr, Expr]:
@@ -216,9 +221,8 @@ def _attend(band: _Band, recorder: Recorder) -> Tensor:
     k = F.pad(matrix(band.k, length), (0, 0, band.before, after))
     x = torch.bmm(matrix(band.q, length), k.mT)
     recorder.value_of(x).stands_for = band.product
-    x = x.view(*outer, length, -1).masked_fill(
-        (j < band.before) | (j >= band.before + length), band.edge
-    )
+    is_outside = (j < band.before) | (j >= band.before + length)
+    x = x.view(*outer, length, -1).masked_fill(is_outside, band.edge)
     for n, step in enumerate(band.steps):
         scored = _scored_input(step)
         if step.name == "_softmax":
@@ -255,23 +259,26 @@ def _is_pointwise(step: Step, value: Value) -> bool:
     """Whether it is, or is a softmax, and could run again at `step`."""
     if value.op is None or value.view or value.name in VIEWS or value.step.modes != step.modes:
         return False
-    return torch.Tag.pointwise in value.op.tags or value.name in _ALSO_POINTWISE
+    is_tagged = value.op.namespace == "aten" and torch.Tag.pointwise in value.op.tags
+    return is_tagged or value.name in _ALSO_POINTWISE
 
 
 def _scored_input(value: Value) -> Value:
     """The first operand that may hold the scores."""
-    alike = [x for x in value.inputs if x.dtype.is_floating_point and x.numel == value.numel]
-    found = next(
-        (x for x in alike if not x.is_synthetic and len(x.shape) == len(value.shape)), None
-    )
-    if found is None:
-        raise Refusal(Reason.NOT_A_PRODUCT)
-    return found
+    for x in value.inputs:
+        is_alike = (x.numel, len(x.shape)) == (value.numel, len(value.shape))
+        if is_alike and x.dtype.is_floating_point and not x.is_synthetic:
+            return x
+    raise Refusal(Reason.NOT_A_PRODUCT)
 
 
 def _last(entries: Sequence[Any], dims: tuple[int, int]) -> list[Any]:
     """One entry for each dimension, with those of `dims` moved to the end."""
     return [x for dim, x in enumerate(entries) if dim not in dims] + [entries[dim] for dim in dims]
+
+
+def _are_fixed(*sizes: Size) -> bool:
+    return all(isinstance(size, int) for size in sizes)
 
 
 def _require(condition: bool) -> None:

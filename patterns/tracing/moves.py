@@ -39,8 +39,9 @@ class _Follower(Describer):
         return x if self.is_scored(value) else super().stored(value, x)
 
     def _describe(self, value: Value, at: At) -> Expr:
-        if self.is_scored(value) and value.dtype != self.dtype:
-            raise Refusal(Reason.DTYPE)
+        is_fixed = all(isinstance(size, int) for size in value.shape)
+        if not is_fixed or (self.is_scored(value) and value.dtype != self.dtype):
+            raise Refusal(Reason.UNKNOWN_STEP)
         if self.is_scored(value) and self.is_origin(value):
             return node("element", compute_dtype(value.dtype), map(index_expr, at), value)
         return self._by_rule(value, at)
@@ -64,7 +65,7 @@ class Moved:
             raise Refusal(Reason.UNKNOWN_STEP)
 
     def satisfies(self, claims: Mapping[Expr, Expr]) -> bool:
-        """Whether each origin's claim holds wherever it is chosen. The sizes must be numbers."""
+        """Whether each origin's claim holds wherever it is chosen."""
         claim = _by_atoms(substitute(self._formula, {**self._conditions, **claims}))
         leaves = [x for x in walk(claim) if x.op == "index"]
         numbered = substitute(claim, {x: index(n) for n, x in enumerate(leaves)})

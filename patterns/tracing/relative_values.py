@@ -19,9 +19,9 @@ from torch import Tensor
 from compile_attn._ir.expr import Expr
 from compile_attn._ir.linear import ONE, added, expression_of, linear_form
 from compile_attn._ir.ops import OPS
-from compile_attn._torch.fakes import size_from
+from compile_attn._torch.fakes import guard_on_range, size_from
 from compile_attn._torch.operators import as_call
-from compile_attn.patterns.axes import At, Span, at_most, atoms, axes_in, extent, hint, identify
+from compile_attn.patterns.axes import At, Span, atoms, axes_in, extent, hint, identify
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.limits import WIDE_HEAD_DIM
 from compile_attn.patterns.refusal import Reason, Refusal
@@ -123,8 +123,8 @@ def _distances_of(rows: TableRows, recorder: Recorder, like: Tensor) -> _Distanc
     size = rows.table.shape[0]
     if not (
         3 <= len(own) <= min(WIDE_HEAD_DIM, hint(extent(queries.axes)) // 2)
-        and at_most(max(own) + 1, size)
-        and at_most(-min(own), size if rows.wraps else 0)
+        and guard_on_range(max(own) < size)
+        and guard_on_range(-min(own) <= (size if rows.wraps else 0))
     ):
         raise Refusal(Reason.SIZE)
     form = linear_form(distance, lambda x: x)
