@@ -13,7 +13,8 @@ from tests.test_models import MODEL_FLOOR
 from tests.zoo import BATCH, LENGTH, WINDOW
 
 AHEAD = torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
-TILED_CALLS = {"big_bird": 8, "gemma2": 2, "openai_gpt": 2}  # docs/ascend.md says why.
+# docs/ascend.md says why.
+TILED_CALLS = {"big_bird": 8, "gemma2": 2, "longformer_local": 2, "openai_gpt": 2}
 NEVER_FUSED = ("deberta", "longformer")
 
 
