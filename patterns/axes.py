@@ -73,6 +73,10 @@ def hint(size: Size) -> int:
     return typical_of(size)
 
 
+def are_fixed(*sizes: Size) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are equal for all inputs. It adds no guard."""
     return bool(statically_known_true(a == b))

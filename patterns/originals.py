@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from compile_attn._ir.original import Original
-from compile_attn.patterns.axes import hint
+from compile_attn.patterns.axes import are_fixed, hint
 from compile_attn.patterns.recognition.candidates import Candidate
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
@@ -52,7 +52,7 @@ def original_of(
         mask_bytes=mask_bytes,
         is_textbook=sdpa is None and not modes.entered and _is_textbook(weights, replaced),
         has_backward=modes.differentiates and contraction.requires_grad,
-        lengths_vary=not all(isinstance(size, int) for size in weights.shape[-2:]),
+        lengths_vary=not are_fixed(*weights.shape[-2:]),
         pairs=hint(samples) * weights.numel,
         flops=hint(samples) * sum(2 * x.numel * hint(x.inputs[-2].shape[-1]) for x in products),
         operand_bytes=hint(samples)

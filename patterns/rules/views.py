@@ -5,7 +5,7 @@ Each maps a place in the result to a place in the source.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from compile_attn.patterns.axes import (
@@ -29,6 +29,13 @@ RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "a
 PERMUTATIONS = ("permute", "transpose", "t")
 SLICES = ("slice", "split", "unsafe_split", "split_with_sizes")
 SELECTIONS = ("select", "unbind")
+
+
+def place_behind(views: Iterable[Value], at: At) -> At:
+    """The place in the source of a chain of views, which are given last first."""
+    for each in views:
+        at = VIEWS[each.name](each, at)
+    return at
 
 
 def start_of(value: Value) -> Size:

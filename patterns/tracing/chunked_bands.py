@@ -27,6 +27,7 @@ from compile_attn.patterns.axes import (
     At,
     Position,
     Span,
+    are_fixed,
     axes_in,
     flat_index,
     hint,
@@ -36,6 +37,7 @@ from compile_attn.patterns.axes import (
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import factors
+from compile_attn.patterns.rules.views import place_behind
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.tracing.moves import Moved, equal
 from compile_attn.patterns.tracing.table_rows import rearrangements_of
@@ -73,7 +75,7 @@ class _Band(NamedTuple):
 
 def with_chunked_band(a: Tensor, b: Tensor, recorder: Recorder) -> Tensor | None:
     """`bmm(a, b)` as plain attention. None unless it is the second product of such a window."""
-    if _are_fixed(*a.shape, *b.shape):
+    if are_fixed(*a.shape, *b.shape):
         with suppress(Refusal):
             band = _read(recorder.value_of(a), recorder.value_of(b), recorder.steps[-1])
             return _attend(band, recorder).reshape(*a.shape[:2], -1)
@@ -91,7 +93,7 @@ def _read(skewed: Value, values: Value, step: Step) -> _Band:
     _require(element.op == "element" and not others)
     steps = _pointwise_steps(element.value, step)
     softmaxes, shape = [x for x in steps if x.name == "_softmax"], element.value.shape
-    _require(len(softmaxes) == 1 and _are_fixed(*shape))
+    _require(len(softmaxes) == 1 and are_fixed(*shape))
     t_dim = softmaxes[0]["dim"] % len(shape)
     by_row = [d for d, x in enumerate(element.args) if d != t_dim and axes_in(x) & set(r.atoms)]
     _require(len(by_row) == 1 and skewed.shape[2] >= skewed.shape[1] + shape[t_dim] - 1)
@@ -139,9 +141,7 @@ def _factors_of(
     assert bmm is not None
     _require(all(x.name in VIEWS for x in views))
     spans = tuple(map(Span.over, element.value.shape))
-    at: At = spans
-    for view in views:
-        at = VIEWS[view.name](view, at)
+    at = place_behind(views, spans)
     features = Span.over(bmm.source.shape[2])
     left, right = (_chunks_behind(*x, step) for x in factors(bmm, at, features))
     (q, *of_q), (k, *of_k) = _rows_of(left, at[1], features), _rows_of(right, at[2], features)
@@ -168,10 +168,8 @@ def _chunks_behind(value: Value, at: At, step: Step) -> Source:
     *views, chunks = chain
     _require(chunks.name in _CHUNKINGS and len(chunks.shape) > 2 and chunks.distributed is None)
     for x in chain:
-        _require(x.step.modes == step.modes and _are_fixed(*x.shape, *x.strides))
-    for view in views:
-        at = VIEWS[view.name](view, at)
-    return Source(chunks, at)
+        _require(x.step.modes == step.modes and are_fixed(*x.shape, *x.strides))
+    return Source(chunks, place_behind(views, at))
 
 
 def _rows_of(chunks: Source, inner: Position, features: Span) -> tuple[_Rows, Expr, Expr]:
@@ -275,10 +273,6 @@ def _scored_input(value: Value) -> Value:
 def _last(entries: Sequence[Any], dims: tuple[int, int]) -> list[Any]:
     """One entry for each dimension, with those of `dims` moved to the end."""
     return [x for dim, x in enumerate(entries) if dim not in dims] + [entries[dim] for dim in dims]
-
-
-def _are_fixed(*sizes: Size) -> bool:
-    return all(isinstance(size, int) for size in sizes)
 
 
 def _require(condition: bool) -> None:

@@ -18,7 +18,7 @@ from compile_attn._ir.expr import Expr, apply, compute_dtype, index, node, subst
 from compile_attn._ir.linear import expression_of, linear_form
 from compile_attn._ir.ops import OPS
 from compile_attn._torch.fakes import real_execution
-from compile_attn.patterns.axes import At, Span, atoms, flat_index, index_expr
+from compile_attn.patterns.axes import At, Span, are_fixed, atoms, flat_index, index_expr
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Step, Value
@@ -39,8 +39,7 @@ class _Follower(Describer):
         return x if self.is_scored(value) else super().stored(value, x)
 
     def _describe(self, value: Value, at: At) -> Expr:
-        is_fixed = all(isinstance(size, int) for size in value.shape)
-        if not is_fixed or (self.is_scored(value) and value.dtype != self.dtype):
+        if not are_fixed(*value.shape) or (self.is_scored(value) and value.dtype != self.dtype):
             raise Refusal(Reason.UNKNOWN_STEP)
         if self.is_scored(value) and self.is_origin(value):
             return node("element", compute_dtype(value.dtype), map(index_expr, at), value)

@@ -21,12 +21,12 @@ from compile_attn._ir.linear import ONE, added, expression_of, linear_form
 from compile_attn._ir.ops import OPS
 from compile_attn._torch.fakes import guard_on_range, size_from
 from compile_attn._torch.operators import as_call
-from compile_attn.patterns.axes import At, Span, atoms, axes_in, extent, hint, identify
+from compile_attn.patterns.axes import Span, atoms, axes_in, extent, hint, identify
 from compile_attn.patterns.describe import Describer
 from compile_attn.patterns.limits import WIDE_HEAD_DIM
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
-from compile_attn.patterns.rules.views import RESHAPES
+from compile_attn.patterns.rules.views import RESHAPES, place_behind
 from compile_attn.patterns.tracing.table_rows import TableRows, rearrangements_of, table_rows_in
 from compile_attn.patterns.values import Value
 
@@ -92,10 +92,8 @@ def _softmax_behind(weights: Tensor, dim: int, recorder: Recorder) -> tuple[Valu
     if softmax is None or softmax.name != "_softmax":
         raise Refusal(Reason.NOT_A_SOFTMAX)
     given = tuple(map(Span.over, weights.shape))
-    at: At = given
     views = [x for x in steps if x.name in VIEWS]
-    for view in views:
-        at = VIEWS[view.name](view, at)
+    at = place_behind(views, given)
     if identify((at[softmax["dim"]],)) != identify((given[dim],)):
         raise Refusal(Reason.NOT_A_SOFTMAX)
     if (scores := recorder.tensor_of(softmax.source)) is None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from compile_attn.patterns.axes import At, Span, extent, hint, identify
+from compile_attn.patterns.axes import Span, extent, hint, identify
 from compile_attn.patterns.rules import VIEWS
-from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES
+from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES, place_behind
 from compile_attn.patterns.values import Modes, Value
 
 
@@ -28,9 +28,7 @@ def table_rows_in(operand: Value, features_last: bool, modes: Modes) -> TableRow
         return None
     batch, first, second = given = tuple(map(Span.over, operand.shape))
     pairs, features = (first, second) if features_last else (second, first)
-    at: At = given
-    for step in (x for x in steps if x.name in VIEWS):
-        at = VIEWS[step.name](step, at)
+    at = place_behind((x for x in steps if x.name in VIEWS), given)
     orders = [identify((batch, pairs, features)), identify((pairs, batch, features))]
     if 2 * hint(lookup.source.shape[0]) > hint(extent(pairs.axes)) or identify(at) not in orders:
         return None
