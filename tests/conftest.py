@@ -36,6 +36,17 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
+def garbage_waits_for_the_end():
+    """Python 3.11.7's `ast.parse` fails if a collection interrupts it and a finalizer raises.
+
+    PyTorch and Triton parse source, and pytest parses the finalizer's to print its traceback.
+    """
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture(autouse=True)
 def no_internal_error_goes_unnoticed(caplog):
     """The pass logs its warning where warnings are errors, as they are here."""
     yield
