@@ -72,7 +72,6 @@ class Printer:
             return f"{self._given[x]}.to({dtype})"
         args = [self._names[arg] for arg in x.args]
         scored = "product" in x.ops
-        varies = scored or not x.indices.isdisjoint("ij")
         match x.op:
             case "const":
                 return f"constant({_literal(x.value)}, {dtype})"
@@ -102,9 +101,6 @@ class Printer:
                 return f"{args[0]}.to(tl.uint32) >= {args[1]}.to(tl.uint32)"
             case "where" if _is_masked_twice(x):
                 return f"select_once({', '.join(args)})"
-            case "lt" | "le" | "eq" if x.args[0].dtype.is_floating_point and not varies:
-                # Triton's interpreter would broadcast such a condition as a float.
-                return f"where({OPS[x.op].form.format(*args)}, 1, 0) != 0"
             case "floor_div" | "remainder" if _is_count(x):
                 # Triton knows which neighbours these make consecutive, and loads those at once.
                 return f"{args[0]} {'%' if x.op == 'remainder' else '//'} {args[1]}"

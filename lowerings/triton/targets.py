@@ -122,7 +122,16 @@ def _interpret(kernel: Any, programs: int, *args: Any) -> None:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
-    with _interpreter_lock, replaced(triton.JITFunction, "__call__", call):
+    def splat(block: Any, x: Any) -> Any:  # It would give a comparison the type of its operands.
+        x = interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x
+        return type(builder).create_splat(builder, block, x)
+
+    builder = interpreter.interpreter_builder
+    with (
+        _interpreter_lock,
+        replaced(triton.JITFunction, "__call__", call),
+        replaced(builder, "create_splat", splat),
+    ):
         library = interpreter._patch_lang(tl.standard.zeros.fn)  # It is written against tl.core.
         try:
             with numpy.errstate(all="ignore"):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests import harness
 from tests.harness import slow
 from tests.programs import BY_NAME
 from tests.programs.case import INF, causal, grid, logits
@@ -108,6 +109,17 @@ def the_lookup(observed, queries=QUERIES, keys=KEYS):
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_from_indices(name):
     the_lookup(check(masked_by(MASKS[name]), inputs))
+
+
+def test_the_kernel_scans_a_mask_that_reads_by_query_and_key():
+    def program(q, k, v, top):
+        s = logits(q, k)
+        return (s + torch.full_like(s, -INF).scatter(-1, top, 0.0)).softmax(-1) @ v
+
+    def given(m):
+        return *m.qkv(3, 20, b=1, h=1, d=8), m.randn(1, 1, 3, 20).topk(4).indices
+
+    assert harness.check(program, given, backend="triton", train=False).specs[0].lookup
 
 
 @pytest.mark.parametrize("name", DENSE_MASKS)
