@@ -156,6 +156,18 @@ class TestFirstDerivatives:
 
         assert_fused(check(program, lambda m: (*qkv(m), m.randn(K), m.randn(4, K)), train=False))
 
+    @pytest.mark.parametrize("shape", [(), (K,)], ids=str)
+    def test_a_view_may_have_a_tangent(self, shape):
+        def program(q, k, v, factors):
+            def scaled(factor):
+                return (logits(q, k) * factor).softmax(-1) @ v
+
+            with forward_ad.dual_level():
+                dual = forward_ad.unpack_dual(scaled(forward_ad.make_dual(factors[2], factors[0])))
+            return *jvp(scaled, (factors[1],), (factors[0].cos(),)), *dual
+
+        assert_fused(check(program, lambda m: (*qkv(m), m.randn(3, *shape)), train=False), 2)
+
     def test_a_bias_from_no_grad_keeps_its_tangent(self):
         def biased(q, k, v):
             with torch.no_grad():

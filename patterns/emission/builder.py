@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from compile_attn._torch.dtensors import is_redistribution
 from compile_attn._torch.fakes import fake_execution, is_distributed, is_plain_fake, symbol_of
-from compile_attn._torch.nodes import example_of, makes_new_symbols
+from compile_attn._torch.nodes import example_of, makes_dual_of_view, makes_new_symbols
 from compile_attn._torch.operators import as_call, tree_leaves, tree_map, written_arguments
 from compile_attn._torch.transforms import announce_dual_levels, is_wrapped, transform_entered_by
 from compile_attn.patterns import meshes
@@ -168,6 +168,15 @@ class Builder:
             self._shared[key] = (self.step, make())
         return self._shared[key][1]
 
+    @contextmanager
+    def unshared(self) -> Iterator[None]:
+        """For nodes whose memory the program gets: it may edit one of two equal results."""
+        before, self._shared = self._shared, {}
+        try:
+            yield
+        finally:
+            self._shared = before
+
     def may_change(self, value: Value) -> bool:
         """Between this call and its backward pass. A checkpoint reads its inputs again anyway."""
         return self.has_backward and value.memory.is_the_callers and not self._trace.is_recomputed
@@ -242,6 +251,8 @@ class Builder:
             self._examples[node] = torch.empty_strided(
                 value.shape, value.strides, dtype=value.dtype, device=value.device
             )
+        if makes_dual_of_view(node):  # AOTAutograd fails on a view of it.
+            return self.call(aten.clone.default, node)
         # Whoever looks at the arguments of our nodes must find plain examples there.
         return self.call(aten.alias.default, node) if is_wrapped(example_of(node)) else node
 

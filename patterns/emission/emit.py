@@ -35,10 +35,11 @@ def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
     builder.has_backward = site.has_backward
     results = {part: emit_part(site, part, builder, policy) for part in site.parts if part.products}
     first = results[site.parts[0]]
-    replacements = [
-        (x.value, _byproduct(x, _own_call(site, x, builder, policy) or first, builder))
-        for x in site.byproducts
-    ]
+    replacements = []
+    for byproduct in site.byproducts:
+        source = _own_call(site, byproduct, builder, policy) or first
+        with builder.unshared():
+            replacements.append((byproduct.value, _byproduct(byproduct, source, builder)))
     statistics = results | _shared_statistics(site, builder, policy)
     if len(site.parts) == 1 and site.parts[0].term.result is OUT:
         out, dimensions = first.out, [*first.layout.rows, site.features]

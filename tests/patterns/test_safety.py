@@ -95,6 +95,19 @@ def test_a_hook_counts_for_the_uses_before_it(hooked):
     assert check(program, with_bias).sites == (hooked in ("query", "bias", "out"))
 
 
+@pytest.mark.parametrize("train", [False, True])
+def test_equal_results_do_not_share_memory(train):
+    def program(q, k, v):
+        s = logits(q, k)
+        statistics = s.logsumexp(-1), s.logsumexp(-1, True), *(s.detach().amax(-1) for _ in "ab")
+        return s.softmax(-1) @ v, logits(q, k).softmax(-1) @ v, *statistics
+
+    compile_attn.enable("tiled")
+    with observe() as observed, torch.set_grad_enabled(train):
+        results = torch.compile(program)(*Maker(DEVICE, torch.float32).qkv())
+    assert observed.sites == 2 and len({x.data_ptr() for x in results}) == len(results)
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
 def test_training_with_a_mask_from_inference_mode(dtype):
     def program(q, k, v, keep):
