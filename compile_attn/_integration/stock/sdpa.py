@@ -63,11 +63,11 @@ class CorrectedSdpa(TorchFunctionMode):
         is_masked = row_max.abs() >= absorbing(site.dtype) if site.bias else row_max < 0
         bias = torch.where(has_key, bias - row_max, 0).to(q.dtype)
         may_be_masked = site.fill or (site.bias and site.bias.may_absorb)
-        # An added mask passes the gradient of the scores that it rounds away.
-        if may_be_masked and site.bias and torch.is_grad_enabled() and q.requires_grad:
-            if site.fill or q.device.type != "cpu" or q.dtype == torch.float16:
-                raise Mismatch("no kernel gives the gradients of a fully masked row")
+        if may_be_masked and not site.fill and q.device.type == "cpu" and q.dtype != torch.float16:
             out = _with_absorbed_rows(q, k, v, bias, is_masked, options)
+        elif may_be_masked and site.bias and torch.is_grad_enabled() and q.requires_grad:
+            # An added mask passes the gradient of the scores that it rounds away.
+            raise Mismatch("no kernel gives the gradients of a fully masked row")
         else:
             q = torch.where(is_masked, 0, q) if may_be_masked else q
             out = _SDPA(q, k, v, bias.contiguous(), **options)
@@ -94,6 +94,8 @@ def _with_absorbed_rows(
     is_top = (bias == 0).expand(*bias.shape[:-1], k.shape[-2])
     absorbing_bias = torch.where(is_top, bias.new_full([], _ABSORBING), -math.inf)
     out = _SDPA(q, k, v, torch.where(rows, absorbing_bias, bias).contiguous(), **options)
+    if not out.requires_grad:
+        return out
     fixed = out.detach()
     return torch.where(rows, fixed + (out - fixed) / is_top.sum(-1, keepdim=True), out)
 
