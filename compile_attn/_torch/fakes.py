@@ -23,13 +23,11 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.fx.experimental.symbolic_shapes import (
     StrictMinMaxConstraint,
-    free_unbacked_symbols,
     statically_known_true,
 )
 
 from compile_attn._torch.transforms import layers_of
-
-_LONG = 4096
+from compile_attn._torch.unbacked import guess_at
 
 
 def is_plain_fake(x: object) -> bool:
@@ -180,10 +178,5 @@ def hint_of(size: Any) -> int | None:
 
 
 def typical_of(size: Any) -> int:
-    """`hint_of`, where what depends on data counts as long, or as its upper limit if it has one."""
-    if (hint := hint_of(size)) is not None:
-        return hint
-    sizes, symbol = size.node.shape_env, size.node.expr
-    limits = {x: min(sizes.var_to_range[x].upper, _LONG) for x in free_unbacked_symbols(symbol)}
-    hints = sizes.var_to_val if torch.__version__ < "2.11" else sizes.backed_var_to_val
-    return int(symbol.xreplace(limits | hints))
+    """`hint_of`, or a guess at a size that depends on data."""
+    return guess_at(size) if (hint := hint_of(size)) is None else hint
