@@ -21,6 +21,7 @@ from compile_attn._ir.call import Call
 from compile_attn._ir.expr import walk
 from compile_attn._torch.fakes import hint_of
 from compile_attn.patterns import Outcome, refusal
+from compile_attn.patterns.axes import hint
 from compile_attn.patterns.meshes.strategies import Strategy
 from compile_attn.patterns.values import Value
 
@@ -34,7 +35,7 @@ def of_outcome(outcome: Outcome, place: Place) -> Site:
         site = _refused(place, outcome.refusal)
         if value is None:
             return site
-        return replace(site, shapes={"weights": _shape(value)}, dtype=_name(value.dtype))
+        return replace(site, shapes=_shapes(weights=value), dtype=_name(value.dtype))
     site = Site(outcome.call is not None, *line_at(place.location), place.module)
     if estimate := outcome.estimate:
         if not estimate.is_worth_fusing:
@@ -42,7 +43,7 @@ def of_outcome(outcome: Outcome, place: Place) -> Site:
         site = replace(site, gain=float(f"{estimate.gain:.2g}"))
     if value is None:
         return site
-    shapes = {name: _shape(value[name]) for name in _OPERANDS if name in value.arguments}
+    shapes = _shapes(**{name: value[name] for name in _OPERANDS if name in value.arguments})
     site = replace(site, backend="pytorch", shapes=shapes, dtype=_name(value.dtype))
     return replace(site, features=features_of_library_call(value.arguments, shapes))
 
@@ -105,8 +106,11 @@ def _refused(place: Place, why: refusal.Refusal, remedy: str | None = None) -> S
     return Site(False, *line_at(place.location), place.module, reason=reason)
 
 
-def _shape(value: Value) -> tuple[int, ...]:
-    return tuple(hint_of(size) or 0 for size in value.shape)
+def _shapes(**values: Value) -> dict[str, tuple[int, ...]]:
+    """None at all, if a size depends on data."""
+    if any(hint_of(size) is None for x in values.values() for size in x.shape):
+        return {}
+    return {name: tuple(map(hint, x.shape)) for name, x in values.items()}
 
 
 def _name(dtype: torch.dtype | None) -> str:

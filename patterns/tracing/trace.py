@@ -33,6 +33,7 @@ from compile_attn._torch.nodes import (
 from compile_attn._torch.operators import sdpa, tree_leaves, tree_map
 from compile_attn._torch.regions import Region, bodies_of, region_of
 from compile_attn._torch.transforms import belongs_to_a_transform, needs_gradient, one_sample_of
+from compile_attn._torch.unbacked import make_guesses
 from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import falling_back
 from compile_attn.patterns.tracing.by_hand import as_matrix_product
@@ -40,7 +41,7 @@ from compile_attn.patterns.tracing.derivatives import check_derivatives, transfo
 from compile_attn.patterns.tracing.flex import FlexSpeller
 from compile_attn.patterns.tracing.joined_queries import with_joined_queries
 from compile_attn.patterns.tracing.library_calls import spelled_out
-from compile_attn.patterns.tracing.names import may_hold_attention
+from compile_attn.patterns.tracing.names import all_calls, may_hold_attention
 from compile_attn.patterns.tracing.on_meshes import record_from_local, record_sdpa
 from compile_attn.patterns.tracing.recorder import Recorder
 from compile_attn.patterns.values import Modes, Trace
@@ -59,6 +60,8 @@ def trace(
     mode = fake_mode_of([example_of(node) for node in module.graph.nodes])
     if mode is None:
         return []
+    made = _tensors([*map(example_of, all_calls(module))])
+    make_guesses(size for x in made if not x.is_nested for size in x.shape)
     shared = _Shared(mode, policy, products)
     with restoring_modes(), fake_execution(mode):
         _Interpreter(module, shared).run()

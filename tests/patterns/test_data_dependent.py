@@ -28,12 +28,28 @@ def first_keys(q, k, v, bias, keep):
     return logits(q, k[:, :, :length]).softmax(-1) @ v[:, :, :length]
 
 
+def last_keys(q, k, v, bias, keep):
+    start = (~keep).sum().item()
+    torch._check(start >= 0)
+    torch._check(start <= N)
+    return logits(q, k[:, :, start:]).softmax(-1) @ v[:, :, start:]
+
+
+def keys_between(q, k, v, bias, keep):
+    start, stop = (keep.sum() // 3).item(), keep.sum().item()
+    for condition in (start >= 0, start <= stop, stop <= N):
+        torch._check(condition)
+    return logits(q[:, :, start:], k[:, :, start:stop]).softmax(-1) @ v[:, :, start:stop]
+
+
 def chosen_entries(q, k, v, bias, keep):
     places = keep[:2].nonzero()[:, 0]
     return (logits(q[places], k[places]) + bias).softmax(-1) @ v[places]
 
 
-@pytest.mark.parametrize("program", [chosen_keys, chosen_tokens, first_keys, chosen_entries])
+@pytest.mark.parametrize(
+    "program", [chosen_keys, chosen_tokens, first_keys, last_keys, keys_between, chosen_entries]
+)
 @pytest.mark.parametrize("codegen", [False, pytest.param(True, marks=slow)])
 def test_one_graph_for_all_counts(program, codegen):
     def results(function, count):
