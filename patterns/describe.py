@@ -87,6 +87,7 @@ class Describer:
                 self.described[key] = Element(value, at, self._describe(value, at))
             except Refusal as refusal:
                 refusal.location = refusal.location or (value.step.location if value.op else None)
+                refusal.elements.append((value, at))
                 self._failed[key] = refusal
                 raise
             finally:

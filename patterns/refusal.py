@@ -6,6 +6,12 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from compile_attn._ir.expr import Expr
+    from compile_attn.patterns.axes import At
+    from compile_attn.patterns.values import Value
 
 _log = logging.getLogger("compile_attn")
 
@@ -84,10 +90,16 @@ _REMEDIES = {
 
 
 class Refusal(Exception):
-    def __init__(self, reason: Reason, detail: str = "", location: str | None = None) -> None:
+    def __init__(
+        self, reason: Reason, detail: str = "", location: str | None = None, remedy: str = ""
+    ) -> None:
         super().__init__(f"{reason.value} ({detail})" if detail else reason.value)
         self.reason = reason
         self.location = location  # Of the step that is in the way, if one is.
+        self.remedy = remedy or reason.remedy
+        # What was being read, innermost first. `culprits` finds the step in the way from these.
+        self.elements: list[tuple[Value, At]] = []
+        self.formulas: list[Expr] = []
 
 
 @contextmanager

@@ -54,10 +54,10 @@ def of_stray(stray: StraySite, breaks: list[Blame]) -> Site:
         site = _refused(stray.place, refusal.Refusal(refusal.Reason.NOT_COMPILED))
     else:
         location, effect, remedy = breaks[0]
-        why = refusal.Refusal(refusal.Reason.GRAPH_BREAK, location=location)
+        reason, detail = refusal.Reason.GRAPH_BREAK, ""
         if effect != CUTS_A_SITE:
-            why = refusal.Refusal(refusal.Reason.NOT_COMPILED, "because of a graph break", location)
-        site = _refused(stray.place, why, remedy)
+            reason, detail = refusal.Reason.NOT_COMPILED, "because of a graph break"
+        site = _refused(stray.place, refusal.Refusal(reason, detail, location, remedy))
     weights = stray.origin
     shapes = {"weights": weights.shape} if weights.shape else {}
     return replace(site, shapes=shapes, dtype=_name(weights.dtype))
@@ -100,9 +100,9 @@ def dense_masks(call: Call) -> list[Tensor]:
     return [call.captured[x.value.number] for x in reads]
 
 
-def _refused(place: Place, why: refusal.Refusal, remedy: str | None = None) -> Site:
+def _refused(place: Place, why: refusal.Refusal) -> Site:
     culprit = line_at(why.location or place.location)
-    reason = Reason(why.reason.code, str(why), remedy or why.reason.remedy, *culprit)
+    reason = Reason(why.reason.code, str(why), why.remedy, *culprit)
     return Site(False, *line_at(place.location), place.module, reason=reason)
 
 

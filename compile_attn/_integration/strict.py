@@ -16,7 +16,7 @@ def complaint_about(outcomes: Sequence[Outcome]) -> str | None:
     """The message of the error, if a site was missed."""
     misses = Counter(
         f"{x.refusal.location or x.location}: {x.refusal} [{x.refusal.reason.code}]\n"
-        f"    {x.refusal.reason.remedy}"
+        f"    {x.refusal.remedy}"
         for x in outcomes
         if x.refusal and x.refusal.reason.is_miss
     )
