@@ -82,7 +82,13 @@ class Reading:
 
     def terms_of(self, describer: Describer, weights: Expr) -> list[Term]:
         has_backward = describer.has_gradient(self._candidate.contraction)
-        return WeightsReader(describer.keys.atoms, has_backward).terms(weights)
+        try:
+            return WeightsReader(describer.keys.atoms, has_backward).terms(weights)
+        except Refusal as refusal:
+            steps = [x for x in describer.described.values() if x.value in self.scored]
+            found = (x.value for part in refusal.formulas for x in steps if x.formula is part)
+            refusal.location = next((x.step.location for x in found), None)
+            raise
 
     def _parts(self, at: At) -> list[Part]:
         self.describers.clear()

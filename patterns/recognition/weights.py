@@ -39,6 +39,13 @@ class WeightsReader:
 
     def terms(self, weights: Expr) -> list[Term]:
         """The softmaxes whose sum `weights` is. Raises `Refusal` if it is no such sum."""
+        try:
+            return self._matched(weights)
+        except Refusal as refusal:
+            refusal.formulas.append(weights)
+            raise
+
+    def _matched(self, weights: Expr) -> list[Term]:
         match weights.op, weights.args:
             case "softmax", _:
                 return [_term_of(weights.value)]
@@ -157,8 +164,10 @@ def unshifted_term(softmax: Softmax) -> Term:
         sink, sink_shift = _unshifted(sink)
         if sink_shift is not shift or _is_scored(sink):
             raise Refusal(Reason.NOT_A_SOFTMAX, "the sink depends on the scores")
-    if score.ops & (_SCORED - {"product"}):
-        raise Refusal(Reason.NOT_A_SOFTMAX, "a score depends on the rest of its row")
+    if of_rows := [x for x in walk(score) if x.op in _SCORED - {"product"}]:
+        refusal = Refusal(Reason.UNKNOWN_STEP, "a score depends on the rest of its row")
+        refusal.formulas += of_rows
+        raise refusal
     # Subtracting a maximum of -inf gives NaN before any softmax can give zeros.
     empty_rows_are_zero = softmax.empty_rows_are_zero and shift is None
     softmax = Softmax(score, sink, empty_rows_are_zero, softmax.excerpt)
