@@ -90,6 +90,11 @@ def needs_gradient(x: Tensor) -> bool:
     return any(layer.requires_grad for layer in layers_of(x))
 
 
+def count_vmaps(x: Tensor) -> int:
+    """How many of them map it."""
+    return sum(map(_functorch.is_batchedtensor, layers_of(x)))
+
+
 def one_sample_of(x: Tensor) -> Tensor:
     """A tensor with the shape and the memory of `x`, and with no transform."""
     if not is_wrapped(x):

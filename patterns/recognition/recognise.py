@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import torch
 
+from compile_attn._torch.nodes import example_of
+from compile_attn._torch.transforms import count_vmaps
 from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.caches import beats_a_copy, with_stored_cache
 from compile_attn.patterns.limits import MAX_HEAD_DIM, MAX_STEPS
@@ -23,6 +25,11 @@ from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.site import Byproduct, Part, Site
 from compile_attn.patterns.values import FLOATS, Size, Step, Value
 
+_SHARE_ROWS = (
+    "Let the queries share their keys and values. docs/fusion.md says when a table's row for each"
+    " pair is fused."
+)
+
 
 class Recogniser:
     """Turns the candidates of one graph, which may share their weights, into sites."""
@@ -37,6 +44,7 @@ class Recogniser:
         self._candidates = candidates
         self._cuts: dict[tuple[Value, ...], list[Size]] = {}
         self._is_readable: dict[Value, bool] = {}
+        self._unreadable: dict[Value, Refusal] = {}  # Why, before any weights were replaced.
 
     def recognise(self, candidate: Candidate) -> list[Site]:
         """The ways to fuse a candidate, the best first. None if it is not attention at all.
@@ -52,7 +60,8 @@ class Recogniser:
             site = _with_byproducts(reading, weights)
         except Refusal as refusal:
             if candidate.softmaxes:
-                raise cause_of(candidate, refusal) from None
+                first = self._unreadable.get(candidate.contraction, refusal)
+                raise cause_of(candidate, first) from None
             return []
         if site.step.modes.has_tangents:  # Their kernel takes plain keys, in order.
             return [site.refined()]
@@ -103,8 +112,8 @@ class Recogniser:
         if contraction not in self._is_readable:
             try:
                 found = any(map(_read, self._ending_in.get(contraction, [])))
-            except Refusal:
-                found = False
+            except Refusal as refusal:
+                found, self._unreadable[contraction] = False, refusal
             self._is_readable[contraction] = found
         return self._is_readable[contraction]
 
@@ -122,6 +131,7 @@ def _read(candidate: Candidate, cuts: Sequence[Size] = ()) -> Reading:
                 if part.products:
                     _check_part(reading.site, part)
                     _check_copies(reading.site, part, candidate)
+                    _check_samples(reading.site, part)
             return reading
         except Refusal as refusal:
             refusals.append(refusal)
@@ -166,7 +176,17 @@ def _check_copies(site: Site, part: Part, candidate: Candidate) -> None:
     if part.values:
         matrices.append((site.features, candidate.contraction.inputs[1 - candidate.side].numel))
     if any(rows * hint(extent(features)) > max(scores, numel) for features, numel in matrices):
-        raise Refusal(Reason.NOT_A_PRODUCT, "each query has keys or values of its own")
+        detail = "each query has keys or values of its own"
+        raise Refusal(Reason.NOT_A_PRODUCT, detail, remedy=_SHARE_ROWS)
+
+
+def _check_samples(site: Site, part: Part) -> None:
+    """Refuse one query that `vmap` maps past shared keys: the call would copy those for each."""
+    holders = [x.value.holder for x in (part.products[0].query, part.products[0].key)]
+    vmaps = [count_vmaps(example_of(x.node)) for x in holders if x and site.step.modes.entered]
+    if not site.rows and len(vmaps) == 2 and vmaps[0] > vmaps[1]:
+        remedy = "Multiply all the queries with the keys at once, and keep vmap for the batch."
+        raise Refusal(Reason.TRANSFORMED, "vmap over single queries that share keys", remedy=remedy)
 
 
 def _with_byproducts(reading: Reading, weights: list[Byproduct]) -> Site:
