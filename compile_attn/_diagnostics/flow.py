@@ -89,7 +89,7 @@ class Flow(Bystander):
         """The origin of an operator's output, from the `origins` of its inputs."""
         name, new = name_of(op), Origin(Kind.OTHER, self.time)
         first = max(origins, key=lambda x: (x.kind, x.numel), default=new)
-        if name in CONTRACTIONS:
+        if name in (*CONTRACTIONS, "mv"):
             if first.kind is Kind.WEIGHTS:
                 self._note_second_product(first)
                 return new

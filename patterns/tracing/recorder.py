@@ -30,7 +30,7 @@ from compile_attn.patterns.values import Memory, Modes, Step, Value
 
 # These take only the shape, type and device of their first argument.
 _IGNORE_CONTENTS = frozenset(
-    {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
+    {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")}
     | {f"new_{kind}" for kind in ("empty", "zeros", "ones", "full")}
     | {"fill", "zero", "copy"}
 )
@@ -135,6 +135,9 @@ class Recorder(TorchDispatchMode):
         if name == "_to_copy" and not isinstance(args[0], Tensor):  # vmap converts numbers so.
             with self:
                 return torch.scalar_tensor(args[0], dtype=kwargs["dtype"])
+        if op is torch.ops.aten.mv.default and not any(map(is_distributed, args)):
+            with self:  # The rules know only products of matrices.
+                return torch.mm(args[0], args[1].unsqueeze(1)).squeeze(1)
         if op is torch.ops.aten.bmm.default:
             with self:
                 for respell in (with_relative_keys, with_relative_values, with_chunked_band):
