@@ -30,6 +30,7 @@ from compile_attn._torch.transforms import one_sample_of, outside_transforms
 from compile_attn._torch.watching import (
     CompiledModule,
     backward_uncompiled,
+    capturing_as_under_fullgraph,
     has_compiled_parts,
     is_traced,
     leaving_no_compiled_code,
@@ -50,6 +51,10 @@ _BACKEND_WARNING = (
     "This was compiled with a back end that enable() does not reach, so nothing in it is fused."
     ' The report shows what backend="compile_attn" would give. To keep the other back end behind'
     ' it, add options={"backend": ...}.'
+)
+_FULLGRAPH_WARNING = (
+    "Under fullgraph=True, torch.compile raises at a graph break. The report goes on past it, and"
+    " may show what follows as not compiled."
 )
 
 
@@ -73,6 +78,7 @@ class Observer:
         self._graphs: list[_Graph] = []
         self._breaks = Breaks()
         self._running: tuple[_Graph, fx.Node] | None = None
+        self._is_fullgraph = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -83,6 +89,7 @@ class Observer:
             backward_uncompiled(),
             listening_for_breaks(self._breaks.note),
             listening_for_backends(self._note_backend),
+            capturing_as_under_fullgraph(self._note_fullgraph),
             replaced(CompiledModule, "generate", generate),
             torch.compiler.set_stance(force_backend=self.compile),
             self._flow,
@@ -124,8 +131,9 @@ class Observer:
             for site in graph.sites
             if not is_half(site)
         ]
-        warnings = tuple(dict.fromkeys(self.warnings))
-        return Report((*found, *whole.values()), self._breaks.described(strays), warnings)
+        breaks = self._breaks.described(strays)
+        warnings = self.warnings + [_FULLGRAPH_WARNING] * bool(breaks and self._is_fullgraph)
+        return Report((*found, *whole.values()), breaks, tuple(dict.fromkeys(warnings)))
 
     def _with_other_callers(
         self, site: Site, node: fx.Node, root: fx.GraphModule, within: str
@@ -211,6 +219,9 @@ class Observer:
             return found(*args, **kwargs)
 
         return found if has_compiled_parts(module) else generate
+
+    def _note_fullgraph(self) -> None:
+        self._is_fullgraph = True
 
     def _note_backend(self, backend: Any) -> None:
         if not str(getattr(backend, "__module__", None)).startswith("compile_attn."):

@@ -109,6 +109,30 @@ def listening_for_backends(listen: Callable[[Any], None]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def capturing_as_under_fullgraph(listen: Callable[[], None]) -> Iterator[None]:
+    """Tells of each call with `fullgraph=True`, and has it capture `.item()` and `nonzero`.
+
+    A forced back end drops that option, and would break the graph there.
+    """
+    from torch._dynamo import config
+    from torch._dynamo.eval_frame import _callback_from_stance
+
+    names = ("capture_scalar_outputs", "capture_dynamic_output_shape_ops")
+    with ExitStack() as patches:
+
+        def choose(callback: Any) -> Any:
+            if callback:
+                patches.close()
+            if getattr(getattr(callback, "_torchdynamo_orig_backend", None), "_one_graph", False):
+                patches.enter_context(config.patch(dict.fromkeys(names, True)))
+                listen()
+            return _callback_from_stance(callback)
+
+        with replaced(torch._dynamo.eval_frame, "_callback_from_stance", choose):
+            yield
+
+
 def backward_uncompiled() -> Any:
     """Keep Dynamo from tracing the Python of a backward pass that compiled code starts."""
     engine = torch.compiler.disable(torch.autograd._engine_run_backward)

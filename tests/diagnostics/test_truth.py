@@ -124,3 +124,20 @@ def test_generate_is_only_warned_of_where_it_runs_uncompiled():
 def test_a_back_end_that_enable_does_not_reach(backend, warns):
     report = compile_attn.explain(torch.compile(Generating(), backend=backend))(qkv()[0])
     assert ['backend="compile_attn"' in x for x in report.warnings] == [True] * warns
+
+
+def test_what_fullgraph_captures_is_no_break():
+    def program(q, k, v):
+        return (q @ k.mT / (q > 0).sum().item()).softmax(-1) @ v
+
+    report = compile_attn.explain(torch.compile(program, fullgraph=True))(*qkv())
+    assert [x.fused for x in report.sites] == [True] and not report.graph_breaks
+    assert [x.cuts_site for x in compile_attn.explain(program)(*qkv()).graph_breaks] == [True]
+
+
+def test_a_break_under_fullgraph_is_said_to_raise():
+    def program(q, k, v):
+        return attend(q if q.sum() > 0 else -q, k, v)
+
+    [warning] = compile_attn.explain(torch.compile(program, fullgraph=True))(*qkv()).warnings
+    assert "fullgraph=True" in warning
