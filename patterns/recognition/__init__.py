@@ -11,4 +11,5 @@ Read in this order:
     statistics    finds other uses of the row sums
     maxima        finds the maxima of the scores that are logged
     near_misses   says what is in the way of a softmax that is not fused
+    culprits      finds the step to blame, if the rules see the whole site
 """

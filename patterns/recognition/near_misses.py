@@ -13,6 +13,8 @@ from compile_attn._torch.nodes import (
     is_transparent,
     location_of,
 )
+from compile_attn._torch.transforms import belongs_to_a_transform
+from compile_attn.patterns.axes import hint
 from compile_attn.patterns.limits import (
     MAX_CHAIN,
     MAX_CHAIN_AFTER_SOFTMAX,
@@ -20,6 +22,7 @@ from compile_attn.patterns.limits import (
     chain_too_long,
 )
 from compile_attn.patterns.recognition.candidates import Candidate, is_passable, is_softmax
+from compile_attn.patterns.recognition.culprits import with_culprit
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.rules.reductions import CONTRACTIONS
@@ -38,12 +41,14 @@ def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
     if refusal.reason in (Reason.SIZE, Reason.ONE_KEY, Reason.TRANSFORMED, Reason.NOT_ATTENTION):
         return refusal
     behind = _behind_the_weights(candidate)
-    if products := [x for x in behind if _is_product(x)]:
+    products = [x for x in behind if _is_product(x)]
+    if all(map(_has_parameter, products)) and (found := _behind_linear_layers(candidate)):
+        return found
+    if products:
         if mixer := _head_mixer(candidate, behind, refusal):
-            detail = "a linear layer mixes several scores or weights, as in talking heads"
-            return Refusal(Reason.UNKNOWN_STEP, detail, mixer.step.location)
+            return _talking_heads(mixer)
         if any(x.name in CONTRACTIONS and x in candidate.upstream for x in products):
-            return refusal
+            return with_culprit(candidate, refusal)
         is_far = min(behind[x] for x in products) > MAX_CHAIN
         return _obstacle(behind) or (chain_too_long() if is_far else Refusal(Reason.NOT_A_PRODUCT))
     if _is_cut_short(behind, MAX_CHAIN) and not any(x.name in CONTRACTIONS for x in behind):
@@ -52,7 +57,8 @@ def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
     unseen = [x for x in behind if x.op is None and x.numel >= size and not _is_parameter(x)]
     if any(x.name in CONTRACTIONS for x in behind) or not unseen:
         return Refusal(Reason.NOT_ATTENTION)
-    return _obstacle(x for x in unseen if not x.memory.placeholder) or Refusal(Reason.GRAPH_BREAK)
+    otherwise = Refusal(Reason.GRAPH_BREAK, "or the scores come from outside the compiled code")
+    return _obstacle(x for x in unseen if not x.memory.placeholder) or otherwise
 
 
 def loose_ends(trace: Trace, candidates: list[Candidate]) -> Iterator[tuple[Value, Refusal]]:
@@ -82,10 +88,37 @@ def _head_mixer(candidate: Candidate, behind: _Distances, refusal: Refusal) -> V
     if found := next(filter(_mixes_heads, linears), None):
         return found
     last = candidate.contraction
-    if refusal.reason is not Reason.NOT_A_SOFTMAX or _is_product(last):
+    if refusal.reason is not Reason.NOT_A_SOFTMAX or not _has_parameter(last):
         return None
     onward = (x for user in last.live_users for x in _ahead(user))
     return last if any(map(_is_product, onward)) else None
+
+
+def _behind_linear_layers(candidate: Candidate) -> Refusal | None:
+    """The refusal for scores that layers compute from features of each pair. A router has none."""
+    weights = candidate.contraction.inputs[candidate.side]
+    sides, size = sorted(map(hint, weights.shape[-2:])), weights.numel
+
+    def sources(value: Value) -> Iterable[Value]:
+        is_layer = value.name in CONTRACTIONS and _has_parameter(value)
+        is_followed = is_layer or is_passable(value)
+        return (x for x in value.inputs if is_followed and x.numel >= size)
+
+    reached = _followed(weights, sources, MAX_CHAIN, is_end=lambda _: False)
+    layers = [x for x in reached if x.name in CONTRACTIONS and _has_parameter(x)]
+    for x in reached if sides[0] > 1 else ():
+        if x.name in CONTRACTIONS and not _has_parameter(x):
+            if layers and x.numel == size and sorted(map(hint, x.shape[-2:])) == sides:
+                return _talking_heads(layers[-1])
+        elif x.numel > size and sorted(x.numel // max(y.numel, 1) for y in x.inputs) == sides:
+            detail = "they come from features of each pair, as in additive attention"
+            return Refusal(Reason.NOT_A_PRODUCT, detail, x.step.location)
+    return None
+
+
+def _talking_heads(linear: Value) -> Refusal:
+    detail = "a linear layer mixes several scores or weights, as in talking heads"
+    return Refusal(Reason.UNKNOWN_STEP, detail, linear.step.location)
 
 
 def _cause_ahead(softmax: Value, trace: Trace) -> Refusal | None:
@@ -98,7 +131,7 @@ def _cause_ahead(softmax: Value, trace: Trace) -> Refusal | None:
     if _is_cut_short(ahead, MAX_CHAIN_AFTER_SOFTMAX):
         return chain_after_softmax_too_long()
     if unseen := next(filter(None, map(_unseen_reader, ahead)), None):
-        return Refusal(Reason.OPAQUE_CODE, location=location_of(unseen))
+        return _out_of_sight(unseen)
     if any(x.escapes for x in ahead) and break_after(trace.module):
         return Refusal(Reason.GRAPH_BREAK)
     return None
@@ -130,14 +163,20 @@ def _behind_the_weights(candidate: Candidate) -> _Distances:
     return found
 
 
+def _is_next_matmul(value: Value) -> bool:
+    return _is_product(value) or (value.name in CONTRACTIONS and not _mixes_heads(value))
+
+
 def _followed(
-    start: Value, neighbours: Callable[[Value], Iterable[Value]], limit: int
+    start: Value,
+    neighbours: Callable[[Value], Iterable[Value]],
+    limit: int,
+    is_end: Callable[[Value], bool] = _is_next_matmul,
 ) -> _Distances:
-    """A breadth-first search up to the next matmuls. It misses none within `limit` steps."""
+    """A breadth-first search. It misses no end within `limit` steps."""
     distances, queue = {start: 0}, [start]
     for value in queue:
-        is_end = _is_product(value) or (value.name in CONTRACTIONS and not _mixes_heads(value))
-        if not is_end and (distances[value] <= limit or len(queue) < _MAX_FOLLOWED):
+        if not is_end(value) and (distances[value] <= limit or len(queue) < _MAX_FOLLOWED):
             unseen = (x for x in neighbours(value) if x not in distances)
             new = dict.fromkeys(unseen, distances[value] + 1)
             distances |= new
@@ -153,7 +192,10 @@ def _obstacle(values: Iterable[Value]) -> Refusal | None:
     """The refusal for the first of these values that no rule can pass."""
     for value in values:
         if value.op is None and value.memory.placeholder is None:
-            return Refusal(Reason.OPAQUE_CODE, location=value.step.location)
+            return _out_of_sight(value.step.node)
+        if any(x.dtype.is_complex for x in value.inputs):
+            remedy = "Compute the real and imaginary parts apart: a sum of products is fused."
+            return Refusal(Reason.DTYPE, "some are complex", value.step.location, remedy)
         if _is_distance(value):
             detail = "they are distances, which only cdist's matmul outside autocast gives"
             return Refusal(Reason.NOT_A_PRODUCT, detail, value.step.location)
@@ -165,6 +207,14 @@ def _obstacle(values: Iterable[Value]) -> Refusal | None:
     return None
 
 
+def _out_of_sight(node: fx.Node) -> Refusal:
+    if not belongs_to_a_transform(node):
+        return Refusal(Reason.OPAQUE_CODE, location=location_of(node))
+    detail = "it starts or ends between the two products"
+    remedy = "Apply the transform to both products together, or use a matmul in its place."
+    return Refusal(Reason.TRANSFORMED, detail, location_of(node), remedy)
+
+
 def _unseen_reader(value: Value) -> fx.Node | None:
     users = value.holder.node.users if value.holder and value.escapes else ()
     return next((x for x in users if x.op != "output" and not is_transparent(x)), None)
@@ -174,12 +224,11 @@ def _is_product(value: Value) -> bool:
     """Whether `value` is a product of two activations, unlike a linear layer."""
     if _is_distance(value):
         return True
-    if value.name == "sum":
-        return is_multiplied_and_summed(value)
+    if value.name == "sum":  # If its terms go on too, it is a total that they are divided by.
+        return is_multiplied_and_summed(value) and value.source.sole_user is value
     # A linear layer becomes a `bmm` if its input is not contiguous.
     is_matrix = value.name in ("mm", "addmm") or calls_linear(value.step.node)
-    is_linear = is_matrix and any(map(_is_parameter, value.inputs[-2:]))
-    return value.name in CONTRACTIONS and not is_linear
+    return value.name in CONTRACTIONS and not (is_matrix and _has_parameter(value))
 
 
 def _is_distance(value: Value) -> bool:
@@ -201,6 +250,10 @@ def _mixes_heads(linear: Value) -> bool:
     while value.inputs and (value.name in (*VIEWS, "mul", "div") or value.is_float_cast):
         value = max(value.inputs, key=lambda x: x.numel)
     return value.name in CONTRACTIONS and _is_product(value) and value.numel == linear.numel
+
+
+def _has_parameter(product: Value) -> bool:
+    return any(map(_is_parameter, product.inputs[-2:]))
 
 
 def _is_parameter(value: Value) -> bool:

@@ -82,6 +82,11 @@ def with_chunked_band(a: Tensor, b: Tensor, recorder: Recorder) -> Tensor | None
     return None
 
 
+def reads_chunks(product: Value) -> bool:
+    """Whether a factor of a matmul rearranges overlapping chunks."""
+    return any(_views_back_to_chunks(x)[-1].name in _CHUNKINGS for x in product.inputs)
+
+
 def _read(skewed: Value, values: Value, step: Step) -> _Band:
     """Raises `Refusal` unless the product of the two is a band's."""
     batch, r, n = at = tuple(map(Span.over, skewed.shape))
@@ -162,14 +167,18 @@ def _place_in_band(
 
 def _chunks_behind(value: Value, at: At, step: Step) -> Source:
     """The overlapping view that a matmul's operand rearranges."""
-    chain = [value]
-    while chain[-1].name in VIEWS and chain[-1].name not in _CHUNKINGS:
-        chain.append(chain[-1].source)
-    *views, chunks = chain
+    *views, chunks = chain = _views_back_to_chunks(value)
     _require(chunks.name in _CHUNKINGS and len(chunks.shape) > 2 and chunks.distributed is None)
     for x in chain:
         _require(x.step.modes == step.modes and are_fixed(*x.shape, *x.strides))
     return Source(chunks, place_behind(views, at))
+
+
+def _views_back_to_chunks(value: Value) -> list[Value]:
+    chain = [value]
+    while chain[-1].name in VIEWS and chain[-1].name not in _CHUNKINGS:
+        chain.append(chain[-1].source)
+    return chain
 
 
 def _rows_of(chunks: Source, inner: Position, features: Span) -> tuple[_Rows, Expr, Expr]:
