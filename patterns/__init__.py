@@ -13,6 +13,7 @@ layout      sorts the axes into batch, head, query and key
 lookups     spares the copies of keys that are taken by their indices
 caches      spares those of a latent or quantised KV cache
 meshes      stands in for the operator on DTensors, and shares out a split length
+mapped_masks writes a mask that `vmap` builds with broadcasting
 region_masks copies the nodes of a mask into the regions that read it
 originals   counts the original program's work for a site
 policy      what the caller decides
@@ -33,6 +34,7 @@ from compile_attn._torch.regions import bodies_of
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.dead_code import needed_by_the_result
 from compile_attn.patterns.emission.emit import emit
+from compile_attn.patterns.mapped_masks import unmap_masks
 from compile_attn.patterns.originals import original_of
 from compile_attn.patterns.policy import Estimate, Policy
 from compile_attn.patterns.recognition.candidates import Candidate, find_candidates
@@ -84,6 +86,8 @@ def rewrite(module: fx.GraphModule, policy: Policy) -> Iterator[Outcome]:
 def _rewrite(module: fx.GraphModule, policy: Policy, afterwards: ExitStack) -> Iterator[Outcome]:
     try:
         traces = trace(module, policy) if may_hold_attention(module) else []
+        if unmap_masks(traces):
+            traces = trace(module, policy)
         if products := {node for each in traces for node in products_by_hand(each)}:
             traces = trace(module, policy, products)
         while [afterwards.callback(mask.settle) for mask in copy_masks(traces)]:

@@ -7,6 +7,7 @@ recognised like any other, and its operator follows the transforms at run time.
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 
 from torch import Tensor, fx
 
@@ -24,24 +25,34 @@ from compile_attn._torch.transforms import (
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.tracing.names import all_calls, may_be_attention
 
+_Span = dict[fx.Node, tuple[fx.Node, ...]]
 
-def transforms_around(graph: fx.Graph) -> dict[fx.Node, tuple[fx.Node, ...]]:
+
+def transforms_around(graph: fx.Graph) -> _Span:
     """For each node, those that have entered the transforms around it.
 
     Left out are the nodes of a `vmap` with no attention. It is run as it is, so that the rules
     can see through it: it may build a mask.
     """
-    found: dict[fx.Node, tuple[fx.Node, ...]] = {}
-    span: dict[fx.Node, tuple[fx.Node, ...]] = {}
+    spans = () if is_under_transform() else spans_of_transforms(graph)
+    return {node: x for span in spans if not is_plain_vmap(span) for node, x in span.items()}
+
+
+def spans_of_transforms(graph: fx.Graph) -> Iterator[_Span]:
+    """The nodes of each outermost transform, from its start to its end. Other nodes come alone."""
+    span: _Span = {}
     entered: tuple[fx.Node, ...] = ()
     for node in graph.nodes:
         span[node] = entered = (*entered, node) if transform_entered_by(node) else entered
         if not (entered := entered[:-1] if leaves_transform(node) else entered):
-            kinds = set(filter(None, map(transform_entered_by, span)))
-            if kinds != {"vmap"} or any(map(may_be_attention, span)):
-                found |= span
+            yield span
             span = {}
-    return {} if is_under_transform() else found
+
+
+def is_plain_vmap(span: _Span) -> bool:
+    """Whether it has no other transform, and no attention."""
+    kinds = set(filter(None, map(transform_entered_by, span)))
+    return kinds == {"vmap"} and not any(map(may_be_attention, span))
 
 
 def check_derivatives(module: fx.GraphModule) -> None:
