@@ -63,6 +63,7 @@ class Recogniser:
                 first = self._unreadable.get(candidate.contraction, refusal)
                 raise cause_of(candidate, first) from None
             return []
+        _check_samples(site)
         if site.step.modes.has_tangents:  # Their kernel takes plain keys, in order.
             return [site.refined()]
         ways = [self._by_chosen_keys(candidate, reading, site)]
@@ -131,7 +132,6 @@ def _read(candidate: Candidate, cuts: Sequence[Size] = ()) -> Reading:
                 if part.products:
                     _check_part(reading.site, part)
                     _check_copies(reading.site, part, candidate)
-                    _check_samples(reading.site, part)
             return reading
         except Refusal as refusal:
             refusals.append(refusal)
@@ -180,11 +180,13 @@ def _check_copies(site: Site, part: Part, candidate: Candidate) -> None:
         raise Refusal(Reason.NOT_A_PRODUCT, detail, remedy=_SHARE_ROWS)
 
 
-def _check_samples(site: Site, part: Part) -> None:
-    """Refuse one query that `vmap` maps past shared keys: the call would copy those for each."""
-    holders = [x.value.holder for x in (part.products[0].query, part.products[0].key)]
-    vmaps = [count_vmaps(example_of(x.node)) for x in holders if x and site.step.modes.entered]
-    if not site.rows and len(vmaps) == 2 and vmaps[0] > vmaps[1]:
+def _check_samples(site: Site) -> None:
+    """Refuse one query that `vmap` maps past shared keys, if the call would copy those for each."""
+    if site.rows or not site.step.modes.entered:
+        return
+    holders = (x.value.holder for y in site.parts[0].products[:1] for x in (y.query, y.key))
+    vmaps = [count_vmaps(example_of(x.node)) for x in holders if x]
+    if len(vmaps) == 2 and vmaps[0] > vmaps[1] and not with_indexed_keys(site):
         remedy = "Multiply all the queries with the keys at once, and keep vmap for the batch."
         raise Refusal(Reason.TRANSFORMED, "vmap over single queries that share keys", remedy=remedy)
 
