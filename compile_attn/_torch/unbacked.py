@@ -15,7 +15,7 @@ _LONG = 4096
 _guesses: WeakKeyDictionary[Any, dict[Any, int]] = WeakKeyDictionary()  # For each ShapeEnv.
 
 
-def guess_at(size: torch.SymInt) -> int:
+def guess_at(size: Any) -> int:
     """The size, if each such symbol has its guess. With none it is long, or at its upper limit."""
     env, symbol = size.node.shape_env, size.node.expr
     guesses = _guesses.get(env, {})
@@ -31,7 +31,7 @@ def make_guesses(sizes: Iterable[Any]) -> None:
     """Guess so that all these sizes are long. At its upper limit, `u0` would empty `40 - u0`."""
     symbolic = (x for x in sizes if isinstance(x, torch.SymInt))
     unknown = {x.node.expr: x for x in symbolic if x.node.hint is None}
-    users: dict[Any, list[torch.SymInt]] = {}
+    users: dict[Any, list[Any]] = {}
     for size in unknown.values():
         for symbol in sorted(free_unbacked_symbols(size.node.expr), key=str):
             users.setdefault(symbol, []).append(size)
