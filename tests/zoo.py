@@ -44,7 +44,7 @@ SEED = 0
 
 IS_RELEASE_4 = transformers.__version__.startswith("4.")
 needs_release_5 = pytest.mark.skipif(
-    IS_RELEASE_4, reason="transformers 4 stores its masks, and its experts break the graph"
+    IS_RELEASE_4, reason="it needs the models and helpers of transformers 5"
 )
 
 

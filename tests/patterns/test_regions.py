@@ -230,7 +230,6 @@ def test_the_padding_may_be_overwritten_before_backward():
     assert_same(*grads)
 
 
-@zoo.needs_release_5
 @pytest.mark.parametrize("attn", ["eager", pytest.param("sdpa", marks=slow)])
 def test_checkpointed_llama_stores_no_mask(attn):
     case = zoo.build("llama", DEVICE, attn=attn)
