@@ -123,6 +123,8 @@ class Value:
     requires_grad: bool = False  # It would have a gradient, were gradients on.
     is_synthetic: bool = False  # Made from numbers and sizes alone.
     stands_for: Value | None = None  # If only the record has it: the program's softmax or product.
+    # At the edge of a region: what it may come from, or become, in the caller. Only for reports.
+    beyond: list[Value] = field(default_factory=list)
     escapes: bool = False  # Something that we did not record reads it.
     is_live: bool = False  # It escapes, or leads to a value that does.
     is_replaced: bool = False  # By a result of a fused call.
