@@ -29,7 +29,7 @@ class Reason(Enum):
         "a step between the two matrix products mixes pairs, or is one that we have no rule for"
     )
     NOT_A_SOFTMAX = "the weights are not a softmax over the keys that the second product sums"
-    NOT_A_PRODUCT = "the scores do not come from one product of queries and keys"
+    NOT_A_PRODUCT = "the scores, or the result, do not come from one plain matrix product"
     WEIGHTS_USED = "the weights are used elsewhere, in a form that the fused call does not give"
     OVERWRITTEN = "an input is overwritten, or out of reach, where the fused call would stand"
     DERIVATIVE = "the graph takes derivatives itself, by autograd or of the second order"

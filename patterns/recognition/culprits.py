@@ -88,6 +88,10 @@ def _out_of_reach(candidate: Candidate, reader: Value) -> Refusal | None:
             return Refusal(Reason.OVERWRITTEN, location=step.location)
         step = step.previous
     if noise := next((x for x in read if x.op and _RANDOM in x.op.tags), None):
-        remedy = "Draw the noise in a step of its own, and add it to the scores."
+        remedy = "Draw the random numbers in a call of their own, such as torch.rand_like."
         return Refusal(Reason.UNKNOWN_STEP, noise.name, noise.step.location, remedy)
+    if reader.step.modes != candidate.contraction.step.modes:
+        remedy = "Run the whole site under one grad mode and autocast state. detach() is fused."
+        detail = "it is computed under another grad mode or autocast state"
+        return Refusal(Reason.OVERWRITTEN, detail, reader.step.location, remedy)
     return None

@@ -57,6 +57,8 @@ def cause_of(candidate: Candidate, refusal: Refusal) -> Refusal:
     unseen = [x for x in behind if x.op is None and x.numel >= size and not _is_parameter(x)]
     if any(x.name in CONTRACTIONS for x in behind) or not unseen:
         return Refusal(Reason.NOT_ATTENTION)
+    if _meets_a_product_beyond(unseen, _behind):
+        return Refusal(Reason.OPAQUE_CODE, "the first product is outside its region")
     otherwise = Refusal(Reason.GRAPH_BREAK, "or the scores come from outside the compiled code")
     return _obstacle(x for x in unseen if not x.memory.placeholder) or otherwise
 
@@ -111,7 +113,7 @@ def _behind_linear_layers(candidate: Candidate) -> Refusal | None:
             if layers and x.numel == size and sorted(map(hint, x.shape[-2:])) == sides:
                 return _talking_heads(layers[-1])
         elif x.numel > size and sorted(x.numel // max(y.numel, 1) for y in x.inputs) == sides:
-            detail = "they come from features of each pair, as in additive attention"
+            detail = "the scores come from features of each pair, as in additive attention"
             return Refusal(Reason.NOT_A_PRODUCT, detail, x.step.location)
     return None
 
@@ -132,9 +134,16 @@ def _cause_ahead(softmax: Value, trace: Trace) -> Refusal | None:
         return chain_after_softmax_too_long()
     if unseen := next(filter(None, map(_unseen_reader, ahead)), None):
         return _out_of_sight(unseen)
+    if _meets_a_product_beyond(ahead, _ahead):
+        return Refusal(Reason.OPAQUE_CODE, "the second product is outside its region")
     if any(x.escapes for x in ahead) and break_after(trace.module):
         return Refusal(Reason.GRAPH_BREAK)
     return None
+
+
+def _meets_a_product_beyond(values: Iterable[Value], search: Callable[[Value], _Distances]) -> bool:
+    """Whether a search finds one in the graph that calls the region of these values."""
+    return any(any(map(_is_product, search(outer))) for x in values for outer in x.beyond)
 
 
 def _ahead(softmax: Value) -> _Distances:
@@ -197,7 +206,7 @@ def _obstacle(values: Iterable[Value]) -> Refusal | None:
             remedy = "Compute the real and imaginary parts apart: a sum of products is fused."
             return Refusal(Reason.DTYPE, "some are complex", value.step.location, remedy)
         if _is_distance(value):
-            detail = "they are distances, which only cdist's matmul outside autocast gives"
+            detail = "the scores are distances, which only cdist's matmul outside autocast gives"
             return Refusal(Reason.NOT_A_PRODUCT, detail, value.step.location)
         if value.name == "sum" and _is_product(value):
             detail = "a product is written as a multiplication and a sum"

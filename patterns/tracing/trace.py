@@ -124,7 +124,7 @@ class _Interpreter:
         if self._entered.get(node) and bodies_of(node):
             return self._stand_in(node, may_write=True)
         if (region := region_of(node)) and any(map(may_hold_attention, region.bodies)):
-            return self._stand_in(node, may_write=self._enter(region))
+            return self._link(region, self._stand_in(node, may_write=self._enter(region)))
         if is_flex_call(node):
             return self._flex(node)
         if makes_new_symbols(node):
@@ -162,6 +162,17 @@ class _Interpreter:
                     self._shared.ambiguous.update(body.modules())
         values = (x for body in region.bodies for x in traces[body].values)
         return any(x.memory.placeholder and x.memory.writes for x in values)
+
+    def _link(self, region: Region, results: Any) -> Any:
+        """Note which of the caller's values a body's inputs and outputs may be, by their sizes."""
+        read, made = (
+            self._recorder.steps[-1].reads,
+            [*map(self._recorder.value_of, _tensors(results))],
+        )
+        for x in (x for body in region.bodies for x in self._shared.traces[body].values):
+            others = read if x.memory.placeholder else made if x.memory.is_returned else []
+            x.beyond += (other for other in others if other.numel == x.numel)
+        return results
 
     def _flex(self, node: fx.Node) -> Any:
         """Record FlexAttention's kernel, and then its spelling if a fused call may replace it."""

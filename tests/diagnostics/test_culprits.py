@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, vmap
+from torch.utils.checkpoint import checkpoint
 
 import compile_attn
 from tests.harness import DEVICE, check, observe
@@ -104,6 +105,20 @@ def mapped_product(q, k, v):
     return s.softmax(-1) @ v
 
 
+def softmax_before_the_edge(q, k, v):
+    def weights(q, k):
+        return (q @ k.mT).softmax(-1)  # Here.
+
+    return checkpoint(weights, q, k, use_reentrant=False) @ v
+
+
+def softmax_after_the_edge(q, k, v):
+    def result(s, v):
+        return s.softmax(-1) @ v  # Here.
+
+    return checkpoint(result, q @ k.mT, v, use_reentrant=False)
+
+
 STEPS = {
     "power": ("not-a-softmax", attention(weights=power)),
     "offset": ("not-a-softmax", attention(weights=offset)),
@@ -120,6 +135,8 @@ STEPS = {
     "gumbel": ("unknown-step", gumbel),
     "complex": ("dtype", complex_scores),
     "mapped product": ("transformed", mapped_product),
+    "before the edge": ("opaque-code", softmax_before_the_edge),
+    "after the edge": ("opaque-code", softmax_after_the_edge),
 }
 
 
@@ -137,6 +154,24 @@ def test_noise_in_a_step_of_its_own_is_fused():
         q, k, v = qkv()
         out = torch.compile(program, backend="compile_attn")(q, k, torch.ones_like(v))
     assert observed.sites == 1 and torch.allclose(out, torch.ones_like(out))
+
+
+def test_scores_under_no_grad_are_not_said_to_be_edited():
+    def program(q, k, v):
+        with torch.no_grad():
+            s = q @ k.mT
+        return s.softmax(-1) @ v
+
+    reason = reason_for(program)
+    assert "grad mode" in reason.message and "detach" in reason.remedy
+    assert [x.fused for x in compile_attn.explain(attention(torch.detach))(*qkv()).sites] == [True]
+
+
+def test_a_region_that_returns_probabilities_is_no_site():
+    def program(q, k, v):
+        return checkpoint(lambda: (q @ k.mT).softmax(-1), use_reentrant=False).log(), q @ v.mT
+
+    assert not compile_attn.explain(program)(*qkv()).sites
 
 
 def one_query(q, k, v):
