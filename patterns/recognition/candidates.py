@@ -10,13 +10,11 @@ import torch
 from compile_attn._torch.nodes import calls_in_custom_function
 from compile_attn.patterns.describe import has_rule
 from compile_attn.patterns.limits import MAX_CHAIN, MAX_CHAIN_AFTER_SOFTMAX
-from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
+from compile_attn.patterns.rules.reductions import CONTRACTIONS, PARTS_OF_SOFTMAX, SOFTMAXES
 from compile_attn.patterns.rules.views import PERMUTATIONS, RESHAPES
 from compile_attn.patterns.values import Trace, Value
 
 _MAX_PRODUCTS_TRIED = 3
-
-_PARTS_OF_WEIGHING = ("exp", "exp2", "sigmoid")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +81,7 @@ def _weighed(trace: Trace) -> set[Value]:
     """The values that come shortly after a softmax, or after a part of one."""
     distances: dict[Value, int] = {}
     for value in trace.values:
-        if value.name in _PARTS_OF_WEIGHING or is_softmax(value):
+        if value.name in PARTS_OF_SOFTMAX or is_softmax(value):
             distances[value] = 0
         elif is_passable(value):
             steps = [distances[x] + 1 for x in value.inputs if x in distances]

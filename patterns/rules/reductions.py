@@ -34,6 +34,7 @@ CONTRACTIONS = ("mm", "bmm", "addmm", "baddbmm")
 ROW_STATISTICS = {"sum": "row_sum", "amax": "row_max", "max": "row_max", "logsumexp": "row_lse"}
 ROW_LEAVES = frozenset(ROW_STATISTICS.values())
 SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
+PARTS_OF_SOFTMAX = ("exp", "exp2", "sigmoid")  # Of one that is written by hand, or its stand-in.
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ import re
 
 from torch import fx
 
-_TELLING = r"(?i)softmax|sigmoid|attention|encoder_layer|\bexp2?_?\b"
-_SOFTMAXES = "softmax|attention"
+_TELLING = r"(?i)softmax|softmin|sigmoid|attention|encoder_layer|\bexp2?_?\b"
+_SOFTMAXES = "softmax|softmin|attention"
 _PRODUCTS = "matmul|mm$|einsum|attention"
 
 

@@ -38,6 +38,24 @@ def test_queries_are_joined_only_if_their_keys_are_the_same(shift, sites):
     assert check(program, with_two_queries).sites == sites
 
 
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda s: s.softmax(-1),
+        lambda s: F.softmin(s, -1),
+        lambda s: s.exp() / s.exp().sum(-1, keepdim=True),
+        torch.sigmoid,
+    ],
+    ids=["softmax", "softmin", "by hand", "sigmoid"],
+)
+def test_each_chunk_of_queries_is_a_site(weigh):
+    def program(q, k, v):
+        return torch.cat([weigh(x @ k.mT / 6) @ v for x in q.split(11, -2)], -2)
+
+    observed = check(program, lambda m: m.qkv(Q, K))
+    assert observed.sites == 2 and not observed.stores(11, K)
+
+
 def test_baddbmm_may_add_another_product():
     def program(q, k, v):
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
