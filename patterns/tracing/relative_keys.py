@@ -26,7 +26,7 @@ def with_relative_keys(a: Tensor, b: Tensor, recorder: Recorder) -> Tensor | Non
             if table is None or places is None:  # It was overwritten since.
                 return None
             places = (places.T if rows.is_transposed else places).long()[:, None]
-            products = (vectors.mT if is_first else vectors) @ table.to(vectors.dtype).T
+            products = _products(vectors.mT if is_first else vectors, table.to(vectors.dtype))
             if rows.wraps:
                 i, b = (torch.arange(n, device=a.device)[:, None] for n in products.shape[:2])
                 out = products[i[:, None], b, places].contiguous()
@@ -34,3 +34,11 @@ def with_relative_keys(a: Tensor, b: Tensor, recorder: Recorder) -> Tensor | Non
                 out = products.gather(2, places.expand(-1, products.shape[1], -1))
             return out.mT.contiguous() if is_first else out
     return None
+
+
+def _products(vectors: Tensor, table: Tensor) -> Tensor:
+    """`vectors @ table.T`. A NaN in a row that no pair picks must stay out of the gradient."""
+    if not torch.is_grad_enabled():
+        return vectors @ table.T
+    is_finite = table.isfinite().all(1)
+    return (vectors @ table.where(is_finite[:, None], 0).T).masked_fill(~is_finite, torch.nan)

@@ -100,6 +100,17 @@ def test_relative_keys_store_nothing_for_each_pair(name):
     assert observed.sites == 1 and not observed.stores(Q, K)
 
 
+@pytest.mark.parametrize("row", [7, 8], ids=["picked", "spare"])
+def test_a_nan_among_the_relative_keys_counts_only_if_it_is_picked(row):
+    def program(q, k, v, table):
+        return ((q @ k.mT + RELATIVE["queries"](q, k, table)) / 6).softmax(-1) @ v
+
+    def inputs(m):
+        return *m.qkv(Q, K), m.randn(9, 32, grad=False).index_fill(0, m.ints([row]), torch.nan)
+
+    assert check(program, inputs).sites == 1
+
+
 def shaw(q, k, v, rows, after=lambda x: x):
     weights = after(((q @ k.mT + torch.einsum("bhid,ijd->bhij", q, rows)) / 6).softmax(-1))
     return weights @ v + torch.einsum("bhij,ijd->bhid", weights, rows)
