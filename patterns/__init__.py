@@ -43,7 +43,7 @@ from compile_attn.patterns.recognition.recognise import Recogniser
 from compile_attn.patterns.refusal import Reason, Refusal, falling_back
 from compile_attn.patterns.region_masks import copy_masks
 from compile_attn.patterns.site import Site
-from compile_attn.patterns.tracing.derivatives import second_derivative
+from compile_attn.patterns.tracing.derivatives import check_order
 from compile_attn.patterns.tracing.library_calls import (
     is_library_kernel,
     is_still_needed,
@@ -176,8 +176,7 @@ class _Rewriter:
             if not policy.serves(device := candidate.contraction.device):
                 raise Refusal(Reason.DEVICE, str(device))
             entered = candidate.contraction.step.modes.entered
-            if policy.backend == "auto" and (refusal := second_derivative(entered)):
-                raise refusal  # Ours would be right, and slower than the program's own.
+            check_order(entered, may_be_slow=policy.backend != "auto")
             return [Outcome(node, call=call) for call in self._emit_first(sites)]
         except Exception as error:
             return [_refused(node, next(reversed(candidate.softmaxes), None), error, policy)]

@@ -26,9 +26,8 @@ GEMMA2 = dict(
     num_key_value_heads=4,
     head_dim=256,
 )
-GPT_OSS = dict(
-    model_type="gpt_oss", num_local_experts=2, num_experts_per_tok=2
-)  # All chosen: no ties to flip.
+# All experts are chosen, so no tie can flip.
+GPT_OSS = dict(model_type="gpt_oss", num_local_experts=2, num_experts_per_tok=2)
 TOKENS = dict(vocab_size=1024, pad_token_id=0, bos_token_id=1, eos_token_id=2)
 
 

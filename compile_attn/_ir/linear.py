@@ -76,9 +76,8 @@ def extremes_of(x: Expr) -> tuple[float, float]:
         case "add" | "sub":
             a, b = x.args
             low, high = map(operator.add, extremes_of(a), extremes_of(b if x.op == "add" else -b))
-            return (
-                (low, high) if math.isfinite(low + high) else (-math.inf, math.inf)
-            )  # It may wrap.
+            if math.isfinite(low + high):  # Else it may wrap.
+                return low, high
         case "maximum" | "clamp_min" | "minimum" | "clamp_max":
             pick = max if x.op in ("maximum", "clamp_min") else min
             low, high = map(pick, *map(extremes_of, x.args))

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from compile_attn._ir.call import Call, Outputs
+from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.symbolic import next_power_of_2
 from compile_attn.lowerings.triton import targets, tiles
@@ -43,8 +43,25 @@ def results_of(outputs: Outputs) -> tuple[Any, ...]:
     return tuple(map(strided, outputs.outs)), residual, outputs.row_max, outputs.row_sum
 
 
-def sum_parts(gradient: Tensor, parts: Tensor) -> None:
-    """Add up dK or dV from parts that lie as neighbouring heads."""
+def room_for_parts(
+    program: Launches, call: Call, gradients: InputGradients, heads: int, has_parts: bool
+) -> list[Tensor]:
+    """Where a kernel writes dK and dV. The parts of a key head lie as neighbouring heads."""
+    return [
+        program.empty(call.q.shape[0], heads, call.keys, x.shape[3], dtype=x.dtype)
+        if gradient is None or has_parts
+        else gradient
+        for gradient, x in ((gradients.k, call.k), (gradients.v, call.v))
+    ]
+
+
+def sum_parts(program: Launches, gradients: InputGradients, d_k: Tensor, d_v: Tensor) -> None:
+    for gradient, parts in ((gradients.k, d_k), (gradients.v, d_v)):
+        if gradient is not None and gradient is not parts:
+            program.call(_sum_heads, gradient, parts)
+
+
+def _sum_heads(gradient: Tensor, parts: Tensor) -> None:
     torch.sum(parts.unflatten(1, (gradient.shape[1], -1)), 2, out=gradient)
 
 

@@ -19,6 +19,7 @@ from compile_attn.lowerings.triton.launcher import (
     Launcher,
     head_dims,
     results_of,
+    room_for_parts,
     strided,
     sum_parts,
 )
@@ -57,12 +58,7 @@ def backward(
     blocks = cdiv(queries, short_tiles(queries, keys).rows)
     has_parts = heads * blocks > call.k.shape[1]
     d_q = program.empty_like(call.q) if gradients.q is None else gradients.q
-    d_k, d_v = (
-        program.empty(batch, heads * blocks, keys, x.shape[3], dtype=x.dtype)
-        if gradient is None or has_parts
-        else gradient
-        for gradient, x in ((gradients.k, call.k), (gradients.v, call.v))
-    )
+    d_k, d_v = room_for_parts(program, call, gradients, heads * blocks, has_parts)
     sums = {n: program.empty(batch, heads, queries, 1) for n in formulas.by_row}
     sums |= {n: program.empty(batch, heads, blocks, keys) for n in formulas.by_column}
     d_reads, d_shared, copies = tuple(sums.values()), None, 0
@@ -85,9 +81,7 @@ def backward(
         *(d_reads, d_shared, rows),
     )
     _run(short_backward, launcher, call, args, isinstance(given, Cotangents), copies)
-    for gradient, parts in ((gradients.k, d_k), (gradients.v, d_v)):
-        if gradient is not None and has_parts:
-            program.call(sum_parts, gradient, parts)
+    sum_parts(program, gradients, d_k, d_v)
     return rows, sums
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr, apply, const, node, substitute, where
-from compile_attn._torch.transforms import transform_entered_by
 from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, reshape
 from compile_attn.patterns.emission.arrange import regroup, restore
 from compile_attn.patterns.emission.builder import Builder
@@ -18,7 +17,6 @@ from compile_attn.patterns.emission.calls import Results, emit_part
 from compile_attn.patterns.emission.in_graph import InGraph
 from compile_attn.patterns.emission.ranges import assert_indices_in_range
 from compile_attn.patterns.policy import Policy
-from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.site import OUT, ROW_MAX, ROW_SUM, Byproduct, Part, Site
 from compile_attn.patterns.sources import Source
 
@@ -27,9 +25,6 @@ aten = torch.ops.aten
 
 def emit(site: Site, builder: Builder, policy: Policy) -> list[fx.Node]:
     """Replace the site in the graph, and return its calls of the operator."""
-    # The operator would run as plain PyTorch, on a form that AOTAutograd fails to trace there.
-    if [*map(transform_entered_by, site.step.modes.entered)].count("jvp") > 1:
-        raise Refusal(Reason.DERIVATIVE, "its transforms are nested")
     site = _unfolded(site)
     builder.step = site.step
     builder.has_backward = site.has_backward

@@ -59,7 +59,7 @@ def _reductions(site: Describer) -> Iterator[tuple[Value, At, Expr]]:
                     x = describer.element(value, at)
                     if "product" in x.ops and x.ops.isdisjoint(_NO_SCORES):
                         yield from ((*found, x) for found in _over_keys(user, at, describer))
-            elif len(queue) < most and (place := _place_in(user, value, at)):
+            elif len(queue) < most and (place := _same_pair_in(user, value, at)):
                 describer.scored.add(user)
                 queue.append((user, place))
 
@@ -79,7 +79,7 @@ def _over_keys(maximum: Value, at: At, describer: Describer) -> Iterator[tuple[V
         yield from _over_keys(user, at, describer)
 
 
-def _place_in(user: Value, value: Value, at: At) -> At | None:
+def _same_pair_in(user: Value, value: Value, at: At) -> At | None:
     """The same pair in a user that is pointwise, or that permutes or merges dimensions."""
     if not has_rule(user) or user.op is None or user.numel != value.numel:
         return None

@@ -61,16 +61,21 @@ def check_derivatives(module: fx.GraphModule) -> None:
         raise Refusal(Reason.DERIVATIVE, location=_place_of(node))
 
 
-def second_derivative(entered: tuple[fx.Node, ...]) -> Refusal | None:
-    """The refusal for a site under these transforms, if it may be differentiated twice."""
+def check_order(entered: tuple[fx.Node, ...], may_be_slow: bool) -> None:
+    """Raise `Refusal` if a site under these transforms may be differentiated twice.
+
+    Our second derivative is right, and slower than the program's own. AOTAutograd fails to trace
+    it under two `jvp`s.
+    """
     kinds = [transform_entered_by(x) for x in entered]
+    if may_be_slow and kinds.count("jvp") < 2:
+        return
     levels = kinds.count("grad") + max(kinds.count("jvp"), kinds.count("dual"))
     if levels > 1:
-        return Refusal(Reason.DERIVATIVE, "its transforms are nested")
+        raise Refusal(Reason.DERIVATIVE, "its transforms are nested")
     derivatives = filter(_is_derivative, entered[0].graph.nodes if levels else ())
     if node := next(filter(_is_returned_with_a_gradient, derivatives), None):
-        return Refusal(Reason.DERIVATIVE, "one that it returns needs a gradient", _place_of(node))
-    return None
+        raise Refusal(Reason.DERIVATIVE, "one that it returns needs a gradient", _place_of(node))
 
 
 def _is_derivative(node: fx.Node) -> bool:

@@ -165,10 +165,8 @@ class _Interpreter:
 
     def _link(self, region: Region, results: Any) -> Any:
         """Note which of the caller's values a body's inputs and outputs may be, by their sizes."""
-        read, made = (
-            self._recorder.steps[-1].reads,
-            [*map(self._recorder.value_of, _tensors(results))],
-        )
+        read = self._recorder.steps[-1].reads
+        made = [*map(self._recorder.value_of, _tensors(results))]
         for x in (x for body in region.bodies for x in self._shared.traces[body].values):
             others = read if x.memory.placeholder else made if x.memory.is_returned else []
             x.beyond += (other for other in others if other.numel == x.numel)

@@ -34,6 +34,7 @@ from compile_attn.lowerings.triton.launcher import (
     head_dims,
     is_aligned,
     results_of,
+    room_for_parts,
     strided,
     sum_parts,
 )
@@ -99,12 +100,7 @@ def backward(
     reads |= {n: program.zeros(batch, heads, 1, keys) for n in formulas.by_column}
     shares, launches = _count_shares(launcher, call), _backward_launches(call)
     d_q = program.zeros(*call.q.shape) if Sums.ALL in launches else gradients.q
-    d_k, d_v = (
-        program.empty(batch, key_heads * shares, keys, x.shape[3], dtype=x.dtype)
-        if gradient is None or shares > 1
-        else gradient
-        for gradient, x in ((gradients.k, call.k), (gradients.v, call.v))
-    )
+    d_k, d_v = room_for_parts(program, call, gradients, key_heads * shares, shares > 1)
     targets = {
         Sums.ALL: (d_q, d_k, d_v),
         Sums.D_Q: (d_q, None, None),
@@ -116,9 +112,7 @@ def backward(
         if d_q is not None or sums is not Sums.D_Q:
             rest = (tuple(reads.values()), rows, masked_rows)
             _sum(sums, launcher, call, targets[sums], rest, shares if sums.goes_down else 1)
-    for gradient, parts in ((gradients.k, d_k), (gradients.v, d_v)):
-        if gradient is not None and shares > 1:
-            program.call(sum_parts, gradient, parts)
+    sum_parts(program, gradients, d_k, d_v)
     if Sums.ALL in launches and gradients.q is not None:
         head_dim, padded = head_dims(call)[0], pieces_of(Sums.ALL, call).width
         together = _SCALED_AT_ONCE // padded

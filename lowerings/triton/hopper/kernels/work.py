@@ -226,9 +226,8 @@ def serve(
             beyond = gl.cdiv(gl.to_tensor(call.queries if DOWN else call.keys), BLOCK) * BLOCK
             corner = _corner(work_tile, work_tile.h * (call.group if DOWN else 1), beyond, DOWN)
             counts = VISIT(context, counts, corner, call, False, F, C)
-        release(
-            work_tiles, turn
-        )  # Only now, so that a scheduler can tell that the block ends soon.
+        # Only now, so that a scheduler can tell that the block ends soon.
+        release(work_tiles, turn)
         turn += 1
         receive(work_tiles, turn)
         work_tile = read_work_tile(work_tiles, turn)
