@@ -28,6 +28,7 @@ from compile_attn._ir.expr import (
 from compile_attn._ir.masking import find_masks
 from compile_attn._ir.spec import QUANTISED
 from compile_attn._torch.fakes import symbol_of
+from compile_attn._torch.nodes import calls_sdpa
 from compile_attn.patterns.axes import (
     At,
     Axis,
@@ -39,6 +40,8 @@ from compile_attn.patterns.axes import (
     hint,
     identify,
     index_expr,
+    lies_within,
+    may_be_zero,
     size_expr,
 )
 from compile_attn.patterns.diagonals import find_distance, is_fragile
@@ -46,7 +49,7 @@ from compile_attn.patterns.limits import MAX_DEPTH, MAX_INLINED, chain_too_long
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import RULES, VIEWS
 from compile_attn.patterns.rules.indexing import INDEXINGS
-from compile_attn.patterns.rules.reductions import ROW_LEAVES
+from compile_attn.patterns.rules.reductions import CONTRACTIONS, ROW_LEAVES
 from compile_attn.patterns.sources import Source, sources_in
 from compile_attn.patterns.values import FLOATS, READABLE, Step, Value
 
@@ -127,7 +130,9 @@ class Describer:
         source = self._reachable(value, at, casts=1)
         if source.spans is None:
             raise Refusal(Reason.NOT_A_PRODUCT)
-        return replace(source, is_copied=_is_named_copy(value, source.value))
+        origin = source.value
+        is_saved = is_saved_by_a_library_kernel(origin) or _is_saved_by_matmul(value, origin)
+        return replace(source, is_copied=_is_named_copy(value, origin), is_saved=is_saved)
 
     def decided(self, x: Expr) -> Expr:
         """Check a comparison or a cut to an integer, whose input must match eager bit for bit."""
@@ -215,6 +220,9 @@ class Describer:
 
     def _capture(self, value: Value, at: At) -> Expr:
         """A `read` leaf, by which the kernel loads `value` from memory."""
+        places = zip(at, value.shape, strict=True)
+        if any(not lies_within(x, 0, size) and may_be_zero(size) for x, size in places):
+            raise Refusal(Reason.SIZE, "a tensor that it reads may be empty")
         source = self._reachable(value, tuple(map(clamped, at, value.shape)), casts=0)
         is_elsewhere = source.value.device != self.device and source.value.shape != ()
         if value.dtype not in READABLE or is_elsewhere:
@@ -277,6 +285,20 @@ def has_rule(value: Value) -> bool:
     is_readable = value.dtype in READABLE or (is_moved and value.dtype in QUANTISED)
     # What lies behind the result of a fused site is gone.
     return is_known and is_readable and not value.is_replaced
+
+
+def is_saved_by_a_library_kernel(value: Value) -> bool:
+    """Whether a kernel of `scaled_dot_product_attention` takes `value`, with gradients on."""
+    views = (x for x in value.users if x.name in VIEWS and x.memory is value.memory)
+    kernels = (x for x in value.users if x.name.startswith("_scaled_dot_product"))
+    return any(x.step.modes.grad for x in kernels) or any(map(is_saved_by_a_library_kernel, views))
+
+
+def _is_saved_by_matmul(factor: Value, origin: Value) -> bool:
+    """Whether it lies in `origin`, and the gradient of the other factor needs it."""
+    products = (x for x in factor.users if x.name in CONTRACTIONS and not calls_sdpa(x.step.node))
+    others = (y for x in products for y in x.inputs[-2:] if y is not factor)
+    return factor.memory is origin.memory and any(x.requires_grad for x in others)
 
 
 def _is_named_copy(value: Value, origin: Value) -> bool:

@@ -19,6 +19,7 @@ class Source:
     at: At
     requires_grad: bool = False  # As for the `Slot` that it becomes.
     is_copied: bool = False  # Whether the program multiplies a copy of it that it has made.
+    is_saved: bool = False  # Whether eager's backward reads this operand's own memory.
 
     @property
     def axes(self) -> set[Axis]:

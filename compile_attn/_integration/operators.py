@@ -143,8 +143,8 @@ torch.library.register_autograd(
 torch.library.register_autograd("compile_attn::attention_backward", autograd.refuse, lib=_library)
 precede_autograd(_library, "attention", _with_lists(_attention), transforms.attention)
 precede_autograd(_library, "attention_backward", _with_lists(_attention_backward), None)
-precede_autograd(_library, "snapshot", Tensor.clone, Tensor.clone)
+precede_autograd(_library, "snapshot", Tensor.clone, transforms.snapshot)
 precede_transforms(_library, "attention", transforms.attention)
-precede_transforms(_library, "snapshot", Tensor.clone)
+precede_transforms(_library, "snapshot", transforms.snapshot)
 # Under vmap, `attention` builds another block mask for its larger batch.
 _library.impl("tile_plan", _tile_plan_fake, "FuncTorchBatchedDecomposition")

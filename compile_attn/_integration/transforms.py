@@ -1,4 +1,4 @@
-"""The `attention` operator under `torch.func`, and on dual tensors.
+"""The operators `attention` and `snapshot` under `torch.func`, and on dual tensors.
 
 `vmap` and first derivatives of both modes run fused. A second derivative goes through the Spec as
 plain PyTorch.
@@ -50,6 +50,10 @@ def attention(text: str, backend: str, tensors: list[Tensor], sizes: list[int]) 
     return (outputs if call.spec.keeps_residual else outputs._replace(residual=None)).listed()
 
 
+def snapshot(x: Tensor) -> Tensor:
+    return x.clone() if "Functionalize" in running_transforms() else _Snapshot.apply(x)
+
+
 def _has_tangents() -> bool:
     return "Jvp" in running_transforms() or in_forward_mode()
 
@@ -95,6 +99,28 @@ class _Site:
             return tuple(differentiable(self.call([*given.values()])).listed())
 
         return outputs
+
+
+class _Snapshot(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return torch.ops.compile_attn.snapshot.default(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        """It saves nothing."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent.clone()
+
+    @staticmethod
+    def vmap(info: Any, dims: _Dims, x: Tensor) -> tuple[Tensor, int | None]:
+        return _Snapshot.apply(x), dims[0]
 
 
 class _Attention(torch.autograd.Function):

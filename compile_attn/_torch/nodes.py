@@ -51,6 +51,10 @@ def adds_hook(node: fx.Node) -> bool:
     return node.op.startswith("call_") and _name_of(node) in _HOOKS
 
 
+def calls_sdpa(node: fx.Node) -> bool:
+    return _name_of(node).startswith("scaled_dot_product_attention")
+
+
 def calls_linear(node: fx.Node) -> bool:
     return _name_of(node).partition(".")[0] == "linear"
 

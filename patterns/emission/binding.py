@@ -29,12 +29,12 @@ from compile_attn.patterns.axes import (
     hint,
     size_expr,
 )
+from compile_attn.patterns.describe import is_saved_by_a_library_kernel
 from compile_attn.patterns.diagonals import Distance, by_distance, find_distance, wants_table
 from compile_attn.patterns.emission.arrange import arrange, converted
 from compile_attn.patterns.emission.bits import kept_as_bits
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.in_graph import InGraph
-from compile_attn.patterns.rules import VIEWS
 from compile_attn.patterns.site import Layout
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
@@ -58,6 +58,17 @@ class Binder:
             self._bound[x] = self._bind(x)
         return self._bound[x]
 
+    def watch(self, value: Value, dtype: torch.dtype) -> None:
+        """Take the input that `value` views too: autograd notices changes to that, not to views.
+
+        In another type than the `dtype` that backward reads, it would only be kept alive.
+        """
+        given = value.memory.placeholder
+        if given is not None and not value.is_overwritten:
+            example = self._builder.example(given)
+            if (example.dtype, example.device) == (dtype, self._device):
+                self.watched.append(given)
+
     def _lined_up(self, source: Source, tensor: fx.Node) -> fx.Node:
         """The tensor as [batch, heads, queries, keys], with size 1 where it does not vary."""
         dimensions = list(self._layout.dimensions.values())
@@ -75,11 +86,12 @@ class Binder:
     def _captured(self, value: Value) -> fx.Node:
         """The node for a mask or bias: a copy, if it might change before backward.
 
-        Our backward reads it again, which eager's need not do. Where eager's does too, the call
-        also takes the input itself: autograd notices changes to that, but not to its views.
+        Our backward reads it again, which eager's need not do.
         """
         builder, layout = self._builder, self._layout
-        if builder.may_change(value) and not _is_saved_by_a_library_kernel(value):
+        # SDPA may not save a mask that requires a gradient.
+        is_saved = is_saved_by_a_library_kernel(value) and not value.requires_grad
+        if builder.may_change(value) and not is_saved:
             return builder.snapshot(value)
         if builder.has_backward and not value.is_synthetic:
             longest = max(hint(extent(layout.i)), hint(extent(layout.j)))
@@ -88,11 +100,7 @@ class Binder:
                 and value.numel <= hint(extent(layout.b + layout.h)) * longest
             ):
                 return builder.snapshot(value)  # Inductor might compute it anew, from the inputs.
-            given = value.memory.placeholder
-            if given is not None and not value.is_overwritten:
-                example = builder.example(given)
-                if (example.dtype, example.device) == (value.dtype, self._device):
-                    self.watched.append(given)
+            self.watch(value, value.dtype)
         return builder.tensor(value)
 
     def _lone_dense_read(self, x: Expr) -> Expr | None:
@@ -211,14 +219,3 @@ class Binder:
 
         seed = node("read", torch.int64, value=Slot(self._builder.shared(("seed", dropout), draw)))
         return random_bits(seed, self._index(self._outer))  # The same in every layout.
-
-
-def _is_saved_by_a_library_kernel(value: Value) -> bool:
-    """Whether `scaled_dot_product_attention` surely saves `value` as its mask.
-
-    One that requires a gradient it may not save.
-    """
-    views = (x for x in value.users if x.name in VIEWS and x.memory is value.memory)
-    kernels = (x for x in value.users if x.name.startswith("_scaled_dot_product"))
-    is_saved = any(x.step.modes.grad for x in kernels) and not value.requires_grad
-    return is_saved or any(map(_is_saved_by_a_library_kernel, views))

@@ -46,7 +46,7 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     layout = part.places.layout if part.places else choose_layout(site, part)
     softmax, result, device = part.term.softmax, site.result.value, site.result.value.device
     binder = Binder(builder, layout, site.outer, device)
-    q, *pools = operands(site, part, layout, builder)
+    q, *pools = operands(site, part, layout, builder, binder)
     tensors, is_distributed = [q, *pools[:2]], result.distributed is not None
     if is_distributed and not builder.is_distributed(q):
         raise Refusal(Reason.TRANSFORMED, "plain queries beside DTensors")
@@ -85,7 +85,7 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
         cache=cache,
     )
     tensors += [*pools[2:], *arguments.tensors]
-    tensors += [x for x in dict.fromkeys(binder.watched) if x not in arguments.tensors]
+    tensors += [x for x in dict.fromkeys(binder.watched) if x not in tensors]
     handed_on = [x.value for x in site.byproducts if x.kind == "weights"] + [result] * is_final
     if any(map(_leaves_the_graph, handed_on)):
         tensors.append(builder.call_anew(TOKEN, [0], device=device))

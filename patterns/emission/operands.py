@@ -11,6 +11,7 @@ from compile_attn._ir.expr import Expr, apply, index
 from compile_attn._ir.spec import QUANTISED
 from compile_attn.patterns.axes import Axes, Axis, extent
 from compile_attn.patterns.emission.arrange import arrange, converted
+from compile_attn.patterns.emission.binding import Binder
 from compile_attn.patterns.emission.block_biases import key_axes_of
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.in_graph import InGraph
@@ -22,13 +23,23 @@ aten = torch.ops.aten
 _IDLE_HEAD_DIM = 8  # Of the values that stand in where only the row statistics are wanted.
 
 
-def operands(site: Site, part: Part, layout: Layout, builder: Builder) -> list[fx.Node]:
+def operands(
+    site: Site, part: Part, layout: Layout, builder: Builder, binder: Binder
+) -> list[fx.Node]:
     """The nodes for the queries, and then for the keys and values of each pool."""
     dtype = product_dtype(site, part)
 
     def held(source: Source, is_pool: bool = False) -> fx.Node:
-        """The node for an operand. Where eager's backward reads a copy, ours gets one too."""
-        return (builder.kept if source.is_copied or is_pool else builder.tensor)(source.value)
+        """The node for an operand. Where eager's backward does not read it, ours gets a copy.
+
+        An activation that only `matmul` copies is watched instead: a copy would slow each step.
+        """
+        value = source.value
+        if source.is_copied or is_pool or not (source.is_saved or value.requires_grad):
+            return builder.kept(value)
+        if builder.may_change(value) and not source.is_saved:
+            binder.watch(value, dtype)
+        return builder.tensor(value)
 
     def by_query(source: Source, features: Axes, gain: Expr | None = None) -> fx.Node:
         dimensions = [*layout.rows, features]

@@ -17,6 +17,7 @@ from compile_attn.patterns.axes import (
     agree,
     index_expr,
     lies_within,
+    may_be_zero,
     size_expr,
     with_position,
 )
@@ -81,7 +82,7 @@ class Lister(Describer):
         """The listed key and the list's axes, for `x.scatter(dim, indices, number)`."""
         indices = value["index"]
         others = (n for n in range(len(at)) if n != dim)
-        if value["dim"] % len(at) != dim or not indices.numel:
+        if value["dim"] % len(at) != dim or may_be_zero(indices.shape[dim]):
             raise Refusal(Reason.UNKNOWN_STEP, value.name)
         if not all(agree(indices.shape[n], value.shape[n]) for n in others):
             raise Refusal(Reason.UNKNOWN_STEP, "a scatter into some of the rows")
@@ -91,7 +92,7 @@ class Lister(Describer):
     def _put(self, value: Value, at: At, dim: int) -> tuple[Expr, Axes]:
         """The same for `x[arange(rows)[:, None], indices] = number`."""
         indices = {n: x for n, x in enumerate(value["indices"]) if x is not None}
-        if dim not in indices or not indices[dim].numel:
+        if dim not in indices or any(map(may_be_zero, indices[dim].shape)):
             raise Refusal(Reason.UNKNOWN_STEP, value.name)
         shape = torch.broadcast_shapes(*(x.shape for x in indices.values()))
         spans = tuple(map(Span.over, shape))

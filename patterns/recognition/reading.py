@@ -113,6 +113,8 @@ class Reading:
         try:
             describer, parts = _until_settled([keys], attempt)
         except Seam as seam:
+            if not (at_most(0, seam.length) and at_most(seam.length, length)):
+                raise Refusal(Reason.SIZE, "data decides which product a key lies in") from None
             first = self._by_stretch(read, start, seam.length)
             return first + self._by_stretch(read, start + seam.length, length - seam.length)
         self.describers.append(describer)

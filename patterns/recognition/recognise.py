@@ -10,7 +10,7 @@ import torch
 
 from compile_attn._torch.nodes import example_of
 from compile_attn._torch.transforms import count_vmaps
-from compile_attn.patterns.axes import axes_in, extent, hint
+from compile_attn.patterns.axes import axes_in, extent, hint, may_be_zero
 from compile_attn.patterns.caches import beats_a_copy, with_stored_cache
 from compile_attn.patterns.limits import MAX_HEAD_DIM, MAX_STEPS
 from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
@@ -132,6 +132,8 @@ def _read(candidate: Candidate, cuts: Sequence[Size] = ()) -> Reading:
                 if part.products:
                     _check_part(reading.site, part)
                     _check_copies(reading.site, part, candidate)
+                elif may_be_zero(extent(part.keys)):
+                    raise Refusal(Reason.SIZE, "its count of sinks may be zero")
             return reading
         except Refusal as refusal:
             refusals.append(refusal)
@@ -149,8 +151,8 @@ def _check_tensors(contraction: Value) -> None:
 
 def _check_part(site: Site, part: Part) -> None:
     term = part.term
-    head_dims = (sum(hint(extent(x.features)) for x in part.products), hint(extent(site.features)))
-    if min(head_dims) == 0 or max(head_dims) > MAX_HEAD_DIM:
+    head_dims = (sum(extent(x.features) for x in part.products), extent(site.features))
+    if any(may_be_zero(x) or hint(x) > MAX_HEAD_DIM for x in head_dims):
         raise Refusal(Reason.SIZE, f"a head_dim of {head_dims[0]} and of {head_dims[1]}")
     if not part.keys:
         is_alone = len(site.parts) == 1
@@ -162,6 +164,8 @@ def _check_part(site: Site, part: Part) -> None:
     if not axes_in(*row_terms).isdisjoint(part.keys):
         raise Refusal(Reason.NOT_A_SOFTMAX, "its shift varies with the key")
     key_axes = set().union(*(product.key.axes for product in part.products))
+    if key_axes.isdisjoint(part.keys):
+        raise Refusal(Reason.NOT_A_PRODUCT, "neither factor varies with the key")
     if not site.rows and not part.keyed_axes.intersection(site.outer) <= key_axes:
         raise Refusal(Reason.NOT_ATTENTION, "each row mixes values of its own")
     if not term.is_normalised and key_axes.isdisjoint(site.outer):

@@ -218,7 +218,7 @@ def _compare(describer: Describer, value: Value, at: At) -> Expr:
     operands = list(value.arguments.values())
     dtype = torch.result_type(*map(_type_example, operands))
     dtype = torch.int64 if dtype == torch.bool else dtype
-    a, b = (narrow(describer.operand(x, at, dtype), _compared_as(dtype)) for x in operands)
+    a, b = (_compared(describer.operand(x, at, dtype), x, dtype) for x in operands)
     return narrow(describer.decided(_COMPARISONS[value.name](a, b)), value.dtype)
 
 
@@ -288,8 +288,11 @@ def _choose(describer: Describer, value: Value, at: At, condition: Value, *branc
     return where(describer.operand(condition, at, torch.bool), *map(branch, branches))
 
 
-def _compared_as(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype.is_floating_point else torch.int64
+def _compared(x: Expr, given: Any, dtype: torch.dtype) -> Expr:
+    """An operand of a comparison in `dtype`. A single number wraps: as a uint8, -1 is 255."""
+    is_single = not isinstance(given, Value) or not given.shape
+    may_wrap = is_single and (x.op == "const" or dtype.itemsize < 4)
+    return narrow(x, dtype if dtype.is_floating_point or may_wrap else torch.int64)
 
 
 def _type_example(operand: Any) -> Any:

@@ -25,6 +25,7 @@ def with_relative_keys(a: Tensor, b: Tensor, recorder: Recorder) -> Tensor | Non
             table, places = recorder.tensor_of(rows.table), recorder.tensor_of(rows.places)
             if table is None or places is None:  # It was overwritten since.
                 return None
+            table, places = _kept(table, recorder), _kept(places, recorder)
             places = (places.T if rows.is_transposed else places).long()[:, None]
             products = _products(vectors.mT if is_first else vectors, table.to(vectors.dtype))
             if rows.wraps:
@@ -42,3 +43,9 @@ def _products(vectors: Tensor, table: Tensor) -> Tensor:
         return vectors @ table.T
     is_finite = table.isfinite().all(1)
     return (vectors @ table.where(is_finite[:, None], 0).T).masked_fill(~is_finite, torch.nan)
+
+
+def _kept(x: Tensor, recorder: Recorder) -> Tensor:
+    """A copy for backward, if the caller has `x`. Eager's reads only the rows that it gathered."""
+    may_change = torch.is_grad_enabled() and recorder.memory_of(x).is_the_callers
+    return torch.ops.compile_attn.snapshot.default(x) if may_change else x

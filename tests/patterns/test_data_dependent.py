@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import compile_attn
-from tests.harness import DEVICE, observe, run, slow
+from tests.harness import DEVICE, check, observe, run, slow
 from tests.programs.case import Maker, causal, logits
 
 N = 140
@@ -63,6 +64,61 @@ def test_one_graph_for_all_counts(program, codegen):
             got, wanted = results(compiled, count), results(program, count)
             torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
     assert len(observed.graphs) == observed.sites == 1
+
+
+def padded_bias(q, k, v, bias, keep):
+    chosen = k[:, :, keep]
+    bias = F.pad(bias[:, None] * chosen[0, 0, :, 0], (N, 0))
+    return (logits(q, torch.cat([k, chosen], 2)) + bias).softmax(-1) @ torch.cat([v, chosen], 2)
+
+
+def scattered_mask(q, k, v, bias, keep):
+    visible = keep.new_zeros(N, N).scatter(1, keep.nonzero()[:, 0].expand(N, -1), True)
+    return logits(q, k).masked_fill(~visible, -1e35).softmax(-1) @ v
+
+
+def chosen_sinks(q, k, v, bias, keep):
+    sinks = bias[keep].expand(*q.shape[:3], -1)
+    return torch.cat([logits(q, k), sinks], -1).softmax(-1)[..., :N] @ v
+
+
+def chosen_features(q, k, v, bias, keep):
+    x = k[:, :, keep]
+    return (x.mT @ x / 40).softmax(-1) @ x.mT
+
+
+def weights_across_a_seam(q, k, v, bias, keep):
+    weights = torch.cat([logits(q, k[:, :, keep]), logits(q, k)], -1).softmax(-1)
+    return weights[..., :6] @ v[:, :, :6]
+
+
+@pytest.mark.parametrize(
+    "program", [padded_bias, scattered_mask, chosen_sinks, chosen_features, weights_across_a_seam]
+)
+def test_a_part_may_be_empty_or_shorter_than_the_guess(program):
+    def result(function, count):
+        m = Maker(DEVICE, torch.float32)
+        with torch.no_grad():
+            return function(*m.qkv(N, b=1, h=2, d=16), m.randn(N), m.first([count], N)[0])
+
+    compile_attn.enable("tiled")
+    with observe():
+        compiled = torch.compile(program, fullgraph=True)
+        for count in (9, 5, 0):
+            found = (result(x, count) for x in (compiled, program))
+            torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_a_stretch_of_one_key_is_not_taken_for_the_product():
+    def program(q, k, v, filled):
+        length = filled.item()
+        torch._check(length >= 0)
+        torch._check(length <= N)
+        scores = torch.cat([logits(q, v[:, :, :length]), logits(q, k)], -1)
+        return scores.softmax(-1) @ torch.cat([k[:, :, :length], v], 2)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check(program, lambda m: (*m.qkv(N, d=16), torch.tensor(1)), train=False)
 
 
 @pytest.mark.competes

@@ -45,6 +45,33 @@ def repeated_keys(q, k, v, x):
     return logits(q, keys).softmax(-1) @ keys
 
 
+def memory_by_token(q, k, v, x):
+    keys = x.unflatten(2, (3, 32)).transpose(1, 2)
+    return logits(q, keys).softmax(-1) @ keys
+
+
+def only_the_values_train(q, k, v, x):
+    return logits(q.detach(), x).softmax(-1) @ v
+
+
+def keys_to_sdpa_with_no_kernel(q, k, v, x):
+    i, j = grid(logits(q, k))
+    return F.scaled_dot_product_attention(q, x[1], v[..., :8], j <= i)
+
+
+def relative_keys(q, k, v, table, places):
+    return added(q, k, v, torch.einsum("bhid,ijd->bhij", q, table[places]) / 6)
+
+
+def table_of_relative_keys(q, k, v, x):
+    i, j = grid(logits(q, k))
+    return relative_keys(q, k, v, x, (i - j).clamp(-3, 3))
+
+
+def places_of_relative_keys(q, k, v, x):
+    return relative_keys(q, k, v, k[0, 0, :7].detach() * 2, x)
+
+
 CASES = {
     "padding": (added, lambda m: m.randn(LENGTH, grad=False)),
     "dense": (added, lambda m: m.randn(LENGTH, LENGTH, grad=False)),
@@ -57,6 +84,19 @@ CASES = {
     "sinks": (sink, lambda m: m.randn(3, 1, 2)),
     "table": (table, lambda m: m.randn(LENGTH)),
     "copied keys": (repeated_keys, lambda m: m.randn(2, 1, LENGTH, 32)),
+    "memory by token": (memory_by_token, lambda m: m.randn(2, LENGTH, 96, grad=False)),
+    "memory that heads share": (
+        lambda q, k, v, x: logits(q, x[:, None]).softmax(-1) @ v,
+        lambda m: m.randn(2, LENGTH, 32, grad=False),
+    ),
+    "frozen keys": (only_the_values_train, lambda m: m.randn(2, 3, LENGTH, 32, grad=False)),
+    "keys, to sdpa": (
+        keys_to_sdpa_with_no_kernel,
+        lambda m: m.randn(2, 2, 3, LENGTH, 32, grad=False),
+    ),
+    "relative keys": (table_of_relative_keys, lambda m: m.randn(7, 32, grad=False)),
+    "their places": (places_of_relative_keys, lambda m: m.keep(LENGTH, LENGTH) * 5),
+    "mapped": (torch.vmap(added), lambda m: m.randn(2, LENGTH, LENGTH, grad=False)),
 }
 
 
@@ -96,6 +136,34 @@ def test_overwriting_an_input(name):
 @pytest.mark.parametrize("name", ["dense", "boolean"])
 def test_in_generated_code_with_dynamic_sizes(name):
     assert_as_eager(*CASES[name], codegen=True, dynamic=True)
+
+
+@pytest.mark.builds
+@pytest.mark.parametrize("name", ["memory by token", "their places", "mapped"])
+def test_in_generated_code_where_views_have_no_version(name):
+    assert_as_eager(*CASES[name], codegen=True)
+
+
+@pytest.mark.builds
+def test_an_activation_that_only_matmul_copies_is_watched():
+    compile_attn.enable()
+    with observe(codegen=True), pytest.raises(RuntimeError, match="modified by an inplace"):
+        gradients(torch.compile(memory_by_token), lambda m: m.randn(2, LENGTH, 96), in_place)
+
+
+@pytest.mark.parametrize("by_sdpa", [False, True])
+def test_frozen_keys_that_eager_keeps_are_not_copied(by_sdpa):
+    def program(q, k, v):
+        i, j = grid(s := logits(q, k))
+        if by_sdpa:
+            return F.scaled_dot_product_attention(q, k, v, j <= i)
+        return s.softmax(-1) @ v
+
+    q, k, v = Maker(DEVICE, torch.float32).qkv()
+    compile_attn.enable()
+    with observe() as observed:
+        torch.compile(program)(q, k.detach(), v.detach())
+    assert observed.sites == 1 and not observed.calls("snapshot")
 
 
 def test_overwriting_a_bias_that_the_graph_returns():

@@ -58,6 +58,7 @@ ACTIVATIONS = (F.softplus, F.silu, F.hardtanh, lambda x: x.abs().log1p())
 # Each takes the indices, as a column and a row, and a table of 64 numbers.
 BIASES = {
     "negative floor division": lambda i, j, t: (j - i) // 3 + (i - j) % -4,
+    "wrapped number": lambda i, j, t: (i * j % 4 + 252).to(torch.uint8) == -1,
     "eye": lambda i, j, t: torch.eye(len(i), len(j), device=i.device),
     "flip": lambda i, j, t: ones(i, j).tril(2).flip(-1),
     "triangles": lambda i, j, t: ones(i, j).triu(-3) - 2 * ones(i, j).tril(-5),
