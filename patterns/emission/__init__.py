@@ -8,6 +8,7 @@ Read in this order:
     binding        restates its formulas over the leaves of a Spec
     arguments      numbers the tensors and sizes that they read
     builder        adds the nodes, all or none
+    sizes          finds the nodes that have symbolic sizes
     arrange        takes views between the program's axes and the operator's
     in_graph       computes small formulas with ordinary nodes
     block_biases   folds some biases into the product

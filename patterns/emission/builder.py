@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, fx
 
 from compile_attn._torch.dtensors import is_redistribution
-from compile_attn._torch.fakes import fake_execution, is_distributed, is_plain_fake, symbol_of
-from compile_attn._torch.nodes import example_of, makes_dual_of_view, makes_new_symbols
+from compile_attn._torch.fakes import fake_execution, is_distributed, symbol_of
+from compile_attn._torch.nodes import example_of, makes_dual_of_view
 from compile_attn._torch.operators import as_call, tree_leaves, tree_map, written_arguments
 from compile_attn._torch.transforms import announce_dual_levels, is_wrapped, transform_entered_by
 from compile_attn.patterns import meshes
 from compile_attn.patterns.axes import same
 from compile_attn.patterns.emission.dead_code import removing_dead_code
+from compile_attn.patterns.emission.sizes import Sizes
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Step, Trace, Value
 
@@ -60,16 +61,7 @@ class Builder:
         self._replaced: list[Value] = []
         self._shared: dict[Hashable, tuple[Step, fx.Node]] = {}
         self._replacements: list[tuple[fx.Node, fx.Node]] = []
-        self._symbols: dict[Any, tuple[Step, int | None]] = {}
-        for step in reversed(trace.steps):  # The earliest source of each symbol wins.
-            example = example_of(step.node)
-            if isinstance(example, torch.SymInt | torch.SymFloat):
-                self._symbols[symbol_of(example)] = (step, None)
-            elif is_plain_fake(example) and (
-                step.node.op == "placeholder" or makes_new_symbols(step.node)
-            ):
-                for dim, size in enumerate(example.shape):
-                    self._symbols[symbol_of(size)] = (step, dim)
+        self._sizes = Sizes(trace)
 
     @contextmanager
     def transaction(self) -> Iterator[Changes]:
@@ -277,9 +269,10 @@ class Builder:
         """A node that computes a sympy expression of sizes, or that holds a Python float."""
         if isinstance(symbol, int | sympy.Integer):
             return int(symbol)
-        if symbol in self._symbols and self._symbols[symbol][0].time < self.step.time:
-            step, dim = self._symbols[symbol]
-            return step.node if dim is None else self.call(aten.sym_size.int, step.node, dim)
+        if found := self._sizes.find(symbol, self.step):
+            (_, step, dim), factor = found
+            node = step.node if dim is None else self.call(aten.sym_size.int, step.node, dim)
+            return node if factor == 1 else self.call(operator.floordiv, node, factor)
         combine = _SIZE_ARITHMETIC.get(type(symbol).__name__)
         if combine is None or not symbol.is_integer:
             raise Refusal(Reason.SIZE, f"the graph does not have {symbol}")

@@ -170,6 +170,14 @@ def differential(q, k, v):
     return (first - 0.3 * second) @ v
 
 
+@reading(lambda m, n, b, h: [(m.randn(h, 1, 1), "h..")])
+def gated_difference(q, k, v, gate):
+    i = torch.arange(q.shape[2])
+    future = beside(q, i > i[:, None])
+    first, second = (logits(q, x).masked_fill(future, -math.inf).softmax(-1) for x in (k, v))
+    return (first - gate * second) @ v
+
+
 @reading()
 def heads_merged(q, k, v):
     return (causal(logits(q, k)).softmax(-1) @ v).transpose(1, 2).flatten(2)

@@ -428,6 +428,8 @@ add(2, leaves_a_split_head_dim_alone, slow=False)
 add(2, notices_a_new_length_behind_the_same_shard, slow=False)
 add(2, agrees, programs.sdpa_in_steps, AllToAll, hk=2, stage="aot")
 add(2, agrees, programs.sdpa_causal, AllToAll, n=(SHORT, SHORT + 4), stage="aot")
+# DTensor's guards restate these lengths as multiples of a shard's, halfway through the site.
+add(3, agrees, programs.gated_difference, Gather, n=(12, 18), b=6, stage="aot", slow=False)
 add(2, takes_implicit_replicas)
 add(2, keeps_pytorchs_kernel_on_whole_sequences, slow=False)
 add(2, leaves_pytorchs_context_parallel_right, slow=False)

@@ -1,4 +1,4 @@
-"""Attention on DTensors that are split along the length, with two and four processes on gloo."""
+"""Attention on DTensors that are split along the length, with two to four processes on gloo."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.builds
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_the_ranks_equal_one_process(ranks, tmp_path):
     command = [sys.executable, "-m", "tests.stacks.long_ranks", str(ranks), tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
