@@ -99,7 +99,7 @@ def _usual_scale(query: Tensor) -> float:
     head_dim = query.shape[-1]
     if not agree(head_dim, hint(head_dim)):
         raise Refusal(Reason.SIZE, "head_dim varies, and the scale with it")
-    return hint(head_dim) ** -0.5
+    return max(hint(head_dim), 1) ** -0.5
 
 
 def _attention(

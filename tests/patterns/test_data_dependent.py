@@ -92,8 +92,21 @@ def weights_across_a_seam(q, k, v, bias, keep):
     return weights[..., :6] @ v[:, :, :6]
 
 
+def two_chosen_stretches(q, k, v, bias, keep):
+    k, v = k[:, :, keep], v[:, :, keep]
+    return torch.cat([logits(q, k), logits(q, v)], -1).softmax(-1) @ torch.cat([v, k], 2)
+
+
 @pytest.mark.parametrize(
-    "program", [padded_bias, scattered_mask, chosen_sinks, chosen_features, weights_across_a_seam]
+    "program",
+    [
+        padded_bias,
+        scattered_mask,
+        chosen_sinks,
+        chosen_features,
+        weights_across_a_seam,
+        two_chosen_stretches,
+    ],
 )
 def test_a_part_may_be_empty_or_shorter_than_the_guess(program):
     def result(function, count):

@@ -111,3 +111,10 @@ def test_a_row_of_finfo_min_is_what_pytorchs_kernel_makes_of_it(kernel, dtype):
         got, want = torch.compile(program)(*tensors), program(*tensors)
     torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
     assert observed.sites == 1
+
+
+def test_a_head_dim_of_zero_stays_with_pytorch():
+    def program(q, k, v, keep):
+        return F.scaled_dot_product_attention(q[..., :0], k[..., :0], v, keep)
+
+    assert check(program, lambda m: (*m.qkv(9), m.keep(9, 9)), train=False).sites == 0
