@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import compile_attn
 from tests.harness import DEVICE, check, observe, run, slow
-from tests.programs.case import Maker, causal, logits
+from tests.programs.case import Maker, causal, grid, logits
 
 N = 140
 
@@ -92,9 +92,10 @@ def weights_across_a_seam(q, k, v, bias, keep):
     return weights[..., :6] @ v[:, :, :6]
 
 
-def two_chosen_stretches(q, k, v, bias, keep):
-    k, v = k[:, :, keep], v[:, :, keep]
-    return torch.cat([logits(q, k), logits(q, v)], -1).softmax(-1) @ torch.cat([v, k], 2)
+def relative_values(q, k, v, bias, keep):
+    i, j = grid(scores := logits(q, k[:, :, keep]))
+    rows = bias[:112].view(7, 16)[(j - i).clamp(-3, 3) + 3]
+    return torch.einsum("bhij,ijd->bhid", scores.softmax(-1), rows)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def two_chosen_stretches(q, k, v, bias, keep):
         chosen_sinks,
         chosen_features,
         weights_across_a_seam,
-        two_chosen_stretches,
+        relative_values,
     ],
 )
 def test_a_part_may_be_empty_or_shorter_than_the_guess(program):
