@@ -98,21 +98,27 @@ def guard_on(condition: bool | torch.SymBool) -> bool:
     """Whether the condition holds in all calls, if need be because a guard now sees to that."""
     if isinstance(condition, bool) or statically_known_true(condition):
         return bool(condition)
-    can_guard = condition.node.hint is not None  # Else it depends on data.
-    return can_guard and not _shape_env(condition)._suppress_guards_tls() and bool(condition)
+    env, symbols = _shape_env(condition), condition.node.expr.free_symbols
+    if condition.node.hint is None or env._suppress_guards_tls():  # None: it depends on data.
+        return False
+    return not (len(symbols) == 1 and symbols <= _pinned(env)) and bool(condition)
 
 
 def guard_on_range(condition: bool | torch.SymBool) -> bool:
-    """Like `guard_on`, for a condition that narrows sizes. False adds no guard.
-
-    Dynamo raises if a guard narrows a range that the user gave to `mark_dynamic`.
-    """
+    """Like `guard_on`, for a condition that narrows sizes. False adds no guard."""
     if isinstance(condition, bool) or statically_known_true(condition):
         return bool(condition)
-    contexts = (x.symbolic_context for x in _shape_env(condition).tracked_fakes or ())
-    limits = (x for each in contexts for x in getattr(each, "constraint_sizes", None) or ())
-    is_pinned = any(isinstance(x, StrictMinMaxConstraint) for x in limits)
-    return bool(condition.node.hint) and not is_pinned and guard_on(condition)
+    return bool(condition.node.hint) and not _pinned(_shape_env(condition)) and guard_on(condition)
+
+
+def _pinned(env: Any) -> set[Any]:
+    """The sizes that got a range from `mark_dynamic`. Dynamo raises if a guard narrows one."""
+    return {
+        symbol_of(x.fake.shape[dim])
+        for x in env.tracked_fakes or ()
+        for dim, limit in enumerate(getattr(x.symbolic_context, "constraint_sizes", None) or ())
+        if isinstance(limit, StrictMinMaxConstraint)
+    }
 
 
 def _shape_env(condition: torch.SymBool) -> Any:

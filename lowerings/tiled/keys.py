@@ -106,9 +106,7 @@ def isolated(product: Callable[[Tensor, Tensor], Tensor], factors: Tensor, rows:
 
 def matmul(rows: Tensor, keys: Tensor) -> Tensor:
     """`rows @ keys` under GQA. `rows` and the result are [batch, heads, queries, ...]."""
-    batch, key_heads, sets = keys.shape[:3]
-    found = (_by_set(rows, keys) @ keys).view(batch, key_heads, sets, -1, keys.shape[-1])
-    return found.transpose(2, 3).reshape(*rows.shape[:-1], -1)
+    return (_by_set(rows, keys) @ keys).transpose(2, 3).reshape(*rows.shape[:-1], keys.shape[-1])
 
 
 def sum_by_key(weights: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
@@ -119,7 +117,8 @@ def sum_by_key(weights: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
 def _by_set(x: Tensor, keys: Tensor) -> Tensor:
     """`x` with a group's heads packed into its rows, so that their keys need no copy."""
     batch, key_heads, sets = keys.shape[:3]
-    return x.reshape(batch, key_heads, -1, sets, x.shape[-1]).transpose(2, 3)
+    rows = x.shape[1] * x.shape[2] // (key_heads * sets)
+    return x.reshape(batch, key_heads, rows, sets, x.shape[-1]).transpose(2, 3)
 
 
 def _places(call: Call, window: Window) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -22,8 +22,9 @@ def kept_as_bits(builder: Builder, mask: fx.Node) -> fx.Node:
         return call(aten.arange.default, stop, dtype=dtype, device=device)
 
     places = call(aten.view.default, arange(8 * count), [count, 8])
+    # To pad by just what is missing would take a guard.
     octets = call(
-        aten.index.Tensor, mask, [*outer, call(aten.clamp_max.default, places, length - 1)]
+        aten.index.Tensor, call(aten.constant_pad_nd.default, mask, [0, 16]), [*outer, places]
     )
     # With a scalar base, AOTInductor would compute floats and then read them as bytes.
     twos = call(aten.full.default, [8], 2, dtype=torch.uint8, device=device)

@@ -172,6 +172,18 @@ def test_a_declared_range_of_lengths_may_pass_the_table():
     assert harness.check(relative, ranged).sites == 1
 
 
+def test_a_split_of_the_keys_narrows_no_declared_range():
+    def program(q, k, v):
+        return logits(q, k.repeat_interleave(2, 2)).softmax(-1) @ v.repeat(1, 1, 2, 1)
+
+    def ranged(m):
+        for x in (qkv := m.qkv(11, 14))[1:]:
+            torch._dynamo.mark_dynamic(x, 2, min=2, max=64)
+        return qkv
+
+    assert harness.check(program, ranged).sites == 1
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 def test_a_gpu_asserts():
     """In a process of its own, since that ends its use of the card."""

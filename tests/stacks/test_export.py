@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim, export
 
@@ -283,3 +284,19 @@ def test_dynamic_sizes_may_be_zero(program):
     assert ATTENTION in targets(fused)
     for shape in ((0, 7, 9), (2, 0, 9), (2, 7, 0)):
         assert_same(run(fused.module(), given(*shape)), run(program, given(*shape)))
+
+
+def test_a_dense_mask_and_a_head_dim_may_be_empty():
+    def program(q, k, keep):
+        by_channel = (k.mT @ k / 9).softmax(-1) @ k.mT
+        return F.scaled_dot_product_attention(q, k, k, keep), by_channel
+
+    def given(keys):
+        m = Maker(DEVICE, torch.float32)
+        return *m.qkv(4, keys)[:2], m.keep(2, 1, 4, 14)[..., :keys].clone()
+
+    keys = Dim("keys")
+    exported = export(Wrapped(program), given(14), dynamic_shapes=((None, {2: keys}, {3: keys}),))
+    fused = compile_attn.fuse_exported(exported)
+    assert targets(fused).count(ATTENTION) == 2
+    assert_same(run(fused.module(), given(0)), run(exported.module(), given(0)))
