@@ -130,9 +130,8 @@ class Describer:
         source = self._reachable(value, at, casts=1)
         if source.spans is None:
             raise Refusal(Reason.NOT_A_PRODUCT)
-        origin = source.value
-        is_saved = is_saved_by_a_library_kernel(origin) or _is_saved_by_matmul(value, origin)
-        return replace(source, is_copied=_is_named_copy(value, origin), is_saved=is_saved)
+        is_copied, is_saved = _is_named_copy(value, source.value), _is_saved(value, source.value)
+        return replace(source, is_copied=is_copied, is_saved=is_saved)
 
     def decided(self, x: Expr) -> Expr:
         """Check a comparison or a cut to an integer, whose input must match eager bit for bit."""
@@ -288,15 +287,18 @@ def has_rule(value: Value) -> bool:
 
 
 def is_saved_by_a_library_kernel(value: Value) -> bool:
-    """Whether a kernel of `scaled_dot_product_attention` takes `value`, with gradients on."""
+    """Whether a kernel of `scaled_dot_product_attention` saves `value` for backward."""
     views = (x for x in value.users if x.name in VIEWS and x.memory is value.memory)
     kernels = (x for x in value.users if x.name.startswith("_scaled_dot_product"))
-    return any(x.step.modes.grad for x in kernels) or any(map(is_saved_by_a_library_kernel, views))
+    is_saved = any(x.step.modes.grad and x.requires_grad for x in kernels)
+    return is_saved or any(map(is_saved_by_a_library_kernel, views))
 
 
-def _is_saved_by_matmul(factor: Value, origin: Value) -> bool:
-    """Whether it lies in `origin`, and the gradient of the other factor needs it."""
-    products = (x for x in factor.users if x.name in CONTRACTIONS and not calls_sdpa(x.step.node))
+def _is_saved(factor: Value, origin: Value) -> bool:
+    """Whether eager keeps `origin` itself, for the gradient of the other factor of a product."""
+    products = [x for x in factor.users if x.name in CONTRACTIONS]
+    if any(calls_sdpa(x.step.node) for x in products):  # Those are only our spelling.
+        return is_saved_by_a_library_kernel(origin)
     others = (y for x in products for y in x.inputs[-2:] if y is not factor)
     return factor.memory is origin.memory and any(x.requires_grad for x in others)
 

@@ -13,7 +13,16 @@ from typing import NamedTuple
 import torch
 
 from compile_attn._ir.expr import COMPARISONS, Expr, index, substitute, walk
-from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, extent, size_expr
+from compile_attn.patterns.axes import (
+    Axes,
+    Axis,
+    are_fixed,
+    atoms,
+    axes_in,
+    clamp,
+    extent,
+    size_expr,
+)
 
 _EXACT = frozenset(
     {"const", "cast", "narrow", "read", "where", "neg", "abs", "detach", "floor"}
@@ -67,9 +76,11 @@ def by_distance(x: Expr, distance: Distance, axes: Axes) -> tuple[Expr, list[Axe
     """
     keys, queries = (atoms(leaf.value) for leaf in distance)
     others: list[Axes] = [(axis,) for axis in axes if axis in axes_in(x) - {*keys, *queries}]
-    distances = (Axis(extent(keys) + extent(queries) - 1),)
-    last_query = size_expr(extent(queries) - 1)
-    formula = substitute(x, {distance.key: index(distances), distance.query: last_query})
+    count, last_query = extent(keys) + extent(queries) - 1, size_expr(extent(queries) - 1)
+    # With no token the count would be -1. So the last entry of a table that varies stands twice.
+    distances = (Axis(count if are_fixed(count) else count + 1),)
+    key = index(distances) if are_fixed(count) else clamp(index(distances), count)
+    formula = substitute(x, {distance.key: key, distance.query: last_query})
     place = [*map(index, others), (last_query - distance.query) + distance.key]
     return formula, [*others, distances], place
 

@@ -32,10 +32,11 @@ def operands(
     def held(source: Source, is_pool: bool = False) -> fx.Node:
         """The node for an operand. Where eager's backward does not read it, ours gets a copy.
 
-        An activation that only `matmul` copies is watched instead: a copy would slow each step.
+        An input with a gradient that only `matmul` copies is watched: a copy would slow each step.
         """
         value = source.value
-        if source.is_copied or is_pool or not (source.is_saved or value.requires_grad):
+        is_watched = value.requires_grad and value.memory.placeholder is not None
+        if source.is_copied or is_pool or not (source.is_saved or is_watched):
             return builder.kept(value)
         if builder.may_change(value) and not source.is_saved:
             binder.watch(value, dtype)

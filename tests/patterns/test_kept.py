@@ -50,6 +50,11 @@ def memory_by_token(q, k, v, x):
     return logits(q, keys).softmax(-1) @ keys
 
 
+def memory_of_a_teacher_too(q, k, v, x):
+    keys = x.unflatten(2, (3, 32)).transpose(1, 2)
+    return memory_by_token(q, k, v, x) - F.scaled_dot_product_attention(k.detach(), keys, keys)
+
+
 def only_the_values_train(q, k, v, x):
     return logits(q.detach(), x).softmax(-1) @ v
 
@@ -85,6 +90,7 @@ CASES = {
     "table": (table, lambda m: m.randn(LENGTH)),
     "copied keys": (repeated_keys, lambda m: m.randn(2, 1, LENGTH, 32)),
     "memory by token": (memory_by_token, lambda m: m.randn(2, LENGTH, 96, grad=False)),
+    "shared memory": (memory_of_a_teacher_too, lambda m: m.randn(2, LENGTH, 96, grad=False)),
     "memory that heads share": (
         lambda q, k, v, x: logits(q, x[:, None]).softmax(-1) @ v,
         lambda m: m.randn(2, LENGTH, 32, grad=False),
@@ -166,16 +172,20 @@ def test_frozen_keys_that_eager_keeps_are_not_copied(by_sdpa):
     assert observed.sites == 1 and not observed.calls("snapshot")
 
 
-def test_overwriting_a_bias_that_the_graph_returns():
+@pytest.mark.parametrize(
+    ("attend", "shape", "grad"),
+    [(added, (LENGTH, LENGTH), False), (memory_by_token, (2, LENGTH, 96), True)],
+)
+def test_overwriting_what_the_graph_returns(attend, shape, grad):
     def program(q, k, v, x):
-        return added(q, k, v, bias := x.cumsum(-1)), bias
+        return attend(q, k, v, made := x.cumsum(-1) / 9), made
 
     def gradient(function):
         m = Maker(DEVICE, torch.float32)
         qkv = m.qkv()
-        out, bias = function(*qkv, m.randn(LENGTH, LENGTH, grad=False))
-        bias.zero_()
-        return torch.autograd.grad(out.square().sum(), qkv)
+        out, made = function(*qkv, m.randn(*shape, grad=grad))
+        made.zero_()
+        return torch.autograd.grad(out.square().sum(), qkv, materialize_grads=True)
 
     compile_attn.enable()
     with observe():

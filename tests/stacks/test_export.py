@@ -300,3 +300,20 @@ def test_a_dense_mask_and_a_head_dim_may_be_empty():
     fused = compile_attn.fuse_exported(exported)
     assert targets(fused).count(ATTENTION) == 2
     assert_same(run(fused.module(), given(0)), run(exported.module(), given(0)))
+
+
+def test_a_bias_by_distance_with_no_token():
+    def program(q, table):
+        i = torch.arange(q.shape[2], device=q.device)
+        bias = table[(i[:, None] - i).abs().float().log1p().long()]
+        return (logits(q, q) + bias).softmax(-1) @ q
+
+    def given(length):
+        m = Maker(DEVICE, torch.float32)
+        return m.qkv(length)[0], m.randn(3)
+
+    sizes = ({2: Dim("length", max=20)}, None)
+    fused = compile_attn.fuse_exported(export(Wrapped(program), given(12), dynamic_shapes=(sizes,)))
+    assert ATTENTION in targets(fused)
+    for length in (0, 1, 20):  # One more token would pass the table.
+        assert_same(run(fused.module(), given(length)), run(program, given(length)))
