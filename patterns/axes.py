@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_attn._ir.expr import Expr, clamp_to, const, index, node
 from compile_attn._ir.linear import extremes_of
-from compile_attn._torch.fakes import guard_on, guard_on_range, symbol_of, typical_of
+from compile_attn._torch.fakes import guard_on, symbol_of, typical_of
 from compile_attn.patterns.values import Size
 
 
@@ -90,11 +90,6 @@ def agree(a: Size, b: Size) -> bool:
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` now, with a guard if sympy cannot prove it. False adds no guard."""
     return hint(a) <= hint(b) and guard_on(a <= b)
-
-
-def may_be_zero(size: Size) -> bool:
-    """Whether it is zero, or could be in a later call. If a guard can rule that out, it guards."""
-    return not guard_on_range(size >= 1)
 
 
 def lies_within(position: Position, start: Size, size: Size) -> bool:

@@ -40,8 +40,6 @@ from compile_attn.patterns.axes import (
     hint,
     identify,
     index_expr,
-    lies_within,
-    may_be_zero,
     size_expr,
 )
 from compile_attn.patterns.diagonals import find_distance, is_fragile
@@ -219,9 +217,6 @@ class Describer:
 
     def _capture(self, value: Value, at: At) -> Expr:
         """A `read` leaf, by which the kernel loads `value` from memory."""
-        places = zip(at, value.shape, strict=True)
-        if any(not lies_within(x, 0, size) and may_be_zero(size) for x, size in places):
-            raise Refusal(Reason.SIZE, "a tensor that it reads may be empty")
         source = self._reachable(value, tuple(map(clamped, at, value.shape)), casts=0)
         is_elsewhere = source.value.device != self.device and source.value.shape != ()
         if value.dtype not in READABLE or is_elsewhere:

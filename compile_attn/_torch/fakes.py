@@ -111,6 +111,16 @@ def guard_on_range(condition: bool | torch.SymBool) -> bool:
     return bool(condition.node.hint) and not _pinned(_shape_env(condition)) and guard_on(condition)
 
 
+def may_be_zero(size: Any) -> bool:
+    """Whether a size is zero, or could be in a later call. It guards against that if it can."""
+    if isinstance(size, torch.SymInt) and (env := _shape_env(size))._suppress_guards_tls():
+        # Export takes each size to be 2 or more, and its programs still accept less.
+        loose = (x for x in size.node.expr.free_symbols if env.var_to_range[x].lower <= 2)
+        if size.node.expr.subs(dict.fromkeys(loose, 0)).is_nonpositive:
+            return True
+    return not guard_on_range(size >= 1)
+
+
 def _pinned(env: Any) -> set[Any]:
     """The sizes that got a range from `mark_dynamic`. Dynamo raises if a guard narrows one."""
     return {
@@ -121,7 +131,7 @@ def _pinned(env: Any) -> set[Any]:
     }
 
 
-def _shape_env(condition: torch.SymBool) -> Any:
+def _shape_env(condition: torch.SymBool | torch.SymInt) -> Any:
     return condition.node.shape_env
 
 

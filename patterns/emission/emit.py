@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from compile_attn._ir.expr import Expr, apply, const, node, substitute, where
-from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, reshape
+from compile_attn._torch.fakes import may_be_zero
+from compile_attn.patterns.axes import Axes, Axis, atoms, axes_in, reshape, size_expr
 from compile_attn.patterns.emission.arrange import regroup, restore
 from compile_attn.patterns.emission.builder import Builder
 from compile_attn.patterns.emission.calls import Results, emit_part
@@ -114,6 +115,8 @@ def _result(part: Part, parts: tuple[Part, ...]) -> Expr:
         divisor = total = reduce(Expr.__add__, sums.values())
         if part.term.softmax.empty_rows_are_zero:
             divisor = where(apply("eq", total, 0), 1, total)
+        elif may_be_zero(keys := excerpt.softmax.shape[excerpt.softmax["dim"]]):
+            divisor = where(apply("eq", size_expr(keys), 0), 1, total)  # The result is then zero.
         own = {OUT: own[OUT] * (sums[part] / divisor), ROW_MAX: row_max, ROW_SUM: total}
     return substitute(part.term.result, own)
 

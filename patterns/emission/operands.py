@@ -29,13 +29,13 @@ def operands(
     """The nodes for the queries, and then for the keys and values of each pool."""
     dtype = product_dtype(site, part)
 
-    def held(source: Source, is_pool: bool = False) -> fx.Node:
+    def held(source: Source, dtype: torch.dtype, is_pool: bool = False) -> fx.Node:
         """The node for an operand. Where eager's backward does not read it, ours gets a copy.
 
         An input with a gradient that only `matmul` copies is watched: a copy would slow each step.
         """
         value = source.value
-        is_watched = value.requires_grad and value.memory.placeholder is not None
+        is_watched = value.requires_grad and value.memory.placeholder and value.distributed is None
         if source.is_copied or is_pool or not (source.is_saved or is_watched):
             return builder.kept(value)
         if builder.may_change(value) and not source.is_saved:
@@ -44,17 +44,16 @@ def operands(
 
     def by_query(source: Source, features: Axes, gain: Expr | None = None) -> fx.Node:
         dimensions = [*layout.rows, features]
-        x = arrange(builder, held(source), source, dimensions, expand=True)
+        x = arrange(builder, held(source, dtype), source, dimensions, expand=True)
         if gain is None:
             return x
         factor = InGraph(builder, dimensions, source.value.device)(gain)
         return builder.call(aten.mul.Tensor, converted(builder, x, gain.dtype), factor)
 
-    def by_key(pool: Pool, source: Source, features: Axes) -> fx.Node:
+    def by_key(pool: Pool, source: Source, features: Axes, dtype: torch.dtype) -> fx.Node:
         dimensions = [pool.pages, layout.key_heads, pool.slots, features]
-        return arrange(
-            builder, held(source, part.places is not None), source, dimensions, expand=True
-        )
+        x = held(source, dtype, part.places is not None)
+        return widened(arrange(builder, x, source, dimensions, expand=True), dtype)
 
     def widened(x: fx.Node, dtype: torch.dtype) -> fx.Node:
         is_stored = part.dequantised and builder.example(x).dtype in QUANTISED
@@ -76,12 +75,12 @@ def operands(
     found = [joined(queries)]
     in_order = Pool(part.products, part.values, site.features, layout.b, layout.j)
     for pool in part.places.pools if part.places else [in_order]:
-        k = joined([*(by_key(pool, x.key, x.features) for x in pool.products), *codes])
+        k = joined([*(by_key(pool, x.key, x.features, dtype) for x in pool.products), *codes])
         if pool.values is None:
             idle = builder.call(aten.slice.Tensor, k, -1, 0, _IDLE_HEAD_DIM)
             v = builder.call(aten.detach.default, idle)
         else:
-            v = widened(by_key(pool, pool.values, pool.features), site.values_dtype)
+            v = by_key(pool, pool.values, pool.features, site.values_dtype)
         found += [k, v]
     return found
 

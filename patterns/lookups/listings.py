@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from compile_attn._ir.expr import Expr, narrow, node, walk, where
+from compile_attn._torch.fakes import may_be_zero
 from compile_attn.patterns.axes import (
     At,
     Axes,
@@ -17,7 +18,6 @@ from compile_attn.patterns.axes import (
     agree,
     index_expr,
     lies_within,
-    may_be_zero,
     size_expr,
     with_position,
 )

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import torch
 
+from compile_attn._torch.fakes import may_be_zero
 from compile_attn._torch.nodes import example_of
 from compile_attn._torch.transforms import count_vmaps
-from compile_attn.patterns.axes import axes_in, extent, hint, may_be_zero
+from compile_attn.patterns.axes import axes_in, extent, hint
 from compile_attn.patterns.caches import beats_a_copy, with_stored_cache
 from compile_attn.patterns.limits import MAX_HEAD_DIM, MAX_STEPS
 from compile_attn.patterns.lookups.chosen import lister_for, with_chosen_keys
@@ -151,8 +152,8 @@ def _check_tensors(contraction: Value) -> None:
 
 def _check_part(site: Site, part: Part) -> None:
     term = part.term
-    head_dims = (sum(extent(x.features) for x in part.products), extent(site.features))
-    if any(may_be_zero(x) or hint(x) > MAX_HEAD_DIM for x in head_dims):
+    head_dims = (sum(hint(extent(x.features)) for x in part.products), hint(extent(site.features)))
+    if min(head_dims) == 0 or max(head_dims) > MAX_HEAD_DIM:
         raise Refusal(Reason.SIZE, f"a head_dim of {head_dims[0]} and of {head_dims[1]}")
     if not part.keys:
         is_alone = len(site.parts) == 1

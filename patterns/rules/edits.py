@@ -19,7 +19,7 @@ from compile_attn.patterns.axes import (
     with_position,
 )
 from compile_attn.patterns.refusal import Reason, Refusal
-from compile_attn.patterns.rules.pieces import along_all_keys, pieced
+from compile_attn.patterns.rules.pieces import along_all_keys, check_readable, pieced
 from compile_attn.patterns.rules.registry import rule
 from compile_attn.patterns.rules.views import (
     RESHAPES,
@@ -45,6 +45,8 @@ def _written_through(describer: Describer, value: Value, at: At) -> Expr:
     edited = describer.element(value["part"], place)
     if is_edited is TRUE:
         return edited
+    if value.view.name in SLICES:
+        check_readable(edited, _length_of(value.view))
     if value.view.name in (*SLICES, *SELECTIONS) and same(_length_of(value.view), 1):
         position = shifted(at[value.view["dim"]], -start_of(value.view))
         edited = along_all_keys(describer, edited, position)

@@ -23,7 +23,7 @@ from compile_attn.patterns.axes import (
     with_position,
 )
 from compile_attn.patterns.refusal import Reason, Refusal
-from compile_attn.patterns.rules.pieces import along_all_keys, pieced
+from compile_attn.patterns.rules.pieces import along_all_keys, check_readable, pieced
 from compile_attn.patterns.rules.registry import entry_for, rule
 from compile_attn.patterns.values import Size, Value
 
@@ -83,6 +83,7 @@ def _concatenate(describer: Describer, value: Value, at: At) -> Expr:
             x = describer.operand(
                 piece, with_position(at, dim, shifted(position, -start)), value.dtype
             )
+            check_readable(x, piece.shape[dim])
         except Refusal:
             if describer.is_scored(value) and describer.is_along_keys(position):
                 raise Seam(first_stretch(value, position)) from None
@@ -116,10 +117,11 @@ def _pad(describer: Describer, value: Value, at: At) -> Expr:
             return fill
         if not lies_within(position, 0, size):
             own = index_expr(position)
-            conditions.append((own >= 0) & (own < size_expr(size)))
+            conditions.append(((own >= 0) & (own < size_expr(size)), size))
         at = with_position(at, -1 - n, position)
     x = describer.element(value.source, at)
-    for is_inside in conditions:
+    for is_inside, size in conditions:
+        check_readable(x, size)
         x = pieced(is_inside, x, fill)
     return x
 

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 
 from compile_attn._ir.calculus import requires_grad
 from compile_attn._ir.expr import Expr, substitute, walk, where
+from compile_attn._torch.fakes import may_be_zero
 from compile_attn.patterns.axes import Position, Span, lies_within, shifted, with_position
+from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules.reductions import CONTRACTIONS, ROW_LEAVES
+from compile_attn.patterns.values import Size
 
 if TYPE_CHECKING:
     from compile_attn.patterns.describe import Describer
@@ -18,6 +21,12 @@ _LINEAR = frozenset({"add", "sub", "neg", "where", "cast", "narrow", "detach", "
 def pieced(is_first: Expr, first: Expr, second: Expr) -> Expr:
     """`where` for two pieces, each of which has no value outside its own stretch."""
     return where(is_first, _confined(first, is_first, second), _confined(second, ~is_first, first))
+
+
+def check_readable(piece: Expr, length: Size) -> None:
+    """Outside its stretch, a piece is read at its nearest element. So it must have one."""
+    if "read" in piece.ops and may_be_zero(length):
+        raise Refusal(Reason.SIZE, "a piece of a tensor may be empty")
 
 
 def along_all_keys(describer: Describer, piece: Expr, position: Position) -> Expr:

@@ -19,7 +19,6 @@ from compile_attn.patterns.axes import (
     extent,
     identify,
     lies_within,
-    may_be_zero,
     same,
     with_position,
 )
@@ -132,8 +131,6 @@ def _softmax(describer: Describer, value: Value, at: At) -> Expr:
         column = Span((), size - 1 if same(position.offset, 0) else 0)
         softmax = replace(softmax, sink=excerpt.moved(column).score(describer))
     elif not position.covers(size):
-        if may_be_zero(size):  # The stretches would share out a sum of zero.
-            raise Refusal(Reason.SIZE, "a softmax over joined scores may have no key")
         softmax = replace(softmax, excerpt=excerpt)
     return node("softmax", score.dtype, value=softmax)
 

@@ -151,10 +151,14 @@ def test_in_generated_code_where_views_have_no_version(name):
 
 
 @pytest.mark.builds
-def test_an_activation_that_only_matmul_copies_is_watched():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_an_activation_that_only_matmul_copies_is_watched(dtype):
+    def program(q, k, v, x):
+        return logits(q.to(dtype), k.to(dtype)).float().softmax(-1) @ x.transpose(1, 2)
+
     compile_attn.enable()
     with observe(codegen=True), pytest.raises(RuntimeError, match="modified by an inplace"):
-        gradients(torch.compile(memory_by_token), lambda m: m.randn(2, LENGTH, 96), in_place)
+        gradients(torch.compile(program), lambda m: m.randn(2, LENGTH, 3, 32), in_place)
 
 
 @pytest.mark.parametrize("by_sdpa", [False, True])

@@ -147,6 +147,20 @@ def agrees(program, kind, n=SHORT, split="n", stage=None, forced=True, train=Tru
     assert (type(chosen[0]), compiler.graphs) == (kind, 1)
 
 
+def keeps_the_keys_that_matmul_copies():
+    def program(q, k, v):
+        return case.logits(q, k[:, 1:2]).softmax(-1) @ v
+
+    def gradient(function):
+        q, k, v = spread(inputs_of(programs.unmasked, SHORT, b=4), "b")
+        loss = function(q, k, v).full_tensor().square().sum()
+        k.detach().to_local().zero_()
+        return torch.autograd.grad(loss, q)[0].full_tensor()
+
+    compiled = torch.compile(program, backend=Compiler("aot"))
+    torch.testing.assert_close(gradient(compiled), gradient(program), atol=1e-4, rtol=1e-4)
+
+
 def rounds_as_well_as_eager(kind):
     def run(program, dtype, on_mesh=False):
         inputs = inputs_of(programs.sinks, LONG, dtype)
@@ -430,6 +444,7 @@ add(2, agrees, programs.sdpa_in_steps, AllToAll, hk=2, stage="aot")
 add(2, agrees, programs.sdpa_causal, AllToAll, n=(SHORT, SHORT + 4), stage="aot")
 # DTensor's guards restate these lengths as multiples of a shard's, halfway through the site.
 add(3, agrees, programs.gated_difference, Gather, n=(12, 18), b=6, stage="aot", slow=False)
+add(2, keeps_the_keys_that_matmul_copies, slow=False)
 add(2, takes_implicit_replicas)
 add(2, keeps_pytorchs_kernel_on_whole_sequences, slow=False)
 add(2, leaves_pytorchs_context_parallel_right, slow=False)

@@ -317,3 +317,43 @@ def test_a_bias_by_distance_with_no_token():
     assert ATTENTION in targets(fused)
     for length in (0, 1, 20):  # One more token would pass the table.
         assert_same(run(fused.module(), given(length)), run(program, given(length)))
+
+
+def joined_mask(q, past, bias):
+    k, future = torch.cat([past, q], 2), q.new_ones(6, 6, dtype=torch.bool).triu(1)
+    return logits(q, k).masked_fill(torch.cat([bias > 1, future], 1), -1e9).softmax(-1) @ k
+
+
+def padded_bias(q, past, bias):
+    k = torch.cat([past, q], 2)
+    return (logits(q, k) + F.pad(bias, (0, 6))).softmax(-1) @ k
+
+
+def edited_bias(q, past, bias):
+    k = torch.cat([past, q], 2)
+    whole = q.new_zeros(6, k.shape[2])
+    whole[:, : past.shape[2]] = bias
+    return (logits(q, k) + whole).softmax(-1) @ k
+
+
+def joined_scores(q, past, bias):
+    scores = torch.cat([logits(q, past), logits(q, past * 2) + bias], -1)
+    return scores.softmax(-1) @ torch.cat([past, past], 2)
+
+
+def sinks(q, past, bias):
+    return torch.cat([logits(q, q), bias[0].expand(2, 3, 6, -1)], -1).softmax(-1)[..., :6] @ q
+
+
+@pytest.mark.parametrize("program", [joined_mask, padded_bias, edited_bias, joined_scores, sinks])
+def test_the_past_may_be_empty(program):
+    def given(past):
+        m = Maker(DEVICE, torch.float32)
+        return *m.qkv(6, past)[:2], m.randn(6, past)
+
+    past = Dim("past", max=4096)
+    exported = export(Wrapped(program), given(5), dynamic_shapes=((None, {2: past}, {1: past}),))
+    fused = compile_attn.fuse_exported(exported)
+    assert (ATTENTION in targets(fused)) == (program is not sinks)
+    for length in (0, 9):
+        assert_same(run(fused.module(), given(length)), run(program, given(length)))
