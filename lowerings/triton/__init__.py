@@ -57,6 +57,8 @@ def unsupported_reason(call: Call | BlockMaskCall) -> str | None:
         tensors = (call.q, call.v, *call.captured, *([] if call.sink is None else [call.sink]))
         if call.compute_dtype == torch.float64 or call.q.dtype == torch.float64:
             return "the Triton kernels do not compute in float64"
+        if 0 in (call.q.shape[3], call.v.shape[3]):
+            return "a head_dim is zero"
         if packed_gqa.is_needed(call) and (cause := packed_gqa.unsupported_reason(call)):
             return cause
         if call.spec.has_table_grads and call.must_repeat:

@@ -286,7 +286,9 @@ def test_dynamic_sizes_may_be_zero(program):
         assert_same(run(fused.module(), given(*shape)), run(program, given(*shape)))
 
 
-def test_a_dense_mask_and_a_head_dim_may_be_empty():
+@pytest.mark.filterwarnings("ignore:compile_attn falls back.*head_dim is zero")
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_a_dense_mask_and_a_head_dim_may_be_empty(backend):
     def program(q, k, keep):
         by_channel = (k.mT @ k / 9).softmax(-1) @ k.mT
         return F.scaled_dot_product_attention(q, k, k, keep), by_channel
@@ -297,7 +299,7 @@ def test_a_dense_mask_and_a_head_dim_may_be_empty():
 
     keys = Dim("keys")
     exported = export(Wrapped(program), given(14), dynamic_shapes=((None, {2: keys}, {3: keys}),))
-    fused = compile_attn.fuse_exported(exported)
+    fused = compile_attn.fuse_exported(exported, backend)
     assert targets(fused).count(ATTENTION) == 2
     assert_same(run(fused.module(), given(0)), run(exported.module(), given(0)))
 
