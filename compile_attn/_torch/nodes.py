@@ -73,8 +73,7 @@ def recompute_in_backward(node: fx.Node) -> None:
 
 def makes_dual_of_view(node: fx.Node) -> bool:
     """Whether it gives a tangent to a view of another tensor."""
-    makes_dual = getattr(node.target, "__name__", None) == "_make_dual"
-    return makes_dual and example_of(node.all_input_nodes[0])._is_view()
+    return _name_of(node) == "_make_dual" and example_of(node.all_input_nodes[0])._is_view()
 
 
 def makes_new_symbols(node: fx.Node) -> bool:
