@@ -3,6 +3,7 @@
 Each file wraps one part of PyTorch in plain functions, and they can be read in any order:
 
     operators, fakes, host      the dispatcher, fake tensors, and what a launch needs
+    views                       what a traced tensor is a view of
     unbacked                    guesses at sizes that depend on data
     nodes, regions              the nodes of a captured graph, and its subgraphs
     compiler, inductor, aoti    the hook into `torch.compile`, and the lowerings

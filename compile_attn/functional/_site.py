@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from compile_attn._ir.ops import DRAWS, random_bits
 from compile_attn._ir.serial import dumps
 from compile_attn._ir.spec import AXES, Slot, Spec
 from compile_attn._torch.operators import are_plain, direct_call, has_hint
+from compile_attn._torch.views import traced_bases
 
 BACKEND = "auto"
 
@@ -118,7 +119,9 @@ def run(
     spec = scheduled(spec, BACKEND, operands[0].device, keeps_residual)
     arguments, ops = (spec, BACKEND, operands, captured, sizes, further), torch.ops.compile_attn
     if not are_plain(tensors):
-        listed = invoke.attend(*arguments, operator=_unmergeable)
+        # A compiled backward notices an edit of a tensor that it gets, but not through a view.
+        watched = traced_bases(tensors) if has_backward else []
+        listed = invoke.attend(*arguments, operator=partial(_unmergeable, watched))
     else:  # The dispatcher would take a fifth of the host's time.
         listed = invoke.attend(
             *arguments, direct_call(ops.attention.default), direct_call(ops.tile_plan.default)
@@ -126,10 +129,14 @@ def run(
     return Outputs.unlisted(spec, listed)
 
 
-def _unmergeable(spec: str, backend: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+def _unmergeable(
+    watched: list[Tensor], spec: str, backend: str, tensors: list[Tensor], sizes: list[int]
+) -> list[Tensor]:
     """The operator, for a graph that may return its results; see `invoke.TOKEN`."""
     token = invoke.TOKEN([0], device=tensors[0].device)
-    return torch.ops.compile_attn.attention.default(spec, backend, [*tensors, token], sizes)
+    return torch.ops.compile_attn.attention.default(
+        spec, backend, [*tensors, *watched, token], sizes
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -153,6 +153,18 @@ def test_appending_one_token_in_inductors_vectorised_code():
     subprocess.run([sys.executable, "-c", script], env=vectorised, check=True)
 
 
+def test_an_edit_before_backward_raises_as_in_eager():
+    def program(q, k, v, slopes):
+        return functional.flash_attn_func(q, k, v.detach(), causal=True, alibi_slopes=slopes)
+
+    compiled, inputs = torch.compile(program, fullgraph=True), (*dense_operands(), slopes_of(HEADS))
+    for edited in inputs:
+        out = compiled(*inputs)
+        edited.detach().mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.backward(torch.ones_like(out))
+
+
 def test_with_dynamic_shapes_while_enabled():
     function, inputs = PROGRAMS["dense"]
     compile_attn.enable(strict=True)
