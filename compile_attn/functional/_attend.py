@@ -201,7 +201,8 @@ def _places(k: Tensor, paging: Paging) -> dict[str, Tensor | int]:
 
 def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Attended:
     """Zeros that have gradients, for empty operands, which the operator does not take."""
-    scores = q @ k[:, :1].mT
+    given = (options.scale, options.slopes, options.bias, options.sink)
+    scores = sum((x[:0].sum() for x in given if isinstance(x, Tensor)), q @ k[:, :1].mT)
     out = (scores @ v[:, :1]).transpose(1, 2).to(q.dtype).contiguous()
     lse = None
     if options.empty_lse is not None:

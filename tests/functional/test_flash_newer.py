@@ -48,6 +48,14 @@ def test_a_learned_scale_and_sinks(backend):
         assert_agree(got, plain.batched(*qkv, sink=sink, **options)[:2], [*qkv, scale, sink])
 
 
+@pytest.mark.parametrize("lengths", [(0, 3), (3, 0)])
+@pytest.mark.parametrize("name", ["softmax_scale", "alibi_slopes", "s_aux"])
+def test_with_no_pair_an_option_still_gets_its_gradient(name, lengths):
+    leaf = torch.ones(1 if name == "softmax_scale" else HEADS, device=DEVICE, requires_grad=True)
+    flash_attn_func(*dense(*lengths, grad=False), **{name: leaf}).sum().backward()
+    assert torch.equal(leaf.grad, torch.zeros_like(leaf))
+
+
 def test_with_no_key_the_sink_is_the_log_sum_exp():
     out, lse = with_lse(*dense(3, 0), s_aux=(sink := slopes_of(HEADS)))
     assert not out.any() and torch.equal(lse, sink[:, None].expand_as(lse))
