@@ -103,9 +103,12 @@ class Describer:
         x = self.element(given, broadcast(at, given.shape))
         if dtype is None or dtype == given.dtype or self.is_scored(given):
             return cast(x, dtype or x.dtype)
+        is_widened = torch.promote_types(given.dtype, dtype) == dtype
+        if not dtype.is_floating_point:  # Only a single number can be of a wider type. It wraps.
+            fits = is_widened or (dtype == torch.int32 and not _may_wrap(x))
+            return cast(x, dtype) if fits else narrow(x, dtype)
         # A single number joins in at the precision of the arithmetic, not of the result.
-        is_widened = torch.promote_types(given.dtype, dtype) == dtype and given.dtype in FLOATS
-        keeps_value = is_widened or not given.shape or not dtype.is_floating_point
+        keeps_value = (is_widened and given.dtype in FLOATS) or not given.shape
         return cast(x, dtype) if keeps_value else narrow(x, dtype)
 
     def stored(self, value: Value, x: Expr) -> Expr:

@@ -164,7 +164,7 @@ def _clamp_sharing_ties(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
 
 @rule("div", "floor_divide", "remainder")
 def _divide(describer: Describer, value: Value, at: At) -> Expr:
-    a, b = (describer.operand(value[name], at, value.dtype) for name in ("self", "other"))
+    a, b = (_wrapped(describer, value[name], at, value.dtype) for name in ("self", "other"))
     rounding = value.arguments.get("rounding_mode", None if value.name == "div" else "floor")
     if rounding is None:
         return describer.stored(value, a / b)
@@ -218,7 +218,9 @@ def _compare(describer: Describer, value: Value, at: At) -> Expr:
     operands = list(value.arguments.values())
     dtype = torch.result_type(*map(_type_example, operands))
     dtype = torch.int64 if dtype == torch.bool else dtype
-    a, b = (_compared(describer.operand(x, at, dtype), x, dtype) for x in operands)
+    a, b = (_wrapped(describer, x, at, dtype) for x in operands)
+    if dtype.is_floating_point:
+        a, b = narrow(a, dtype), narrow(b, dtype)
     return narrow(describer.decided(_COMPARISONS[value.name](a, b)), value.dtype)
 
 
@@ -288,11 +290,10 @@ def _choose(describer: Describer, value: Value, at: At, condition: Value, *branc
     return where(describer.operand(condition, at, torch.bool), *map(branch, branches))
 
 
-def _compared(x: Expr, given: Any, dtype: torch.dtype) -> Expr:
-    """An operand of a comparison in `dtype`. A single number wraps: as a uint8, -1 is 255."""
-    is_single = not isinstance(given, Value) or not given.shape
-    may_wrap = is_single and (x.op == "const" or dtype.itemsize < 4)
-    return narrow(x, dtype if dtype.is_floating_point or may_wrap else torch.int64)
+def _wrapped(describer: Describer, given: Any, at: At, dtype: torch.dtype) -> Expr:
+    """An operand that is compared or divided in `dtype`. An int wraps: as a uint8, -1 is 255."""
+    x = describer.operand(given, at, dtype)
+    return x if isinstance(given, Value) or dtype.is_floating_point else narrow(x, dtype)
 
 
 def _type_example(operand: Any) -> Any:

@@ -96,6 +96,40 @@ def test_program(program, sites, backend):
     assert check(program, inputs, backend=backend).sites == sites
 
 
+@pytest.mark.parametrize(
+    "keeps",
+    [
+        lambda distance, number: distance < number,
+        lambda distance, number: distance % number == 0,
+        lambda distance, number: torch.minimum(distance, number) < 4,
+    ],
+    ids=["compared", "divided", "bounded"],
+)
+def test_a_single_number_wraps_beside_32_bits(keeps):
+    def program(q, k, v, number):
+        i, j = grid(s := logits(q, k))
+        return s.masked_fill(~keeps((i - j).abs().int(), number), -INF).softmax(-1) @ v
+
+    def given(m):
+        return *m.qkv(N, d=8), m.ints(2**32 + 3)
+
+    assert check(program, given, train=False).sites == 1
+
+
+def test_an_int_that_varies_wraps_once_it_is_past_32_bits():
+    def program(q, k, v, reach):
+        j = torch.arange(N, dtype=torch.int32, device=q.device)
+        return logits(q, k).masked_fill(j - j[:, None] > reach, -INF).softmax(-1) @ v
+
+    qkv, compiled = Maker(DEVICE, torch.float32).qkv(N, grad=False), torch.compile(program)
+    compile_attn.enable("tiled")
+    with observe() as observed:
+        for reach in (2, 5, 2**32 + 3):
+            got, wanted = compiled(*qkv, reach), program(*qkv, reach)
+            torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+    assert observed.sites == 2
+
+
 def test_a_large_factor_on_one_of_two_products_does_not_overflow_float16():
     def program(q, k, v):
         return ((q * 256) @ (k / 2**14).mT * 300 + logits(v, v)).softmax(-1) @ v
