@@ -60,7 +60,7 @@ def with_relative_values(a: Tensor, b: Tensor, recorder: Recorder) -> Tensor | N
             recorder.value_of(joined).stands_for = softmax
             sums, own = _sums(joined.to(weights.dtype), distances), distances.rows
             table = table[torch.arange(own.start, own.stop, own.step, device=table.device)]
-            out = sums @ table.to(weights.dtype)
+            out = _weighted_rows(sums, table.to(weights.dtype))
             return out.permute((1, 2, 0) if is_first else (1, 0, 2)).contiguous()
     return None
 
@@ -84,6 +84,16 @@ def _sums(weights: Tensor, distances: _Distances) -> Tensor:
     is_between = (columns > 0) & (columns <= gap)
     order = torch.where(is_between, (columns + low - of_queries[:, None]) % gap + 1, columns)
     return sums.gather(2, order.expand(sums.shape))
+
+
+def _weighted_rows(sums: Tensor, table: Tensor) -> Tensor:
+    """`sums @ table`, where a NaN or infinity counts only for the queries that give it a weight."""
+    is_nan = table.isnan()
+    signs = torch.cat([table.isposinf() | is_nan, table.isneginf() | is_nan], 1).to(sums.dtype)
+    rises, falls = ((sums != 0).to(sums.dtype) @ signs > 0).chunk(2, -1)
+    spoiled = torch.where(rises, torch.inf, 0) - torch.where(falls, torch.inf, 0)
+    # As a product, so that it spoils the gradient of those weights too.
+    return sums @ table.nan_to_num(0, 0, 0) + sums.sum(-1, True) * spoiled.to(sums.dtype)
 
 
 def _softmax_behind(weights: Tensor, dim: int, recorder: Recorder) -> tuple[Value, Tensor]:

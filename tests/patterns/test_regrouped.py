@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import compile_attn
-from tests.harness import RUNS_ALL, check, observe
+from tests.harness import DEVICE, RUNS_ALL, check, observe, run
 from tests.programs.case import Maker
 
 Q, K = 21, 27
@@ -142,6 +142,24 @@ def with_given_positions(q, k, v, table):
 def test_relative_values_store_nothing_for_each_pair(program, options):
     observed = check(program, with_a_table, **options)
     assert observed.sites == 4 and not observed.stores(Q, K)
+
+
+def test_a_nan_or_infinity_among_the_relative_values_reaches_only_the_queries_that_pick_it():
+    def program(q, k, v, table):
+        weights = (q @ k.mT / 6).softmax(-1)
+        return weights @ v + torch.einsum("bhij,ijd->bhid", weights, table[places(q, k)])
+
+    def inputs():
+        *qkv, table = with_a_table(Maker(DEVICE, torch.float32))
+        table = table.detach()  # The first three queries never reach row 0, nor the first row 2.
+        table[0, :3], table[2, 2] = torch.tensor([torch.nan, torch.inf, torch.inf]), -torch.inf
+        return *qkv, table
+
+    compile_attn.enable("tiled")
+    with observe() as observed:
+        got, wanted = run(torch.compile(program), inputs()), run(program, inputs())
+    assert observed.sites == 4 and wanted["output 0"][:, :, 0].isfinite().all()
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize(
