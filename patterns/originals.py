@@ -42,6 +42,8 @@ def original_of(
         mask = mask_of(sdpa)
         stored = 0 if mask is None else _distinct_bytes(mask)
         mask_bytes = hint(stored)
+    elif mask := _added_mask(replaced):
+        mask_bytes = hint(_distinct_bytes(mask))
     if copies := [x for x in operands if _is_copy(x, replaced)]:  # Such as each query's own keys.
         stored = torch.sym_max(stored, _bytes(max(copies, key=lambda x: x.numel)))
     modes = contraction.step.modes
@@ -81,10 +83,28 @@ def _is_copy(operand: Value, replaced: Collection[Value]) -> bool:
 
 
 def _is_textbook(weights: Value, replaced: Collection[Value]) -> bool:
-    """Whether Inductor's SDPA patterns match: no cast, and only a division after a copy."""
+    """Whether Inductor's SDPA patterns match: no cast, and only a division after a copy.
+
+    They want a batch and heads. An added mask is one of their inputs, however it is built.
+    """
+    mask = _added_mask(replaced)
+    behind = [mask] if mask else []
+    for value in behind:
+        behind += [x for x in value.inputs if x in replaced and x not in behind]
+    replaced = [x for x in replaced if x not in behind]
     steps = [x for x in replaced if x.name not in VIEWS]
     scales_scores = all(x.numel == weights.numel for x in steps if x.name in ("mul", "div"))
+    has_heads = all(len(x.shape) == 4 for x in steps if x.name == "_softmax")
     is_copied = any(x.name in _COPIES and x.numel != weights.numel for x in replaced)
     scalings = ("div",) if is_copied else ("div", "mul")
-    wanted = [sorted(["bmm", scaling, "_softmax", "bmm"]) for scaling in scalings]
-    return scales_scores and sorted(x.name for x in steps) in wanted
+    wanted = [sorted(["bmm", x, *["add"] * bool(mask), "_softmax", "bmm"]) for x in scalings]
+    return scales_scores and has_heads and sorted(x.name for x in steps) in wanted
+
+
+def _added_mask(replaced: Collection[Value]) -> Value | None:
+    """The mask of `softmax(scores / scale + mask)`, the form that every release rewrites."""
+    for add in (x.source for x in replaced if x.name == "_softmax"):
+        is_added = add.name == "add" and add.source.name == "div" and add["alpha"] == 1
+        if is_added and isinstance(mask := add["other"], Value) and not mask.requires_grad:
+            return mask
+    return None

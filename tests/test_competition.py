@@ -66,6 +66,24 @@ def test_only_long_sites_are_fused_on_a_cpu(length, is_fused, requires_grad):
     assert fused(outcomes_of(masked, *inputs)) == [is_fused]
 
 
+@pytest.mark.parametrize(
+    ("score", "has_heads", "is_fused"),
+    [
+        (lambda s, keep: s / 8, True, False),
+        (lambda s, keep: s / 8 + torch.where(keep, 0.0, -1e30), True, False),
+        (lambda s, keep: s * 0.125 + torch.where(keep, 0.0, -1e30), True, True),
+        (lambda s, keep: s / 8, False, True),
+    ],
+    ids=["plain", "added", "multiplied and added", "no heads"],
+)
+def test_a_site_stays_on_a_cpu_if_inductor_will_turn_it_into_sdpa(score, has_heads, is_fused):
+    def program(q, k, v, keep):
+        return score(q @ k.mT, keep).softmax(-1) @ v
+
+    qkv = [x if has_heads else x.flatten(0, 1) for x in operands(2, 8, 1024)]
+    assert fused(outcomes_of(program, *qkv, torch.empty(2, 1, 1, 1024).bool())) == [is_fused]
+
+
 def test_a_named_back_end_fuses_a_short_site():
     assert fused(outcomes_of(masked, *operands(2, 2, 16), backend="tiled")) == [True]
 

@@ -57,9 +57,8 @@ class Contest(NamedTuple):
     def of(cls, original: Original, added: Sequence[fx.Node]) -> Contest:
         """`added` are the nodes that would replace the site."""
         nodes = _operator_calls(added)
-        if original.is_textbook and not _call_of(nodes[0]).spec.cache:
-            q, k, v = _call_of(nodes[0]).listed()[:3]
-            original = original._replace(sdpa_kernel=sdpa_kernel_for(q, k, v))
+        if _becomes_sdpa(original, call := _call_of(nodes[0])):
+            original = original._replace(sdpa_kernel=sdpa_kernel_for(call.q, call.k, call.v))
         calls = [_for_all(original.samples, _call_of(x, Shaped.like)) for x in nodes]
         backend = _backend_for(nodes)
         if original.has_tangents:
@@ -92,6 +91,14 @@ def estimate(original: Original, added: Sequence[fx.Node]) -> Estimate | None:
         gain >= least or _must_not_vary(original, call) or not _fits_as_written(original, call)
     )
     return Estimate(fused[0].kernel, gain, is_worth_fusing)
+
+
+def _becomes_sdpa(original: Original, call: Call) -> bool:
+    """Whether Inductor rewrites the site if it stays. Under a mask, only a CPU is sure to."""
+    is_sure = not original.mask_bytes or (
+        call.q.device.type == "cpu" and call.q.dtype != torch.float16
+    )
+    return original.is_textbook and is_sure and not call.spec.cache
 
 
 def _operator_calls(nodes: Sequence[fx.Node]) -> list[fx.Node]:

@@ -13,7 +13,8 @@ class Original(NamedTuple):
     sdpa_kernel: str | None  # The operator, if the program calls SDPA or FlexAttention.
     is_causal: bool  # SDPA's flag, with which it skips tiles.
     mask_bytes: int  # Of the mask that SDPA reads.
-    # Whether it is `softmax(q @ k.mT * scale) @ v` and no more, which Inductor turns into SDPA.
+    # Whether it is `softmax(q @ k.mT * scale) @ v` with at most an added mask, which Inductor
+    # turns into SDPA.
     is_textbook: bool
     has_backward: bool
     lengths_vary: bool  # From call to call.
