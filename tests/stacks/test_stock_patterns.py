@@ -181,6 +181,15 @@ def test_held_back_in_training(we_fuse_nothing):
     assert kernels(check(*HELD_BACK["softmax_over_queries"], dtype=DTYPE)) == 0
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's kernels are faster at any length")
+@pytest.mark.parametrize(("keys", "is_returned"), [(16, True), (16, False), (48, True)])
+def test_a_short_site_that_would_need_a_copy_trains_as_written(keys, is_returned, we_fuse_nothing):
+    def program(*qkv):
+        return textbook(*qkv) if is_returned else textbook(*qkv).tanh()
+
+    assert kernels(check(program, lambda m: m.qkv(keys, d=64))) == (keys > 32 or not is_returned)
+
+
 def test_a_cast_to_a_narrower_type_stays(we_fuse_nothing):
     assert kernels(check(coarse_weights, cubes, train=False)) == 0
 

@@ -68,6 +68,7 @@ class MatchedSite:
     bias: Bias | None
     dtype: torch.dtype  # The narrowest that the masked scores pass through.
     empty_rows_are_zero: bool
+    keys: int | torch.SymInt
 
     @property
     def is_masked(self) -> bool:
@@ -109,7 +110,8 @@ class _Reader:
         dtype = max((_value(x).dtype for x in scores[start:]), key=lambda x: torch.finfo(x).eps)
         if self._fill and self._bias:  # The bias may sink a row's other keys to the fill's level.
             _require(self._fill.value <= -absorbing(dtype), "a mild fill beside an added mask")
-        return MatchedSite(self._scale, self._fill, self._bias, dtype, self._empty_rows_are_zero)
+        masks, keys = (self._fill, self._bias), _value(self._exp).shape[-1]
+        return MatchedSite(self._scale, *masks, dtype, self._empty_rows_are_zero, keys)
 
     def _read(self, node: fx.Node) -> None:
         op, is_weights = node.target, node in self._weights

@@ -10,7 +10,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_attn._integration.exclusion import is_excluded
 from compile_attn._integration.shared_block_masks import share_block_masks, store_once
@@ -23,9 +25,12 @@ from compile_attn._torch.compiler import (
     rename,
     with_replacement_traced_in,
 )
+from compile_attn._torch.operators import Operator
 from compile_attn.lowerings import dispatch
 
 _log = logging.getLogger("compile_attn")
+
+_SHORT = 32  # Keys.
 
 
 class CheckedStockPatterns(CustomGraphPass):
@@ -76,6 +81,8 @@ class _Checked:
             return False
 
     def _rewrite(self, match: Any, site: MatchedSite, has_regions: bool) -> bool:
+        if _is_faster_as_written(site, *match.output_nodes()):
+            return False
         if not with_replacement_traced_in(self.check, partial(CorrectedSdpa, site))(match):
             return False
         replacement = match.replacement_graph.graph
@@ -83,6 +90,23 @@ class _Checked:
         # Where SDPA has no kernel, the mask's correction would cost time for nothing.
         targets = (str(node.target) for node in replacement.nodes)
         return not site.is_masked or any("scaled_dot_product" in name for name in targets)
+
+
+def _is_faster_as_written(site: MatchedSite, result: fx.Node, *gradients: fx.Node | None) -> bool:
+    """Whether a CPU trains a short site faster than by SDPA and the copy of `keep_layouts`.
+
+    The weights that it then keeps are smaller than that copy.
+    """
+    out = result.meta["val"]
+    if not gradients or (out.device.type, out.dtype) != ("cpu", torch.float32):
+        return False
+    is_short = statically_known_true(site.keys <= torch.sym_min(_SHORT, out.shape[-1] // 2))
+    return is_short and _is_returned(result)
+
+
+def _is_returned(node: fx.Node) -> bool:
+    views = (x for x in node.users if isinstance(x.target, Operator) and x.target.is_view)
+    return any(x.op == "output" for x in node.users) or any(map(_is_returned, views))
 
 
 @cache
