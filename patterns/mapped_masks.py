@@ -6,7 +6,7 @@ small parts, such as the padding, and no region could be given a copy of the nod
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -29,23 +29,23 @@ def unmap_masks(traces: Sequence[Trace]) -> bool:
     is_changed = False
     for trace in traces:
         steps = {step.node: step for step in trace.steps}
+        held = {x.holder.node: x for x in reversed(trace.values) if x.holder}  # Before any edits.
         spans = [[*x] for x in spans_of_transforms(trace.module.graph) if is_plain_vmap(x)]
         for span in reversed(spans):  # A later one may read the result of an earlier one.
             with suppress(Refusal):
-                _unmap([steps[x] for x in span], trace)
+                _unmap([steps[x] for x in span], trace, held)
                 trace.module.recompile()
                 is_changed = True
     return is_changed
 
 
-def _unmap(span: list[Step], trace: Trace) -> None:
+def _unmap(span: list[Step], trace: Trace, held: Mapping[fx.Node, Value]) -> None:
     """Raises `Refusal`, and changes nothing, unless the `vmap` is pure and has no gradient."""
     mapped, modes = _mapped_nodes(span), span[0].modes
     _require(all(x.modes._replace(transformed=False) == modes for x in span))
     _require(not any(x.written or x.reads for x in span))
     builder = Builder(trace)
     builder.step = span[-1]
-    held = {x.holder.node: x for x in reversed(trace.values) if x.holder}  # Before any edits.
 
     @cache
     def node_for(value: Value) -> fx.Node:

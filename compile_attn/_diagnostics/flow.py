@@ -15,7 +15,7 @@ from compile_attn._diagnostics.places import Place
 from compile_attn._diagnostics.untouched import memory_of
 from compile_attn._torch.operators import Operator, name_of, tree_leaves
 from compile_attn._torch.watching import Bystander
-from compile_attn.patterns.rules.reductions import CONTRACTIONS, SOFTMAXES
+from compile_attn.patterns.rules.reductions import CONTRACTIONS, MATRIX_BY_VECTOR, SOFTMAXES
 from compile_attn.patterns.tracing.library_calls import is_library_name, is_sdpa_name
 
 _SIZE_RATIO = 8  # A matmul and a softmax that differ more in size belong to different sites.
@@ -89,7 +89,7 @@ class Flow(Bystander):
         """The origin of an operator's output, from the `origins` of its inputs."""
         name, new = name_of(op), Origin(Kind.OTHER, self.time)
         first = max(origins, key=lambda x: (x.kind, x.numel), default=new)
-        if name in (*CONTRACTIONS, "mv"):
+        if name in (*CONTRACTIONS, MATRIX_BY_VECTOR):
             if first.kind is Kind.WEIGHTS:
                 self._note_second_product(first)
                 return new

@@ -60,11 +60,11 @@ class Candidate:
 
 
 def find_candidates(trace: Trace) -> list[Candidate]:
-    weighed, found = _weighed(trace), []
+    found = []
     for value in trace.values:
         if value.name in ("mm", "bmm") and value.is_live and not value.in_place:
-            for side in (n for n, factor in enumerate(value.inputs) if factor in weighed):
-                path = _path_to_result(value, weighed)
+            for side in (n for n, factor in enumerate(value.inputs) if is_weighed(factor)):
+                path = _path_to_result(value)
                 divisors = [x["other"] for x in path if x.name == "div"]
                 found.append(Candidate(value, side, path, _upstream(value.inputs[side], *divisors)))
     return found
@@ -77,17 +77,15 @@ def is_softmax(value: Value) -> bool:
     return value.name in SOFTMAXES
 
 
-def _weighed(trace: Trace) -> set[Value]:
-    """The values that come shortly after a softmax, or after a part of one."""
-    distances: dict[Value, int] = {}
-    for value in trace.values:
-        if value.name in PARTS_OF_SOFTMAX or is_softmax(value):
-            distances[value] = 0
-        elif is_passable(value):
-            steps = [distances[x] + 1 for x in value.inputs if x in distances]
-            if steps and min(steps) <= MAX_CHAIN_AFTER_SOFTMAX:
-                distances[value] = min(steps)
-    return set(distances)
+def is_weighed(value: Value) -> bool:
+    """Whether `value` comes shortly after a softmax, or a part of one, with no matmul between."""
+    seen, reached = set(), {value}
+    for _ in range(MAX_CHAIN_AFTER_SOFTMAX + 1):
+        if any(x.name in PARTS_OF_SOFTMAX or is_softmax(x) for x in reached):
+            return True
+        seen |= reached
+        reached = {y for x in reached if is_passable(x) for y in x.inputs} - seen
+    return False
 
 
 def is_passable(value: Value) -> bool:
@@ -112,7 +110,7 @@ def _upstream(*roots: Value) -> dict[Value, int]:
     return {x: distances[x] for x in sorted(distances, key=lambda value: value.number)}
 
 
-def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...]:
+def _path_to_result(contraction: Value) -> tuple[Value, ...]:
     """The matmul and the later steps that a fused call takes over.
 
     Those are a late division by the row sums, and a copy that the right layout saves.
@@ -121,7 +119,7 @@ def _path_to_result(contraction: Value, weighed: set[Value]) -> tuple[Value, ...
     steps = _views_after(contraction, casts=True)
     if (last := _next_step(steps[-1] if steps else contraction)) and last.name == "div":
         divides_rows = last.source in (contraction, *steps) and last.numel == contraction.numel
-        is_late = divides_rows and isinstance(last["other"], Value) and last["other"] in weighed
+        is_late = divides_rows and isinstance(last["other"], Value) and is_weighed(last["other"])
         if is_late and not last.arguments.get("rounding_mode"):
             path += [*steps, last]
     steps = _views_after(path[-1], casts=False)

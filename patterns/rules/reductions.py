@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from compile_attn.patterns.describe import Describer
 
 CONTRACTIONS = ("mm", "bmm", "addmm", "baddbmm")
+MATRIX_BY_VECTOR = "mv"  # It has no rule, since the record has it as an `mm`.
 ROW_STATISTICS = {"sum": "row_sum", "amax": "row_max", "max": "row_max", "logsumexp": "row_lse"}
 ROW_LEAVES = frozenset(ROW_STATISTICS.values())
 SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from compile_attn.patterns.axes import laid_out_like, same
-from compile_attn.patterns.limits import MAX_CHAIN_AFTER_SOFTMAX
+from compile_attn.patterns.recognition.candidates import is_weighed
 from compile_attn.patterns.rules import VIEWS
-from compile_attn.patterns.rules.reductions import CONTRACTIONS, PARTS_OF_SOFTMAX, SOFTMAXES
 from compile_attn.patterns.tracing.recorder import Recorder
 from compile_attn.patterns.values import Value
 
@@ -32,7 +31,7 @@ def with_joined_queries(result: Any, recorder: Recorder) -> Any:
     columns = list(zip(*rows, strict=True))
     if not all(_are_alike(x["mat2"], column[0]["mat2"]) for column in columns for x in column):
         return result
-    if any(_are_weights(x["self"]) for x in rows[0]):  # Each chunk of queries is a site already.
+    if any(is_weighed(x["self"]) for x in rows[0]):  # Each chunk of queries is a site already.
         return result
     products = []
     for column in columns:
@@ -67,16 +66,6 @@ def _products_in(row: Value, joined: Value) -> list[Value]:
         )
 
     return products if all(map(is_plain, blocks, products)) else []
-
-
-def _are_weights(factor: Value) -> bool:
-    """Whether it comes from a softmax, or from a part of one, with no matmul between."""
-    reached = {factor}
-    for _ in range(MAX_CHAIN_AFTER_SOFTMAX):
-        if any(x.name in (*SOFTMAXES, *PARTS_OF_SOFTMAX) for x in reached):
-            return True
-        reached = {y for x in reached if x.name not in CONTRACTIONS for y in x.inputs}
-    return False
 
 
 def _are_alike(a: Value, b: Value) -> bool:

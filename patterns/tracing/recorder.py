@@ -23,6 +23,7 @@ from compile_attn._torch.operators import (
     tree_leaves,
     written_arguments,
 )
+from compile_attn.patterns.rules.reductions import MATRIX_BY_VECTOR
 from compile_attn.patterns.tracing.chunked_bands import with_chunked_band
 from compile_attn.patterns.tracing.relative_keys import with_relative_keys
 from compile_attn.patterns.tracing.relative_values import with_relative_values
@@ -135,8 +136,8 @@ class Recorder(TorchDispatchMode):
         if name == "_to_copy" and not isinstance(args[0], Tensor):  # vmap converts numbers so.
             with self:
                 return torch.scalar_tensor(args[0], dtype=kwargs["dtype"])
-        if op is torch.ops.aten.mv.default and not any(map(is_distributed, args)):
-            with self:  # The rules know only products of matrices.
+        if name == MATRIX_BY_VECTOR and "out" not in kwargs and not any(map(is_distributed, args)):
+            with self:
                 return torch.mm(args[0], args[1].unsqueeze(1)).squeeze(1)
         if op is torch.ops.aten.bmm.default:
             with self:
