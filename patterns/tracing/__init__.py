@@ -7,6 +7,7 @@ Read in this order:
     library_calls   decomposes PyTorch's own attention calls
     flex            spells out `flex_attention`
     by_hand         turns a multiplication and a sum into a matmul
+    added_products  turns a `baddbmm` of weights and values into a matmul and a sum
     joined_queries  turns scores that are joined along the queries into one product
     relative_keys   turns a product with a table's row for each pair into a lookup
     relative_values turns weights that meet such rows into attention with one-hot values

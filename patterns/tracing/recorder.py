@@ -24,6 +24,7 @@ from compile_attn._torch.operators import (
     written_arguments,
 )
 from compile_attn.patterns.rules.reductions import MATRIX_BY_VECTOR
+from compile_attn.patterns.tracing.added_products import with_sum_apart
 from compile_attn.patterns.tracing.chunked_bands import with_chunked_band
 from compile_attn.patterns.tracing.relative_keys import with_relative_keys
 from compile_attn.patterns.tracing.relative_values import with_relative_values
@@ -144,6 +145,10 @@ class Recorder(TorchDispatchMode):
                 for respell in (with_relative_keys, with_relative_values, with_chunked_band):
                     if (found := respell(args[0], args[1], self)) is not None:
                         return found
+        if op is torch.ops.aten.baddbmm.default:
+            with self:
+                if (found := with_sum_apart(self, *args, **kwargs)) is not None:
+                    return found
         if is_composite(op):  # Autograd, which would have expanded it, is off.
             with self:
                 return op.decompose(*args, **kwargs)

@@ -68,6 +68,17 @@ def test_baddbmm_may_add_another_product():
     assert observed.sites == 1 and not observed.stores(Q, K)
 
 
+@pytest.mark.parametrize("factors", [{}, {"alpha": 0.5, "beta": 2}, {"beta": 0}], ids=str)
+def test_baddbmm_may_be_the_second_product(factors):
+    def program(q, k, v):
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        added = q[:1] if factors.get("beta", 1) else q.new_full([], torch.nan)
+        return torch.baddbmm(added, (q @ k.mT / 6).softmax(-1), v, **factors)
+
+    observed = check(program, lambda m: m.qkv(Q, K))
+    assert observed.sites == 1 and not observed.stores(Q, K)
+
+
 def places(q, k, offset=3):
     i, j = (torch.arange(x.shape[2], device=x.device) for x in (q, k))
     return (j - i[:, None]).clamp(-3, 4) + offset
