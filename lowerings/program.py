@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from compile_attn._torch.host import allocator_for, current_gpu
-from compile_attn.lowerings.symbolic import Buffer, Decision, Scratch, Trace
+from compile_attn.lowerings.symbolic import Buffer, Decision, Part, Scratch, Trace, cdiv
 
 # It takes the operator's tensors and then its results, and its sizes. False: nothing was run.
 Runner = Callable[[Sequence[Tensor], Sequence[int]], bool]
+_ALIGNED = 16  # Elements of any type.
 
 
 class Program:
@@ -45,6 +47,25 @@ class Program:
         allocate = constant(allocator_for(self.device))
         self.steps.append(f"{name} = {allocate}({form}, {constant(dtype)})")
         return cast(Tensor, scratch)
+
+    def several(
+        self,
+        count: int,
+        *shape: int,
+        dtype: torch.dtype = torch.float32,
+        allocate: Callable[..., Any] | None = None,
+    ) -> list[Tensor]:
+        """Buffers of one shape from one allocation, since each costs the host microseconds."""
+        size = math.prod(shape)
+        room = cdiv(size, _ALIGNED) * _ALIGNED
+        whole = (allocate or self.empty)(count, room, dtype=dtype)
+
+        def part(n: int) -> Any:
+            view = f"{whole}[{n}, :{size}].view{listed(shape)}"
+            address = f"{whole.data_ptr()} + {n * dtype.itemsize} * {room}"
+            return Part(self.trace, view, self.device, torch.empty(1, dtype=dtype), shape, address)
+
+        return [*map(part, range(count))]
 
     def empty_like(self, x: Tensor) -> Tensor:
         return self.empty(*x.shape, dtype=x.dtype)

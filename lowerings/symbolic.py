@@ -204,3 +204,13 @@ class Scratch(Buffer):
 
     def data_ptr(self) -> Any:
         return f"{self}.data_ptr()"  # Only source: it has no address until the steps run.
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Scratch):
+    """A stretch of another scratch buffer. A launch takes its address, and needs no view."""
+
+    address: str
+
+    def data_ptr(self) -> Any:
+        return self.address

@@ -15,6 +15,7 @@ from torch import Tensor
 from compile_attn import lowerings
 from compile_attn._ir.expr import compute_dtype
 from compile_attn._ir.serial import dumps
+from compile_attn._torch.host import allocator_for, current_gpu
 from compile_attn._torch.operators import are_idle
 from compile_attn.functional import _site
 from compile_attn.functional._attend import Options, limits_of
@@ -42,6 +43,7 @@ def attend_directly(
         and batch * queries * heads * head_dim * keys * key_heads > 0 == heads % key_heads
         and dtype is k.dtype is v.dtype
         and device == k.device == v.device
+        and (not q.is_cuda or device.index == current_gpu()())
         and type(window) is tuple
         and _NUMBERS.issuperset(map(type, (*window, *numbers)))
     ):
@@ -67,15 +69,18 @@ def _closure(kind: tuple[Any, ...], sides: int, *given: Any) -> Callable[..., Te
     spec = _site.scheduled(spec, backend, device, keeps_residual=False)
     if spec.has_block_mask or options.dropout_p:
         return None
-    run, statistics = lowerings.forward_pass(dumps(spec), backend, 3), like.to(compute_dtype(dtype))
+    run, empty = lowerings.forward_pass(dumps(spec), backend, 3), allocator_for(device)
+    wide = compute_dtype(dtype)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, rows: tuple[int, int, int], keys: int) -> Tensor:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
-        row_max, sizes = statistics.new_empty(rows), [keys - rows[2]]
+        batch, heads, queries = rows
+        token, by_row, sizes = heads * head_dim, (heads * queries, queries, 1), [keys - queries]
+        out = empty((batch, queries, heads, head_dim), (queries * token, token, head_dim, 1), dtype)
         if len(limits) > 1:
-            sizes += limits_of(options, rows[2], keys).values()
+            sizes += limits_of(options, queries, keys).values()
         operands = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        run((*operands, out.transpose(1, 2), row_max, torch.empty_like(row_max)), sizes)
+        statistics = empty(rows, by_row, wide), empty(rows, by_row, wide)
+        run((*operands, out.transpose(1, 2), *statistics), sizes)
         return out
 
     return attend

@@ -159,7 +159,8 @@ class _Program:
     def _example(self, x: Any) -> Any:
         """An argument from which Triton assumes only what holds in every call."""
         if isinstance(x, Strided):
-            strides = (_WIDE + y.value % 16 if isinstance(y, Size) else y for y in x.strides)
+            steps = (y.size if isinstance(y, Count) else y for y in x.strides)
+            strides = (_WIDE + y.value % 16 if isinstance(y, Size) else y for y in steps)
             return Strided(x.pointer.example, tuple(strides))
         if isinstance(x, tuple):
             return getattr(type(x), "_make", tuple)(map(self._example, x))

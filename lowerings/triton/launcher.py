@@ -17,7 +17,12 @@ from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.symbolic import next_power_of_2
 from compile_attn.lowerings.triton import targets, tiles
 from compile_attn.lowerings.triton.codegen import Formulas, attention_formulas
-from compile_attn.lowerings.triton.kernels.arguments import CallArguments, Config, Strided
+from compile_attn.lowerings.triton.kernels.arguments import (
+    CallArguments,
+    Config,
+    RowArguments,
+    Strided,
+)
 from compile_attn.lowerings.triton.launches import Descriptor, Launches
 from compile_attn.lowerings.triton.tiles import Tiles
 
@@ -41,6 +46,10 @@ def results_of(outputs: Outputs) -> tuple[Any, ...]:
     """The outputs, as the forward kernels take them."""
     residual = None if outputs.residual is None else strided(outputs.residual)
     return tuple(map(strided, outputs.outs)), residual, outputs.row_max, outputs.row_sum
+
+
+def room_for_rows(program: Launches, call: Call) -> RowArguments:
+    return RowArguments(*program.several(len(RowArguments._fields), *call.q.shape[:3]))
 
 
 def room_for_parts(

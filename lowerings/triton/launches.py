@@ -15,6 +15,7 @@ from torch import Tensor
 from compile_attn.lowerings.program import Program, listed
 from compile_attn.lowerings.symbolic import Buffer, Scratch, Size, value_of
 from compile_attn.lowerings.triton import driver, targets
+from compile_attn.lowerings.triton.kernels.arguments import Strided
 
 _log = logging.getLogger("compile_attn.kernels")
 
@@ -40,6 +41,16 @@ class Count:
 
     def __str__(self) -> str:
         return str(self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Stride(Count):
+    """A `Count` that may be larger."""
+
+
+def unaligned(x: Strided) -> Strided:
+    """`x` for a kernel that gains nothing from aligned rows, so that one build serves all."""
+    return Strided(x.pointer, (*map(Stride, x.strides[:-1]), *x.strides[-1:]))
 
 
 class _Null(Scratch):
@@ -93,6 +104,8 @@ class Launches(Program):
         if isinstance(x, Descriptor):
             shape, strides = ([*map(value_of, each)] for each in (x.base.shape, x.strides))
             return x.make(x.base.example, shape, strides)
+        if isinstance(x, Stride) and x.size >= 2**31:
+            return self._example(x.size)
         if isinstance(x, Count):
             return _ORDINARY if self._driver else value_of(x.size)
         if isinstance(x, Buffer):

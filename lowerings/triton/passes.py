@@ -36,9 +36,10 @@ from compile_attn.lowerings.triton.launcher import (
     head_dims,
     is_aligned,
     results_of,
+    room_for_rows,
     strided,
 )
-from compile_attn.lowerings.triton.launches import Count, Launches
+from compile_attn.lowerings.triton.launches import Count, Launches, unaligned
 from compile_attn.lowerings.triton.tiles import MAX_HEAD_DIM_OF_TWO_SUMS
 
 _PREPROCESSED_AT_ONCE = 2048  # Elements of d_out, for one program.
@@ -47,9 +48,11 @@ _PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer tha
 
 def block_mask(program: Launches, call: BlockMaskCall, block_mask: Tensor) -> None:
     shape, captured = call.shape, tuple(map(strided, call.captured))
-    arguments = CallArguments(
-        shape.heads, 1, shape.queries, shape.keys, captured, (tuple(call.sizes),), block_mask
-    )
+    lengths: Sequence[Any] = shape[2:]
+    if not call.spec.reads_whole_tiles:  # Then nothing gains from a length that is aligned.
+        lengths, captured = [*map(Count, lengths)], tuple(map(unaligned, captured))
+    sizes = (tuple(call.sizes),)
+    arguments = CallArguments(shape.heads, 1, lengths[0], lengths[1], captured, sizes, block_mask)
     args, heads = (arguments, block_mask_formulas(call.spec)), shape.batch * shape.heads
     if call.spec.reads_whole_tiles:
         program.launch(block_masks.classify_tiles, heads * shape.rows * shape.columns, args)
@@ -175,7 +178,7 @@ def _masked_rows(launcher: Launcher, rows: RowArguments) -> Tensor | None:
 def _preprocess(program: Launches, call: Call, given: Unreduced) -> RowArguments:
     assert call.result is not None and given.residual is not None
     (batch, heads, queries, _), head_dim = call.q.shape, head_dims(call)[1]
-    rows = RowArguments(*(program.empty(batch, heads, queries) for _ in RowArguments._fields))
+    rows = room_for_rows(program, call)
     padded = next_power_of_2(head_dim)
     together = max(1, _PREPROCESSED_AT_ONCE // padded)
     residual = strided(given.residual) if call.spec.keeps_residual else None

@@ -20,6 +20,7 @@ from compile_attn.lowerings.triton.launcher import (
     head_dims,
     results_of,
     room_for_parts,
+    room_for_rows,
     strided,
     sum_parts,
 )
@@ -72,7 +73,7 @@ def backward(
         d_shared = strided(sums[slot])
     rows = None
     if call.spec.isolates or gradients.reads.keys() - sums.keys():
-        rows = RowArguments(*(program.empty(batch, heads, queries) for _ in RowArguments._fields))
+        rows = room_for_rows(program, call)
     d_log_sum = call.result.d_log_sum
     args = (
         tuple(map(program.contiguous, given[1:3])),

@@ -27,7 +27,7 @@ from compile_attn.lowerings.triton.launcher import (
     head_dims,
     mapped_strides,
 )
-from compile_attn.lowerings.triton.launches import Count, Descriptor
+from compile_attn.lowerings.triton.launches import Count, Descriptor, unaligned
 
 DENSE_TENSORS = 2
 _REGISTERS = 504  # For one thread of each of the three warpgroups, together.
@@ -71,6 +71,7 @@ def launch(
     described: Sequence[tuple[Tensor | None, tuple[int, int]]],
     rest: Sequence[Any],
     config: Config,
+    counter: Tensor | None,
 ) -> None:
     """Launch a kernel, with at most one program for each SM. `described` have their TMA boxes."""
     (batch, heads, queries, head_dim), group = call.q.shape, arguments.group
@@ -79,10 +80,11 @@ def launch(
     else:
         length, streamed = queries, 4 * call.keys * head_dim // group
     descriptors = [None if x is None else _describe(x, *box) for x, box in described]
-    queue = _queue(launcher, call, batch * heads, length, streamed)
+    queue = _queue(launcher, counter, batch * heads, length, streamed)
     # These kernels gain nothing from a length that is aligned, so one build serves all.
     lengths = {name: Count(getattr(arguments, name)) for name in ("heads", "queries", "keys")}
-    arguments = arguments._replace(**lengths, sizes=(tuple(map(Count, call.sizes)),))
+    captured, sizes = tuple(map(unaligned, arguments.captured)), tuple(map(Count, call.sizes))
+    arguments = arguments._replace(**lengths, captured=captured, sizes=(sizes,))
     args = (*descriptors, *rest, queue, arguments, staged_formulas(call.spec), config)
     programs = least(batch * heads * cdiv(length, BLOCK), launcher.target.multiprocessors)
     launcher.program.launch(kernel, programs, args, maxnreg=_REGISTERS // 3)
@@ -139,19 +141,29 @@ def _config(sums: Sums, pipeline: PipelineConfig, pieces: Pieces, *of_forward: i
     return Config(*map(tl.constexpr, fields))
 
 
-def _queue(launcher: Launcher, call: Call, heads: int, length: int, streamed_bytes: int) -> Queue:
-    """The scheduler's queue. Its counter is new, so streams and graph replays never share one."""
+def new_counters(
+    launcher: Launcher, call: Call, count: int, length: int
+) -> Sequence[Tensor | None]:
+    """One for each launch on at most this length, so streams and graph replays never share one."""
+    program, (batch, heads, _, _) = launcher.program, call.q.shape
     if call.spec.block_mask is None:
+        return [None] * count
+    if batch * heads * cdiv(length, BLOCK) <= launcher.target.multiprocessors:
+        return [program.null(torch.int32)] * count
+    return program.several(count, 1, dtype=torch.int32, allocate=program.zeros)
+
+
+def _queue(
+    launcher: Launcher, counter: Tensor | None, heads: int, length: int, streamed_bytes: int
+) -> Queue:
+    if counter is None:
         # The blocks of a head share its operands in L2. But one that overhangs takes longer, and
         # round robin must not give all those to the same programs.
         return Queue(None, Count(heads), Count(1 + 4 * least(length % BLOCK, 1)))
-    program, multiprocessors = launcher.program, launcher.target.multiprocessors
-    is_one_wave = heads * cdiv(length, BLOCK) <= multiprocessors
-    taken = program.null(torch.int32) if is_one_wave else program.zeros(1, dtype=torch.int32)
     # Heads that go together must fill the GPU, or the last long blocks would run alone.
-    filling = next_power_of_2(multiprocessors * BLOCK // length + 1)
+    filling = next_power_of_2(launcher.target.multiprocessors * BLOCK // length + 1)
     together = most(_CACHED_BYTES // most(1, streamed_bytes), filling)
-    return Queue(taken, Count(heads), Count(least(heads, together)))
+    return Queue(counter, Count(heads), Count(least(heads, together)))
 
 
 def dense_boxes(call: Call, *box: int) -> list[Any]:

@@ -12,7 +12,7 @@ from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.calculus import is_dense
 from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn._ir.expr import walk
-from compile_attn.lowerings.symbolic import cdiv
+from compile_attn.lowerings.symbolic import cdiv, most
 from compile_attn.lowerings.triton.codegen import band_of
 from compile_attn.lowerings.triton.hopper import tiles
 from compile_attn.lowerings.triton.hopper.formulas import dense_reads, staged_formulas
@@ -23,6 +23,7 @@ from compile_attn.lowerings.triton.hopper.launches import (
     config_for,
     dense_boxes,
     launch,
+    new_counters,
     pieces_of,
     pipeline_of,
 )
@@ -83,7 +84,8 @@ def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outpu
     # On short rows, a second loop of such code would only crowd the instruction cache.
     least_quick = _SHORT_ROW if is_large and call.keys <= _SHORT_ROW else _LEAST_QUICK
     rest = (sink, *results_of(outputs)[1:], Count(least_quick))
-    launch(hopper_forward, launcher, call, launcher.arguments, described, rest, config)
+    [counter] = new_counters(launcher, call, 1, call.q.shape[2])
+    launch(hopper_forward, launcher, call, launcher.arguments, described, rest, config, counter)
 
 
 def backward(
@@ -108,10 +110,13 @@ def backward(
         Sums.D_K: (None, d_k, None),
         Sums.D_V: (None, None, d_v),
     }
-    for sums in launches:
+    counters = new_counters(launcher, call, len(launches), most(queries, keys))
+    for sums, counter in zip(launches, counters, strict=True):
         if d_q is not None or sums is not Sums.D_Q:
             rest = (tuple(reads.values()), rows, masked_rows)
-            _sum(sums, launcher, call, targets[sums], rest, shares if sums.goes_down else 1)
+            _sum(
+                sums, launcher, call, targets[sums], rest, shares if sums.goes_down else 1, counter
+            )
     sum_parts(program, gradients, d_k, d_v)
     if Sums.ALL in launches and gradients.q is not None:
         head_dim, padded = head_dims(call)[0], pieces_of(Sums.ALL, call).width
@@ -152,6 +157,7 @@ def _sum(
     targets: Sequence[Tensor | None],
     rest: Sequence[Any],
     shares: int,
+    counter: Tensor | None,
 ) -> None:
     """One launch of the backward kernel. `targets` are dQ, dK and dV."""
     config = config_for(sums, call)
@@ -165,7 +171,8 @@ def _sum(
         *zip(targets, boxes, strict=True),
     ]
     arguments = launcher.arguments._replace(group=launcher.arguments.group // shares)
-    launch(hopper_backward, launcher, call, arguments, described, (*rest, Count(shares)), config)
+    rest = (*rest, Count(shares))
+    launch(hopper_backward, launcher, call, arguments, described, rest, config, counter)
 
 
 def _summed_reads(call: Call) -> bool:
