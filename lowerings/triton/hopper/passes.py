@@ -53,7 +53,7 @@ def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> s
     if q.dtype != v.dtype or q.dtype not in (torch.float16, torch.bfloat16):
         return "the operands do not have 16 bits"
     key_dim, value_dim = head_dims(call)
-    if q.shape[2] <= HALF or 0 in (key_dim, value_dim):
+    if q.shape[2] <= HALF:
         return "one of the two consumers would have no queries"
     if max(key_dim, value_dim) > tiles.MAX_HEAD_DIM:
         return "no pipeline has this head_dim"

@@ -128,8 +128,6 @@ def hopper_backward(
     pipelines.close((shared.work_tiles, shared.dense))
     pipelines.close(shared.resident)
     pipelines.close(shared.streamed)
-    if C.is_one_pass:
-        pipelines.close((shared.exchange.d_products,))
 
 
 @gluon.jit

@@ -47,6 +47,7 @@ class Block(NamedTuple):
     slot: Any  # Of its resident operands.
     targets: Any  # dQ, dK and dV, in one pass.
     d_reads: Any
+    first: Any  # Of its steps.
 
 
 @gluon.jit
@@ -62,11 +63,14 @@ def consume(
     """The loop of consumer `W` over its work tiles."""
     turn = constant(0, gl.int32)
     counts = (turn, turn)
+    if C.is_one_pass and W == 1:
+        one_pass.give_turn(0)
     work_tile = work.receive_work_tile(shared.work_tiles, turn)
     while work_tile.steps > 0:
         for n in gl.static_range(len(shared.resident)):
             pipelines.receive(shared.resident[n], turn)
-        block = Block(work_tile, turn, pipelines.slot_of(turn, C.blocks), targets, d_reads)
+        slot = pipelines.slot_of(turn, C.blocks)
+        block = Block(work_tile, turn, slot, targets, d_reads, counts[0])
         accs = (
             products.zero_pieces(C.key_pieces if C.sums_d_scores else 0, C),
             products.zero_pieces(C.value_pieces if C.sums_weights else 0, C),
@@ -83,10 +87,14 @@ def consume(
             accs, counts = _step(accs, counts, 0, block, shared, call, True, True, W, F, C)
         for _ in range(counts[0], stop):
             accs, counts = _step(accs, counts, 0, block, shared, call, False, True, W, F, C)
+        if C.is_one_pass:
+            one_pass.catch_up(stop, block, shared, call, W, C)
         _hand_over((products.scaled(accs[0], F.d_gain), accs[1]), block, shared, W, C)
         turn += 1
         work_tile = work.receive_work_tile(shared.work_tiles, turn)
     tma.store_wait(0)
+    if C.is_one_pass and W == 0:  # No arrival may be left pending.
+        one_pass.take_turn(0)
 
 
 @gluon.jit
@@ -245,8 +253,7 @@ def _step(
     if C.sums_weights:
         pipelines.release(shared.streamed[1], step)
     if C.is_one_pass:
-        square, corner = mma_wait(1, deps=[square]), (work_tile.b, at.h, along)
-        one_pass.add_square(shared.exchange, block.targets[0], corner, square, W, C)
+        one_pass.add_square(mma_wait(1, deps=[square]), step, block, shared, call, W, C)
     first_accs = products.finished(first_accs, d_product, 0)
     pipelines.release(shared.streamed[0], step)
     return (first_accs, second_accs), (step + 1, dense_count)
