@@ -44,6 +44,7 @@ from compile_attn.lowerings.triton.tiles import MAX_HEAD_DIM_OF_TWO_SUMS
 
 _PREPROCESSED_AT_ONCE = 2048  # Elements of d_out, for one program.
 _PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer than that.
+_LARGE_PATCH, _MANY_ROWS = 32, 128  # Each patch reduces its sides again, which then takes longest.
 
 
 def block_mask(program: Launches, call: BlockMaskCall, block_mask: Tensor) -> None:
@@ -57,7 +58,7 @@ def block_mask(program: Launches, call: BlockMaskCall, block_mask: Tensor) -> No
     if call.spec.reads_whole_tiles:
         program.launch(block_masks.classify_tiles, heads * shape.rows * shape.columns, args)
     else:
-        rows, columns, warps = (_PATCH, _PATCH, 4) if shape.rows > 1 else (1, _PATCH, 2)
+        rows, columns, warps = _patching(shape)
         patches = cdiv(shape.rows, rows) * cdiv(shape.columns, columns)
         program.launch(block_masks.classify_patches, heads * patches, (*args, rows, columns), warps)
         if patches == 1:
@@ -67,6 +68,13 @@ def block_mask(program: Launches, call: BlockMaskCall, block_mask: Tensor) -> No
     program.launch(block_masks.list_runs, programs, (*args, scan, columns, False), warps)
     if shape.may_be_coarse:
         program.launch(block_masks.list_runs, programs, (*args, scan, columns, True), warps)
+
+
+def _patching(shape: BlockMaskShape) -> tuple[int, int, int]:
+    """Rows, columns and warps of a patch."""
+    if shape.rows > _MANY_ROWS:
+        return _LARGE_PATCH, _LARGE_PATCH, 8
+    return (_PATCH, _PATCH, 4) if shape.rows > 1 else (1, _PATCH, 2)
 
 
 def _scanning(shape: BlockMaskShape) -> tuple[int, int, int]:

@@ -128,6 +128,12 @@ def test_lines_that_fill_a_patch_or_a_scan_or_go_past_it(queries, keys):
     assert_lowerings_agree(keep, [], queries, keys)
 
 
+@pytest.mark.parametrize("keys", [700, 4500])
+def test_large_patches(keys, monkeypatch):
+    monkeypatch.setattr("compile_attn.lowerings.triton.passes._MANY_ROWS", 2)
+    assert_lowerings_agree((j // 384 % 3 < 1) | (j <= i), [], 4200, keys)
+
+
 def test_runs_are_listed_by_their_edges():
     lists = lists_of(*build("tiled", *MASKS["causal"]))[0][2, :, :3].tolist()
     assert (lists[FULL], lists[PARTIAL], lists[EMPTY]) == ([2, 0, 2], [2, 2, 3], [2, 3, 6])

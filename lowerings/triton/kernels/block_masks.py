@@ -1,7 +1,7 @@
 """The kernels that build a block mask, and the functions by which all others read it.
 
 `classify_patches` or `classify_tiles` sorts the 128 x 128 tiles into empty, partial and full.
-`list_runs` then lists the runs of each kind. They have one to four warps, and no pipeline.
+`list_runs` then lists the runs of each kind. They have one to eight warps, and no pipeline.
 `_ir/block_mask.py` has the format.
 
 An attention kernel loops over `count_runs` and `run_extent`, and so never sees an empty tile. A
@@ -23,6 +23,7 @@ FULL = tl.constexpr(layout.FULL)
 PARTIAL = tl.constexpr(layout.PARTIAL)
 EMPTY = tl.constexpr(layout.EMPTY)
 TILES_IN_WORD = tl.constexpr(layout.TILES_IN_WORD)
+_IN_HALF = tl.constexpr(layout.TILES_IN_WORD // 2)
 SHARED_ROOM, LEAST_ROOM = tl.constexpr(layout.SHARED_ROOM), tl.constexpr(layout.LEAST_ROOM)
 
 
@@ -92,7 +93,7 @@ def _load_kinds(
 def classify_patches(
     call: tl.tuple, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    """Classify ROWS x COLUMNS tiles, from their sides. A head's only patch also lists the runs."""
+    """Classify ROWS x COLUMNS tiles, from their sides. A small, only patch also lists the runs."""
     rows, columns = _grid(call)
     across = tl.cdiv(columns, COLUMNS)
     patches = tl.cdiv(rows, ROWS) * across
@@ -106,13 +107,14 @@ def classify_patches(
     masked, unmasked = F.classify(Place(b, h, i, j), call, True)
     is_whole = (row < call.queries // BLOCK) & (column < call.keys // BLOCK)
     kinds = tl.where(masked, EMPTY, tl.where(unmasked, tl.where(is_whole, FULL, PARTIAL), PARTIAL))
-    tl.static_assert(2 * COLUMNS == TILES_IN_WORD)  # A row of a patch is half a word.
+    HALVES: tl.constexpr = COLUMNS // _IN_HALF  # Of words, in a row of the patch.
     section = _section(call, b, h, F)
-    halves = (section + _kinds_before(call, row)).to(tl.pointer_type(tl.int16)) + number % across
-    packed = tl.sum(kinds << (column % COLUMNS * 2), 1)[:, None]
-    tl.store(halves, packed.to(tl.int16), row < rows)
+    half = number % across * HALVES + tl.arange(0, HALVES)[None, :]
+    halves = (section + _kinds_before(call, row)).to(tl.pointer_type(tl.int16)) + half
+    packed = tl.sum((kinds << (column % _IN_HALF * 2)).reshape(ROWS, HALVES, _IN_HALF), 2)
+    tl.store(halves, packed.to(tl.int16), (row < rows) & (half * _IN_HALF < columns))
     tl.store(section, 0, number == 0)
-    if patches == 1:
+    if HALVES == 1 and patches == 1:
         tl.debug_barrier()
         _list_lines(call, b, h, tl.arange(0, ROWS), False, COLUMNS, False, F)
         _list_lines(call, b, h, tl.arange(0, COLUMNS), True, max(2, ROWS), False, F)
