@@ -168,10 +168,15 @@ def _config(size: Tiles, dims: tuple[int, int], precision: str, *flags: bool) ->
 
 
 def _precision(target: targets.Target, is_float32: bool) -> str:
-    """`tl.dot`'s precision. Three TF32 products keep float32's accuracy, as in PyTorch's kernel."""
+    """`tl.dot`'s precision. Three TF32 products keep float32's accuracy, as in PyTorch's kernel.
+
+    So do six in bfloat16. They are faster on Hopper, whose WGMMA transposes no TF32 operand.
+    """
     if target.vendor != "nvidia":
         return "ieee"  # Most AMD cards refuse TF32, even where the operands have 16 bits.
-    return "tf32x3" if is_float32 and _float32_precision() != "tf32" else "tf32"
+    if not is_float32 or _float32_precision() == "tf32":
+        return "tf32"
+    return "bf16x6" if target.is_hopper else "tf32x3"
 
 
 def _float32_precision() -> str:

@@ -1,7 +1,7 @@
 """Tile sizes of the portable kernels, from a table, so that a first call does not autotune.
 
 `benchmarks/tune.py` measures the entries for Hopper. These were not tuned: dense tensors at a
-head_dim over 64, `backward_keys` at 256, float32, and other GPUs.
+head_dim over 64, `backward_keys` at 256, float32 over 64, and other GPUs.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ _HOPPER = {
     },
     "backward_keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(32, 128, 8, 3)},
     "backward_dense": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 64, 4, 1)},
-    "tangent": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
+    "tangent": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
 }
 _HOPPER_READING_DENSE = {
     ("forward", 64): Tiles(64, 64, 4, 3),
@@ -186,7 +186,8 @@ def _preferred(kernel: str, target: Target, work: Work) -> Tiles:
     if target.is_interpreter:
         return _INTERPRETER
     if work.is_float32:
-        return _FLOAT32[head_dim]
+        tiles = _FLOAT32[head_dim]
+        return replace(tiles, rows=32) if kernel == "backward_keys" else tiles
     if kernel == "write_weights":
         return _WRITING
     if not target.is_hopper:
