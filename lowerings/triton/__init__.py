@@ -12,6 +12,7 @@ A `Call` goes in, and a program of launches comes out. Read in this order:
     hopper/       the warp-specialised ones
     launcher      the arguments that a pass's kernels share
     launches      builds each kernel for its `targets`, and starts it through the `driver`
+    assembler     finds the builds that ptxas would get wrong
     costs, cpp    its work for the cost model, and a pass as C++ for AOTInductor
 """
 

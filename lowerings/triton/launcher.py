@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn.lowerings import BuildError
 from compile_attn.lowerings.symbolic import next_power_of_2
 from compile_attn.lowerings.triton import targets, tiles
+from compile_attn.lowerings.triton.assembler import WARPS_WITHOUT_WGMMA, AssemblerError
 from compile_attn.lowerings.triton.codegen import Formulas, attention_formulas
 from compile_attn.lowerings.triton.kernels.arguments import (
     CallArguments,
@@ -75,13 +77,19 @@ def _sum_heads(gradient: Tensor, parts: Tensor) -> None:
 
 
 def with_first_that_fits(sizes: Sequence[Tiles], attempt: Callable[[Tiles], None]) -> None:
+    def soundly(size: Tiles) -> None:
+        try:
+            attempt(size)
+        except AssemblerError:
+            attempt(replace(size, warps=WARPS_WITHOUT_WGMMA))
+
     for size in sizes[:-1]:
         try:
-            return attempt(size)
+            return soundly(size)
         except BuildError as error:
             if not isinstance(error.__cause__, OutOfResources):
                 raise
-    return attempt(sizes[-1])
+    return soundly(sizes[-1])
 
 
 class _Descriptor(TensorDescriptor):

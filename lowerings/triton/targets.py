@@ -17,6 +17,7 @@ from torch.torch_version import TorchVersion
 
 from compile_attn._torch.patching import replaced
 from compile_attn.lowerings import BuildError
+from compile_attn.lowerings.triton.assembler import check_descriptors
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,11 @@ def build(kernel: Any, device: torch.device, args: Sequence[Any], options: dict[
 
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            return with_a_cache_that_works(compile_and_load)
+            compiled = with_a_cache_that_works(compile_and_load)
     except Exception as error:  # Triton, ptxas and the C compiler each raise their own kind.
         raise BuildError(_first_cause(error)) from error
+    check_descriptors(compiled.asm.get("ptx", ""))
+    return compiled
 
 
 def start(

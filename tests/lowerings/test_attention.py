@@ -124,10 +124,10 @@ def test_huge_scores_in_full_tiles(backend):
     check(BY_NAME["logits_near_1e10"].fn, inputs, backend=backend)
 
 
-@pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:], ids=str)
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES[DEVICE != "cuda" :], ids=str)
 @pytest.mark.parametrize(
     ("head_dim", "head_dim_v"),
-    some([(1, 3), (64, 64), (40, 72), (128, 128), (256, 136)], interpreted=True),
+    some([(1, 3), (64, 64), (40, 72), (128, 128), (256, 136), (60, 28)], interpreted=True),
 )
 def test_head_dims(head_dim, head_dim_v, dtype):
     def inputs(m):

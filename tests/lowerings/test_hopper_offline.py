@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 
 from compile_attn.functional import _site
 from compile_attn.lowerings import BuildError
@@ -17,7 +18,7 @@ from compile_attn.lowerings.triton import driver, hopper, targets
 from compile_attn.lowerings.triton.hopper import tiles
 from compile_attn.lowerings.triton.launches import Launches
 from tests.lowerings import test_lookup
-from tests.lowerings.offline import CARDS, choosing_for, compiling_for, training_step
+from tests.lowerings.offline import CARDS, choosing_for, compiling_for, fused, training_step
 from tests.lowerings.test_offline import everything, plain
 from tests.programs.case import Maker, logits
 
@@ -114,6 +115,19 @@ def test_other_calls_take_the_portable_kernels(dtype, queries, head_dim, head_di
         "backward_queries",
         "backward_keys",
     }
+
+
+@pytest.mark.parametrize(("head_dim_v", "is_at_risk"), [(28, True), (60, False)])
+def test_no_wgmma_where_an_old_ptxas_would_lose_a_descriptor(head_dim_v, is_at_risk):
+    """With no TMA, K and V pass through one buffer. A narrow V has another layout there."""
+    with compiling_for(CARDS["sm_90"]) as started, torch.no_grad():
+        operands = Maker("cpu", torch.bfloat16).qkv(N, d=60, dv=head_dim_v)
+        torch.compile(plain, backend=fused)(*operands)
+        [forward] = started
+    if triton.__version__.startswith("3.6"):
+        assert forward.num_warps == (2 if is_at_risk else 4)
+    else:
+        assert forward.num_warps == 4
 
 
 def test_the_interpreter_leaves_gluon_whole():
