@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -104,17 +104,21 @@ def _step(attend: partial[list[Tensor]], with_backward: bool) -> list[Tensor]:
     return [out, torch.autograd.grad(out, operands, operands[0])[0]] if with_backward else [out]
 
 
-def milliseconds(run: Callable[[], object]) -> float:
-    """The median of as many runs as fill a tenth of a second."""
+def milliseconds(runs: Sequence[Callable[[], object]]) -> list[float]:
+    """Each one's median over the rounds that fill a second. In turn, since a GPU's clock drifts."""
     wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    times: list[float] = []
-    while sum(times) < 100:
+
+    def once(run: Callable[[], object]) -> float:
         wait()
         start = time.perf_counter()
         run()
         wait()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times)
+        return 1e3 * (time.perf_counter() - start)
+
+    rounds: list[list[float]] = []
+    while sum(map(sum, rounds)) < 1000:
+        rounds.append([*map(once, runs)])
+    return [*map(statistics.median, zip(*rounds, strict=True))]
 
 
 @dataclass
@@ -141,13 +145,11 @@ def measure(args: argparse.Namespace, job: str) -> Measured:
     with alone():
         strategy = strategy_at(args.length)
         is_chosen = name != WHOLE and choose(strategy.problem).name == name
-        found = Measured([], [], 0.0, strategy.bytes_sent(), is_chosen)
-        for step in shares(strategy):
-            norms = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in step(True))
-            found.checksum += sum(x.item() ** 2 for x in norms)
-            found.forward.append(milliseconds(partial(step, False)))
-            found.training.append(milliseconds(partial(step, True)))
-        return found
+        steps = list(shares(strategy))
+        results = (x for step in steps for x in step(True))
+        squares = sum(torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 for x in results)
+        forward, training = (milliseconds([partial(x, y) for x in steps]) for y in (False, True))
+        return Measured(forward, training, squares, strategy.bytes_sent(), is_chosen)
 
 
 def report(name: str, found: Measured, whole: Measured) -> None:
