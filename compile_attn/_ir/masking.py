@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import and_
+from typing import NamedTuple
 
 import torch
 
@@ -52,6 +55,17 @@ class Masking:
         return [y for x in conjuncts(~self.masked) for y in _without_tables(x)]
 
 
+class TileSplit(NamedTuple):
+    """A condition as `listed & (waived | by_pair)`. The first two are the same throughout a tile.
+
+    That is the form of FlexAttention's mask, with its table of blocks.
+    """
+
+    listed: Expr
+    waived: Expr
+    by_pair: Expr
+
+
 @dataclass(frozen=True)
 class _Threshold:
     """How low a subexpression must be, alone or as a term of a sum, to mask the score."""
@@ -77,6 +91,17 @@ def conjuncts(x: Expr) -> list[Expr]:
     if x.op == "not" and x.args[0].op == "or":
         return [part for arg in x.args[0].args for part in conjuncts(~arg)]
     return [] if x is TRUE else [x]
+
+
+def split_by_tile(condition: Expr) -> TileSplit:
+    """Take out of a condition what a kernel needs to ask only once for a tile."""
+    parts = conjuncts(condition)
+    listed = reduce(and_, filter(is_per_tile, parts), TRUE)
+    rest = reduce(and_, (x for x in parts if not is_per_tile(x)), TRUE)
+    for waived, by_pair in (rest.args, rest.args[::-1]) if rest.op == "or" else ():
+        if is_per_tile(waived):
+            return TileSplit(listed, waived, by_pair)
+    return TileSplit(listed, FALSE, rest)
 
 
 def _without_tables(x: Expr) -> list[Expr]:

@@ -17,9 +17,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from compile_attn._ir import band as bands
 from compile_attn._ir.band import Band
 from compile_attn._ir.calculus import is_dense
-from compile_attn._ir.expr import LOADS, TRUE, Expr, const, node, positive_factor, walk
+from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, node, positive_factor, walk
+from compile_attn._ir.masking import TileSplit, split_by_tile
 from compile_attn._ir.spec import BlockMaskSpec, Gradients, Spec
 from compile_attn.lowerings.triton import dequantise
 from compile_attn.lowerings.triton.kernels import functions
@@ -37,7 +39,7 @@ class Formulas:
     mask_by_batch: bool = False
     mask_by_head: bool = False
     is_masked: bool = False
-    band: Any = None  # -> the least and the greatest j - i that is visible
+    band: Any = None  # -> the least and the greatest j - i that is visible; see `band_of`
     has_lower_limit: bool = False
     has_upper_limit: bool = False
     is_band: bool = True  # Whether the band is the whole mask.
@@ -165,8 +167,15 @@ def _facts_of_block_mask(spec: BlockMaskSpec) -> dict[str, Any]:
     return {"has_block_mask": True, "mask_by_batch": by_batch, "mask_by_head": by_head}
 
 
+def tile_split_of(spec: Spec) -> TileSplit:
+    """The pairs that are not masked. With no block mask, the band must hold for every tile."""
+    visible = ~spec.masking.masked
+    return split_by_tile(visible) if spec.has_block_mask else TileSplit(TRUE, FALSE, visible)
+
+
 def band_of(spec: Spec) -> Band:
-    return spec.block_mask.band if spec.block_mask else Band(None, None, TRUE)
+    """The band of the mask, in the tiles for which no table of blocks decides."""
+    return bands.band_of(tile_split_of(spec).by_pair)
 
 
 def band_function(spec: Spec) -> str:

@@ -25,7 +25,7 @@ from compile_attn.patterns.limits import WIDE_HEAD_DIM
 from compile_attn.patterns.policy import Policy
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.rules import VIEWS
-from compile_attn.patterns.site import OUT, Layout, Part, Places, Site
+from compile_attn.patterns.site import OUT, Byproduct, Layout, Part, Places, Site
 from compile_attn.patterns.sources import Source
 from compile_attn.patterns.values import Value
 
@@ -78,7 +78,7 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
         keeps_residual=builder.has_backward
         and policy.wants_residual(builder.example(pools[1]), extent(layout.j)),
         wants_statistics=builder.has_backward or bool(site.byproducts) or not is_final,
-        wants_true_maxima=bool(site.byproducts) or not is_final,
+        wants_true_maxima=not is_final or any(map(_needs_true_maxima, site.byproducts)),
         returned_weights=returned,
         lookup=_lookup(part.places, values_are_keys, binder, arguments) if part.places else None,
         takes_block_mask=takes_block_mask,
@@ -101,6 +101,15 @@ def emit_part(site: Site, part: Part, builder: Builder, policy: Policy) -> Resul
     nodes = [builder.call_anew(operator.getitem, listed, n) for n in places]
     weights = nodes.pop(0) if returned else None
     return Results(listed, layout, nodes[0], nodes[-2], nodes[-1], weights)
+
+
+def _needs_true_maxima(byproduct: Byproduct) -> bool:
+    """A log-sum-exp is the same under any shift, so FlexAttention's needs none.
+
+    Another might lie on a mesh, which then keeps no statistics, or be priced for a library kernel
+    that has no gradient for it.
+    """
+    return byproduct.kind != "row_lse" or not byproduct.value.step.stores_no_pairs
 
 
 def _lookup(places: Places, values_are_keys: bool, binder: Binder, arguments: Arguments) -> Lookup:

@@ -15,11 +15,12 @@ from torch import Tensor
 from compile_attn._torch.fakes import is_distributed, is_plain_fake
 from compile_attn._torch.flex import BlockList, FlexCall
 from compile_attn._torch.operators import safe_softmax
-from compile_attn.patterns.axes import agree, laid_out_like, same
+from compile_attn.patterns.axes import agree, are_fixed, laid_out_like, same
 from compile_attn.patterns.refusal import Reason, Refusal
 from compile_attn.patterns.values import Value
 
 _UNLISTED, _PARTIAL, _FULL = range(3)
+_MOST_COMPARED = 2**22  # A GPU does so many in about the time of one launch.
 
 
 class FlexSpeller:
@@ -78,14 +79,36 @@ def _group_of(call: FlexCall) -> int:
 
 
 def _table(lists: Sequence[BlockList], columns: int) -> Tensor:
-    """The kind of each block. One more column takes the entries that are not meant."""
+    """The kind of each block."""
+    shape = lists[0].columns.shape
+    are_alike = all(are_fixed(*x.columns.shape) and x.columns.shape == shape for x in lists)
+    is_small = are_alike and are_fixed(columns) and 0 < math.prod(shape) * columns <= _MOST_COMPARED
+    return _searched(lists, columns) if is_small else _scattered(lists, columns)
+
+
+def _searched(lists: Sequence[BlockList], columns: int) -> Tensor:
+    """Each block looks for itself in its row's lists. That takes cubic time, but one launch."""
+    column = torch.arange(columns, device=lists[0].counts.device)[:, None]
+    found = column.new_zeros((), dtype=torch.int32)
+    for kind, each in zip((_PARTIAL, _FULL), lists, strict=False):
+        is_here = (each.columns[..., None, :] == column) & _is_meant(each)[..., None, :]
+        found = torch.where(is_here, kind, found)
+    return found.amax(-1)
+
+
+def _scattered(lists: Sequence[BlockList], columns: int) -> Tensor:
+    """Each entry marks its block. One more column takes those that are not meant."""
     counts = lists[0].counts
     table = torch.zeros(*counts.shape, columns + 1, dtype=torch.int32, device=counts.device)
-    for kind, (counts, listed) in zip((_PARTIAL, _FULL), lists, strict=False):
-        is_meant = torch.arange(listed.shape[-1], device=listed.device) < counts[..., None]
-        is_meant = is_meant & (listed >= 0) & (listed < columns)
-        table = table.scatter(-1, torch.where(is_meant, listed.long(), columns), kind)
+    for kind, each in zip((_PARTIAL, _FULL), lists, strict=False):
+        is_meant = _is_meant(each) & (each.columns >= 0) & (each.columns < columns)
+        table = table.scatter(-1, torch.where(is_meant, each.columns.long(), columns), kind)
     return table
+
+
+def _is_meant(listed: BlockList) -> Tensor:
+    counts, columns = listed
+    return torch.arange(columns.shape[-1], device=columns.device) < counts[..., None]
 
 
 def _wrapped(positions: Tensor, size: int) -> Tensor:

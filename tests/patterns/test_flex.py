@@ -15,7 +15,11 @@ from torch.nn.attention.flex_attention import (
 
 import compile_attn
 from compile_attn._ir.calculus import is_per_tile
+from compile_attn.lowerings.triton import codegen
+from compile_attn.lowerings.triton.hopper.formulas import staged_formulas
 from tests.harness import DEVICE, ROUNDING_FLOOR, assert_agree, observe, run, slow, some
+from tests.lowerings.test_hopper import fast_kernels
+from tests.lowerings.test_hopper import pytestmark as on_hopper
 from tests.programs.case import Maker, grid, logits
 
 N = 300
@@ -83,7 +87,7 @@ def check(program, inputs=lambda m: m.qkv(N, h=2, d=16), backend="tiled", sites=
     return observed
 
 
-def disagreeing(size=128, length=N):
+def disagreeing(size=128, length=N, mask_mod=is_causal):
     """Blocks are left out that `mask_mod` keeps, and listed as full that it masks."""
     count = -(-length // size)
     kinds = torch.randint(3, (2, 1, count, count), generator=torch.Generator().manual_seed(3))
@@ -92,7 +96,7 @@ def disagreeing(size=128, length=N):
         (x.sum(-1).int(), x.int().argsort(descending=True).int())
         for x in (kinds.to(DEVICE) == n for n in (1, 2))
     ]
-    return BlockMask.from_kv_blocks(*lists[0], *lists[1], size, is_causal, (length, length))
+    return BlockMask.from_kv_blocks(*lists[0], *lists[1], size, mask_mod, (length, length))
 
 
 @slow
@@ -128,6 +132,53 @@ def test_the_block_mask_has_the_last_word(size, backend):
     assert is_per_tile(observed.specs[0].masking.masked.args[0].args[0]) == (size >= 128)
 
 
+def is_near(b, h, i, j):
+    return (j <= i) & (i - j < 200)
+
+
+def test_a_band_beside_the_table_costs_the_hopper_kernels_no_test_of_a_pair():
+    mask = blocks_of(is_near)
+    [spec] = check(lambda attend, *qkv: attend(*qkv, None, mask), train=False).specs
+    formulas, (low, high, _) = staged_formulas(spec), codegen.band_of(spec)
+    assert (low.value, high.value) == (-199, 0)
+    assert formulas.selects and formulas.has_table and not formulas.has_rest
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("length", "mask_mod"), [(520, is_near), (1100, lambda b, h, i, j: (j <= i) & (j % 3 > 0))]
+)
+def test_it_has_the_last_word_in_the_hopper_kernels(length, mask_mod):
+    mask = disagreeing(length=length, mask_mod=mask_mod)
+    with fast_kernels() as names:
+        check(
+            lambda attend, *qkv: attend(*qkv, None, mask),
+            lambda m: m.qkv(length, h=2, d=64),
+            "triton",
+            dtype=torch.bfloat16,
+        )
+    assert names == {"hopper_forward", "hopper_backward"}
+
+
+def test_a_step_with_no_block_mask_visits_a_full_block_beyond_its_band():
+    counts, columns = (torch.ones(*[1] * n, dtype=torch.int32, device=DEVICE) for n in (3, 4))
+    mask = BlockMask.from_kv_blocks(counts, columns - 1, counts, columns, 128, is_causal, (2, 256))
+    [spec] = check(
+        lambda attend, *qkv: attend(*qkv, None, mask),
+        lambda m: m.qkv(2, 256, b=1, h=1, d=16),
+        "triton",
+        train=False,
+    ).specs
+    assert not spec.has_block_mask
+
+
+@pytest.mark.parametrize("size", [128, 2])
+def test_only_short_lists_are_searched_and_the_others_scattered(size):
+    mask = blocks_of(is_causal, length=330, BLOCK_SIZE=size)
+    observed = check(lambda attend, *qkv: attend(*qkv, None, mask), lambda m: m.qkv(330, h=1))
+    assert any("scatter" in str(x.target) for x in observed.graphs[0].nodes) == (size == 2)
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="its CPU kernel needs the vectorised C++")
 def test_that_is_what_the_compiled_kernels_of_pytorch_mean():
     qkv, mask = Maker(DEVICE, torch.float32).qkv(384, h=1, grad=False), disagreeing(length=384)
@@ -142,7 +193,8 @@ def test_the_log_sum_exp_has_its_gradient_also_beside_empty_rows():
         out, aux = attend(q, k, v, None, mask, return_aux=AuxRequest(lse=True))
         return out * torch.sigmoid(aux.lse - sink)[..., None], aux.lse.detach().exp()
 
-    assert not check(program, lambda m: (*m.qkv(N, h=2, d=16), m.randn(2, 1))).stores(N, N)
+    observed = check(program, lambda m: (*m.qkv(N, h=2, d=16), m.randn(2, 1)))
+    assert not observed.stores(N, N) and not observed.specs[0].wants_true_maxima
 
 
 def test_layers_share_their_block_mask_and_keep_their_layout():

@@ -18,7 +18,7 @@ from compile_attn._ir.spec import Spec
 from compile_attn.lowerings.triton import codegen
 from compile_attn.lowerings.triton.codegen import Formulas, by_kind, function
 from compile_attn.lowerings.triton.hopper.comparisons import cheapened
-from compile_attn.lowerings.triton.hopper.kernels import language
+from compile_attn.lowerings.triton.hopper.kernels import language, selection
 from compile_attn.lowerings.triton.printer import Printer
 
 _PER_PAIR = frozenset({"product", "d_score", "d_weight"})
@@ -44,6 +44,8 @@ class StagedFormulas(Formulas):
     selects: bool = False
     visible: Any = None
     has_rest: bool = False  # Whether `visible` asks anything.
+    table: Any = None  # -> of the tile at a corner: is it listed, are its band and rest waived
+    has_table: bool = False
     is_tame: bool = False  # Whether its formulas are finite beyond the matrix.
     kept: Any = None  # If the weight is `kept_gain` or zero, as in dropout: where it is the former.
     kept_gain: float = 0.0
@@ -72,6 +74,8 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
     selects = mask is None or (mask.is_sharp and not dense_reads(rest))
     # Negated, a range of keys is an `or`, for which `cheapened` has one comparison.
     visible = ~cheapened(reduce(or_, (~x for x in conjuncts(rest)), FALSE)) if selects else TRUE
+    listed, waived, _ = codegen.tile_split_of(spec)
+    has_table = selects and (listed is not TRUE or waived is not FALSE)
     kept, kept_gain = _as_dropout(spec.weight)
     roots = [
         *scores,
@@ -91,12 +95,14 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         return Printer(rough_tanh=True, given=staged).body(results, wrapper)
 
     tail = "at, call, FULL: tl.constexpr"
+    preloading = ["if not FULL:", "    preload(table, at, call)"] * has_table
     source = [
         codegen.band_function(spec),
         function(f"by_query({tail})", Printer().body(by_query)),
-        function(f"by_key({tail})", Printer().body(by_key)),
+        function(f"by_key({tail})", [*preloading, *Printer().body(by_key)]),
         function(f"score(product, staged, {tail})", by_kind(*map(body, scores))),
         function(f"visible(staged, {tail})", body(visible)),
+        function(f"table({tail})", Printer().body((listed, waived))),
         function(f"kept(staged, {tail})", body(kept)),
         function(f"weight(staged, {tail})", body(spec.weight)),
         function(
@@ -107,7 +113,8 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
     return codegen.build(
         StagedFormulas,
         source,
-        {name: getattr(language, name) for name in ("constant", "draw", "select_once")},
+        {name: getattr(language, name) for name in ("constant", "draw", "select_once")}
+        | {"preload": selection.preload},
         **facts,
         may_use_ptx=True,
         query_types=tuple(map(_stored_type, by_query)),
@@ -116,6 +123,7 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         is_plain=scores[0].op == "product" and spec.weight.equals(1),
         selects=selects,
         has_rest=visible is not TRUE,
+        has_table=has_table,
         is_tame=scores[0].op == "product" and (bool(kept_gain) or spec.weight.equals(1)),
         kept_gain=kept_gain,
         stages_full_tiles=bool(dense_reads(scores[0])),
