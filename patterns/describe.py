@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeGuard
 
@@ -250,12 +251,20 @@ class Describer:
         yield value, at
         if not has_rule(value) or self._is_detached(value) or _cuts(value, at) == math.inf:
             return
-        if value.name in VIEWS and value.dtype == value.source.dtype:
-            place = VIEWS[value.name](value, at)
+        if (place := self._place_in_source(value, at)) is not None:
             if _cuts(value.source, place) <= _cuts(value, at):
                 yield from self._origins(value.source, place, casts)
         elif casts and value.is_float_cast:
             yield from self._origins(value.source, at, casts - 1)
+
+    def _place_in_source(self, value: Value, at: At) -> At | None:
+        """For a view, and for `x[b, i]` in a function of FlexAttention's, which copies nothing."""
+        if value.name in VIEWS and value.dtype == value.source.dtype:
+            return VIEWS[value.name](value, at)
+        if value.name in INDEXINGS and value.step.stores_no_pairs:
+            with suppress(Refusal):
+                return INDEXINGS[value.name](self, value, at)
+        return None
 
     def _number(self, number: Any) -> Expr:
         if isinstance(number, torch.SymInt):

@@ -244,6 +244,14 @@ def test_a_table_may_be_as_short_as_the_visible_distances():
     check(program, lambda m: (*m.qkv(N, h=1, d=16), m.randn(8)))
 
 
+def test_a_tensor_that_is_indexed_by_the_positions_is_read_where_it_lies():
+    def program(attend, q, k, v, slopes, gate):
+        return attend(q, k, v, lambda s, b, h, i, j: s * slopes[h] + gate[b, h, i] * gate[b, h, j])
+
+    observed = check(program, lambda m: (*m.qkv(20, h=2), m.randn(2), m.randn(2, 2, 20)))
+    assert not any("index" in str(x.target) for x in observed.graphs[0].nodes)
+
+
 def test_a_captured_tensor_may_be_indexed_by_a_number():
     def program(attend, q, k, v, offset, bias):
         return attend(q, k, v, lambda s, b, h, i, j: s + bias[1, j] * (i + offset[0] - j))
