@@ -19,15 +19,13 @@ from compile_attn.lowerings.triton import packed_gqa, packs
 from compile_attn.lowerings.triton.codegen import attention_formulas
 from compile_attn.lowerings.triton.hopper.kernels import language
 from compile_attn.lowerings.triton.hopper.kernels.mla_backward import hopper_mla_backward
-from compile_attn.lowerings.triton.hopper.kernels.mla_forward import (
-    HEAD_DIM,
-    ROTARY,
-    ROWS,
-    hopper_mla_forward,
-)
+from compile_attn.lowerings.triton.hopper.kernels.mla_forward import hopper_mla_forward
+from compile_attn.lowerings.triton.hopper.kernels.mla_loading import HEAD_DIM, ROTARY, ROWS
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
 from compile_attn.lowerings.triton.launcher import Launcher, head_dims, strided
 from compile_attn.lowerings.triton.launches import Count
+
+_REGISTERS = 168  # For each thread of three warpgroups, before they share them out.
 
 
 def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
@@ -63,7 +61,7 @@ def mla_forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: O
     work = (Count(count * splits), 1 if records is None else Count(splits))
     programs = least(count * splits, launcher.target.multiprocessors)
     args = (*operands, *work, launcher.arguments, formulas)
-    launcher.program.launch(hopper_mla_forward, programs, args, maxnreg=128)
+    launcher.program.launch(hopper_mla_forward, programs, args, maxnreg=_REGISTERS)
     if records is not None:
         packed_gqa.merge(launcher, call, records, results, splits)
     if formulas.revisits:
@@ -78,8 +76,11 @@ def mla_backward(
     d_q = program.empty_like(call.q) if gradients.q is None else gradients.q
     sums = [program.zeros(*pool.k.shape) for pool in call.pools]
     operands = (strided(call.q), packed_gqa.pools_of(launcher, call), strided(launcher.operands[3]))
-    args = (*operands, rows, strided(d_q), tuple(map(strided, sums)), launcher.arguments, formulas)
-    program.launch(hopper_mla_backward, rows.delta.numel() // ROWS.value, args, warps=8)
+    count = rows.delta.numel() // ROWS.value
+    results = (strided(d_q), tuple(map(strided, sums)))
+    args = (*operands, rows, *results, Count(count), launcher.arguments, formulas)
+    programs = least(count, launcher.target.multiprocessors)
+    program.launch(hopper_mla_backward, programs, args, warps=8, maxnreg=_REGISTERS)
     for (gradient, _), total in zip(gradients.pools, sums, strict=True):
         if gradient is not None:
             program.call(_copy_in_order, gradient, total)

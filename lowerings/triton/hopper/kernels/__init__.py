@@ -10,6 +10,6 @@ scheduler hands out, and a *step* is one tile of its scores. Read in this order:
     products       matmuls on a head_dim that comes in pieces
     selection      which pairs of a partial tile count
     staging        brings what the formulas read into shared memory
-    mla_forward    MLA, with `mla_backward`
+    mla_forward    MLA's consumers, which `mla_loading` feeds; `mla_backward` has its gradients
     language       layouts, and Gluon's names across releases
 """
