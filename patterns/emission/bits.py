@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 import torch
 from torch import fx
 
@@ -26,12 +28,13 @@ def kept_as_bits(builder: Builder, mask: fx.Node) -> fx.Node:
     octets = call(
         aten.index.Tensor, call(aten.constant_pad_nd.default, mask, [0, 16]), [*outer, places]
     )
-    # With a scalar base, AOTInductor would compute floats and then read them as bytes.
-    twos = call(aten.full.default, [8], 2, dtype=torch.uint8, device=device)
-    powers = call(aten.pow.Tensor_Tensor, twos, arange(8, torch.uint8))
-    bits = call(
-        aten.sum.dim_IntList, call(aten.mul.Tensor, octets, powers), [-1], dtype=torch.uint8
-    )
+    # Inductor has no integer power of its own, which would cost each pass three launches.
+    powers = call(aten.round.default, call(aten.exp2.default, arange(8, torch.float32)))
+    powers = call(aten.to.dtype, powers, torch.uint8)
+    # No reduction: on a GPU, torch 2.11 fails to fuse one whose dynamic size is a sum.
+    weighted = call(aten.mul.Tensor, octets, powers)
+    terms = (call(aten.select.int, weighted, -1, n) for n in range(8))
+    bits = reduce(partial(call, aten.add.Tensor), terms)
     bits = call(torch.ops.compile_attn.snapshot.default, bits)  # Else it may be packed in backward.
 
     spread = call(aten.bitwise_and.Tensor, call(aten.unsqueeze.default, bits, -1), powers)

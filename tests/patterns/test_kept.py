@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import compile_attn
-from tests.harness import DEVICE, observe
+from tests.harness import DEVICE, check, observe
 from tests.programs.case import Maker, grid, logits
 
 LENGTH = 45
@@ -235,6 +235,22 @@ def test_a_mask_is_kept_as_bits(dtype):
 
     keep = torch.ones(2048, 2048, dtype=dtype, device=DEVICE).tril().expand(1, 2, -1, -1)
     assert saved_bytes(layer, keep) == pytest.approx(1 / 8, abs=0.2)
+
+
+def test_bits_of_a_dynamic_length_take_no_reduction():
+    """On a GPU, torch 2.11's Inductor failed on it."""
+
+    def layer(q, k, v, keep):
+        return logits(q, k).masked_fill(~keep, -math.inf).softmax(-1) @ v
+
+    def inputs(m):
+        return *m.qkv(45), m.keep(45, 45)
+
+    observed = check(layer, inputs, dynamic=True, codegen=DEVICE == "cuda")
+    [forward] = observed.graphs
+    targets = {node.target for node in forward.graph.nodes}
+    assert torch.ops.aten.bitwise_and.Tensor in targets
+    assert torch.ops.aten.sum.dim_IntList not in targets
 
 
 def checkpointed(*inputs):
