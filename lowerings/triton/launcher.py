@@ -107,7 +107,7 @@ class Launcher:
         self.is_float32 = torch.float32 in (q.dtype, call.dtype)
         if self.is_float32:  # It is slow to read.
             program.require(_float32_precision)
-        self.precision = _precision(self.target, self.is_float32)
+        self.precision = _precision(self.target, self.is_float32, self.head_dims)
         may_use_ptx = self.target.vendor == "nvidia" and not self.is_float32
         self.formulas: Formulas = attention_formulas(call.spec, may_use_ptx)
         _, heads, queries, _ = q.shape
@@ -175,16 +175,17 @@ def _config(size: Tiles, dims: tuple[int, int], precision: str, *flags: bool) ->
     return Config(*map(tl.constexpr, fields))
 
 
-def _precision(target: targets.Target, is_float32: bool) -> str:
+def _precision(target: targets.Target, is_float32: bool, dims: tuple[int, int]) -> str:
     """`tl.dot`'s precision. Three TF32 products keep float32's accuracy, as in PyTorch's kernel.
 
     So do six in bfloat16. They are faster on Hopper, whose WGMMA transposes no TF32 operand.
+    With two sizes they would often lose it to the `assembler`.
     """
     if target.vendor != "nvidia":
         return "ieee"  # Most AMD cards refuse TF32, even where the operands have 16 bits.
     if not is_float32 or _float32_precision() == "tf32":
         return "tf32"
-    return "bf16x6" if target.is_hopper else "tf32x3"
+    return "bf16x6" if target.is_hopper and dims[0] == dims[1] else "tf32x3"
 
 
 def _float32_precision() -> str:
