@@ -248,7 +248,7 @@ def test_bits_of_a_dynamic_length_take_no_reduction():
 
     observed = check(layer, inputs, dynamic=True, codegen=DEVICE == "cuda")
     [forward] = observed.graphs
-    targets = {node.target for node in forward.graph.nodes}
+    targets = {node.target for node in forward.nodes}
     assert torch.ops.aten.bitwise_and.Tensor in targets
     assert torch.ops.aten.sum.dim_IntList not in targets
 
