@@ -61,7 +61,7 @@ def only_the_values_train(q, k, v, x):
 
 def keys_to_sdpa_with_no_kernel(q, k, v, x):
     i, j = grid(logits(q, k))
-    return F.scaled_dot_product_attention(q, x[1], v[..., :8], j <= i)
+    return F.scaled_dot_product_attention(q, x[1], v[..., :7], j <= i)
 
 
 def relative_keys(q, k, v, table, places):
