@@ -2,9 +2,11 @@
 
 import ctypes
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
+from triton.runtime.interpreter import interpreter_builder
 
 from compile_attn.lowerings.triton import targets
 from compile_attn.lowerings.triton.kernels import pack_gqa
@@ -92,4 +94,9 @@ def fake_driver(folder, monkeypatch):
     (folder / "cuda.h").write_text(_HEADER)
     monkeypatch.setenv("FAKE_LAUNCH", str(address))  # Packages outlive the process, in a cache.
     monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(folder))
+    # The interpreter does not list Hopper's precision, and multiplies in float32 under any.
+    options = interpreter_builder.options
+    listed = (*options.allowed_dot_input_precisions, "bf16x6")
+    options = replace(options, allowed_dot_input_precisions=listed)
+    monkeypatch.setattr(interpreter_builder, "options", options)
     yield building, launched
