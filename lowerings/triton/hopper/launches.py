@@ -30,7 +30,6 @@ from compile_attn.lowerings.triton.launcher import (
 from compile_attn.lowerings.triton.launches import Count, Descriptor, unaligned
 
 DENSE_TENSORS = 2
-_REGISTERS = 504  # For one thread of each of the three warpgroups, together.
 _CACHED_BYTES = 16 << 20  # Of L2, for the operands that steps stream.
 
 
@@ -87,7 +86,7 @@ def launch(
     arguments = arguments._replace(**lengths, captured=captured, sizes=(sizes,))
     args = (*descriptors, *rest, queue, arguments, staged_formulas(call.spec), config)
     programs = least(batch * heads * cdiv(length, BLOCK), launcher.target.multiprocessors)
-    launcher.program.launch(kernel, programs, args, maxnreg=_REGISTERS // 3)
+    launcher.program.launch(kernel, programs, args, maxnreg=tiles.REGISTERS)
 
 
 def pieces_of(sums: Sums, call: Call) -> Pieces:
@@ -128,7 +127,7 @@ def config_for(sums: Sums, call: Call) -> Config:
 def _config(sums: Sums, pipeline: PipelineConfig, pieces: Pieces, *of_forward: int) -> Config:
     fields = (
         *vars(pipeline).values(),
-        _REGISTERS - 2 * pipeline.registers,
+        3 * tiles.REGISTERS - 2 * pipeline.registers,
         *pieces,
         max(pieces.keys, pieces.values),
         *of_forward,

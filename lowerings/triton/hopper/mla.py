@@ -21,11 +21,10 @@ from compile_attn.lowerings.triton.hopper.kernels import language
 from compile_attn.lowerings.triton.hopper.kernels.mla_backward import hopper_mla_backward
 from compile_attn.lowerings.triton.hopper.kernels.mla_forward import hopper_mla_forward
 from compile_attn.lowerings.triton.hopper.kernels.mla_loading import HEAD_DIM, ROTARY, ROWS
+from compile_attn.lowerings.triton.hopper.tiles import REGISTERS
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
 from compile_attn.lowerings.triton.launcher import Launcher, head_dims, strided
 from compile_attn.lowerings.triton.launches import Count
-
-_REGISTERS = 168  # For each thread of three warpgroups, before they share them out.
 
 
 def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
@@ -61,7 +60,7 @@ def mla_forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: O
     work = (Count(count * splits), 1 if records is None else Count(splits))
     programs = least(count * splits, launcher.target.multiprocessors)
     args = (*operands, *work, launcher.arguments, formulas)
-    launcher.program.launch(hopper_mla_forward, programs, args, maxnreg=_REGISTERS)
+    launcher.program.launch(hopper_mla_forward, programs, args, maxnreg=REGISTERS)
     if records is not None:
         packed_gqa.merge(launcher, call, records, results, splits)
     if formulas.revisits:
@@ -80,7 +79,7 @@ def mla_backward(
     results = (strided(d_q), tuple(map(strided, sums)))
     args = (*operands, rows, *results, Count(count), launcher.arguments, formulas)
     programs = least(count, launcher.target.multiprocessors)
-    program.launch(hopper_mla_backward, programs, args, warps=8, maxnreg=_REGISTERS)
+    program.launch(hopper_mla_backward, programs, args, warps=8, maxnreg=REGISTERS)
     for (gradient, _), total in zip(gradients.pools, sums, strict=True):
         if gradient is not None:
             program.call(_copy_in_order, gradient, total)

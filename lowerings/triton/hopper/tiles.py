@@ -16,6 +16,7 @@ from compile_attn.lowerings.symbolic import cdiv
 HALF = BLOCK // 2  # The rows of one consumer.
 STATE_STAGES = 4  # Of the step states; see `staging.py`.
 MAX_HEAD_DIM = 256
+REGISTERS = 168  # For each thread of three warpgroups, before they share them out.
 _SHARED_MEMORY = 227 * 1024 - 1024  # Less barriers, work tiles, and what Triton adds.
 _ACCUMULATORS = 192  # Of a thread's 240 registers.
 
