@@ -25,12 +25,13 @@ def backend(graph: Any, inputs: Sequence[Any], **settings: Any) -> Any:
 
 @blaming_the_release()
 def _register_with_the_compiler() -> None:
-    from compile_attn._integration import aoti, inductor
+    from compile_attn._integration import alignment, aoti, inductor
 
     ops = torch.ops.compile_attn
     operators.count_flops(ops.attention, flops.of_forward)
     operators.count_flops(ops.attention_backward, flops.of_backward)
     inductor.register()
+    alignment.register()
     aoti.register()
     for vendor in _VENDORS:
         vendor.register()

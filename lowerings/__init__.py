@@ -140,10 +140,20 @@ def serves(backend: str, device: torch.device) -> bool:
 
 def rivals_sdpa(device: torch.device) -> bool:
     """Whether our kernels have been measured against SDPA's on such a device, and can win."""
-    entry = preferred("auto", device)
+    return bool(_ask("auto", device, "rivals_sdpa", device))
+
+
+def needs_alignment(backend: str, call: Call) -> bool:
+    """Whether the kernel for this call takes only dense tensors whose rows are aligned."""
+    return bool(_ask(backend, call.q.device, "needs_alignment", call))
+
+
+def _ask(backend: str, device: torch.device, question: str, subject: object) -> object:
+    """The preferred lowering's answer. None if it is not installed, or has no such function."""
+    entry = preferred(backend, device)
     if not (entry.package and is_installed(entry.package)):
-        return False
-    return getattr(_load(entry.name), "rivals_sdpa", lambda _: False)(device)
+        return None
+    return getattr(_load(entry.name), question, lambda _: None)(subject)
 
 
 def wants_residual(backend: str, values: Tensor, keys: object = None) -> bool:

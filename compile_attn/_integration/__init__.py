@@ -8,6 +8,7 @@ operators          the `torch.library` operators that the pass writes into the g
 autograd           their gradients
 transforms         their behaviour under `torch.func`, where `batching` folds `vmap` into the batch
 inductor           their lowering to calls in Inductor's generated code
+alignment          pads the rows of dense masks and biases for them; `shaped` has its stand-ins
 aoti               their C++ for an AOTInductor package, or else their `decomposition`
 shared_block_masks merges the equal masks of several layers
 checkpoint_policy  makes selective checkpointing treat a fused call like what it replaced

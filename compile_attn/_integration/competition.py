@@ -6,9 +6,8 @@ site that stays with PyTorch gets a guard, past which it is compiled again and f
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from compile_attn import lowerings
-from compile_attn._integration import vendors
+from compile_attn._integration import alignment, vendors
+from compile_attn._integration.shaped import Shaped
 from compile_attn._ir.block_mask import BLOCK
 from compile_attn._ir.call import Call
 from compile_attn._ir.expr import LOADS, walk
@@ -63,7 +63,10 @@ class Contest(NamedTuple):
         backend = _backend_for(nodes)
         if original.has_tangents:
             backend = lowerings.for_tangents(backend, calls[0].q.device)
-        return cls(original, calls, original.samples * _copied_bytes(added), backend)
+        copies = [alignment.aligned_copies(x, backend) for x in calls]
+        copied = original.samples * _copied_bytes(added)
+        copied += sum(x.numel() * x.element_size() for some in copies for x in some.values())
+        return cls(original, [*map(alignment.reading, calls, copies)], copied, backend)
 
     def fused_work(self) -> list[Work]:
         first, *others = (lowerings.work_of(x, self.backend) for x in self.calls)
@@ -172,31 +175,3 @@ def _for_all(samples: int, call: Call) -> Call:
         for x in cast(list[Any], call.listed()[:3])
     )
     return replace(call, q=q, k=k, v=v)
-
-
-@dataclass(frozen=True)
-class Shaped:
-    """Stands for a tensor, with the sizes of the call that is being compiled and no guard."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def like(cls, x: Tensor) -> Shaped:
-        return cls(
-            tuple(map(typical_of, x.shape)), tuple(map(typical_of, x.stride())), x.dtype, x.device
-        )
-
-    def stride(self, dim: int | None = None) -> Any:
-        return self.strides if dim is None else self.strides[dim]
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    def element_size(self) -> int:
-        return self.dtype.itemsize
-
-    def data_ptr(self) -> int:
-        return 0  # It is taken to be aligned.

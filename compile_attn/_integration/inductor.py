@@ -21,6 +21,7 @@ def register() -> None:
     lower(ops.attention_backward.default, dispatch.__name__, _backward)
     lower(ops.tile_plan.default, dispatch.__name__, _block_mask)
     lower_as_copy(ops.snapshot.default)
+    lower_as_copy(ops.aligned.default, has_exact_strides=True)
 
 
 def _forward(spec: str, backend: str, tensors: list[Any], sizes: list[Any]) -> Launch:

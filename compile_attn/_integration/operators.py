@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from compile_attn.lowerings import dispatch
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
 BACKEND_ARGUMENT = 1
+ALIGNMENT = 16  # Bytes, and so many elements of any type.
 _SCHEMAS = (
     f"attention({_SITE}) -> Tensor[]",
     f"attention_backward({_SITE}, Tensor[] cotangents, int[] wanted) -> Tensor[]",
@@ -26,6 +27,7 @@ _SCHEMAS = (
     f"tile_plan({_SITE}, SymInt[] shape, Device device) -> Tensor",
     # A copy that backward can rely on. Inductor would remove a `clone`, or redo it too late.
     "snapshot(Tensor x) -> Tensor",
+    "aligned(Tensor x) -> Tensor",  # A copy with padded rows; see `alignment.py`.
 )
 
 _library = torch.library.Library("compile_attn", "DEF")
@@ -120,6 +122,17 @@ def _tile_plan_fake(
     ).new_block_mask()
 
 
+def aligned_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1, (shape[-1] + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT]
+    for size in reversed(shape[1:-1]):
+        strides.append(strides[-1] * size)
+    return tuple(reversed(strides))
+
+
+def _aligned_fake(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, aligned_strides(x.shape))
+
+
 def _with_lists(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """AOTInductor passes None for an empty list. No argument of ours is optional."""
     return lambda *args: kernel(*[[] if x is None else x for x in args])
@@ -131,6 +144,7 @@ for _name, _real, _fake, _tracked in (
     ("attention_tangent", _attention_tangent, _attention_tangent_fake, None),
     ("tile_plan", _tile_plan, _tile_plan_fake, _tile_plan),
     ("snapshot", Tensor.clone, lambda x: torch.empty_like(x), None),
+    ("aligned", lambda x: _aligned_fake(x).copy_(x), _aligned_fake, None),
 ):
     _library.impl(_name, _with_lists(_real), "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_attn::{_name}", _fake, lib=_library)

@@ -56,6 +56,10 @@ def is_dense(x: Expr) -> bool:
     return {"i", "j"} <= x.indices
 
 
+def dense_reads(*formulas: Expr) -> list[Expr]:
+    return [x for x in walk(*formulas) if x.op == "read" and is_dense(x)]
+
+
 def is_per_tile(x: Expr) -> bool:
     """Whether `x` is dense, and yet the same throughout a tile, as a table of blocks is."""
     if not is_dense(x) or "product" in x.ops:

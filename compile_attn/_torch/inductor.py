@@ -40,15 +40,23 @@ def lower(op: Operator, module: str, launch_of: Callable[..., Launch]) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(lowered)
 
 
-def lower_as_copy(op: Operator) -> None:
+def lower_as_copy(op: Operator, has_exact_strides: bool = False) -> None:
     """Lower `op` to a copy in its own buffer, written by the operand's kernel if it has one."""
 
     def lowered(x: Any) -> Any:
         copy = lowering.clone(x)
         copy.realize()
-        return copy
+        if not has_exact_strides:
+            return copy
+        strides = ir.convert_shape_to_inductor(V.graph.current_node.meta["val"].stride())
+        return ir.ExternKernel.require_exact_strides(copy, strides)
 
     lowering.register_lowering(op, type_promotion_kind=None)(lowered)
+
+
+def is_making_a_package() -> bool:
+    """Whether this is AOTInductor."""
+    return V.aot_compilation is True
 
 
 def allocate(like: Tensor) -> Any:

@@ -54,9 +54,9 @@ def add_call(graph: fx.Graph, op: Operator, *args: Any) -> fx.Node:
 
 def replace_in_list(node: fx.Node, argument: int, old: fx.Node, new: fx.Node) -> None:
     """Put another tensor in a list of a call's, also among the examples that fix their strides."""
-    place = cast(Any, node.args[argument]).index(old)
     node.replace_input_with(old, new)
     if (examples := node.meta.get(_EAGER_INPUTS)) is not None:
         args, kwargs = list(examples[0]), examples[1]
-        args[argument] = [*args[argument][:place], new.meta["val"], *args[argument][place + 1 :]]
+        pairs = zip(cast(Any, node.args[argument]), args[argument], strict=True)
+        args[argument] = [new.meta["val"] if x is new else example for x, example in pairs]
         node.meta[_EAGER_INPUTS] = tuple(args), kwargs

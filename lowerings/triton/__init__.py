@@ -80,6 +80,10 @@ def rivals_sdpa(device: torch.device) -> bool:
     return target_of(device).is_hopper
 
 
+def needs_alignment(call: Call) -> bool:
+    return not unsupported_reason(call) and passes.runs_on_hopper(call)
+
+
 def work(call: Call) -> Work | None:
     return None if unsupported_reason(call) else costs.work(call)
 

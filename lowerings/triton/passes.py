@@ -20,7 +20,7 @@ from compile_attn._ir.call import (
     Unreduced,
 )
 from compile_attn.lowerings.symbolic import cdiv, next_power_of_2
-from compile_attn.lowerings.triton import hopper, packed_gqa, short
+from compile_attn.lowerings.triton import hopper, packed_gqa, short, targets
 from compile_attn.lowerings.triton.bias_gradients import dense_gradient, squares, sum_into
 from compile_attn.lowerings.triton.codegen import block_mask_formulas
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
@@ -112,6 +112,13 @@ def launch_forward(launcher: Launcher, call: Call, outputs: Outputs) -> None:
             partial(squares, outputs.weights.shape),
             (strided(outputs.weights), outputs.row_max, outputs.row_sum, launcher.arguments),
         )
+
+
+def runs_on_hopper(call: Call) -> bool:
+    """Whether `launch_forward` and `backward` choose the Hopper kernels for prefill."""
+    target = targets.target_of(call.q.device)
+    is_other = packed_gqa.is_needed(call) or packed_gqa.is_faster(call) or short.takes(call, target)
+    return target.is_hopper and not is_other and hopper.takes(call)
 
 
 def _portable_forward(

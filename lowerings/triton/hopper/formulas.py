@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.calculus import dense_reads
 from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, positive_factor, walk
 from compile_attn._ir.masking import conjuncts
 from compile_attn._ir.spec import Spec
@@ -50,10 +50,6 @@ class StagedFormulas(Formulas):
     kept: Any = None  # If the weight is `kept_gain` or zero, as in dropout: where it is the former.
     kept_gain: float = 0.0
     d_gain: float = 1.0  # The gradient of the product is still to be multiplied by it.
-
-
-def dense_reads(*formulas: Expr) -> list[Expr]:
-    return [x for x in walk(*formulas) if x.op == "read" and is_dense(x)]
 
 
 @lru_cache(maxsize=1024)

@@ -14,11 +14,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from compile_attn._ir.block_mask import BLOCK
-from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.calculus import dense_reads, is_dense
 from compile_attn._ir.call import Call
 from compile_attn.lowerings.symbolic import cdiv, least, most, next_power_of_2
 from compile_attn.lowerings.triton.hopper import tiles
-from compile_attn.lowerings.triton.hopper.formulas import dense_reads, staged_formulas
+from compile_attn.lowerings.triton.hopper.formulas import staged_formulas
 from compile_attn.lowerings.triton.hopper.kernels.work import Queue
 from compile_attn.lowerings.triton.hopper.tiles import HALF, Pieces, PipelineConfig, Sums
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments
@@ -90,7 +90,8 @@ def launch(
 
 
 def pieces_of(sums: Sums, call: Call) -> Pieces:
-    return Pieces.of(*head_dims(call), least=HALF if sums is Sums.ALL else HALF // 2)
+    is_padded = sums is Sums.ALL and max(head_dims(call)) <= HALF
+    return Pieces(HALF, 1, 1) if is_padded else Pieces.of(*head_dims(call))
 
 
 def pipeline_of(sums: Sums, call: Call) -> PipelineConfig | None:

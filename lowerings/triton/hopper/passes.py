@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from compile_attn._ir.block_mask import BLOCK
-from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.calculus import dense_reads, is_dense
 from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn._ir.expr import walk
-from compile_attn.lowerings.symbolic import cdiv, most
+from compile_attn.lowerings.symbolic import cdiv, most, next_power_of_2
 from compile_attn.lowerings.triton.codegen import band_of
 from compile_attn.lowerings.triton.hopper import tiles
-from compile_attn.lowerings.triton.hopper.formulas import dense_reads, staged_formulas
+from compile_attn.lowerings.triton.hopper.formulas import staged_formulas
 from compile_attn.lowerings.triton.hopper.kernels.backward import hopper_backward
 from compile_attn.lowerings.triton.hopper.kernels.forward import hopper_forward
 from compile_attn.lowerings.triton.hopper.launches import (
@@ -119,7 +119,7 @@ def backward(
             )
     sum_parts(program, gradients, d_k, d_v)
     if Sums.ALL in launches and gradients.q is not None:
-        head_dim, padded = head_dims(call)[0], pieces_of(Sums.ALL, call).width
+        padded = next_power_of_2(head_dim := head_dims(call)[0])
         together = _SCALED_AT_ONCE // padded
         sizes = (Count(heads), Count(queries), head_dim, together, padded)
         args = (d_q, strided(gradients.q), formulas.d_gain, *sizes)
@@ -132,8 +132,7 @@ def _backward_launches(call: Call) -> tuple[Sums, ...]:
 
     For short ones, its float32 buffer for dQ costs more than the two matmuls that it saves.
     """
-    pieces, (low, high, _) = pieces_of(Sums.ALL, call), band_of(call.spec)
-    fits = pieces.width <= BLOCK and pieces_of(Sums.D_KV, call)[1:] == pieces[1:] == (1, 1)
+    fits, (low, high, _) = tiles.fits_one_pass(pieces_of(Sums.ALL, call)), band_of(call.spec)
     span = high.value - low.value if low and high and low.op == high.op == "const" else call.keys
     is_long = span > (_SHORT_ROW if staged_formulas(call.spec).is_plain else 2 * BLOCK)
     if fits and is_long and not call.must_repeat and pipeline_of(Sums.ALL, call):
@@ -163,7 +162,9 @@ def _sum(
     config = config_for(sums, call)
     step, width = config.step.value, config.width.value
     queries, keys = (step, BLOCK) if sums.goes_down else (BLOCK, step)
-    boxes = [(HALF, HALF), *[(HALF, width)] * 2] if sums is Sums.ALL else [(BLOCK, width)] * 3
+    boxes = [(BLOCK, width)] * 3
+    if sums is Sums.ALL:
+        boxes = [(HALF, min(HALF, width)), (HALF, width), (HALF, width)]
     rows = (queries, keys, keys, queries)
     described = [
         *((x, (count, width)) for x, count in zip(launcher.operands, rows, strict=True)),

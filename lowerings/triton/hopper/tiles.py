@@ -45,9 +45,9 @@ class Pieces(NamedTuple):
     values: int
 
     @classmethod
-    def of(cls, key_dim: int, value_dim: int, least: int = 32) -> Pieces:
+    def of(cls, key_dim: int, value_dim: int) -> Pieces:
         """The widest that waste least. Many narrow ones would starve the tensor cores."""
-        widths = (x for x in (256, 128, 64, 32) if least <= x >= max(key_dim, value_dim) / 4)
+        widths = (x for x in (256, 128, 64, 32) if x >= max(key_dim, value_dim) / 4)
         cuts = (cls(x, cdiv(key_dim, x), cdiv(value_dim, x)) for x in widths)
         return min(cuts, key=lambda x: x.key_dim + x.value_dim)
 
@@ -78,6 +78,13 @@ class StagedBytes(NamedTuple):
     query: int
     key: int
     pair: int
+
+
+def fits_one_pass(pieces: Pieces) -> bool:
+    """Whether a step's dQ can be cut in two parts of at most 64 x 64, by queries or by features."""
+    if pieces == (HALF, 1, 1):
+        return True
+    return HALF < pieces.key_dim <= BLOCK and pieces.value_dim <= BLOCK
 
 
 def in_rounds(pieces: Pieces) -> tuple[Sums, ...]:

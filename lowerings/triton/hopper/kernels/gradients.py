@@ -30,7 +30,6 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     barrier,
     constant,
     down,
-    matrix,
     pinned,
     select_once,
 )
@@ -110,9 +109,10 @@ def _hand_over(
     for n in gl.static_range(len(shared.resident)):
         pipelines.release(shared.resident[n], block.turn)
     if C.is_one_pass:
-        corner = (block.work_tile.b, block.work_tile.h, block.work_tile.start + W * HALF, 0)
-        one_pass.store(block.targets[2], corner, accs[1][0], shared.exchange.results[W], 0, C)
-        one_pass.store(block.targets[1], corner, accs[0][0], shared.exchange.results[W], 1, C)
+        corner = (block.work_tile.b, block.work_tile.h, block.work_tile.start + W * HALF)
+        room = shared.exchange.results[W]
+        one_pass.store(block.targets[2], corner, accs[1], room, 0, C)
+        one_pass.store(block.targets[1], corner, accs[0], room, C.value_pieces, C)
 
 
 @gluon.jit
@@ -247,13 +247,13 @@ def _step(
         _add_sums(block.d_reads, gradients, at, starts, call, IS_FULL, C)
     d_product = as_operand(d_product, dtype, C.width)
     if C.is_one_pass:
-        square = one_pass.start_square(shared.exchange, step, matrix(own[0]), W, C)
+        part = one_pass.start_part(shared, step, resident, W, C)
     first_accs = products.accumulate(accs[0], d_product, first)
     second_accs = products.finished(second_accs, weights, len(first_accs))
     if C.sums_weights:
         pipelines.release(shared.streamed[1], step)
     if C.is_one_pass:
-        one_pass.add_square(mma_wait(1, deps=[square]), step, block, shared, call, W, C)
+        one_pass.add_part(part, step, block, shared, call, C.key_pieces, W, C)
     first_accs = products.finished(first_accs, d_product, 0)
     pipelines.release(shared.streamed[0], step)
     return (first_accs, second_accs), (step + 1, dense_count)

@@ -1,10 +1,10 @@
 """What the backward kernel adds when one pass gives dQ too: 5 matmuls a tile in place of 7.
 
 dQ needs the dS of both consumers, which they swap through two stages of shared memory. Each takes a
-64 x 64 square of dQ, and adds it to a float32 buffer by TMA, in no fixed order. That buffer starts
-at zero, and lacks the factor `F.d_gain`.
+*part* of dQ, at most 64 x 64, and adds it to a float32 buffer by TMA, in no fixed order. That
+buffer starts at zero, and lacks the factor `F.d_gain`.
 
-They write dS in turns, and consumer 0, who goes first, takes its square of the step before. So
+They write dS in turns, and consumer 0, who goes first, takes its part of the step before. So
 neither waits for the other's tile, and one's formulas can overlap the other's matmuls.
 """
 
@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
-from compile_attn.lowerings.triton.hopper.kernels import pipelines, staging
+from compile_attn.lowerings.triton.hopper.kernels import pipelines, products, staging
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     add_async,
@@ -39,7 +39,8 @@ class Exchange(NamedTuple):
 @gluon.jit
 def new_exchange(q: gl.tensor, d_q: gl.tensor, C: gl.constexpr) -> gl.tuple:
     tiles = gl.allocate_shared_memory(q.dtype, [2, BLOCK, C.step], gl.NVMMASharedLayout(128, 16, 2))
-    results = (pipelines.tiles_of(d_q, 1), pipelines.tiles_of(d_q, 1))
+    BOXES: gl.constexpr = HALF // d_q.block_type.shape[3]
+    results = (pipelines.tiles_of(d_q, BOXES), pipelines.tiles_of(d_q, BOXES))
     return Exchange(tiles, results)
 
 
@@ -71,43 +72,55 @@ def share(exchange: gl.tuple, step: gl.tensor, d_product: gl.tensor, W: gl.const
 
 
 @gluon.jit
-def start_square(
-    exchange: gl.tuple, step: gl.tensor, keys: gl.tensor, W: gl.constexpr, C: gl.constexpr
-) -> gl.tensor:
-    """Start this consumer's square of dQ = dS K: half of the head_dim, or half of the queries."""
-    d_product = exchange.d_products.index((step - 1 + W) & 1)
-    if C.width == BLOCK:
-        keys = keys.slice(W * HALF, HALF, dim=1)
-    else:
+def start_part(
+    shared: gl.tuple, step: gl.tensor, slot: gl.tensor, W: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    """Start this consumer's part of dQ = dS K: half of the queries, or some of the head_dim."""
+    d_product = shared.exchange.d_products.index((step - 1 + W) & 1)
+    keys = products.matrices(pipelines.boxes(shared.resident[0], slot))
+    if C.step == BLOCK:
         d_product = d_product.slice(W * HALF, HALF, dim=1)
-    return mma(d_product.permute((1, 0)), keys, zeros(HALF), use_acc=False, is_async=True)
+    elif len(keys) == 1:
+        keys = (keys[0].slice(W * HALF, HALF, dim=1),)
+    else:
+        keys = keys[W * HALF // C.width : (W + 1) * HALF // C.width]
+    part = ()
+    for n in gl.static_range(len(keys)):
+        acc = zeros(keys[n].shape[1])
+        part += (mma(d_product.permute((1, 0)), keys[n], acc, use_acc=False, is_async=True),)
+    return part
 
 
 @gluon.jit
-def add_square(
-    square: gl.tensor,
+def add_part(
+    part: gl.tuple,
     step: gl.tensor,
     block: gl.tuple,
     shared: gl.tuple,
     call: gl.tuple,
+    PENDING: gl.constexpr,
     W: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Add what `start_square` gave in this step to dQ."""
-    exchange, b = shared.exchange, block.work_tile.b
+    """Wait for `start_part`, but not for so many later groups, and add its result to dQ."""
+    done, results, b = (), shared.exchange.results[W], block.work_tile.b
+    for n in gl.static_range(len(part)):
+        done += (mma_wait(PENDING, deps=[part[n]]),)
     slot = pipelines.slot_of(step - 1 + W, staging.STATE_STAGES)
     h = pipelines.read_number(shared.step_states.heads, slot)
     row = pipelines.read_number(shared.step_states.starts, slot)
-    if W == 0:  # The first square is void. TMA drops it, and a branch would serialise the WGMMAs.
+    if W == 0:  # The first part is void. TMA drops it, and a branch would serialise the WGMMAs.
         is_void = step == block.first
         h, row = gl.where(is_void, 0, h), gl.where(is_void, call.queries, row)
     tma.store_wait(0)
     barrier()
-    matrix(exchange.results[W].index(0)).store(square)
+    for n in gl.static_range(len(done)):
+        matrix(results.index(n)).store(done[n])
     fence_async_shared()
     barrier()
-    place = (b, h, row, W * HALF) if C.width == BLOCK else (b, h, row + W * HALF, 0)
-    add_async(block.targets[0], place, exchange.results[W].index(0))
+    for n in gl.static_range(len(done)):
+        place = (row + W * HALF, 0) if C.step == BLOCK else (row, W * HALF + n * C.width)
+        add_async(block.targets[0], (b, h, place[0], place[1]), results.index(n))
 
 
 @gluon.jit
@@ -119,31 +132,34 @@ def catch_up(
     W: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """After a work tile's steps, consumer 0 takes its last square."""
+    """After a work tile's steps, consumer 0 takes its last part."""
     take_turn(W)
     give_turn(1 - W)
     if W == 0:
-        keys = matrix(pipelines.boxes(shared.resident[0], block.slot)[0])
-        square = start_square(shared.exchange, stop, keys, W, C)
-        add_square(mma_wait(0, deps=[square]), stop, block, shared, call, W, C)
+        add_part(start_part(shared, stop, block.slot, W, C), stop, block, shared, call, 0, W, C)
 
 
 @gluon.jit
 def store(
     target: gl.tensor,
     corner: gl.tuple,
-    acc: gl.tensor,
+    accs: gl.tuple,
     room: gl.tensor,
-    N: gl.constexpr,
+    BEFORE: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Store dK or dV by TMA, through the buffer that dQ uses. The other consumer still reads K."""
+    """Store dK or dV by TMA, after so many other pieces, through the buffer that dQ uses.
+
+    The other consumer still reads K.
+    """
     FITTING: gl.constexpr = BLOCK // C.width
     buffers = reinterpret(room, target.dtype, [FITTING, 1, 1, HALF, C.width], target.layout)
-    if N % FITTING == 0:
-        tma.store_wait(0)
+    for n in gl.static_range(len(accs)):
+        if (BEFORE + n) % FITTING == 0:
+            tma.store_wait(0)
+            barrier()
+        buffer = buffers.index((BEFORE + n) % FITTING)
+        matrix(buffer).store(accs[n].to(target.dtype))
+        fence_async_shared()
         barrier()
-    matrix(buffers.index(N % FITTING)).store(acc.to(target.dtype))
-    fence_async_shared()
-    barrier()
-    store_async(target, corner, buffers.index(N % FITTING))
+        store_async(target, (corner[0], corner[1], corner[2], n * C.width), buffer)
