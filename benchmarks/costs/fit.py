@@ -10,7 +10,8 @@ from unittest import mock
 
 import torch
 
-from compile_attn._integration.competition import Contest, Shaped
+from compile_attn._integration.competition import Contest
+from compile_attn._integration.shaped import Shaped
 from compile_attn._ir.call import Call
 from compile_attn._ir.original import Original
 from compile_attn._ir.serial import load_spec

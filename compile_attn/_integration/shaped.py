@@ -18,14 +18,14 @@ class Shaped:
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int
     dtype: torch.dtype
     device: torch.device
+    offset: int = 0
 
     @classmethod
     def like(cls, x: Tensor) -> Any:
         shape, strides = (tuple(map(typical_of, sizes)) for sizes in (x.shape, x.stride()))
-        return cls(shape, strides, typical_of(x.storage_offset()), x.dtype, x.device)
+        return cls(shape, strides, x.dtype, x.device, typical_of(x.storage_offset()))
 
     def stride(self, dim: int | None = None) -> Any:
         return self.strides if dim is None else self.strides[dim]

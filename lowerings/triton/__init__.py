@@ -4,6 +4,7 @@ A `Call` goes in, and a program of launches comes out. Read in this order:
 
     passes        which kernels each pass runs; `packed_gqa` launches those for decoding, `short`
                   those for keys that fit in one tile, and `bias_gradients` those of dense biases
+    rows          what backward needs first: each row's statistics and delta
     packs         how the kernels for decoding divide a call
     tangents      the pass of forward-mode differentiation
     codegen       the Spec's formulas as Triton functions, by the `printer`, within an `effort`

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from compile_attn._ir.block_mask import BlockMaskShape
@@ -16,10 +15,9 @@ from compile_attn._ir.call import (
     Cotangents,
     InputGradients,
     Outputs,
-    Result,
     Unreduced,
 )
-from compile_attn.lowerings.symbolic import cdiv, next_power_of_2
+from compile_attn.lowerings.symbolic import cdiv
 from compile_attn.lowerings.triton import hopper, packed_gqa, short, targets
 from compile_attn.lowerings.triton.bias_gradients import dense_gradient, squares, sum_into
 from compile_attn.lowerings.triton.codegen import block_mask_formulas
@@ -27,22 +25,18 @@ from compile_attn.lowerings.triton.kernels import backward as backward_kernels
 from compile_attn.lowerings.triton.kernels import block_masks, recompute
 from compile_attn.lowerings.triton.kernels import forward as forward_kernels
 from compile_attn.lowerings.triton.kernels.arguments import CallArguments, RowArguments, Strided
-from compile_attn.lowerings.triton.kernels.deltas import row_deltas
-from compile_attn.lowerings.triton.kernels.preprocess import preprocess
 from compile_attn.lowerings.triton.kernels.weights import write_weights
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
     broadcast,
     head_dims,
-    is_aligned,
     results_of,
-    room_for_rows,
     strided,
 )
 from compile_attn.lowerings.triton.launches import Count, Launches, unaligned
+from compile_attn.lowerings.triton.rows import find_masked_rows, rows_for
 from compile_attn.lowerings.triton.tiles import MAX_HEAD_DIM_OF_TWO_SUMS
 
-_PREPROCESSED_AT_ONCE = 2048  # Elements of d_out, for one program.
 _PATCH = 8  # Tiles on a side. A larger one saves a launch, and takes longer than that.
 _LARGE_PATCH, _MANY_ROWS = 32, 128  # Each patch reduces its sides again, which then takes longest.
 
@@ -61,7 +55,7 @@ def block_mask(program: Launches, call: BlockMaskCall, block_mask: Tensor) -> No
         rows, columns, warps = _patching(shape)
         patches = cdiv(shape.rows, rows) * cdiv(shape.columns, columns)
         program.launch(block_masks.classify_patches, heads * patches, (*args, rows, columns), warps)
-        if patches == 1:
+        if columns == _PATCH and patches == 1:  # It has listed the runs too.
             return
     scan, columns, warps = _scanning(shape)
     programs = heads * (shape.rows + cdiv(shape.columns, columns))
@@ -150,12 +144,13 @@ def backward(
     launcher = Launcher(program, call, cotangents.d_out)
     if short.takes_backward(call, launcher.target):
         rows, sums = short.backward(launcher, call, cotangents, gradients)
-        masked_rows = rows and _masked_rows(launcher, rows)
+        masked_rows = rows and find_masked_rows(launcher, rows)
     elif packed_gqa.is_needed(call):
-        hopper.run(_MLA_BACKWARD, launcher, call, _rows(launcher, call, cotangents), gradients)
+        hopper.run(_MLA_BACKWARD, launcher, call, cotangents, gradients)
         return
     else:
-        masked_rows = _masked_rows(launcher, rows := _rows(launcher, call, cotangents))
+        rows = rows_for(launcher, call, cotangents, gradients)
+        masked_rows = find_masked_rows(launcher, rows)
         run = _portable_backward if call.spec.returned_weights else partial(hopper.run, _BACKWARD)
         sums = run(launcher, call, rows, masked_rows, gradients)
     if rows and call.spec.isolates:
@@ -165,64 +160,6 @@ def backward(
             program.call(sum_into, gradient, sums[slot])
         elif rows:
             dense_gradient(launcher, rows, masked_rows, call.spec.grad_reads[slot], gradient)
-
-
-def _rows(launcher: Launcher, call: Call, cotangents: Cotangents | Unreduced) -> RowArguments:
-    """Each row's statistics and delta."""
-    if isinstance(cotangents, Unreduced):
-        rows = _preprocess(launcher.program, call, cotangents)
-    else:
-        rows = RowArguments(*map(launcher.program.contiguous, cotangents[1:]))
-    # Returned weights are rounded too, and have no residual.
-    if call.result and (not call.spec.keeps_residual or call.spec.returned_weights):
-        rows = _with_exact_deltas(launcher, call, call.result, rows)
-    return rows
-
-
-def _masked_rows(launcher: Launcher, rows: RowArguments) -> Tensor | None:
-    """Under a finite mask, where each head has the rows that visit empty tiles too."""
-    if not launcher.formulas.revisits:
-        return None
-    batch, heads, queries = rows.delta.shape
-    found = launcher.program.empty(batch, heads, 2, dtype=torch.int32)
-    args = (rows.row_max, found, queries)
-    launcher.program.launch(backward_kernels.find_masked_rows, batch * heads, args)
-    return found
-
-
-def _preprocess(program: Launches, call: Call, given: Unreduced) -> RowArguments:
-    assert call.result is not None and given.residual is not None
-    (batch, heads, queries, _), head_dim = call.q.shape, head_dims(call)[1]
-    rows = room_for_rows(program, call)
-    padded = next_power_of_2(head_dim)
-    together = max(1, _PREPROCESSED_AT_ONCE // padded)
-    residual = strided(given.residual) if call.spec.keeps_residual else None
-    results = (strided(given.d_out), strided(call.result.out), residual)
-    statistics = map(program.contiguous, (given.row_max, given.row_sum))
-    is_hinted = head_dim % 16 == 8 and all(x is None or is_aligned(x.pointer) for x in results)
-    sizes = (Count(heads), Count(queries), head_dim, together, padded)
-    args = (*results, *statistics, rows, *sizes, is_hinted)
-    program.launch(preprocess, batch * heads * cdiv(queries, together), args)
-    return rows
-
-
-def _with_exact_deltas(
-    launcher: Launcher, call: Call, result: Result, rows: RowArguments
-) -> RowArguments:
-    program, (batch, heads, queries, _) = launcher.program, call.q.shape
-    d_log_sum = None if result.d_log_sum is None else program.contiguous(result.d_log_sum)
-    deltas = program.empty(batch, heads, queries)
-    rest = (rows, d_log_sum, deltas, launcher.arguments, min(result.slack, 1.0))
-    if packed_gqa.is_needed(call):
-        packed_gqa.deltas(launcher, call, rest)
-    else:
-        launcher.run(
-            row_deltas,
-            lambda size: batch * heads * cdiv(queries, size.rows),
-            rest,
-            tiled_like="backward_queries",
-        )
-    return rows._replace(delta=deltas)
 
 
 def _recompute_gradients(
@@ -291,5 +228,11 @@ def _portable_backward(
     return sums
 
 
+def _packed_gqa_backward(
+    launcher: Launcher, call: Call, cotangents: Cotangents | Unreduced, gradients: InputGradients
+) -> None:
+    packed_gqa.backward(launcher, call, rows_for(launcher, call, cotangents, gradients), gradients)
+
+
 _BACKWARD = hopper.Pass("backward", _portable_backward)
-_MLA_BACKWARD = hopper.Pass("mla_backward", packed_gqa.backward, "mla")
+_MLA_BACKWARD = hopper.Pass("mla_backward", _packed_gqa_backward, "mla")

@@ -207,15 +207,20 @@ def _absorb(state: tl.tuple, scores: tl.tensor, TO_BASE_2: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def exponentials(
+    row_max: tl.tensor, scores: tl.tensor, tile_max: tl.tensor, TO_BASE_2: tl.constexpr
+) -> tl.tuple:
+    """The new `row_max`, `rescale` and P. Scaling comes last, since finfo.min would overflow."""
+    new_max = tl.maximum(row_max, tile_max)
+    shift = tl.where(new_max == float("-inf"), 0.0, new_max)
+    rescale = tl.exp2((row_max - shift) * TO_BASE_2)
+    return new_max, rescale, tl.exp2((scores - shift[:, None]) * TO_BASE_2)
+
+
+@triton.jit
 def softmax_step(
     row_max: tl.tensor, row_sum: tl.tensor, scores: tl.tensor, TO_BASE_2: tl.constexpr
 ) -> tl.tuple:
-    """One step of the online softmax: the new `row_max` and `row_sum`, `rescale`, and P.
-
-    Scaling follows the subtraction: finfo.min would overflow.
-    """
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    shift = tl.where(new_max == float("-inf"), 0.0, new_max)
-    rescale = tl.exp2((row_max - shift) * TO_BASE_2)
-    weights = tl.exp2((scores - shift[:, None]) * TO_BASE_2)
+    """One step of the online softmax: the new `row_max` and `row_sum`, `rescale`, and P."""
+    new_max, rescale, weights = exponentials(row_max, scores, tl.max(scores, 1), TO_BASE_2)
     return new_max, row_sum * rescale + tl.sum(weights, 1), rescale, weights

@@ -35,17 +35,31 @@ def preprocess(
     is_inside = (i[:, None] < queries) & (features < HEAD_DIM)
     place = (b, h, i[:, None], features)
     d_rows = _load(d_out, place, is_inside, IS_ALIGNED)
-    result = _load(out, place, is_inside, IS_ALIGNED)
-    if residual is not None:
-        result += _load(residual, place, is_inside, IS_ALIGNED) * _RESIDUAL_SCALE
-    delta = tl.sum(d_rows * result, 1)
+    lost = None if residual is None else _load(residual, place, is_inside, IS_ALIGNED)
+    delta = tl.sum(products_of(d_rows, _load(out, place, is_inside, IS_ALIGNED), lost), 1)
 
     offsets, is_row = head.to(tl.int64) * queries + i, i < queries
-    row_sum = tl.load(row_sum_ptr + offsets, is_row, 1)
-    row_max = tl.load(row_max_ptr + offsets, is_row, 0)
-    tl.store(rows.row_max + offsets, tl.where(row_sum == 0, 0, row_max), is_row)
-    tl.store(rows.log2_sum + offsets, tl.log2(tl.where(row_sum == 0, 1, row_sum)), is_row)
+    row_max, log2_sum = statistics_of(
+        tl.load(row_max_ptr + offsets, is_row, 0), tl.load(row_sum_ptr + offsets, is_row, 1)
+    )
+    tl.store(rows.row_max + offsets, row_max, is_row)
+    tl.store(rows.log2_sum + offsets, log2_sum, is_row)
     tl.store(rows.delta + offsets, delta, is_row)
+
+
+@triton.jit
+def products_of(d_out: tl.tensor, out: tl.tensor, residual: tl.tensor) -> tl.tensor:
+    """The terms of delta. `residual` may be None."""
+    result = out.to(tl.float32)
+    if residual is not None:
+        result += residual.to(tl.float32) * _RESIDUAL_SCALE
+    return d_out.to(tl.float32) * result
+
+
+@triton.jit
+def statistics_of(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
+    """`row_max` and `log2_sum`, which are zero for an empty row."""
+    return tl.where(row_sum == 0, 0, row_max), tl.log2(tl.where(row_sum == 0, 1, row_sum))
 
 
 @triton.jit
@@ -58,4 +72,4 @@ def _load(
         source = tl.multiple_of(addresses(x, b, h, i, b * 0) + features, [16, 16])
     else:
         source = addresses(x, b, h, i, features)
-    return tl.load(source, is_inside, 0).to(tl.float32)
+    return tl.load(source, is_inside, 0)

@@ -24,6 +24,7 @@ from compile_attn.lowerings.triton.kernels.forward import (
 )
 from compile_attn.lowerings.triton.kernels.functions import inside, tile
 from compile_attn.lowerings.triton.kernels.memory import load_rows, row_offsets, store_rows
+from compile_attn.lowerings.triton.kernels.preprocess import statistics_of
 from compile_attn.lowerings.triton.kernels.rounding import no_drift, track_drift
 
 
@@ -104,8 +105,7 @@ def short_backward(
         row_max = tl.load(statistics[0] + offsets, i < call.queries, 0.0)
         log2_sum = tl.load(statistics[1] + offsets, i < call.queries, 0.0)
         if not HAS_LOG2_SUM:
-            row_max = tl.where(log2_sum == 0, 0.0, row_max)
-            log2_sum = tl.log2(tl.where(log2_sum == 0, 1.0, log2_sum))
+            row_max, log2_sum = statistics_of(row_max, log2_sum)
         product, scores = _scores(queries, keys, shared, at, call, F, C)
         stats, d_weighted = (row_max[:, None], log2_sum[:, None]), tl.dot(d_rows, values.T)
         probability, factor, d_weighted = probabilities_from(

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
@@ -48,7 +48,7 @@ from compile_attn.lowerings.triton.hopper.kernels.mla_loading import (
 )
 from compile_attn.lowerings.triton.kernels import pack_gqa, split_kv
 from compile_attn.lowerings.triton.kernels.arguments import Place
-from compile_attn.lowerings.triton.kernels.forward import LOG2_E
+from compile_attn.lowerings.triton.kernels.forward import LOG2_E, exponentials
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
 from compile_attn.lowerings.triton.kernels.rounding import drift_of, residual_of, track_drift
 
@@ -193,7 +193,7 @@ def _lead(
     """The rest of the first consumer's step: its softmax, its own P V, and then the other's."""
     step, goes_on, product, fetched, at = tile
     scores = _scores(product, fetched, at, call, F)
-    row_max, rescale, weights = _softmax(row_max, scores, gl.max(scores, 1))
+    row_max, rescale, weights = exponentials(row_max, scores, gl.max(scores, 1), LOG2_E)
     kept = _hand_over(shared, step, weights, rescale, row_max, at, call, 0, F)
     accs, sums = _add_own(shared, step, accs, weights, kept, rescale, True, 0, F)
     _pass_on(shared.sums, step, sums)
@@ -225,7 +225,7 @@ def _follow(
     high = _start(shared, step, accs[1], earlier, others, 0, 3)
     low = _finish(shared, step, low, True, 0, 1, 1)
     keep_order()
-    row_max, rescale, weights = _softmax(row_max, scores, tile_max)
+    row_max, rescale, weights = exponentials(row_max, scores, tile_max, LOG2_E)
     kept = _hand_over(shared, step, weights, rescale, row_max, at, call, 1, F)
     keep_order()
     accs = (low, _finish(shared, step, high, True, 0, 3, 0))
@@ -261,14 +261,6 @@ def _scores(
 ) -> gl.tensor:
     scores = gl.broadcast(F.score(product, fetched, at, call, False), product)[0]
     return gl.where(at.j < call.keys, scores, float("-inf"))
-
-
-@gluon.jit
-def _softmax(row_max: gl.tensor, scores: gl.tensor, tile_max: gl.tensor) -> gl.tuple:
-    """`softmax_step` without the sum, which the other consumer need not wait for."""
-    new_max = gl.maximum(row_max, tile_max)
-    shift = gl.where(new_max == float("-inf"), 0.0, new_max)
-    return new_max, gl.exp2((row_max - shift) * LOG2_E), gl.exp2((scores - shift[:, None]) * LOG2_E)
 
 
 @gluon.jit
@@ -334,15 +326,8 @@ def _finish(
 ) -> gl.tensor:
     """Wait for `_start`. The result leaves through a work tile's last stages, so those are kept."""
     acc = mma_wait(PENDING, deps=[acc])
-    _release_if(shared.keys, key_item(step, TILE, N), releases)
+    pipelines.release(shared.keys, key_item(step, TILE, N), releases)
     return acc
-
-
-@gluon.jit
-def _release_if(keys: gl.tuple, n: gl.tensor, releases: gl.tensor) -> None:
-    """`pipelines.release` under a predicate, so that no branch lies among the WGMMAs."""
-    barrier()
-    mbarrier.arrive(keys.free.index(pipelines.slot_of(n, 8)), pred=releases)
 
 
 @gluon.jit
@@ -370,7 +355,7 @@ def _add_own(
         sums += track_drift((gl.zeros_like(rescale), gl.zeros_like(rescale)), kept, dtype, F)
     keep_order()
     high = mma_wait(0, deps=[high, rounded])[0]
-    _release_if(shared.keys, key_item(step, W, W + 2), releases)
+    pipelines.release(shared.keys, key_item(step, W, W + 2), releases)
     return (low, high), sums
 
 

@@ -106,9 +106,9 @@ def _wait(barriers: gl.tensor, n: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _signal(barriers: gl.tensor, n: gl.tensor) -> None:
+def _signal(barriers: gl.tensor, n: gl.tensor, is_due: gl.tensor = True) -> None:
     barrier()  # One thread arrives for all.
-    mbarrier.arrive(barriers.index(slot_of(n, barriers.shape[0])))
+    mbarrier.arrive(barriers.index(slot_of(n, barriers.shape[0])), pred=is_due)
 
 
 @gluon.jit
@@ -129,8 +129,9 @@ def receive(pipeline: gl.tuple, n: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def release(pipeline: gl.tuple, n: gl.tensor) -> None:
-    _signal(pipeline.free, n)
+def release(pipeline: gl.tuple, n: gl.tensor, is_due: gl.tensor = True) -> None:
+    """Free item n's slot. `is_due` is a predicate, so that no branch lies among WGMMAs."""
+    _signal(pipeline.free, n, is_due)
 
 
 @gluon.jit
