@@ -15,6 +15,7 @@ import compile_attn
 from compile_attn.functional import flash_attn_func, flash_attn_varlen_func
 from compile_attn.lowerings import dispatch
 from compile_attn.lowerings.triton import targets
+from compile_attn.lowerings.triton.hopper import tiles
 from tests.harness import DEVICE, check, observe, run
 from tests.lowerings.test_lookup import compare
 from tests.programs import BY_NAME
@@ -178,6 +179,25 @@ def test_sizes(program, queries, keys, head_dim, head_dim_v):
         return m.qkv(queries, keys, h=3, hk=1, d=head_dim, dv=head_dim_v)
 
     check_fast(program, inputs)
+
+
+@pytest.mark.parametrize(
+    ("program", "head_dim", "head_dim_v"),
+    [
+        (masked, 96, 96),
+        (unmasked, 72, 40),
+        (masked, 128, 64),
+        (unmasked, 128, 96),
+        (masked, 64, 32),
+        (softcap, 80, 80),
+    ],
+)
+def test_one_backward_pass_in_pieces(program, head_dim, head_dim_v):
+    def inputs(m):
+        return m.qkv(1150, 1100, h=20, hk=10, d=head_dim, dv=head_dim_v)
+
+    with mock.patch.object(tiles, "in_rounds", side_effect=AssertionError("several passes")):
+        check_fast(program, inputs)
 
 
 @pytest.mark.parametrize("program", [unmasked, masked])

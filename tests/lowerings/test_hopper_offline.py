@@ -85,6 +85,9 @@ def test_every_head_dim_has_its_pipelines():
         assert pieces.key_dim >= dims[0] and pieces.value_dim >= dims[1]
         for sums in (tiles.Sums.OUT, tiles.Sums.D_Q, *tiles.in_rounds(pieces)):
             assert tiles.choose(sums, pieces, tiles.StagedBytes(0, 0, 0)), (dims, sums)
+        if tiles.fits_one_pass(pieces):
+            step = tiles.choose(tiles.Sums.ALL, pieces, tiles.StagedBytes(0, 0, 0)).step
+            assert step * pieces.key_dim <= 2 * 64 * 64 and step >= 64, dims
 
 
 def test_mla(monkeypatch):

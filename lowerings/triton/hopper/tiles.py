@@ -103,11 +103,12 @@ def _deepest(sums: Sums, pieces: Pieces) -> PipelineConfig:
     if sums is Sums.OUT:
         step = BLOCK if pieces.value_dim <= 128 else HALF
         return PipelineConfig(step, 3, 3, 3, registers=232 if pieces.value_dim <= 64 else 240)
+    if sums is Sums.ALL:
+        step = BLOCK if pieces.key_dim <= HALF else HALF
+        return PipelineConfig(step, 2, 2, 1, dense_stages=BLOCK // step)
     summed = pieces.key_dim * (sums is not Sums.D_V)
     summed += pieces.value_dim * (sums not in (Sums.D_Q, Sums.D_K))
     step = next(x for x in (BLOCK, HALF, HALF // 2) if summed // 2 + x <= _ACCUMULATORS)
-    if sums is Sums.ALL:
-        return PipelineConfig(step, 2, 2, 1, dense_stages=BLOCK // step)
     return PipelineConfig(step, 3, 3, 2)
 
 
