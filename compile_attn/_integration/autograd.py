@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from compile_attn import lowerings
-from compile_attn._ir.call import SINK, Call, Cotangents, Outputs, Result, Unreduced
+from compile_attn._ir.call import Call, Cotangents, Outputs, Result, Unreduced
 from compile_attn._ir.serial import dumps, load_spec
 from compile_attn._ir.spec import Spec
 from compile_attn._torch.operators import are_plain, direct_call, is_transformed
@@ -111,14 +111,12 @@ def fused_gradients(
     d_out = reduce(torch.add, d_outs) if d_outs else torch.zeros_like(out)
     unreduced, spec, read = Unreduced(d_out, row_max, row_sum, residual), call.spec, tensors
     d_log_sum = None if given.row_sum is None else given.row_sum * row_sum
-    wants_d_sink = call.sink is not None and SINK in needed
-    wanted = [n for n in call.differentiable if n in needed]
+    wants_d_sink = call.sink is not None and 3 in needed
+    is_usual = d_log_sum is None and weights is None and not wants_d_sink
     cotangents: Cotangents | Unreduced = unreduced._replace(
         residual=out if residual is None else residual
     )
-    if d_log_sum is None and weights is None and lowerings.wants_residual(backend, out):
-        wanted = sorted(wanted + [SINK] * wants_d_sink)
-    else:
+    if not (is_usual and lowerings.wants_residual(backend, out)):
         _, row_max, log2_sum, delta = unreduced.reduced(out)
         if d_log_sum is not None:
             delta = delta - d_log_sum
@@ -129,6 +127,7 @@ def fused_gradients(
             spec = replace(spec, returned_weights=None)
         cotangents = Cotangents(d_out, row_max, log2_sum, delta)
 
+    wanted = [n for n in call.differentiable if n in needed]
     listed = cast(list[Tensor], [*cotangents, *Result(out, d_log_sum, has_all_keys=True).listed()])
     if weights is not None and not lowerings.preferred(backend, out.device).returns_weights:
         backend = "tiled"  # As in forward, whose dropout the vendor cannot replay.
@@ -138,9 +137,8 @@ def fused_gradients(
     found = operator(dumps(spec), backend, read, [*call.sizes], listed, wanted)
     gradients = dict(zip(wanted, found, strict=True))
     if call.sink is not None and wants_d_sink:
-        delta = cotangents.delta if isinstance(cotangents, Cotangents) else gradients[SINK]
         by_row = -share_of(call.sink, saved) * delta[..., None]
-        gradients[SINK] = by_row.sum_to_size(call.sink.shape).to(call.sink.dtype)
+        gradients[3] = by_row.sum_to_size(call.sink.shape).to(call.sink.dtype)
     return gradients
 
 

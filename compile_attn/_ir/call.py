@@ -15,7 +15,6 @@ from compile_attn._ir.expr import compute_dtype
 from compile_attn._ir.spec import BlockMaskSpec, Spec
 
 RESIDUAL_GAIN = 128.0  # A residual is stored so much larger, or it would underflow in float16.
-SINK = 3  # Its place in the operator's list, if there is one.
 
 
 class Outputs(NamedTuple):
@@ -117,15 +116,13 @@ class InputGradients(NamedTuple):
     v: Tensor | None
     reads: dict[int, Tensor]  # By slot.
     further: Sequence[Tensor | None] = ()
-    # Only after `Unreduced`. It takes the place of the sink's gradient, which follows from it.
-    delta: Tensor | None = None
 
     @property
     def pools(self) -> list[tuple[Tensor | None, Tensor | None]]:
         return [(self.k, self.v), *zip(self.further[::2], self.further[1::2], strict=True)]
 
     def listed(self) -> list[Tensor]:
-        found = (self.q, self.k, self.v, self.delta, *self.further, *self.reads.values())
+        found = (self.q, self.k, self.v, *self.further, *self.reads.values())
         return [x for x in found if x is not None]
 
 
@@ -215,28 +212,24 @@ class Call:
     def new_gradients(self, wanted: Collection[int]) -> list[Tensor]:
         """Allocate the gradients of the tensors at these places in the operator's list."""
         tensors, first = self.listed(), self.first_captured
-
-        def new(place: int) -> Tensor:
-            if place == SINK and self.sink is not None:
-                return self.q.new_empty(self.q.shape[:3], dtype=self.compute_dtype)
-            x = tensors[place]
-            return torch.empty_like(x) if place < first else x.new_empty(x.shape)
-
-        return [*map(new, sorted(wanted))]
+        return [
+            torch.empty_like(tensors[n]) if n < first else tensors[n].new_empty(tensors[n].shape)
+            for n in sorted(wanted)
+        ]
 
     def gradients_in(self, listed: Sequence[Tensor], wanted: Collection[int]) -> InputGradients:
         """The inverse of `InputGradients.listed`."""
         found, first = dict(zip(sorted(wanted), listed, strict=True)), self.first_captured
         q, k, v, *further = map(found.get, (0, 1, 2, *range(first - len(self.further), first)))
-        reads = {n - first: x for n, x in found.items() if n >= first}
-        delta = None if self.sink is None else found.get(SINK)
-        return InputGradients(q, k, v, reads, further, delta)
+        return InputGradients(
+            q, k, v, {n - first: x for n, x in found.items() if n >= first}, further
+        )
 
     def places_of(self, gradients: InputGradients) -> list[int]:
         """The places in the operator's list of the tensors that these are gradients of."""
         first = self.first_captured
-        places = (0, 1, 2, SINK, *range(first - len(self.further), first))
-        pairs = zip(places, (*gradients[:3], gradients.delta, *gradients.further), strict=False)
+        places = (0, 1, 2, *range(first - len(self.further), first))
+        pairs = zip(places, (*gradients[:3], *gradients.further), strict=False)
         return [n for n, x in pairs if x is not None] + [first + slot for slot in gradients.reads]
 
 

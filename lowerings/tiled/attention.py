@@ -47,8 +47,7 @@ def backward(call: Call, cotangents: Cotangents | Unreduced, gradients: InputGra
     operands = (gradients.q, gradients.k, gradients.v, *gradients.further)
     q, k, v, *further = (None if x is None else zeros(x) for x in operands)
     reads = {slot: zeros(x) for slot, x in gradients.reads.items()}
-    delta = None if gradients.delta is None else cotangents.delta
-    sums = InputGradients(q, k, v, reads, further, delta)
+    sums = InputGradients(q, k, v, reads, further)
     with in_compute_dtype(call) as call:
         for strip in strips(call):
             if must_revisit(call, strip, cotangents.row_max[strip.window.rows]):

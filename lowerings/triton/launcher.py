@@ -50,9 +50,8 @@ def results_of(outputs: Outputs) -> tuple[Any, ...]:
     return tuple(map(strided, outputs.outs)), residual, outputs.row_max, outputs.row_sum
 
 
-def room_for_rows(program: Launches, call: Call, gradients: InputGradients) -> RowArguments:
-    rows = RowArguments(*program.several(len(RowArguments._fields), *call.q.shape[:3]))
-    return rows if gradients.delta is None else rows._replace(delta=gradients.delta)
+def room_for_rows(program: Launches, call: Call) -> RowArguments:
+    return RowArguments(*program.several(len(RowArguments._fields), *call.q.shape[:3]))
 
 
 def room_for_parts(

@@ -146,10 +146,10 @@ def backward(
         rows, sums = short.backward(launcher, call, cotangents, gradients)
         masked_rows = rows and find_masked_rows(launcher, rows)
     elif packed_gqa.is_needed(call):
-        hopper.run(_MLA_BACKWARD, launcher, call, cotangents, gradients)
+        hopper.run(_MLA_BACKWARD, launcher, call, rows_for(launcher, call, cotangents), gradients)
         return
     else:
-        rows = rows_for(launcher, call, cotangents, gradients)
+        rows = rows_for(launcher, call, cotangents)
         masked_rows = find_masked_rows(launcher, rows)
         run = _portable_backward if call.spec.returned_weights else partial(hopper.run, _BACKWARD)
         sums = run(launcher, call, rows, masked_rows, gradients)
@@ -228,11 +228,5 @@ def _portable_backward(
     return sums
 
 
-def _packed_gqa_backward(
-    launcher: Launcher, call: Call, cotangents: Cotangents | Unreduced, gradients: InputGradients
-) -> None:
-    packed_gqa.backward(launcher, call, rows_for(launcher, call, cotangents, gradients), gradients)
-
-
 _BACKWARD = hopper.Pass("backward", _portable_backward)
-_MLA_BACKWARD = hopper.Pass("mla_backward", _packed_gqa_backward, "mla")
+_MLA_BACKWARD = hopper.Pass("mla_backward", packed_gqa.backward, "mla")

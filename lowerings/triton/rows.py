@@ -8,7 +8,6 @@ from torch import Tensor
 from compile_attn._ir.call import (
     Call,
     Cotangents,
-    InputGradients,
     Result,
     Unreduced,
 )
@@ -30,12 +29,10 @@ from compile_attn.lowerings.triton.launches import Count, Launches
 _PREPROCESSED_AT_ONCE = 2048  # Elements of d_out, for one program.
 
 
-def rows_for(
-    launcher: Launcher, call: Call, cotangents: Cotangents | Unreduced, gradients: InputGradients
-) -> RowArguments:
+def rows_for(launcher: Launcher, call: Call, cotangents: Cotangents | Unreduced) -> RowArguments:
     """Each row's statistics and delta."""
     if isinstance(cotangents, Unreduced):
-        rows = room_for_rows(launcher.program, call, gradients)
+        rows = room_for_rows(launcher.program, call)
         _preprocess(launcher.program, call, cotangents, rows)
     else:
         rows = RowArguments(*map(launcher.program.contiguous, cotangents[1:]))

@@ -72,8 +72,8 @@ def backward(
             sums[slot] = program.empty(cdiv(batch, _in_part(launcher, call)), heads, queries, keys)
         d_shared = strided(sums[slot])
     rows = None
-    if call.spec.isolates or gradients.reads.keys() - sums.keys() or gradients.delta is not None:
-        rows = room_for_rows(program, call, gradients)
+    if call.spec.isolates or gradients.reads.keys() - sums.keys():
+        rows = room_for_rows(program, call)
     d_log_sum = call.result.d_log_sum
     args = (
         tuple(map(program.contiguous, given[1:3])),

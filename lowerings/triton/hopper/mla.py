@@ -13,7 +13,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import Call, Cotangents, InputGradients, Outputs, Unreduced
+from compile_attn._ir.call import Call, InputGradients, Outputs
 from compile_attn.lowerings.symbolic import least
 from compile_attn.lowerings.triton import packed_gqa, packs
 from compile_attn.lowerings.triton.codegen import attention_formulas
@@ -22,10 +22,9 @@ from compile_attn.lowerings.triton.hopper.kernels.mla_backward import hopper_mla
 from compile_attn.lowerings.triton.hopper.kernels.mla_forward import hopper_mla_forward
 from compile_attn.lowerings.triton.hopper.kernels.mla_loading import HEAD_DIM, ROTARY, ROWS
 from compile_attn.lowerings.triton.hopper.tiles import REGISTERS
-from compile_attn.lowerings.triton.kernels.arguments import Strided
+from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
 from compile_attn.lowerings.triton.launcher import Launcher, head_dims, strided
 from compile_attn.lowerings.triton.launches import Count
-from compile_attn.lowerings.triton.rows import rows_for
 
 
 def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> str | None:
@@ -69,35 +68,21 @@ def mla_forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: O
 
 
 def mla_backward(
-    launcher: Launcher, call: Call, given: Cotangents | Unreduced, gradients: InputGradients
+    launcher: Launcher, call: Call, rows: RowArguments, gradients: InputGradients
 ) -> None:
-    program, results = launcher.program, _results_of(call, given)
-    if results:  # The kernel reduces them while it would wait for its atomics.
-        delta = program.empty(*call.q.shape[:3]) if gradients.delta is None else gradients.delta
-        rows: Sequence[Tensor] = (*map(program.contiguous, given[1:3]), delta)
-    else:
-        rows = rows_for(launcher, call, given, gradients)
+    program = launcher.program
     formulas = attention_formulas(call.spec, True, constant=language.constant)
     d_q = program.empty_like(call.q) if gradients.q is None else gradients.q
     sums = [program.zeros(*pool.k.shape) for pool in call.pools]
     operands = (strided(call.q), packed_gqa.pools_of(launcher, call), strided(launcher.operands[3]))
-    count = math.prod(call.q.shape[:3]) // ROWS.value
-    targets = (strided(d_q), tuple(map(strided, sums)))
-    args = (*operands, results, tuple(rows), *targets, Count(count), launcher.arguments, formulas)
+    count = rows.delta.numel() // ROWS.value
+    results = (strided(d_q), tuple(map(strided, sums)))
+    args = (*operands, rows, *results, Count(count), launcher.arguments, formulas)
     programs = least(count, launcher.target.multiprocessors)
     program.launch(hopper_mla_backward, programs, args, warps=8, maxnreg=REGISTERS)
     for (gradient, _), total in zip(gradients.pools, sums, strict=True):
         if gradient is not None:
             program.call(_copy_in_order, gradient, total)
-
-
-def _results_of(call: Call, given: Cotangents | Unreduced) -> tuple[Strided, ...]:
-    """Forward's result and its residual, if the kernel can take each row's delta from them."""
-    if not (isinstance(given, Unreduced) and call.spec.keeps_residual):
-        return ()
-    assert call.result is not None and given.residual is not None
-    results = (call.result.out, given.residual)
-    return tuple(map(strided, results)) if all(map(_is_aligned, results)) else ()
 
 
 def _copy_in_order(gradient: Tensor, sums: Tensor) -> None:

@@ -34,7 +34,6 @@ from compile_attn.lowerings.triton.launcher import (
     Launcher,
     head_dims,
     is_aligned,
-    results_of,
     room_for_parts,
     strided,
     sum_parts,
@@ -76,14 +75,14 @@ def unsupported_reason(kernel: str, call: Call, operands: Sequence[Tensor]) -> s
 
 
 def forward(launcher: Launcher, call: Call, sink: Strided | None, outputs: Outputs) -> None:
-    config, (out, copy) = config_for(Sums.OUT, call), (*outputs.outs, None)[:2]
+    config, results = config_for(Sums.OUT, call), (*(*outputs.outs, None)[:2], outputs.residual)
     half, streamed = (HALF, config.width.value), (config.step.value, config.width.value)
     described: list[Any] = [(call.q, half), (call.k, streamed), (call.v, streamed)]
-    described += [*dense_boxes(call, BLOCK, config.step.value), (out, half), (copy, half)]
+    described += [*dense_boxes(call, BLOCK, config.step.value), *((x, half) for x in results)]
     is_large = config.key_pieces.value > 1 or not call.spec.weight.equals(1)
     # On short rows, a second loop of such code would only crowd the instruction cache.
     least_quick = _SHORT_ROW if is_large and call.keys <= _SHORT_ROW else _LEAST_QUICK
-    rest = (sink, *results_of(outputs)[1:], Count(least_quick))
+    rest = (sink, outputs.row_max, outputs.row_sum, Count(least_quick))
     [counter] = new_counters(launcher, call, 1, call.q.shape[2])
     launch(hopper_forward, launcher, call, launcher.arguments, described, rest, config, counter)
 

@@ -35,8 +35,10 @@ def preprocess(
     is_inside = (i[:, None] < queries) & (features < HEAD_DIM)
     place = (b, h, i[:, None], features)
     d_rows = _load(d_out, place, is_inside, IS_ALIGNED)
-    lost = None if residual is None else _load(residual, place, is_inside, IS_ALIGNED)
-    delta = tl.sum(products_of(d_rows, _load(out, place, is_inside, IS_ALIGNED), lost), 1)
+    result = _load(out, place, is_inside, IS_ALIGNED)
+    if residual is not None:
+        result += _load(residual, place, is_inside, IS_ALIGNED) * _RESIDUAL_SCALE
+    delta = tl.sum(d_rows * result, 1)
 
     offsets, is_row = head.to(tl.int64) * queries + i, i < queries
     row_max, log2_sum = statistics_of(
@@ -45,15 +47,6 @@ def preprocess(
     tl.store(rows.row_max + offsets, row_max, is_row)
     tl.store(rows.log2_sum + offsets, log2_sum, is_row)
     tl.store(rows.delta + offsets, delta, is_row)
-
-
-@triton.jit
-def products_of(d_out: tl.tensor, out: tl.tensor, residual: tl.tensor) -> tl.tensor:
-    """The terms of delta. `residual` may be None."""
-    result = out.to(tl.float32)
-    if residual is not None:
-        result += residual.to(tl.float32) * _RESIDUAL_SCALE
-    return d_out.to(tl.float32) * result
 
 
 @triton.jit
@@ -72,4 +65,4 @@ def _load(
         source = tl.multiple_of(addresses(x, b, h, i, b * 0) + features, [16, 16])
     else:
         source = addresses(x, b, h, i, features)
-    return tl.load(source, is_inside, 0)
+    return tl.load(source, is_inside, 0).to(tl.float32)

@@ -54,19 +54,6 @@ def across(columns: int) -> Any:
 
 
 @gluon.constexpr_function
-def for_storing(columns: int) -> Any:
-    """An accumulator's layout after one shuffle, which gives each thread four neighbours."""
-    further = [[0, 1 << bit] for bit in range(4, columns.bit_length() - 1)]
-    registers, threads = (
-        [[0, 1], [0, 2], [8, 0], *further],
-        [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
-    )
-    return gl.DistributedLinearLayout(
-        registers, threads, [[16, 0], [32, 0]], [], [HALF.value, columns]
-    )
-
-
-@gluon.constexpr_function
 def lanes(warps: int) -> Any:
     """The layout of a vector with one element for each thread."""
     return gl.BlockedLayout([1], [32], [warps], [0])
@@ -126,6 +113,14 @@ def select_once(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
     """`where`, in float32. LLVM would select again for each part of a compound condition."""
     return gl.inline_asm_elementwise(
         "selp.f32 $0, $1, $2, $3;", "=f,f,f,b", [a, b, condition], gl.float32, is_pure=True, pack=1
+    )
+
+
+@gluon.jit
+def finish_stores() -> None:
+    """Wait until TMA has written. `store_wait` waits only until it has read shared memory."""
+    gl.inline_asm_elementwise(
+        "cp.async.bulk.wait_group 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1
     )
 
 

@@ -48,10 +48,8 @@ from compile_attn.lowerings.triton.kernels.arguments import Place
 from compile_attn.lowerings.triton.kernels.backward import differentiate
 from compile_attn.lowerings.triton.kernels.functions import prefetch
 from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
-from compile_attn.lowerings.triton.kernels.preprocess import products_of, statistics_of
 
 _ADDED = gl.constexpr(32)  # Features of dK at a time: a line of 128 bytes.
-_REDUCED = gl.constexpr(128)  # Features of dO and O at a time.
 _PIECES = gl.constexpr(2)
 _PIECE = gl.constexpr(HEAD_DIM.value // _PIECES.value)
 _STACKED = gl.constexpr(2 * ROWS.value)
@@ -92,7 +90,6 @@ def hopper_mla_backward(
     q: gl.tuple,
     pools: gl.tuple,
     d_out: gl.tuple,
-    results: gl.tuple,
     rows: gl.tuple,
     d_q: gl.tuple,
     sums: gl.tuple,
@@ -100,10 +97,7 @@ def hopper_mla_backward(
     call: gl.tuple,
     F: gl.constexpr,
 ) -> None:
-    """The kernel. `sums` are float32, start at zero, and hold dK in the order of `_add`.
-
-    With `results`, the result and its residual, `rows` are forward's statistics and room for delta.
-    """
+    """The kernel. `sums` are float32, start at zero, and hold dK in the order of `_add`."""
     dtype: gl.constexpr = q.pointer.dtype.element_ty
     layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
     narrow: gl.constexpr = gl.NVMMASharedLayout(2 * _ADDED, 16, 2)  # No slice can split a swizzle.
@@ -118,7 +112,7 @@ def hopper_mla_backward(
         pipelines.vectors_of(gl.int32, 1, 1),
     )
     own = (keys, pipelines.vectors_of(gl.float32, 3, ROWS))
-    operands = (q, pools, d_out, results, rows, d_q, sums)
+    operands = (q, pools, d_out, rows, d_q, sums)
     gl.warp_specialize(
         [(_for_queries, (shared, own, operands, blocks, call, F)), (_for_keys, (shared,))],
         [4],
@@ -137,7 +131,7 @@ def _for_queries(
     F: gl.constexpr,
 ) -> None:
     """The query warpgroups."""
-    q, pools, d_out, results, rows, d_q, sums = operands
+    q, pools, d_out, rows, d_q, sums = operands
     keys, stats = buffers
     step = constant(0, gl.int32)
     pipelines.write_number(shared.goes_on, 0, 1)
@@ -146,7 +140,7 @@ def _for_queries(
         lines = gl.arange(0, HEAD_DIM // 64, gl.SliceLayout(0, _LINES))[None, :] * 64
         prefetch(_stacked_rows(q, d_out, own, _LINES) + lines)
         empty_runs = pack_gqa.count_empty_runs(own, call, F)
-        row_max = _stage_statistics(stats, d_out, results, rows, own, call)
+        row_max = _stage_statistics(stats, rows, own, call)
         revisited = gl.where(pack_gqa.is_fully_masked(row_max), empty_runs, 0) if F.revisits else 0
         accs = ()
         for _ in gl.static_range(_PIECES):
@@ -250,30 +244,13 @@ def _stack(first: gl.tensor, second: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _stage_statistics(
-    stats: gl.tensor,
-    d_out: gl.tuple,
-    results: gl.tuple,
-    rows: gl.tuple,
-    own: gl.tuple,
-    call: gl.tuple,
-) -> gl.tensor:
-    """Put `RowArguments` in shared memory, since registers are short. Returns `row_max`."""
-    h = own[1] + gl.arange(0, ROWS, gl.SliceLayout(1, _COPYING))
+def _stage_statistics(stats: gl.tensor, rows: gl.tuple, own: gl.tuple, call: gl.tuple) -> gl.tensor:
+    """Copy `RowArguments` to shared memory, since registers are short. Returns `row_max`."""
+    h = own[1] + gl.arange(0, ROWS, gl.BlockedLayout([2], [32], [8], [0]))
     offsets = row_offsets(call, own[0], h, own[2], call.queries)
-    found: gl.tuple = (gl.load(rows[0] + offsets), gl.load(rows[1] + offsets))
-    if len(results) > 0:
-        delta = gl.zeros_like(found[0])
-        for first in gl.static_range(0, HEAD_DIM, _REDUCED):
-            d = first + gl.arange(0, _REDUCED, gl.SliceLayout(0, _COPYING))[None, :]
-            place = (own[0], h[:, None], own[2], d)
-            out, residual = addresses(results[0], *place), addresses(results[1], *place)
-            d_rows = gl.load(addresses(d_out, *place))
-            delta += gl.sum(products_of(d_rows, gl.load(out), gl.load(residual)), 1)
-        gl.store(rows[2] + offsets, delta)
-        found = statistics_of(found[0], found[1]) + (delta,)
-    else:
-        found += (gl.load(rows[2] + offsets),)
+    found: gl.tuple = ()
+    for kind in gl.static_range(3):
+        found += (gl.load(rows[kind] + offsets),)
     for kind in gl.static_range(3):
         stats.index(kind).store(found[kind])
     return found[0]

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
 from compile_attn.lowerings.triton.hopper.kernels import (
@@ -34,18 +34,19 @@ from compile_attn.lowerings.triton.hopper.kernels import (
 )
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
-    aligned,
     as_operand,
+    barrier,
     constant,
     down,
-    for_storing,
+    finish_stores,
     keep_order,
+    matrix,
     pinned,
     select_once,
     zeros,
 )
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E, MASKED_ROW
-from compile_attn.lowerings.triton.kernels.memory import addresses, row_offsets
+from compile_attn.lowerings.triton.kernels.memory import row_offsets
 from compile_attn.lowerings.triton.kernels.rounding import drift_of, residual_of, rounded
 
 _LARGEST_SHIFT = gl.constexpr(2.0**13)  # In base 2 it is then good to 11 bits after the point.
@@ -137,19 +138,16 @@ def consume(
         is_doubted = (is_sound == 0) & (i < call.queries)
         shared.doubts.index(slot).slice(W * HALF, HALF).store(is_doubted.to(gl.int32))
         result = products.scaled(rows.acc, gl.convert_layout(factor, down(C.width))[:, None])
-        products.write_pieces(queries, result)
+        half = half_of(shared, slot, W, C.value_pieces, C)
+        if F.keeps_residual:
+            corner = (work_tile.b, work_tile.h, work_tile.start + W * HALF)
+            _store_residual(residuals[0], corner, half, result, rows, F, C)
+        products.write_pieces(products.matrices(half), result)
         fence_async_shared()
         pipelines.release(shared.halves, turn)
         offsets = row_offsets(call, work_tile.b, work_tile.h, i, call.queries)
         gl.store(row_max_ptr + offsets, row_max, i < call.queries)
         gl.store(row_sum_ptr + offsets, row_sum, i < call.queries)
-        if F.keeps_residual:
-            excess = gl.sum(rows.rounded_sums - rows.weighted_sums, 1)
-            mass = gl.sum(rows.weighted_sums, 1)
-            drift = gl.convert_layout(drift_of((excess, mass), mass, F), down(C.width))
-            for n in gl.static_range(len(result)):
-                lost = residual_of(result[n], drift[:, None], queries[0].dtype, F)
-                _store_piece(residuals[0], lost, work_tile, call, n, W, C)
         first, dense_count = stop, rows.dense_count
         turn += 1
         work_tile = work.receive_work_tile(shared.work_tiles, turn)
@@ -420,19 +418,24 @@ def _finish(
 
 
 @gluon.jit
-def _store_piece(
-    target: gl.tuple,
-    half: gl.tensor,
-    work_tile: gl.tuple,
-    call: gl.tuple,
-    N: gl.constexpr,
-    W: gl.constexpr,
+def _store_residual(
+    target: gl.tensor,
+    corner: gl.tuple,
+    half: gl.tuple,
+    result: gl.tuple,
+    rows: gl.tuple,
+    F: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Store a consumer's rows straight from the registers: shared memory has no room for them."""
-    LAYOUT: gl.constexpr = for_storing(C.width)
-    i = work_tile.start + W * HALF + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]
-    d = N * C.width + gl.arange(0, C.width, gl.SliceLayout(0, LAYOUT))[None, :]
-    starts = addresses(target, work_tile.b, work_tile.h, i, work_tile.b * 0)
-    is_inside = (i < call.queries) & (d < C.head_dim_v)
-    gl.store(aligned(starts, d), gl.convert_layout(half, LAYOUT), is_inside)
+    """Store it by TMA, through the buffer that O takes next: there is no room for another."""
+    excess = gl.sum(rows.rounded_sums - rows.weighted_sums, 1)
+    mass = gl.sum(rows.weighted_sums, 1)
+    drift = gl.convert_layout(drift_of((excess, mass), mass, F), down(C.width))[:, None]
+    for n in gl.static_range(len(result)):
+        matrix(half[n]).store(residual_of(result[n], drift, target.dtype, F))
+    fence_async_shared()
+    finish_stores()  # If this work tile is recomputed, its first residual must not land last.
+    barrier()
+    pipelines.store_pieces(target, corner, half)
+    tma.store_wait(0)
+    barrier()
