@@ -212,12 +212,18 @@ class Describer:
             )
         tables = [s.value for s in sources_in(x) if s.requires_grad and s.spans is None]
         if tables and torch.are_deterministic_algorithms_enabled():
-            return False  # Their gradients are summed in no fixed order,
+            return False  # Their gradients are summed in no fixed order.
+        tables += [s.value for s in sources_in(x) if s.value.op and self._is_skewed(s)]
         if any(2 * table.numel > value.numel for table in tables):
-            return False  # and more slowly than that of a copy which is no larger.
+            return False  # A copy is no larger, and faster to read and to differentiate.
         stored = {s.value for s in sources_in(x) if self._is_dense(s.axes) and s.value.op}
         saves_memory = value.name in VIEWS or sum(map(_bytes, stored)) <= _bytes(value)
         return saves_memory and len(walk(x)) <= MAX_INLINED
+
+    def _is_skewed(self, source: Source) -> bool:
+        """Whether each pair would divide to find its place, as after a pad and a reshape."""
+        parts = walk(*map(index_expr, source.at))
+        return any(x.op in ("floor_div", "remainder") and self._is_dense(axes_in(x)) for x in parts)
 
     def _capture(self, value: Value, at: At) -> Expr:
         """A `read` leaf, by which the kernel loads `value` from memory."""

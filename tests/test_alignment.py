@@ -98,3 +98,9 @@ def test_only_a_kernel_that_gains_gets_a_copy(card, dtype, bias, is_copied):
         torch.no_grad()(torch.compile(added))(*inputs)
     assert (found[0].data_ptr() != inputs[3].data_ptr()) == is_copied
     assert ("hopper_forward" in chosen) == (card == "sm_90" and dtype == torch.float16)
+
+
+def test_a_skewed_product_is_read_in_rows_in_inference_too():
+    observed = check(shifted, lambda m: (*m.qkv(N, d=64), m.randn(3, 2 * N - 1, 64)), train=False)
+    [spec] = observed.specs
+    assert "read" in spec.score.ops and not spec.score.ops & {"gather", "floor_div"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -58,6 +59,22 @@ def is_dense(x: Expr) -> bool:
 
 def dense_reads(*formulas: Expr) -> list[Expr]:
     return [x for x in walk(*formulas) if x.op == "read" and is_dense(x)]
+
+
+def period_of(x: Expr, axis: str) -> int | None:
+    """A step along `axis` after which `x` repeats, as a mask for each window of an image does."""
+    periods: dict[Expr, int | None] = {}
+    for part in walk(x):
+        inner = [periods[arg] for arg in part.args]
+        if None not in inner:
+            periods[part] = None if part is index(axis) else math.lcm(*filter(None, inner))
+            continue
+        counted, period = part, 1
+        while counted.op == ("remainder" if counted is part else "floor_div"):
+            counted, divisor = counted.args
+            period *= max(0, divisor.value) if divisor.op == "const" else 0
+        periods[part] = period if counted is index(axis) and period > 0 else None
+    return periods[x]
 
 
 def is_per_tile(x: Expr) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import linecache
 import logging
+import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from functools import lru_cache
@@ -19,7 +20,7 @@ import torch
 
 from compile_attn._ir import band as bands
 from compile_attn._ir.band import Band
-from compile_attn._ir.calculus import is_dense
+from compile_attn._ir.calculus import is_dense, period_of
 from compile_attn._ir.expr import FALSE, LOADS, TRUE, Expr, const, node, positive_factor, walk
 from compile_attn._ir.masking import TileSplit, split_by_tile
 from compile_attn._ir.spec import BlockMaskSpec, Gradients, Spec
@@ -28,6 +29,7 @@ from compile_attn.lowerings.triton.kernels import functions
 from compile_attn.lowerings.triton.printer import SATURATED, Printer
 
 _log = logging.getLogger("compile_attn.kernels")
+_LONGEST_PERIOD = 1024  # The short kernels start so many programs, however small the batch.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +47,8 @@ class Formulas:
     is_band: bool = True  # Whether the band is the whole mask.
     classify: Any = None  # -> is the tile all masked, is it all unmasked
     fetch: Any = None  # -> what `score` reads from memory
-    fetched_by_batch: tuple[bool, ...] = ()  # Whether each load varies with the batch entry.
+    batch_period: int = 1  # Batch entries so far apart share the most loads,
+    fetched_by_batch: tuple[bool, ...] = ()  # and whether each load still varies among those.
     score: Any = None  # Of a full tile, it is still to be multiplied by `gain`.
     weight: Any = None
     gradients: Any = None  # -> of the product, and of the reads by row, by column and dense
@@ -119,7 +122,7 @@ def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formu
             Printer().body([spec.grad_reads[n].args for n in facts["dense"]]),
         ),
     ]
-    facts["fetched_by_batch"] = tuple("b" in x.indices for x in _fetched(spec.score))
+    facts["batch_period"], facts["fetched_by_batch"] = _by_batch(_fetched(spec.score))
     if lookup := spec.lookup:
         source.append(function(f"place({tail})", Printer().body((lookup.page, lookup.slot))))
         facts |= {"looks_up": True, "values_are_keys": lookup.values_are_keys}
@@ -134,6 +137,13 @@ def attention_formulas(spec: Spec, may_use_ptx: bool, **overrides: Any) -> Formu
             source.append(function("prefetch_scales(at, call)", prefetching))
         facts["is_latent"] = cache.is_latent
     return build(Formulas, source, overrides, **facts, may_use_ptx=may_use_ptx)
+
+
+def _by_batch(loads: Sequence[Expr]) -> tuple[int, tuple[bool, ...]]:
+    periods = [period_of(x, "b") for x in loads]
+    common = math.lcm(*filter(None, periods))
+    common = common if common <= _LONGEST_PERIOD else 1
+    return common, tuple(not period or common % period != 0 for period in periods)
 
 
 def facts_of(spec: Spec) -> dict[str, Any]:

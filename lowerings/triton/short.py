@@ -69,7 +69,7 @@ def backward(
             copies = count_copies(table := gradients.reads[slot])
             sums[slot] = program.zeros(copies, *table.shape)
         else:
-            sums[slot] = program.empty(cdiv(batch, _in_part(launcher, call)), heads, queries, keys)
+            sums[slot] = program.empty(_count_parts(launcher, call), heads, queries, keys)
         d_shared = strided(sums[slot])
     rows = None
     if call.spec.isolates or gradients.reads.keys() - sums.keys():
@@ -93,6 +93,11 @@ def _in_part(launcher: Launcher, call: Call) -> int:
     return most(1, least(tiles // (_PROGRAMS * launcher.target.multiprocessors), _MOST_IN_PART))
 
 
+def _count_parts(launcher: Launcher, call: Call) -> int:
+    period = launcher.formulas.batch_period
+    return cdiv(call.q.shape[0], period * _in_part(launcher, call)) * period
+
+
 def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], *flags: int) -> None:
     (batch, heads, queries, _), in_part = call.q.shape, _in_part(launcher, call)
     size = short_tiles(queries, call.keys)
@@ -100,7 +105,7 @@ def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], *flag
         size = replace(size, stages=2)  # Two programs then share an SM.
 
     def programs(size: Tiles) -> int:
-        return cdiv(batch, in_part) * heads * cdiv(queries, size.rows)
+        return _count_parts(launcher, call) * heads * cdiv(queries, size.rows)
 
     rest = (*args, Count(batch), Count(in_part), launcher.arguments, *flags)
     launcher.run(

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compile_attn._ir.calculus import backpropagate, throughout_tile
+from compile_attn._ir.calculus import backpropagate, period_of, throughout_tile
 from compile_attn._ir.expr import apply, const, index, node, where
 from compile_attn._ir.ops import CLAMP_STOPS_TIES, OPS
 from compile_attn._ir.spec import Slot
@@ -71,3 +71,24 @@ def test_what_is_claimed_of_a_tile_holds_for_each_pair(condition, row, column, s
     evaluate = evaluator(rows=slice(row, row + size), columns=slice(column, column + size))
     for x in (condition, ~condition):
         assert not evaluate(throughout_tile(x)) or evaluate(x).all()
+
+
+@pytest.mark.parametrize(
+    ("formula", "period"),
+    [
+        (j * 2, 1),
+        (i + j, None),
+        (i % 6 + j, 6),
+        (i // 8 % 8 * 7 + i % 8, 64),
+        (i // 2 // 3 % 5 + i % 4, 60),
+        (i % 12 // 5 % 2, 12),
+        (i // 4, None),
+        (i % (j + 1), None),
+        (i * i % 7 + i % 7, None),
+    ],
+)
+def test_the_period_of_a_formula(formula, period):
+    assert period_of(formula, "i") == period
+    if period:
+        here, later = (evaluator(rows=slice(n, n + 200))(formula) for n in (0, period))
+        assert torch.equal(here, later)

@@ -70,6 +70,22 @@ def test_sizes(queries, keys, head_dim, head_dim_v):
     assert kernels_of(program, inputs) == {"short_forward", "short_backward"}
 
 
+@pytest.mark.parametrize(("images", "windows"), [(2, 3), (3, 2), (5, 4)])
+def test_a_program_takes_one_window_of_several_images(images, windows):
+    def program(q, k, v, bias, shifts, by_key):
+        s = (programs.scores(q, k) + bias).unflatten(0, (images, windows)) + shifts[:, None]
+        return programs.attend(s.flatten(0, 1) + by_key, v).transpose(1, 2).flatten(2)
+
+    def inputs(m):
+        operands = (x.transpose(1, 2) for x in m.many(3, images * windows, N, 2, 32))
+        by_key = m.randn(images * windows, 1, 1, N)
+        return *operands, m.randn(2, N, N), m.randn(windows, N, N, grad=False), by_key
+
+    with mock.patch.object(short, "_count_parts", side_effect=short._count_parts) as count:
+        assert kernels_of(program, inputs) == {"short_forward", "short_backward"}
+    assert count.call_args.args[0].formulas.batch_period == windows
+
+
 def test_dropout_drops_the_pairs_that_the_tiled_lowering_drops():
     def program(q, k, v):
         return F.dropout(programs.scores(q, k).softmax(-1), 0.3) @ v

@@ -2,7 +2,7 @@
 
 Tiles: `C.rows` queries of one head, by all keys. A program takes the same tile of several batch
 entries in turn. So it loads once what those share, such as a table of biases, and sums its gradient
-in registers.
+in registers. Under a mask for each window of an image, they are that window of several images.
 
 Backward is one launch: a tile has whole rows, and so its own exact delta.
 
@@ -44,10 +44,10 @@ def short_forward(
     F: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    first = _first_tile(in_part, call, C)
+    first, entries = _first_tile(batch, in_part, call, F, C)
     shared = F.fetch(first, call, False)
-    for entry in tl.range(tl.minimum(in_part, batch - first.b), num_stages=C.stages):
-        b = first.b + entry
+    for entry in tl.range(entries, num_stages=C.stages):
+        b = first.b + entry * F.batch_period
         at, own = _in_entry(first, b), (b, first.h, first.first_i)
         queries, keys, values = _load_operands(q, k, v, own, call, C)
         scores = _scores(queries, keys, shared, at, call, F, C)[1]
@@ -91,14 +91,14 @@ def short_backward(
     the reads by row, and by column for each tile. `d_shared` takes that of the first dense read,
     and `rows` are for kernels that follow; both may be None.
     """
-    first = _first_tile(in_part, call, C)
+    first, entries = _first_tile(batch, in_part, call, F, C)
     h, start = first.h, first.first_i
     i, j = start + tl.arange(0, C.rows), tl.arange(0, C.columns)
     blocks = tl.cdiv(call.queries, C.rows)
     part = h * blocks + start // C.rows
     shared, shared_sum = F.fetch(first, call, False), tl.zeros([C.rows, C.columns], tl.float32)
-    for entry in tl.range(tl.minimum(in_part, batch - first.b), num_stages=C.stages):
-        b = first.b + entry
+    for entry in tl.range(entries, num_stages=C.stages):
+        b = first.b + entry * F.batch_period
         at, offsets = _in_entry(first, b), row_offsets(call, b, h, i, call.queries)
         queries, keys, values = _load_operands(q, k, v, (b, h, start), call, C)
         d_rows = load_rows(d_out, b, h, start, call.queries, C.rows, True, C)
@@ -137,17 +137,22 @@ def short_backward(
             for n in tl.static_range(len(rows)):
                 tl.store(rows[n] + offsets, found[n], i < call.queries)
     if d_shared is not None:
-        own = _in_entry(first, first.b // in_part)
+        own = _in_entry(first, tl.program_id(0) // blocks // call.heads)
         store_dense(d_shared, shared_sum, own, call, 0, COPIES, F)
 
 
 @triton.jit
-def _first_tile(in_part: tl.tensor, call: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """The indices of this program's first tile."""
+def _first_tile(
+    batch: tl.tensor, in_part: tl.tensor, call: tl.tuple, F: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """The indices of this program's first tile, and how many it has. Late ones may have none."""
     blocks = tl.cdiv(call.queries, C.rows)
     head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * C.rows
     i, j = start + tl.arange(0, C.rows)[:, None], tl.arange(0, C.columns)[None, :]
-    return Place(head // call.heads * in_part, head % call.heads, i, j, start, start * 0)
+    part = head // call.heads
+    b = part // F.batch_period * F.batch_period * in_part + part % F.batch_period
+    entries = tl.minimum(in_part, tl.cdiv(batch - b, F.batch_period))
+    return Place(tl.minimum(b, batch - 1), head % call.heads, i, j, start, start * 0), entries
 
 
 @triton.jit
