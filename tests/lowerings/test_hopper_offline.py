@@ -171,3 +171,8 @@ def test_a_kernel_that_fails_is_tried_once_and_leaves_no_step(monkeypatch, error
             hopper.run(step, launcher, call)
     assert steps == ["earlier", "portable", "portable"]
     assert fast.call_count == len(caught) == 1
+
+
+def test_no_call_is_planned_for_kernels_that_cannot_be_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, f"{hopper.__name__}.passes", None)
+    assert not hopper.takes(SimpleNamespace(spec=SimpleNamespace(keeps_residual=False)))

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ from compile_attn.lowerings.triton.launcher import Launcher
 
 _log = logging.getLogger("compile_attn.kernels")
 _unbuildable: set[Hashable] = set()
+_OF_ANOTHER_GLUON = (ImportError, AttributeError, TypeError)
 
 
 class Pass(NamedTuple):
@@ -47,7 +48,7 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
         try:
             if fast := _offer(step, launcher, call):
                 return fast(launcher, call, *rest)
-        except (BuildError, ImportError, AttributeError, TypeError) as error:  # Gluon has changed.
+        except (BuildError, *_OF_ANOTHER_GLUON) as error:
             del steps[before:]
             if not isinstance(error.__cause__, OutOfResources):  # That is only a large call.
                 _give_up(kernel, error)
@@ -56,15 +57,20 @@ def run(step: Pass, launcher: Launcher, call: Call, *rest: Any) -> Any:
 
 def takes(call: Call) -> bool:
     """Whether the prefill kernels would run a call, with its backward pass if it has one."""
-    passes, operands = import_module(f"{__name__}.passes"), (call.q, call.k, call.v)
-    kernels = ("hopper_forward", "hopper_backward")[: 1 + call.spec.keeps_residual]
-    return not any(passes.unsupported_reason(x, call, operands) for x in kernels)
+    return _takes("passes", ("forward", "backward")[: 1 + call.spec.keeps_residual], call)
 
 
 def takes_mla(call: Call) -> bool:
     """Whether the MLA kernel would run a forward pass."""
-    mla = import_module(f"{__name__}.mla")
-    return mla.unsupported_reason("hopper_mla_forward", call, (call.q, call.k, call.v)) is None
+    return _takes("mla", ("mla_forward",), call)
+
+
+def _takes(module: str, names: Sequence[str], call: Call) -> bool:
+    try:
+        reason = import_module(f"{__name__}.{module}").unsupported_reason
+        return not any(reason(f"hopper_{x}", call, (call.q, call.k, call.v)) for x in names)
+    except _OF_ANOTHER_GLUON:  # `run` will warn.
+        return False
 
 
 def _offer(step: Pass, launcher: Launcher, call: Call) -> Any:
