@@ -62,7 +62,10 @@ def main() -> None:
         args.file.write_text(json.dumps([x for records in found.values() for x in records]))
     else:
         fitted = fit(x for file in args.files for x in json.loads(file.read_bytes()))
-        rates = json.loads(RATES.read_bytes()) | fitted
+        rates = json.loads(RATES.read_bytes())
+        for kernel, steps in fitted.items():
+            for step, own in steps.items():  # A rate that these files do not measure is kept.
+                rates.setdefault(kernel, {}).setdefault(step, {}).update(own)
         RATES.write_text(json.dumps(rates, indent=1, sort_keys=True) + "\n")
 
 

@@ -29,6 +29,8 @@ _LENDERS = [
     ("short", "portable"),
     *((f"{x}_float32", x) for x in ("portable", "written_gpu", "sdpa_efficient")),
 ]
+# No site of the portable kernels is bound by its matmuls, so the fit would make wide heads free.
+_LEAST_FOR_A_FLOP = 1 / 500e12
 _HOPPER = gpu.targets.Target("nvidia", 90, 132)
 
 
@@ -75,7 +77,10 @@ def fit(records: Iterable[Record]) -> dict[str, dict[str, Rates]]:
     found: dict[str, dict[str, Rates]] = defaultdict(dict)
     for (kernel, step), rows in sorted(samples.items()):
         counts = torch.tensor(rows, dtype=torch.float64)
-        rates = _least_squares(counts)
+        least = torch.zeros(len(COUNTS), dtype=torch.float64)
+        if kernel == "portable":
+            least[COUNTS.index("flops")] = _LEAST_FOR_A_FLOP * (3 if step == "training" else 1)
+        rates = least + _least_squares(counts, 1 - counts @ least)
         own = {name: rates[n].item() for n, name in enumerate(COUNTS) if counts[:, n].any()}
         own |= {"host": hosts[kernel, step]} if (kernel, step) in hosts else {}
         found[kernel][step] = {name: float(f"{x:.3g}") for name, x in own.items()}
@@ -90,11 +95,11 @@ def fit(records: Iterable[Record]) -> dict[str, dict[str, Rates]]:
     return found
 
 
-def _least_squares(counts: torch.Tensor) -> torch.Tensor:
-    """The rates, none of them negative, that bring each row's sum nearest to one."""
+def _least_squares(counts: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """The rates, none of them negative, that bring each row's sum nearest to what is wanted."""
     scales = counts.amax(0).clamp_min(1e-30)
     scaled, rates = counts / scales, torch.zeros_like(scales)
-    gram, target = scaled.T @ scaled, scaled.sum(0)
+    gram, target = scaled.T @ scaled, scaled.T @ wanted
     for _ in range(2000):  # Coordinate descent.
         for n in gram.diagonal().nonzero().flatten().tolist():
             rates[n] = (rates[n] + (target[n] - gram[n] @ rates) / gram[n, n]).clamp_min(0)

@@ -11,7 +11,7 @@ import torch
 
 from compile_attn._ir.call import Call
 from compile_attn._ir.serial import load_block_mask_spec, load_spec
-from compile_attn._torch.inductor import Launch, lower, lower_as_copy
+from compile_attn._torch.inductor import Launch, compare_sizes_by_value, lower, lower_as_copy
 from compile_attn.lowerings import dispatch
 
 
@@ -22,6 +22,7 @@ def register() -> None:
     lower(ops.tile_plan.default, dispatch.__name__, _block_mask)
     lower_as_copy(ops.snapshot.default)
     lower_as_copy(ops.aligned.default, has_exact_strides=True)
+    compare_sizes_by_value()
 
 
 def _forward(spec: str, backend: str, tensors: list[Any], sizes: list[Any]) -> Launch:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._inductor import ir, lowering
+from torch._inductor import ir, lowering, tiling_utils
 from torch._inductor.virtualized import V
 
 from compile_attn._torch.operators import Operator, arguments_of, tree_leaves
@@ -52,6 +53,23 @@ def lower_as_copy(op: Operator, has_exact_strides: bool = False) -> None:
         return ir.ExternKernel.require_exact_strides(copy, strides)
 
     lowering.register_lowering(op, type_promotion_kind=None)(lowered)
+
+
+def compare_sizes_by_value() -> None:
+    """Mend an assertion in Inductor's tiling before torch 2.13, which fused graphs can reach.
+
+    It compares sizes by their form, so that `s * (t + 1)` differs from `s * t + s`.
+    """
+    if torch.__version__ >= "2.13":
+        return
+    splits: Any = tiling_utils.get_pw_red_splits
+
+    def by_value(node: Any, numel: Any, *args: Any, **kwargs: Any) -> Any:
+        own = math.prod(node._body.sizes[0])
+        is_same = V.graph.sizevars.statically_known_equals(own, numel)
+        return splits(node, own if is_same else numel, *args, **kwargs)
+
+    vars(tiling_utils)["get_pw_red_splits"] = by_value
 
 
 def is_making_a_package() -> bool:

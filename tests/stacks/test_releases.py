@@ -3,10 +3,16 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import sympy
 import torch
-from torch._inductor import virtualized
+from torch._dynamo.source import ConstantSource
+from torch._inductor import tiling_utils, virtualized
+from torch._inductor.sizevars import SizeVarAllocator
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import compile_attn
 from compile_attn._torch.releases import TESTED, blaming_the_release
@@ -81,3 +87,15 @@ def test_the_oldest_tested_release_can_be_installed():
     project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     assert f'"torch>={TESTED.partition(",")[0]}"' in project
     assert 'npu = ["torch_npu", "triton-ascend"]' in project
+
+
+def test_inductor_tiles_a_node_whose_size_is_spelled_in_another_way():
+    """As in the backward pass of BigBird on a GPU, under dynamic shapes."""
+    assert torch.ops.compile_attn.attention  # The first lookup registers us with Inductor.
+    env = ShapeEnv()
+    s, t = (env.create_symbol(n, ConstantSource(f"size{n}")) for n in (3, 5))
+    body = SimpleNamespace(sizes=([s, t + 1], []), iter_vars=["x", "y"], reduce_vars=[])
+    node = SimpleNamespace(_body=body, is_reduction=lambda: False)
+    with V.set_graph_handler(SimpleNamespace(sizevars=SizeVarAllocator(env))):
+        pointwise, reduced = tiling_utils.get_pw_red_splits(node, s * t + s, sympy.Integer(7))
+    assert pointwise == (["x", "y"], [s, t + 1]) and reduced == ([], [])
