@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from compile_attn import lowerings
-from compile_attn._integration.operators import ALIGNMENT, aligned_strides
+from compile_attn._integration.operators import ALIGNMENT, TENSORS_ARGUMENT, aligned_strides
 from compile_attn._integration.shaped import Shaped
 from compile_attn._ir.calculus import dense_reads
 from compile_attn._ir.call import Call
@@ -24,7 +24,6 @@ from compile_attn._torch.post_grad import add_call, replace_in_list, visit_graph
 
 _LEAST_PAIRS = 2**24  # With fewer, one more launch takes longer than it saves.
 _MOST_BYTES = 2**30  # A job that only just fits would miss more.
-_TENSORS_ARGUMENT = 2
 
 
 def register() -> None:
@@ -64,7 +63,7 @@ def align_rows(graph: fx.Graph) -> None:
         spec, backend, tensors, sizes = site
         call = Call.unpack(load_spec(spec), [*map(Shaped.like, tensors)], [*map(typical_of, sizes)])
         for slot in aligned_copies(call, backend):
-            tensor = cast(Any, node.args[_TENSORS_ARGUMENT])[call.first_captured + slot]
+            tensor = cast(Any, node.args[TENSORS_ARGUMENT])[call.first_captured + slot]
             is_sized = None not in map(hint_of, tensor.meta["val"].shape)  # Else it is by data.
             if is_sized and tensor.target is not torch.ops.compile_attn.aligned.default:
                 _copy_for_all(graph, tensor)
@@ -77,7 +76,7 @@ def _copy_for_all(graph: fx.Graph, tensor: fx.Node) -> None:
     with graph.inserting_before(min(readers)):
         copy = add_call(graph, ops.aligned.default, tensor)
     for reader in readers:
-        replace_in_list(reader, _TENSORS_ARGUMENT, tensor, copy)
+        replace_in_list(reader, TENSORS_ARGUMENT, tensor, copy)
 
 
 def _is_misaligned(x: Shaped) -> bool:

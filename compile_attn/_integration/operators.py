@@ -18,7 +18,7 @@ from compile_attn._torch.transforms import precede_transforms
 from compile_attn.lowerings import dispatch
 
 _SITE = "str spec, str backend, Tensor[] tensors, SymInt[] sizes"
-BACKEND_ARGUMENT = 1
+BACKEND_ARGUMENT, TENSORS_ARGUMENT = 1, 2
 ALIGNMENT = 16  # Bytes, and so many elements of any type.
 _SCHEMAS = (
     f"attention({_SITE}) -> Tensor[]",

@@ -5,12 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from compile_attn._ir.call import (
-    Call,
-    Cotangents,
-    Result,
-    Unreduced,
-)
+from compile_attn._ir.call import Call, Cotangents, Result, Unreduced
 from compile_attn.lowerings.symbolic import cdiv, next_power_of_2
 from compile_attn.lowerings.triton import packed_gqa
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
@@ -32,8 +27,7 @@ _PREPROCESSED_AT_ONCE = 2048  # Elements of d_out, for one program.
 def rows_for(launcher: Launcher, call: Call, cotangents: Cotangents | Unreduced) -> RowArguments:
     """Each row's statistics and delta."""
     if isinstance(cotangents, Unreduced):
-        rows = room_for_rows(launcher.program, call)
-        _preprocess(launcher.program, call, cotangents, rows)
+        rows = _preprocess(launcher.program, call, cotangents)
     else:
         rows = RowArguments(*map(launcher.program.contiguous, cotangents[1:]))
     # Returned weights are rounded too, and have no residual.
@@ -53,9 +47,10 @@ def find_masked_rows(launcher: Launcher, rows: RowArguments) -> Tensor | None:
     return found
 
 
-def _preprocess(program: Launches, call: Call, given: Unreduced, rows: RowArguments) -> None:
+def _preprocess(program: Launches, call: Call, given: Unreduced) -> RowArguments:
     assert call.result is not None and given.residual is not None
     (batch, heads, queries, _), head_dim = call.q.shape, head_dims(call)[1]
+    rows = room_for_rows(program, call)
     padded = next_power_of_2(head_dim)
     together = max(1, _PREPROCESSED_AT_ONCE // padded)
     residual = strided(given.residual) if call.spec.keeps_residual else None
@@ -65,6 +60,7 @@ def _preprocess(program: Launches, call: Call, given: Unreduced, rows: RowArgume
     sizes = (Count(heads), Count(queries), head_dim, together, padded)
     args = (*results, *statistics, rows, *sizes, is_hinted)
     program.launch(preprocess, batch * heads * cdiv(queries, together), args)
+    return rows
 
 
 def _with_exact_deltas(

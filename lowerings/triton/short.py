@@ -69,7 +69,8 @@ def backward(
             copies = count_copies(table := gradients.reads[slot])
             sums[slot] = program.zeros(copies, *table.shape)
         else:
-            sums[slot] = program.empty(_count_parts(launcher, call), heads, queries, keys)
+            parts = _count_parts(launcher, batch, _in_part(launcher, call))
+            sums[slot] = program.empty(parts, heads, queries, keys)
         d_shared = strided(sums[slot])
     rows = None
     if call.spec.isolates or gradients.reads.keys() - sums.keys():
@@ -93,9 +94,9 @@ def _in_part(launcher: Launcher, call: Call) -> int:
     return most(1, least(tiles // (_PROGRAMS * launcher.target.multiprocessors), _MOST_IN_PART))
 
 
-def _count_parts(launcher: Launcher, call: Call) -> int:
+def _count_parts(launcher: Launcher, batch: int, in_part: int) -> int:
     period = launcher.formulas.batch_period
-    return cdiv(call.q.shape[0], period * _in_part(launcher, call)) * period
+    return cdiv(batch, period * in_part) * period
 
 
 def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], *flags: int) -> None:
@@ -105,7 +106,7 @@ def _run(kernel: Any, launcher: Launcher, call: Call, args: Sequence[Any], *flag
         size = replace(size, stages=2)  # Two programs then share an SM.
 
     def programs(size: Tiles) -> int:
-        return _count_parts(launcher, call) * heads * cdiv(queries, size.rows)
+        return _count_parts(launcher, batch, in_part) * heads * cdiv(queries, size.rows)
 
     rest = (*args, Count(batch), Count(in_part), launcher.arguments, *flags)
     launcher.run(

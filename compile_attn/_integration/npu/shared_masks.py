@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compile_attn._integration.operators import TENSORS_ARGUMENT
 from compile_attn._ir.block_mask import BlockMaskShape
 from compile_attn._ir.call import BlockMaskCall, Call
 from compile_attn._ir.expr import LOADS, TRUE, walk
@@ -24,7 +25,6 @@ from compile_attn.lowerings.npu import graph_masks, shared_mask
 from compile_attn.lowerings.npu.formulas.variants import variant_of
 from compile_attn.lowerings.npu.values import Extents
 
-_TENSORS_ARGUMENT = 2
 _library = torch.library.Library("compile_attn", "FRAGMENT")
 
 
@@ -60,7 +60,7 @@ def share(graph: fx.Graph, calls: Mapping[fx.Node, Call]) -> None:
                 extents = Extents(*starmap(size_of, sides))
                 stored = torch.ops.compile_attn.npu_stored_mask.default
                 mask = once(stored, *_stored_arguments(call, extents), device)
-        replace_in_list(node, _TENSORS_ARGUMENT, call.block_mask, mask)
+        replace_in_list(node, TENSORS_ARGUMENT, call.block_mask, mask)
 
 
 def _stored_arguments(call: Call, extents: Extents) -> tuple[Any, ...]:
