@@ -4,6 +4,7 @@ A `Call` goes in, and a program of launches comes out. Read in this order:
 
     passes        which kernels each pass runs; `packed_gqa` launches those for decoding, `short`
                   those for keys that fit in one tile, and `bias_gradients` those of dense biases
+    families      which of those a call's shapes lead to
     rows          what backward needs first: each row's statistics and delta
     packs         how the kernels for decoding divide a call
     tangents      the pass of forward-mode differentiation
@@ -40,6 +41,7 @@ from compile_attn.lowerings.costs import Work
 from compile_attn.lowerings.program import Variant
 from compile_attn.lowerings.triton import costs, packed_gqa, passes, tangents
 from compile_attn.lowerings.triton.effort import MAX_EFFORT, effort_of
+from compile_attn.lowerings.triton.families import runs_on_hopper
 from compile_attn.lowerings.triton.kernels.cache_lengths import check_lengths
 from compile_attn.lowerings.triton.launcher import strided
 from compile_attn.lowerings.triton.launches import Launches
@@ -82,7 +84,7 @@ def rivals_sdpa(device: torch.device) -> bool:
 
 
 def needs_alignment(call: Call) -> bool:
-    return not unsupported_reason(call) and passes.runs_on_hopper(call)
+    return not unsupported_reason(call) and runs_on_hopper(call)
 
 
 def work(call: Call) -> Work | None:

@@ -1,4 +1,4 @@
-"""Which family of Triton kernels a call's shapes lead to, and the work that it then does."""
+"""The work that the Triton kernels do for a call."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from compile_attn._ir.call import Call
 from compile_attn.lowerings import costs
 from compile_attn.lowerings.costs import Work
 from compile_attn.lowerings.symbolic import cdiv, next_power_of_2
-from compile_attn.lowerings.triton import hopper, packed_gqa, short, targets
+from compile_attn.lowerings.triton import hopper, targets
+from compile_attn.lowerings.triton.families import Family, family_of, runs_on_hopper
 from compile_attn.lowerings.triton.hopper.tiles import Pieces
 from compile_attn.lowerings.triton.tiles import short_tiles
 
@@ -21,19 +22,19 @@ def work(call: Call) -> Work:
     kernel, rows, columns = "portable", _TILE if queries > _LEAST_ROWS else _LEAST_ROWS, _TILE
     programs = batch * heads * cdiv(queries, rows)
     is_latent = call.spec.cache is not None and call.spec.cache.is_latent
-    if packed_gqa.is_needed(call) or packed_gqa.is_faster(call):
+    if (family := family_of(call)) is Family.PACKED_GQA:
         is_by_query = call.spec.lookup and call.spec.lookup.is_by_query
         packs, packed = (queries, 1) if is_by_query else (1, queries)
         rows = _LEAST_ROWS
         programs = batch * call.k.shape[1] * packs * cdiv(heads // call.k.shape[1] * packed, rows)
         if is_latent and target.is_hopper and not call.spec.wants_statistics:
             kernel = "hopper" if hopper.takes_mla(call) else kernel
-    elif short.takes(call, target):
+    elif family is Family.SHORT:
         size = short_tiles(queries, call.keys)
         kernel, rows, columns = "short", size.rows, size.columns
         programs = batch * heads * cdiv(queries, rows)
     else:
-        if target.is_hopper and hopper.takes(call):
+        if runs_on_hopper(call):
             kernel, rows, columns = "hopper", BLOCK, BLOCK
             programs = batch * heads * cdiv(queries, rows)
         programs = max(programs, target.multiprocessors)  # These kernels never split the keys.

@@ -18,9 +18,10 @@ from compile_attn._ir.call import (
     Unreduced,
 )
 from compile_attn.lowerings.symbolic import cdiv
-from compile_attn.lowerings.triton import hopper, packed_gqa, short, targets
+from compile_attn.lowerings.triton import hopper, packed_gqa, short
 from compile_attn.lowerings.triton.bias_gradients import dense_gradient, squares, sum_into
 from compile_attn.lowerings.triton.codegen import block_mask_formulas
+from compile_attn.lowerings.triton.families import Family, family_of
 from compile_attn.lowerings.triton.kernels import backward as backward_kernels
 from compile_attn.lowerings.triton.kernels import block_masks, recompute
 from compile_attn.lowerings.triton.kernels import forward as forward_kernels
@@ -90,10 +91,10 @@ def launch_forward(launcher: Launcher, call: Call, outputs: Outputs) -> None:
     sink = None if call.sink is None else broadcast(call.sink)
     if packed_gqa.is_needed(call):
         hopper.run(_MLA_FORWARD, launcher, call, sink, outputs)
-    elif packed_gqa.is_faster(call):
+    elif (family := family_of(call)) is Family.PACKED_GQA:
         packed_gqa.forward(launcher, call, sink, outputs)
     else:
-        if short.takes(call, launcher.target):
+        if family is Family.SHORT:
             short.forward(launcher, call, sink, outputs)
         else:
             hopper.run(_FORWARD, launcher, call, sink, outputs)
@@ -106,13 +107,6 @@ def launch_forward(launcher: Launcher, call: Call, outputs: Outputs) -> None:
             partial(squares, outputs.weights.shape),
             (strided(outputs.weights), outputs.row_max, outputs.row_sum, launcher.arguments),
         )
-
-
-def runs_on_hopper(call: Call) -> bool:
-    """Whether `launch_forward` and `backward` choose the Hopper kernels for prefill."""
-    target = targets.target_of(call.q.device)
-    is_other = packed_gqa.is_needed(call) or packed_gqa.is_faster(call) or short.takes(call, target)
-    return target.is_hopper and not is_other and hopper.takes(call)
 
 
 def _portable_forward(
