@@ -172,6 +172,8 @@ def test_variants(name, head_dim):
         (300, 300, 256, 136),
         (300, 260, 192, 128),
         (200, 300, 64, 256),
+        (200, 260, 160, 200),
+        (200, 260, 136, 8),
     ],
 )
 def test_sizes(program, queries, keys, head_dim, head_dim_v):
@@ -190,6 +192,8 @@ def test_sizes(program, queries, keys, head_dim, head_dim_v):
         (unmasked, 128, 96),
         (masked, 64, 32),
         (softcap, 80, 80),
+        (masked, 104, 16),
+        (unmasked, 8, 24),
     ],
 )
 def test_one_backward_pass_in_pieces(program, head_dim, head_dim_v):
@@ -262,6 +266,36 @@ def test_scores_far_from_those_of_the_first_tile(rise, dtype):
         return q, k, v.requires_grad_()
 
     check_fast(lambda q, k, v: attend(q @ k.mT, v), inputs, dtype=dtype)
+
+
+@pytest.mark.parametrize("keys", [N, 1100])  # Several backward passes, and one.
+def test_a_nan_in_the_values_does_not_reach_their_gradient(keys):
+    def inputs():
+        q, k, v = Maker(DEVICE, torch.bfloat16).qkv(N, keys, d=64)
+        v.detach()[0, 1, 7, 3], v.detach()[1, 0, 200, 5] = math.nan, math.inf
+        return q, k, v
+
+    def d_v(program):
+        out = program(*(operands := inputs()))
+        return torch.autograd.grad(out, operands, torch.ones_like(out))[2]
+
+    compile_attn.enable("triton")
+    with fast_kernels() as names, observe():
+        got = d_v(torch.compile(unmasked))
+    torch.testing.assert_close(got, d_v(unmasked), atol=2e-2, rtol=2e-2)
+    assert names == BOTH
+
+
+@pytest.mark.parametrize("scale", [2.0**-70, 2.0**-40, 2.0**40])
+def test_a_scale_far_from_one(scale):
+    def program(q, k, v):
+        return attend(q @ k.mT * scale, v)
+
+    def inputs(m):
+        q, k, v = m.qkv(N, d=64, std=0.4)
+        return q.detach() * scale**-0.5, k.detach() * scale**-0.5, v
+
+    check_fast(program, inputs, dtype=torch.bfloat16)
 
 
 def test_row_statistics_are_the_true_ones():

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import warnings
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 from unittest import mock
@@ -76,17 +77,18 @@ def test_a_head_dim_in_pieces_with_no_mask():
     kernels = compiled_kernels(program, Maker("cpu", torch.float16).qkv(N, b=1, h=1, d=72, dv=40))
     assert kernels.keys() == {"hopper_forward", "hopper_backward"}
     for kernel in kernels.values():
-        assert_sound(kernel, least_in_group=2)  # A piece of 32 is two instructions.
+        assert_sound(kernel, least_in_group=2)  # A piece of 16 is one instruction.
 
 
 def test_every_head_dim_has_its_pipelines():
+    choose = partial(tiles.choose, staged=tiles.StagedBytes(0, 0, 0), wants_features=True)
     for dims in product(range(8, 257, 8), repeat=2):
         pieces = tiles.Pieces.of(*dims)
         assert pieces.key_dim >= dims[0] and pieces.value_dim >= dims[1]
         for sums in (tiles.Sums.OUT, tiles.Sums.D_Q, *tiles.in_rounds(pieces)):
-            assert tiles.choose(sums, pieces, tiles.StagedBytes(0, 0, 0)), (dims, sums)
+            assert choose(sums, pieces), (dims, sums)
         if tiles.fits_one_pass(pieces):
-            step = tiles.choose(tiles.Sums.ALL, pieces, tiles.StagedBytes(0, 0, 0)).step
+            step = choose(tiles.Sums.ALL, pieces).step
             assert step * pieces.key_dim <= 2 * 64 * 64 and step >= 64, dims
 
 

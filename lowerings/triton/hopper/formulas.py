@@ -46,7 +46,8 @@ class StagedFormulas(Formulas):
     has_rest: bool = False  # Whether `visible` asks anything.
     table: Any = None  # -> of the tile at a corner: is it listed, are its band and rest waived
     has_table: bool = False
-    is_tame: bool = False  # Whether its formulas are finite beyond the matrix.
+    # Whether it is plain but for dropout. Its formulas are then finite beyond the matrix.
+    is_tame: bool = False
     kept: Any = None  # If the weight is `kept_gain` or zero, as in dropout: where it is the former.
     kept_gain: float = 0.0
     d_gain: float = 1.0  # The gradient of the product is still to be multiplied by it.

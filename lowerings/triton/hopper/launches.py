@@ -30,6 +30,7 @@ from compile_attn.lowerings.triton.launcher import (
 from compile_attn.lowerings.triton.launches import Count, Descriptor, unaligned
 
 DENSE_TENSORS = 2
+_LARGEST_GAIN = 2.0**60  # By which an offset can be divided, and keep its bits.
 _CACHED_BYTES = 16 << 20  # Of L2, for the operands that steps stream.
 
 
@@ -43,13 +44,18 @@ class Config:
     blocks: tl.constexpr
     dense_stages: tl.constexpr
     registers: tl.constexpr
+    has_features: tl.constexpr
     spare_registers: tl.constexpr
     width: tl.constexpr
     key_pieces: tl.constexpr
     value_pieces: tl.constexpr
     room: tl.constexpr  # The more of those two.
+    last_of_keys: tl.constexpr  # The width of the last piece.
+    last_of_values: tl.constexpr
     head_dim_v: tl.constexpr
     fixes_shift: tl.constexpr
+    adds_delta: tl.constexpr
+    adds_offset: tl.constexpr
     is_backward: tl.constexpr
     is_one_pass: tl.constexpr
     down: tl.constexpr
@@ -91,7 +97,7 @@ def launch(
 
 def pieces_of(sums: Sums, call: Call) -> Pieces:
     is_padded = sums is Sums.ALL and max(head_dims(call)) <= HALF
-    return Pieces(HALF, 1, 1) if is_padded else Pieces.of(*head_dims(call))
+    return Pieces.cut(HALF, *head_dims(call)) if is_padded else Pieces.of(*head_dims(call))
 
 
 def pipeline_of(sums: Sums, call: Call) -> PipelineConfig | None:
@@ -101,7 +107,14 @@ def pipeline_of(sums: Sums, call: Call) -> PipelineConfig | None:
         sum(x.primitive_bitwidth // 8 for x in formulas.key_types),
         sum(call.captured[n].element_size() for n in formulas.staged_slots),
     )
-    return tiles.choose(sums, pieces_of(sums, call), staged)
+    return tiles.choose(sums, pieces_of(sums, call), staged, any(_addends(call)))
+
+
+def _addends(call: Call) -> tuple[bool, bool]:
+    """Whether the tensor cores may add delta to dP, and the offset to S. No formula is between."""
+    formulas = staged_formulas(call.spec)
+    is_moderate = 1 / _LARGEST_GAIN < formulas.gain < _LARGEST_GAIN
+    return not formulas.is_weighted, formulas.is_tame and is_moderate
 
 
 def _may_fix_shift(call: Call) -> bool:
@@ -121,17 +134,23 @@ def config_for(sums: Sums, call: Call) -> Config:
     head_dim_v, fixes_shift = (
         (head_dims(call)[1], _may_fix_shift(call)) if sums is Sums.OUT else (0, False)
     )
-    return _config(sums, pipeline_of(sums, call), pieces_of(sums, call), head_dim_v, fixes_shift)
+    pipeline = pipeline_of(sums, call)
+    adds = _addends(call) if pipeline and pipeline.has_features else (False, False)
+    return _config(sums, pipeline, pieces_of(sums, call), head_dim_v, fixes_shift, *adds)
 
 
 @cache
-def _config(sums: Sums, pipeline: PipelineConfig, pieces: Pieces, *of_forward: int) -> Config:
+def _config(sums: Sums, pipeline: PipelineConfig, pieces: Pieces, *of_call: int) -> Config:
     fields = (
         *vars(pipeline).values(),
         3 * tiles.REGISTERS - 2 * pipeline.registers,
-        *pieces,
-        max(pieces.keys, pieces.values),
-        *of_forward,
+        pieces.width,
+        len(pieces.keys),
+        len(pieces.values),
+        max(len(pieces.keys), len(pieces.values)),
+        pieces.keys[-1],
+        pieces.values[-1],
+        *of_call,
         sums is not Sums.OUT,
         sums is Sums.ALL,
         sums.goes_down,

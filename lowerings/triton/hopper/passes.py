@@ -29,7 +29,7 @@ from compile_attn.lowerings.triton.hopper.launches import (
 )
 from compile_attn.lowerings.triton.hopper.tiles import HALF, Sums
 from compile_attn.lowerings.triton.kernels.arguments import RowArguments, Strided
-from compile_attn.lowerings.triton.kernels.memory import scale_rows
+from compile_attn.lowerings.triton.kernels.memory import SHUFFLED, scale_rows
 from compile_attn.lowerings.triton.launcher import (
     Launcher,
     head_dims,
@@ -100,7 +100,9 @@ def backward(
     reads = {n: program.zeros(batch, heads, queries, 1) for n in formulas.by_row}
     reads |= {n: program.zeros(batch, heads, 1, keys) for n in formulas.by_column}
     shares, launches = _count_shares(launcher, call), _backward_launches(call)
-    d_q = program.zeros(*call.q.shape) if Sums.ALL in launches else gradients.q
+    head_dim = head_dims(call)[0]
+    width = cdiv(head_dim, SHUFFLED.value) * SHUFFLED.value
+    d_q = program.zeros(batch, heads, queries, width) if Sums.ALL in launches else gradients.q
     d_k, d_v = room_for_parts(program, call, gradients, key_heads * shares, shares > 1)
     targets = {
         Sums.ALL: (d_q, d_k, d_v),
@@ -118,7 +120,7 @@ def backward(
             )
     sum_parts(program, gradients, d_k, d_v)
     if Sums.ALL in launches and gradients.q is not None:
-        padded = next_power_of_2(head_dim := head_dims(call)[0])
+        padded = next_power_of_2(width)
         together = _SCALED_AT_ONCE // padded
         sizes = (Count(heads), Count(queries), head_dim, together, padded)
         args = (d_q, strided(gradients.q), formulas.d_gain, *sizes)
@@ -163,7 +165,7 @@ def _sum(
     queries, keys = (step, BLOCK) if sums.goes_down else (BLOCK, step)
     boxes = [(BLOCK, width)] * 3
     if sums is Sums.ALL:
-        boxes = [(HALF, min(HALF, width)), (HALF, width), (HALF, width)]
+        boxes = [(HALF, HALF), (HALF, width), (HALF, width)]
     rows = (queries, keys, keys, queries)
     described = [
         *((x, (count, width)) for x, count in zip(launcher.operands, rows, strict=True)),

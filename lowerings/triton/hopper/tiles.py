@@ -8,14 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compile_attn._ir.block_mask import BLOCK
-from compile_attn.lowerings.symbolic import cdiv
+from compile_attn.lowerings.symbolic import next_power_of_2
 
 HALF = BLOCK // 2  # The rows of one consumer.
 STATE_STAGES = 4  # Of the step states; see `staging.py`.
 MAX_HEAD_DIM = 256
+LEAST_FEATURES = 16  # That a WGMMA sums over.
 REGISTERS = 168  # For each thread of three warpgroups, before they share them out.
 _SHARED_MEMORY = 227 * 1024 - 1024  # Less barriers, work tiles, and what Triton adds.
 _ACCUMULATORS = 192  # Of a thread's 240 registers.
@@ -38,26 +39,45 @@ class Sums(Enum):
 
 
 class Pieces(NamedTuple):
-    """The head_dim of K and of V, as so many pieces of one width. Gluon has only powers of two."""
+    """The head_dim of K and of V, as sums of powers of two, since Gluon has no other sizes.
+
+    In shared memory each piece is a TMA box of `width`. The matmuls may take less of the last.
+    """
 
     width: int
-    keys: int
-    values: int
+    keys: tuple[int, ...]
+    values: tuple[int, ...]
 
     @classmethod
     def of(cls, key_dim: int, value_dim: int) -> Pieces:
-        """The widest that waste least. Many narrow ones would starve the tensor cores."""
-        widths = (x for x in (256, 128, 64, 32) if x >= max(key_dim, value_dim) / 4)
-        cuts = (cls(x, cdiv(key_dim, x), cdiv(value_dim, x)) for x in widths)
-        return min(cuts, key=lambda x: x.key_dim + x.value_dim)
+        """The widest boxes that waste least. Narrow ones would starve the tensor cores."""
+        widths = (256, 128, 64) if max(key_dim, value_dim) > 32 else (32,)
+        cuts = (cls.cut(x, key_dim, value_dim) for x in widths)
+        return min(cuts, key=lambda x: (x.key_room + x.value_room, x.key_dim + x.value_dim))
+
+    @classmethod
+    def cut(cls, width: int, key_dim: int, value_dim: int) -> Pieces:
+        def pieces(head_dim: int) -> tuple[int, ...]:
+            rests = (min(width, head_dim - start) for start in range(0, head_dim, width))
+            return tuple(max(LEAST_FEATURES, next_power_of_2(x)) for x in rests)
+
+        return cls(width, pieces(key_dim), pieces(value_dim))
 
     @property
     def key_dim(self) -> int:
-        return self.width * self.keys
+        return sum(self.keys)
 
     @property
     def value_dim(self) -> int:
-        return self.width * self.values
+        return sum(self.values)
+
+    @property
+    def key_room(self) -> int:
+        return self.width * len(self.keys)
+
+    @property
+    def value_room(self) -> int:
+        return self.width * len(self.values)
 
 
 @dataclass(frozen=True)
@@ -70,6 +90,7 @@ class PipelineConfig:
     blocks: int  # of the resident operands,
     dense_stages: int = 2  # and of dense masks and biases.
     registers: int = 240  # For a thread of a consumer. The other warps get what remains.
+    has_features: bool = False  # For the row statistics; see `statistics.py`.
 
 
 class StagedBytes(NamedTuple):
@@ -82,9 +103,7 @@ class StagedBytes(NamedTuple):
 
 def fits_one_pass(pieces: Pieces) -> bool:
     """Whether a step's dQ can be cut in two parts of at most 64 x 64, by queries or by features."""
-    if pieces == (HALF, 1, 1):
-        return True
-    return HALF < pieces.key_dim <= BLOCK and pieces.value_dim <= BLOCK
+    return pieces.value_room <= pieces.key_room <= BLOCK
 
 
 def in_rounds(pieces: Pieces) -> tuple[Sums, ...]:
@@ -93,9 +112,13 @@ def in_rounds(pieces: Pieces) -> tuple[Sums, ...]:
     return (Sums.D_KV,) if is_roomy else (Sums.D_K, Sums.D_V)
 
 
-def choose(sums: Sums, pieces: Pieces, staged: StagedBytes) -> PipelineConfig | None:
+def choose(
+    sums: Sums, pieces: Pieces, staged: StagedBytes, wants_features: bool
+) -> PipelineConfig | None:
     """The deepest pipeline that leaves room for what the formulas read."""
-    candidates = _and_shallower(sums, _deepest(sums, pieces))
+    candidates = [*_and_shallower(sums, deepest := _deepest(sums, pieces))]
+    if wants_features and sums in (Sums.ALL, Sums.D_KV):
+        candidates.insert(0, replace(deepest, has_features=True))
     return next((x for x in candidates if _bytes(sums, x, pieces, staged) <= _SHARED_MEMORY), None)
 
 
@@ -104,7 +127,7 @@ def _deepest(sums: Sums, pieces: Pieces) -> PipelineConfig:
         step = BLOCK if pieces.value_dim <= 128 else HALF
         return PipelineConfig(step, 3, 3, 3, registers=232 if pieces.value_dim <= 64 else 240)
     if sums is Sums.ALL:
-        step = BLOCK if pieces.key_dim <= HALF else HALF
+        step = BLOCK if pieces.key_room == HALF else HALF
         return PipelineConfig(step, 2, 2, 1, dense_stages=BLOCK // step)
     summed = pieces.key_dim * (sums is not Sums.D_V)
     summed += pieces.value_dim * (sums not in (Sums.D_Q, Sums.D_K))
@@ -114,7 +137,7 @@ def _deepest(sums: Sums, pieces: Pieces) -> PipelineConfig:
 
 def _and_shallower(sums: Sums, deepest: PipelineConfig) -> Iterator[PipelineConfig]:
     steps = [deepest.step, *[HALF] * (deepest.step > HALF and sums is not Sums.ALL)]
-    changes = [
+    changes: list[dict[str, Any]] = [
         {"blocks": min(2, deepest.blocks)},
         {"value_stages": 2},
         {"stages": 2},
@@ -131,12 +154,13 @@ def _and_shallower(sums: Sums, deepest: PipelineConfig) -> Iterator[PipelineConf
 
 def _bytes(sums: Sums, pipeline: PipelineConfig, pieces: Pieces, staged: StagedBytes) -> int:
     """The shared memory that a launch takes with this pipeline."""
-    step, key_row, value_row = pipeline.step, 2 * pieces.key_dim, 2 * pieces.value_dim
+    step, key_row, value_row = pipeline.step, 2 * pieces.key_room, 2 * pieces.value_room
     streamed = step * (pipeline.stages * key_row + pipeline.value_stages * value_row)
     has_one = sums in (Sums.OUT, Sums.D_V)  # Its result replaces its only resident operand.
     resident = BLOCK * (max(key_row, value_row) if has_one else key_row + value_row)
     queries, keys = (step, BLOCK) if sums.goes_down else (BLOCK, step)
-    statistics = 8 * queries * (pipeline.stages if sums.goes_down else pipeline.blocks)
+    by_query = 8 + 2 * LEAST_FEATURES * pipeline.has_features
+    statistics = by_query * queries * (pipeline.stages if sums.goes_down else pipeline.blocks)
     formulas = STATE_STAGES * (queries * staged.query + keys * staged.key)
     formulas += pipeline.dense_stages * BLOCK * step * staged.pair
     exchange = 4 * BLOCK * step + 8 * HALF * HALF if sums is Sums.ALL else 0

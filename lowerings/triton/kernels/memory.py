@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 HEADS_TOGETHER = tl.constexpr(8)
+SHUFFLED = tl.constexpr(32)  # Columns in a group.
 
 
 @triton.jit
@@ -19,10 +20,11 @@ def swizzled(
     """The head and block of a work tile, when `together` heads go through theirs side by side.
 
     Their operands then stay in L2, and under a causal mask the long blocks start before the short
-    ones.
+    ones. Heads that are left over join the last group: alone, their long blocks would end last.
     """
-    first = number // (together * blocks) * together
-    count = tl.minimum(together, heads - first)
+    last = tl.maximum(heads // together - 1, 0) * together
+    first = tl.minimum(number // (together * blocks) * together, last)
+    count = tl.where(first == last, heads - last, together)
     rest = number - first * blocks
     return first + rest % count, rest // count
 
@@ -90,6 +92,17 @@ def store_rows(
 
 
 @triton.jit
+def shuffled(x: tl.tensor) -> tl.tensor:
+    """`x` with its columns in another order, which a second call undoes.
+
+    A thread has two of every eight columns of an accumulator. Shuffled, it has eight in a row, and
+    writes them to shared memory with no bank conflict.
+    """
+    groups = x.reshape(x.shape[0], x.shape[1] // SHUFFLED, 4, 4, 2)
+    return groups.permute(0, 1, 3, 2, 4).reshape(x.shape[0], x.shape[1])
+
+
+@triton.jit
 def scale_rows(
     sums: tl.tensor,
     target: tl.tuple,
@@ -100,13 +113,15 @@ def scale_rows(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """target = sums * factor, where `sums` is contiguous."""
+    """target = sums * factor, where `sums` is contiguous, and has whole `shuffled` groups."""
+    WIDTH: tl.constexpr = (HEAD_DIM + SHUFFLED - 1) // SHUFFLED * SHUFFLED
     blocks = tl.cdiv(length, ROWS)
     head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
     rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    offsets = (head.to(tl.int64) * length + rows) * HEAD_DIM + columns
-    block = tl.load(sums + offsets, (rows < length) & (columns < HEAD_DIM))
-    store_rows(target, head // heads, head % heads, start, length, HEAD_DIM, block * factor)
+    offsets = (head.to(tl.int64) * length + rows) * WIDTH + columns
+    block = tl.load(sums + offsets, (rows < length) & (columns < WIDTH)) * factor
+    block = shuffled(block.to(target.pointer.dtype.element_ty))
+    store_rows(target, head // heads, head % heads, start, length, HEAD_DIM, block)
 
 
 @triton.jit

@@ -27,15 +27,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from compile_attn.lowerings.triton.hopper.kernels import one_pass, pipelines, staging, work
+from compile_attn.lowerings.triton.hopper.kernels import (
+    one_pass,
+    pipelines,
+    staging,
+    statistics,
+    work,
+)
 from compile_attn.lowerings.triton.hopper.kernels.gradients import consume
-from compile_attn.lowerings.triton.hopper.kernels.language import barrier, constant, lanes
+from compile_attn.lowerings.triton.hopper.kernels.language import barrier, constant
 from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
-from compile_attn.lowerings.triton.kernels.forward import LOG2_E, MASKED_ROW
-from compile_attn.lowerings.triton.kernels.memory import row_offsets
-
-# Up to here a row's maximum and sum can be merged into one float32, to 13 bits.
-HUGE = gl.constexpr(1024.0)
+from compile_attn.lowerings.triton.kernels.forward import MASKED_ROW
 
 
 class Shared(NamedTuple):
@@ -49,14 +51,6 @@ class Shared(NamedTuple):
     dense: Any
     exchange: Any  # See `one_pass.new_exchange`.
     row_max: Any
-
-
-class Statistics(NamedTuple):
-    """The row statistics of some queries. They share the stages and barriers of Q."""
-
-    is_huge: Any  # Whether any maximum is, or is a mask's. Then `offset` leaves it out.
-    offset: Any  # From a score in base 2 to the logarithm of its probability.
-    delta: Any
 
 
 @gluon.jit
@@ -95,7 +89,6 @@ def hopper_backward(
         )
     else:
         kept = (pipelines.new_operand(k, C.room, C.blocks, 1),)
-    STAGES: gl.constexpr = C.stages if C.down else C.blocks
     shared = Shared(
         work.new_work_tiles(1),
         kept,
@@ -104,11 +97,7 @@ def hopper_backward(
             pipelines.new_operand(streamed[1], C.value_pieces, C.value_stages, 1),
         ),
         staging.new_step_states(C.down, F, C),
-        Statistics(
-            pipelines.vectors_of(gl.int32, STAGES, 1),
-            pipelines.vectors_of(gl.float32, STAGES, C.step if C.down else BLOCK),
-            pipelines.vectors_of(gl.float32, STAGES, C.step if C.down else BLOCK),
-        ),
+        statistics.allocate(C),
         staging.new_dense_pipeline(dense, C),
         one_pass.new_exchange(q, d_q, C) if C.is_one_pass else (),
         rows.row_max,
@@ -150,8 +139,8 @@ def _schedule(
     while number < blocks:
         own, visits_empty = work.locate(queue, number, call, C.down), 1
         if not C.down:
-            statistics = _load_statistics(rows, own, call, BLOCK)
-            visits_empty = gl.max((statistics[0] <= MASKED_ROW).to(gl.int32), 0)
+            loaded = statistics.load(rows, own, call, BLOCK)
+            visits_empty = gl.max((loaded[0] <= MASKED_ROW).to(gl.int32), 0)
         work_tile = work.make_work_tile(own, visits_empty, masked_rows, call, C.down, F, C)
         work.send_work_tile(shared.work_tiles, turn, work_tile)
         if C.blocks == 1:
@@ -160,7 +149,7 @@ def _schedule(
             corner = (own[0], own[1] // shares, own[2])
             pipelines.stream(shared.resident[n], turn, resident[n], corner)
         if not C.down:
-            _write_statistics(shared.statistics, pipelines.slot_of(turn, C.blocks), statistics)
+            statistics.write(shared.statistics, pipelines.slot_of(turn, C.blocks), loaded, F, C)
             staging.stage_queries(shared.step_states, turn, work_tile, call, F)
             pipelines.publish(shared.resident[0], turn)
         if C.blocks > 1:
@@ -186,27 +175,6 @@ def _retire(
                 pipelines.store_pieces(results[n], corner, boxes)
             tma.store_wait(0)
             barrier()
-
-
-@gluon.jit
-def _load_statistics(
-    rows: gl.tuple, corner: gl.tuple, call: gl.tuple, COUNT: gl.constexpr
-) -> gl.tuple:
-    i = corner[2] + gl.arange(0, COUNT, lanes(1))
-    offsets, found = row_offsets(call, corner[0], corner[1], i, call.queries), ()
-    for n in gl.static_range(len(rows)):
-        found += (gl.load(rows[n] + offsets, i < call.queries, 0.0),)
-    return found
-
-
-@gluon.jit
-def _write_statistics(statistics: gl.tuple, slot: gl.tensor, loaded: gl.tuple) -> None:
-    row_max, log2_sum, delta = loaded
-    is_huge = gl.max(((row_max > HUGE) | (row_max <= MASKED_ROW)).to(gl.int32), 0)
-    pipelines.write_number(statistics.is_huge, slot, is_huge)
-    offset = -gl.where(is_huge != 0, log2_sum, gl.fma(row_max, LOG2_E, log2_sum))
-    statistics.offset.index(slot).store(offset)
-    statistics.delta.index(slot).store(delta)
 
 
 @gluon.jit
@@ -241,10 +209,10 @@ def _next_first(
 ) -> gl.tuple:
     shared, operand, rows = context
     if C.down:
-        statistics = _load_statistics(rows, corner, call, C.step)
+        loaded = statistics.load(rows, corner, call, C.step)
     pipelines.stream(shared.streamed[0], counts[0], operand, _streamed_rows(corner, call, C))
     if C.down:
-        _write_statistics(shared.statistics, pipelines.slot_of(counts[0], C.stages), statistics)
+        statistics.write(shared.statistics, pipelines.slot_of(counts[0], C.stages), loaded, F, C)
     step_state = staging.compose_step_state(corner, call, IS_FULL, C.down, F, C)
     staging.write_step_state(shared.step_states, counts[0], step_state)
     pipelines.publish(shared.streamed[0], counts[0])

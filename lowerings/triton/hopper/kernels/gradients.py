@@ -21,15 +21,16 @@ from compile_attn.lowerings.triton.hopper.kernels import (
     products,
     selection,
     staging,
+    statistics,
     work,
 )
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
-    across,
     as_operand,
     barrier,
     constant,
     down,
+    keep_order,
     pinned,
     select_once,
 )
@@ -71,21 +72,22 @@ def consume(
         slot = pipelines.slot_of(turn, C.blocks)
         block = Block(work_tile, turn, slot, targets, d_reads, counts[0])
         accs = (
-            products.zero_pieces(C.key_pieces if C.sums_d_scores else 0, C),
-            products.zero_pieces(C.value_pieces if C.sums_weights else 0, C),
+            products.zero_pieces(C.key_pieces if C.sums_d_scores else 0, C.last_of_keys, C),
+            products.zero_pieces(C.value_pieces if C.sums_weights else 0, C.last_of_values, C),
         )
         after_full, stop = counts[0] + work_tile.full_steps, counts[0] + work_tile.steps
         # A branch for huge scores would keep a whole tile more in registers, so most steps lack it.
         after_usual = after_full + work_tile.partial_steps * F.selects
-        while _is_usual(shared, block, counts[0], after_usual, F, C):
+        is_usual = _receive(counts[0], block, shared, F, C)
+        while is_usual & (counts[0] < after_usual):
             is_partial = (counts[0] >= after_full).to(gl.int32)
-            accs, counts = _step(
+            accs, counts, is_usual = _step(
                 accs, counts, is_partial, block, shared, call, True, False, W, F, C
             )
         for _ in range(counts[0], after_full):
-            accs, counts = _step(accs, counts, 0, block, shared, call, True, True, W, F, C)
+            accs, counts = _step(accs, counts, 0, block, shared, call, True, True, W, F, C)[:2]
         for _ in range(counts[0], stop):
-            accs, counts = _step(accs, counts, 0, block, shared, call, False, True, W, F, C)
+            accs, counts = _step(accs, counts, 0, block, shared, call, False, True, W, F, C)[:2]
         if C.is_one_pass:
             one_pass.catch_up(stop, block, shared, call, W, C)
         _hand_over((products.scaled(accs[0], F.d_gain), accs[1]), block, shared, W, C)
@@ -102,9 +104,11 @@ def _hand_over(
 ) -> None:
     """End a work tile: free its operands, and send its gradients on their way."""
     if not C.is_one_pass:
-        for n in gl.static_range(len(shared.resident)):
-            own = products.own_halves(pipelines.boxes(shared.resident[n], block.slot), W)
-            products.write_pieces(own, accs[n if C.sums_d_scores else 1])
+        for n in gl.static_range(len(accs)):
+            if len(accs[n]) > 0:
+                boxes = pipelines.boxes(shared.resident[n if C.sums_d_scores else 0], block.slot)
+                own = products.matrices(boxes[: len(accs[n])], accs[n][len(accs[n]) - 1].shape[1])
+                products.write_pieces(products.own_halves(own, W), accs[n])
         fence_async_shared()
     for n in gl.static_range(len(shared.resident)):
         pipelines.release(shared.resident[n], block.turn)
@@ -116,23 +120,22 @@ def _hand_over(
 
 
 @gluon.jit
-def _is_usual(
-    shared: gl.tuple,
-    block: gl.tuple,
-    step: gl.tensor,
-    stop: gl.tensor,
-    F: gl.constexpr,
-    C: gl.constexpr,
+def _receive(
+    step: gl.tensor, block: gl.tuple, shared: gl.tuple, F: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
-    """Whether `step` is before `stop`, and has no huge row maximum. It waits for its Q or K."""
-    found = constant(False, gl.int1)
-    if step < stop:
-        slot = pipelines.receive(shared.streamed[0], step)
-        is_huge = pipelines.read_number(shared.statistics.is_huge, slot if C.down else block.slot)
-        found = is_huge == 0
-        if F.selects and not F.is_tame:
-            found &= staging.overhangs(shared.step_states, step) == 0
+    """Wait for a step's Q or K, if the work tile has that step. Say if it has no huge maximum."""
+    slot = pipelines.receive(shared.streamed[0], step, step < block.first + block.work_tile.steps)
+    found = pipelines.read_number(shared.statistics.is_huge, slot if C.down else block.slot) == 0
+    if F.selects and not F.is_tame:
+        found &= staging.overhangs(shared.step_states, step) == 0
     return found
+
+
+@gluon.jit
+def _pieces(operands: gl.tuple, N: gl.constexpr, slot: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Those of Q or K or, if N is 1, of dO or V."""
+    boxes = pipelines.boxes(operands[N], slot)[: C.value_pieces if N else C.key_pieces]
+    return products.matrices(boxes, C.last_of_values if N else C.last_of_keys)
 
 
 @gluon.jit
@@ -149,48 +152,51 @@ def _step(
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """One tile of scores: recompute P, and add to the gradients.
+    """One tile of scores: recompute P, and add to the gradients. Then `_receive` the next.
 
     With `F.selects`, a tile that `is_partial` may go as a full one, less the masked pairs.
     """
-    work_tile, step, statistics = block.work_tile, counts[0], shared.statistics
+    work_tile, step = block.work_tile, counts[0]
     resident = pinned(block.slot)  # Else addresses are hoisted, and spilled.
-    if MAY_BE_HUGE:
-        pipelines.receive(shared.streamed[0], step)
     slot = pipelines.slot_of(step, C.stages)
-    first = products.matrices(pipelines.boxes(shared.streamed[0], slot))
-    query_slot = slot if C.down else resident
+    first, query_slot = _pieces(shared.streamed, 0, slot, C), slot if C.down else resident
+    ADDS_OFFSET: gl.constexpr = C.adds_offset and not MAY_BE_HUGE
     # Shared memory is slow during the products, so read before them if the registers allow it.
     READS_EARLY: gl.constexpr = not C.down or (C.step <= HALF and F.is_plain and not MAY_BE_HUGE)
-    if READS_EARLY:
-        offset = pinned(_by_query(statistics.offset, query_slot, W, C))
-    own = pipelines.boxes(shared.resident[0], resident)
-    product = products.multiply_rows(products.own_halves(own, W), first)
-    second = products.matrices(
-        pipelines.boxes(shared.streamed[1], pipelines.receive(shared.streamed[1], step))
-    )
+    if READS_EARLY and not ADDS_OFFSET:
+        offset = pinned(statistics.read(shared.statistics.offset, query_slot, W, C))
+    own = products.own_halves(_pieces(shared.resident, 0, resident, C), W)
+    product = products.multiply_rows(own, first)
+    if ADDS_OFFSET:
+        product = statistics.add(shared.statistics, slot, statistics.OFFSET, product)
+    second = _pieces(shared.streamed, 1, pipelines.receive(shared.streamed[1], step), C)
     if C.sums_d_scores:
-        own_values = products.own_halves(pipelines.boxes(shared.resident[1], resident), W)
+        own_values = products.own_halves(_pieces(shared.resident, 1, resident, C), W)
         d_weighted = products.multiply_rows(own_values, second)
+    if C.adds_delta:
+        d_weighted = statistics.add(shared.statistics, slot, statistics.DELTA, d_weighted)
 
     at, by_query, by_key = staging.read_step_state(
         shared.step_states, step, block.turn, work_tile, W, C.down, C
     )
     dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, C.down, F, C)
     staged = (by_query, by_key, dense)
-    product = mma_wait(C.value_pieces if C.sums_d_scores else 0, deps=[product])
+    product = mma_wait(C.value_pieces + C.adds_delta if C.sums_d_scores else 0, deps=[product])
     scores = gl.broadcast(F.score(product, staged, at, call, IS_FULL), product)[0]
     UNIT: gl.constexpr = F.gain if IS_FULL else 1.0
     rate = constant(UNIT * LOG2_E, gl.float32)
     if MAY_BE_HUGE:
         # A loop; see `staging.overhangs`.
-        for _ in range(pipelines.read_number(statistics.is_huge, query_slot)):
+        for _ in range(pipelines.read_number(shared.statistics.is_huge, query_slot)):
             i = gl.minimum(pinned(at.i), call.queries - 1)
             row_max = gl.load(shared.row_max + row_offsets(call, at.b, at.h, i, call.queries))
             scores, rate = pinned(scores * UNIT) - row_max, constant(LOG2_E, gl.float32)
-    if not READS_EARLY:
-        offset = _by_query(statistics.offset, query_slot, W, C)
-    probability = gl.exp2(gl.fma(scores, rate, offset))
+    if ADDS_OFFSET:
+        probability = gl.exp2(scores * rate)
+    else:
+        if not READS_EARLY:
+            offset = statistics.read(shared.statistics.offset, query_slot, W, C)
+        probability = gl.exp2(gl.fma(scores, rate, offset))
     SELECTS: gl.constexpr = F.selects and (F.is_masked or F.is_tame) and not MAY_BE_HUGE
     if SELECTS:
         probability = _selected(probability, is_partial, step, block, shared, call, W, F, C)
@@ -199,20 +205,22 @@ def _step(
     else:
         d_weighted = probability  # What follows from it is never used.
     if not C.sums_weights:
-        pipelines.release(shared.streamed[1], step)
-    if (
-        not IS_FULL or F.is_weighted
-    ):  # Masks are cheaper to compute again than to keep in registers.
+        pipelines.release_after_wgmma(shared.streamed[1], step)
+    # Masks are cheaper to compute again than to keep in registers.
+    if not IS_FULL or F.is_weighted:
         barrier()
         at, by_query, by_key = staging.read_step_state(
             shared.step_states, step, block.turn, work_tile, W, C.down, C
         )
         staged = (by_query, by_key, dense)
     factor = F.weight(staged, at, call, IS_FULL)
-    delta = _by_query(statistics.delta, query_slot, W, C)
-    d_score = probability * (
-        gl.fma(d_weighted, factor, -delta) if F.is_weighted else d_weighted - delta
-    )
+    if C.adds_delta:
+        d_score = probability * d_weighted
+    else:
+        delta = statistics.read(shared.statistics.delta, query_slot, W, C)
+        d_score = probability * (
+            gl.fma(d_weighted, factor, -delta) if F.is_weighted else d_weighted - delta
+        )
     gradients = F.gradients(product, d_score, probability * d_weighted, staged, at, call, IS_FULL)
     along = pipelines.read_number(
         shared.step_states.starts, pipelines.slot_of(step, staging.STATE_STAGES)
@@ -234,11 +242,13 @@ def _step(
                 weights = gl.where(is_inside, weights, 0.0)
             if C.sums_d_scores:
                 d_product = gl.where(is_inside, d_product, 0.0)
-    dtype: gl.constexpr = first[0].dtype
-    weights = as_operand(weights, dtype, C.width)
     if C.sums_d_scores:
         d_product = pinned(d_product)
-    d_product = d_product.to(dtype)
+    if C.adds_delta:  # Rounding P any earlier would take more registers.
+        keep_order()
+        weights = pinned(weights)
+    dtype: gl.constexpr = first[0].dtype
+    weights, d_product = as_operand(weights, dtype, C.width), d_product.to(dtype)
 
     second_accs = products.accumulate(accs[1], weights, second)
     if C.is_one_pass:
@@ -249,14 +259,17 @@ def _step(
     if C.is_one_pass:
         part = one_pass.start_part(shared, step, resident, W, C)
     first_accs = products.accumulate(accs[0], d_product, first)
+    if C.is_one_pass:
+        corner = one_pass.place_part(step, block, shared, call, W, C)
     second_accs = products.finished(second_accs, weights, len(first_accs))
     if C.sums_weights:
-        pipelines.release(shared.streamed[1], step)
+        pipelines.release_after_wgmma(shared.streamed[1], step)
     if C.is_one_pass:
-        one_pass.add_part(part, step, block, shared, call, C.key_pieces, W, C)
+        one_pass.add_part(mma_wait(C.key_pieces, deps=[part]), corner, block, shared, W)
+    is_usual = _receive(step + 1, block, shared, F, C)
     first_accs = products.finished(first_accs, d_product, 0)
-    pipelines.release(shared.streamed[0], step)
-    return (first_accs, second_accs), (step + 1, dense_count)
+    pipelines.release_after_wgmma(shared.streamed[0], step)
+    return (first_accs, second_accs), (step + 1, dense_count), is_usual
 
 
 @gluon.jit
@@ -280,15 +293,6 @@ def _selected(
         is_visible = selection.visible(shared.step_states, step, staged, at, call, F, C)
         x = select_once(is_visible, x, constant(0.0, gl.float32))
     return x
-
-
-@gluon.jit
-def _by_query(vectors: gl.tensor, slot: gl.tensor, W: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    if C.down:
-        found = vectors.index(slot).load(across(C.step))[None, :]
-    else:
-        found = vectors.index(slot).slice(W * HALF, HALF).load(down(C.step))[:, None]
-    return found
 
 
 @gluon.jit

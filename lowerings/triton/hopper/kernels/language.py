@@ -76,6 +76,12 @@ def as_operand(x: gl.tensor, dtype: gl.constexpr, COLUMNS: gl.constexpr) -> gl.t
 
 
 @gluon.jit
+def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """One number for each row, to be broadcast over the columns of `like`. No data moves."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout))[:, None]
+
+
+@gluon.jit
 def matrix(buffer: gl.tensor) -> gl.tensor:
     """A [1, 1, rows, columns] buffer, as TMA fills it, with two dimensions."""
     return buffer.reshape([buffer.shape[2], buffer.shape[3]])
@@ -121,6 +127,14 @@ def finish_stores() -> None:
     """Wait until TMA has written. `store_wait` waits only until it has read shared memory."""
     gl.inline_asm_elementwise(
         "cp.async.bulk.wait_group 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def await_store_reads() -> None:
+    """`store_wait(0)`, less the barrier that Triton puts after it."""
+    gl.inline_asm_elementwise(
+        "cp.async.bulk.wait_group.read 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1
     )
 
 

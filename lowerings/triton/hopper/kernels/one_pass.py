@@ -2,7 +2,7 @@
 
 dQ needs the dS of both consumers, which they swap through two stages of shared memory. Each takes a
 *part* of dQ, at most 64 x 64, and adds it to a float32 buffer by TMA, in no fixed order. That
-buffer starts at zero, and lacks the factor `F.d_gain`.
+buffer starts at zero, lacks the factor `F.d_gain`, and has its columns `shuffled`.
 
 They write dS in turns, and consumer 0, who goes first, takes its part of the step before. So
 neither waits for the other's tile, and one's formulas can overlap the other's matmuls.
@@ -20,13 +20,14 @@ from compile_attn.lowerings.triton.hopper.kernels import pipelines, products, st
 from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     add_async,
+    await_store_reads,
     barrier,
-    matrix,
     reinterpret,
     store_async,
     zeros,
 )
 from compile_attn.lowerings.triton.kernels.block_masks import BLOCK
+from compile_attn.lowerings.triton.kernels.memory import SHUFFLED, shuffled
 
 _FIRST_BARRIER = 14  # Of two named ones. Triton numbers its own from 0, by partition.
 
@@ -39,9 +40,7 @@ class Exchange(NamedTuple):
 @gluon.jit
 def new_exchange(q: gl.tensor, d_q: gl.tensor, C: gl.constexpr) -> gl.tuple:
     tiles = gl.allocate_shared_memory(q.dtype, [2, BLOCK, C.step], gl.NVMMASharedLayout(128, 16, 2))
-    BOXES: gl.constexpr = HALF // d_q.block_type.shape[3]
-    results = (pipelines.tiles_of(d_q, BOXES), pipelines.tiles_of(d_q, BOXES))
-    return Exchange(tiles, results)
+    return Exchange(tiles, (pipelines.tiles_of(d_q, 1), pipelines.tiles_of(d_q, 1)))
 
 
 @gluon.constexpr_function
@@ -51,6 +50,8 @@ def _meeting(verb: str, consumer: int) -> str:
 
 @gluon.jit
 def take_turn(W: gl.constexpr) -> None:
+    """After it, consumer W may write its half of dS, and its buffer for results."""
+    await_store_reads()
     gl.inline_asm_elementwise(_meeting("sync", W), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
@@ -74,53 +75,51 @@ def share(exchange: gl.tuple, step: gl.tensor, d_product: gl.tensor, W: gl.const
 @gluon.jit
 def start_part(
     shared: gl.tuple, step: gl.tensor, slot: gl.tensor, W: gl.constexpr, C: gl.constexpr
-) -> gl.tuple:
+) -> gl.tensor:
     """Start this consumer's part of dQ = dS K: half of the queries, or some of the head_dim."""
     d_product = shared.exchange.d_products.index((step - 1 + W) & 1)
-    keys = products.matrices(pipelines.boxes(shared.resident[0], slot))
+    boxes = pipelines.boxes(shared.resident[0], slot)
+    pieces = products.matrices(boxes, max(C.last_of_keys, SHUFFLED))
     if C.step == BLOCK:
-        d_product = d_product.slice(W * HALF, HALF, dim=1)
-    elif len(keys) == 1:
-        keys = (keys[0].slice(W * HALF, HALF, dim=1),)
+        d_product, keys = d_product.slice(W * HALF, HALF, dim=1), pieces[0]
+    elif len(pieces) == 1:
+        keys = pieces[0].slice(W * HALF, HALF, dim=1)
     else:
-        keys = keys[W * HALF // C.width : (W + 1) * HALF // C.width]
-    part = ()
-    for n in gl.static_range(len(keys)):
-        acc = zeros(keys[n].shape[1])
-        part += (mma(d_product.permute((1, 0)), keys[n], acc, use_acc=False, is_async=True),)
-    return part
+        keys = pieces[W]
+    acc = zeros(keys.shape[1])
+    return mma(d_product.permute((1, 0)), keys, acc, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def add_part(
-    part: gl.tuple,
+def place_part(
     step: gl.tensor,
     block: gl.tuple,
     shared: gl.tuple,
     call: gl.tuple,
-    PENDING: gl.constexpr,
     W: gl.constexpr,
     C: gl.constexpr,
-) -> None:
-    """Wait for `start_part`, but not for so many later groups, and add its result to dQ."""
-    done, results, b = (), shared.exchange.results[W], block.work_tile.b
-    for n in gl.static_range(len(part)):
-        done += (mma_wait(PENDING, deps=[part[n]]),)
+) -> gl.tuple:
+    """Where in dQ a part goes."""
     slot = pipelines.slot_of(step - 1 + W, staging.STATE_STAGES)
     h = pipelines.read_number(shared.step_states.heads, slot)
     row = pipelines.read_number(shared.step_states.starts, slot)
     if W == 0:  # The first part is void. TMA drops it, and a branch would serialise the WGMMAs.
         is_void = step == block.first
         h, row = gl.where(is_void, 0, h), gl.where(is_void, call.queries, row)
-    tma.store_wait(0)
-    barrier()
-    for n in gl.static_range(len(done)):
-        matrix(results.index(n)).store(done[n])
+    ROWS: gl.constexpr = W * HALF if C.step == BLOCK else 0
+    return block.work_tile.b, h, row + ROWS, W * HALF - ROWS
+
+
+@gluon.jit
+def add_part(
+    part: gl.tensor, corner: gl.tuple, block: gl.tuple, shared: gl.tuple, W: gl.constexpr
+) -> None:
+    """Add a finished part to dQ."""
+    result = shared.exchange.results[W].index(0)
+    products.first_columns(result, part.shape[1]).store(shuffled(part))
     fence_async_shared()
     barrier()
-    for n in gl.static_range(len(done)):
-        place = (row + W * HALF, 0) if C.step == BLOCK else (row, W * HALF + n * C.width)
-        add_async(block.targets[0], (b, h, place[0], place[1]), results.index(n))
+    add_async(block.targets[0], corner, result)
 
 
 @gluon.jit
@@ -136,7 +135,9 @@ def catch_up(
     take_turn(W)
     give_turn(1 - W)
     if W == 0:
-        add_part(start_part(shared, stop, block.slot, W, C), stop, block, shared, call, 0, W, C)
+        part = start_part(shared, stop, block.slot, W, C)
+        corner = place_part(stop, block, shared, call, W, C)
+        add_part(mma_wait(0, deps=[part]), corner, block, shared, W)
 
 
 @gluon.jit
@@ -159,7 +160,7 @@ def store(
             tma.store_wait(0)
             barrier()
         buffer = buffers.index((BEFORE + n) % FITTING)
-        matrix(buffer).store(accs[n].to(target.dtype))
+        products.first_columns(buffer, accs[n].shape[1]).store(accs[n].to(target.dtype))
         fence_async_shared()
         barrier()
         store_async(target, (corner[0], corner[1], corner[2], n * C.width), buffer)

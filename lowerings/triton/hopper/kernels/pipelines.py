@@ -98,10 +98,10 @@ def slot_of(n: gl.tensor, DEPTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _wait(barriers: gl.tensor, n: gl.tensor) -> gl.tensor:
+def _wait(barriers: gl.tensor, n: gl.tensor, is_due: gl.tensor = True) -> gl.tensor:
     DEPTH: gl.constexpr = barriers.shape[0]
     slot = slot_of(n, DEPTH)
-    mbarrier.wait(barriers.index(slot), (n.to(gl.uint32) // DEPTH).to(gl.int32) & 1)
+    mbarrier.wait(barriers.index(slot), (n.to(gl.uint32) // DEPTH).to(gl.int32) & 1, is_due)
     return slot
 
 
@@ -123,15 +123,25 @@ def publish(pipeline: gl.tuple, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def receive(pipeline: gl.tuple, n: gl.tensor) -> gl.tensor:
+def receive(pipeline: gl.tuple, n: gl.tensor, is_due: gl.tensor = True) -> gl.tensor:
     """Wait until item n may be read, and return its slot."""
-    return _wait(pipeline.ready, n)
+    return _wait(pipeline.ready, n, is_due)
 
 
 @gluon.jit
 def release(pipeline: gl.tuple, n: gl.tensor, is_due: gl.tensor = True) -> None:
     """Free item n's slot. `is_due` is a predicate, so that no branch lies among WGMMAs."""
     _signal(pipeline.free, n, is_due)
+
+
+@gluon.jit
+def release_after_wgmma(pipeline: gl.tuple, n: gl.tensor) -> None:
+    """`release`, with no barrier: a WGMMA that has ended did so for the whole warpgroup.
+
+    All other reads of the slot must have gone into that WGMMA's operands.
+    """
+    # It arrives too, and unlike `arrive` gets no barriers from Triton.
+    mbarrier.expect(pipeline.free.index(slot_of(n, pipeline.free.shape[0])), 0)
 
 
 @gluon.jit

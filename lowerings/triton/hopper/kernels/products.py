@@ -5,31 +5,47 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
-from compile_attn.lowerings.triton.hopper.kernels.language import HALF, matrix, zeros
+from compile_attn.lowerings.triton.hopper.kernels.language import (
+    HALF,
+    as_operand,
+    by_row,
+    matrix,
+    zeros,
+)
 
 
 @gluon.jit
-def matrices(boxes: gl.tuple) -> gl.tuple:
+def matrices(boxes: gl.tuple, LAST: gl.constexpr) -> gl.tuple:
+    """The pieces in these boxes. The last has LAST columns."""
     found = ()
-    for n in gl.static_range(len(boxes)):
+    for n in gl.static_range(len(boxes) - 1):
         found += (matrix(boxes[n]),)
+    found += (first_columns(boxes[len(boxes) - 1], LAST),)
     return found
 
 
 @gluon.jit
-def own_halves(boxes: gl.tuple, W: gl.constexpr) -> gl.tuple:
+def first_columns(box: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    found = matrix(box)
+    if box.shape[3] > COLUMNS:
+        found = found.slice(0, COLUMNS, dim=1)
+    return found
+
+
+@gluon.jit
+def own_halves(pieces: gl.tuple, W: gl.constexpr) -> gl.tuple:
     """Consumer W's rows of each piece."""
     found = ()
-    for n in gl.static_range(len(boxes)):
-        found += (matrix(boxes[n]).slice(W * HALF, HALF),)
+    for n in gl.static_range(len(pieces)):
+        found += (pieces[n].slice(W * HALF, HALF),)
     return found
 
 
 @gluon.jit
-def zero_pieces(COUNT: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+def zero_pieces(COUNT: gl.constexpr, LAST: gl.constexpr, C: gl.constexpr) -> gl.tuple:
     found = ()
-    for _ in gl.static_range(COUNT):
-        found += (zeros(C.width),)
+    for n in gl.static_range(COUNT):
+        found += (zeros(LAST if n == COUNT - 1 else C.width),)
     return found
 
 
@@ -38,6 +54,14 @@ def scaled(accs: gl.tuple, factor: gl.tensor) -> gl.tuple:
     found = ()
     for n in gl.static_range(len(accs)):
         found += (accs[n] * factor,)
+    return found
+
+
+@gluon.jit
+def scaled_by_row(accs: gl.tuple, factors: gl.tensor) -> gl.tuple:
+    found = ()
+    for n in gl.static_range(len(accs)):
+        found += (accs[n] * by_row(factors, accs[n]),)
     return found
 
 
@@ -55,7 +79,8 @@ def accumulate(accs: gl.tuple, weights: gl.tensor, streamed: gl.tuple) -> gl.tup
     """Start `accs += weights @ streamed`, with the weights in registers."""
     found = ()
     for n in gl.static_range(len(accs)):
-        found += (mma(weights, streamed[n], accs[n], is_async=True),)
+        operand = as_operand(weights, weights.dtype, accs[n].shape[1])
+        found += (mma(operand, streamed[n], accs[n], is_async=True),)
     return found
 
 

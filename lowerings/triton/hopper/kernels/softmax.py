@@ -36,11 +36,11 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     HALF,
     as_operand,
     barrier,
+    by_row,
     constant,
     down,
     finish_stores,
     keep_order,
-    matrix,
     pinned,
     select_once,
     zeros,
@@ -104,7 +104,7 @@ def consume(
     work_tile = work.receive_work_tile(shared.work_tiles, turn)
     while work_tile.steps > 0:
         slot = pipelines.receive(shared.halves, turn)
-        queries = products.matrices(half_of(shared, slot, W, C.room, C))
+        queries = products.matrices(half_of(shared, slot, W, C.key_pieces, C), C.last_of_keys)
         first_full = first + work_tile.partial_steps
         block = Block(work_tile, turn, queries, first_full, first_full + work_tile.full_steps)
         first_quick, stop = gl.maximum(first_full, first + 1), first + work_tile.steps
@@ -119,7 +119,7 @@ def consume(
             no_sums,
             no_sums,
             no_sums,
-            products.zero_pieces(C.value_pieces, C),
+            products.zero_pieces(C.value_pieces, C.last_of_values, C),
             dense_count,
         )
         for step in range(first, first_quick):
@@ -137,12 +137,12 @@ def consume(
             is_sound &= row_max > MASKED_ROW
         is_doubted = (is_sound == 0) & (i < call.queries)
         shared.doubts.index(slot).slice(W * HALF, HALF).store(is_doubted.to(gl.int32))
-        result = products.scaled(rows.acc, gl.convert_layout(factor, down(C.width))[:, None])
+        result = products.scaled_by_row(rows.acc, factor)
         half = half_of(shared, slot, W, C.value_pieces, C)
         if F.keeps_residual:
             corner = (work_tile.b, work_tile.h, work_tile.start + W * HALF)
             _store_residual(residuals[0], corner, half, result, rows, F, C)
-        products.write_pieces(products.matrices(half), result)
+        products.write_pieces(products.matrices(half, C.last_of_values), result)
         fence_async_shared()
         pipelines.release(shared.halves, turn)
         offsets = row_offsets(call, work_tile.b, work_tile.h, i, call.queries)
@@ -281,9 +281,8 @@ def _rescaled(
     C: gl.constexpr,
 ) -> gl.tuple:
     rescale = gl.exp2((rows.row_max - shift) * LOG2_E)
-    of_sums = gl.convert_layout(rescale, gl.SliceLayout(1, rows.thread_sums.type.layout))[:, None]
-    sums = products.scaled((rows.thread_sums, rows.weighted_sums, rows.rounded_sums), of_sums)
-    acc = products.scaled(rows.acc, gl.convert_layout(rescale, down(C.width))[:, None])
+    sums = (rows.thread_sums, rows.weighted_sums, rows.rounded_sums)
+    sums, acc = products.scaled_by_row(sums, rescale), products.scaled_by_row(rows.acc, rescale)
     return Rows(row_max, sums[0], sums[1 if F.is_weighted else 0], sums[2], acc, dense_count)
 
 
@@ -291,7 +290,7 @@ def _rescaled(
 def _multiply(block: gl.tuple, shared: gl.tuple, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Start S = Q K^T."""
     keys = pipelines.boxes(shared.k, pipelines.receive(shared.k, step))
-    return products.multiply_rows(block.queries, products.matrices(keys))
+    return products.multiply_rows(block.queries, products.matrices(keys, C.last_of_keys))
 
 
 @gluon.jit
@@ -327,7 +326,7 @@ def _add_values(
         rounded_sums = rows.rounded_sums + _thread_sums(as_multiplied)
     weights = as_operand(weights, block.queries[0].dtype, C.width)
     values = pipelines.boxes(shared.v, pipelines.receive(shared.v, step))
-    acc = products.accumulate(rows.acc, weights, products.matrices(values))
+    acc = products.accumulate(rows.acc, weights, products.matrices(values, C.last_of_values))
     return Rows(
         rows.row_max, thread_sums, weighted_sums, rounded_sums, acc, rows.dense_count
     ), weights
@@ -430,9 +429,9 @@ def _store_residual(
     """Store it by TMA, through the buffer that O takes next: there is no room for another."""
     excess = gl.sum(rows.rounded_sums - rows.weighted_sums, 1)
     mass = gl.sum(rows.weighted_sums, 1)
-    drift = gl.convert_layout(drift_of((excess, mass), mass, F), down(C.width))[:, None]
+    drift, pieces = drift_of((excess, mass), mass, F), products.matrices(half, C.last_of_values)
     for n in gl.static_range(len(result)):
-        matrix(half[n]).store(residual_of(result[n], drift, target.dtype, F))
+        pieces[n].store(residual_of(result[n], by_row(drift, result[n]), target.dtype, F))
     fence_async_shared()
     finish_stores()  # If this work tile is recomputed, its first residual must not land last.
     barrier()
