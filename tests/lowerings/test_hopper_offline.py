@@ -21,7 +21,7 @@ from compile_attn.lowerings.triton.launches import Launches
 from tests.lowerings import test_lookup
 from tests.lowerings.offline import CARDS, choosing_for, compiling_for, fused, training_step
 from tests.lowerings.test_offline import everything, plain
-from tests.programs.case import Maker, logits
+from tests.programs.case import Maker, grid, logits
 
 pytestmark = pytest.mark.builds
 N = 272
@@ -120,6 +120,27 @@ def test_other_calls_take_the_portable_kernels(dtype, queries, head_dim, head_di
         "backward_queries",
         "backward_keys",
     }
+
+
+@pytest.mark.parametrize(
+    ("hides", "keys", "launches"),
+    [
+        (None, 512, 2),
+        (None, 729, 1),
+        (lambda i, j: j > i, 1024, 2),
+        (lambda i, j: j > i, 1152, 1),
+        (lambda i, j: (j > i) | (i - j >= 512), 2048, 2),
+        (lambda i, j: (j > i) | (i - j >= 1024), 2048, 1),
+    ],
+)
+def test_backward_is_one_pass_if_a_query_sees_many_keys(hides, keys, launches):
+    def program(q, k, v):
+        s = logits(q, k)
+        return (s.masked_fill(hides(*grid(s)), -torch.inf) if hides else s).softmax(-1) @ v
+
+    with choosing_for(CARDS["sm_90"]) as chosen:
+        training_step(program, Maker("cpu", torch.bfloat16).qkv(keys, b=1, h=1, d=64))
+    assert chosen.count("hopper_backward") == launches
 
 
 @pytest.mark.parametrize(("head_dim_v", "is_at_risk"), [(28, True), (60, False)])

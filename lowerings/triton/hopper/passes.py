@@ -133,12 +133,21 @@ def _backward_launches(call: Call) -> tuple[Sums, ...]:
 
     For short ones, its float32 buffer for dQ costs more than the two matmuls that it saves.
     """
-    fits, (low, high, _) = tiles.fits_one_pass(pieces_of(Sums.ALL, call)), band_of(call.spec)
-    span = high.value - low.value if low and high and low.op == high.op == "const" else call.keys
-    is_long = span > (_SHORT_ROW if staged_formulas(call.spec).is_plain else 2 * BLOCK)
-    if fits and is_long and not call.must_repeat and pipeline_of(Sums.ALL, call):
+    fits = tiles.fits_one_pass(pieces_of(Sums.ALL, call))
+    if fits and _has_long_rows(call) and not call.must_repeat and pipeline_of(Sums.ALL, call):
         return (Sums.ALL,)
     return *tiles.in_rounds(pieces_of(Sums.D_KV, call)), Sums.D_Q
+
+
+def _has_long_rows(call: Call) -> bool:
+    low, high, _ = band_of(call.spec)
+    span, is_even = call.keys, call.spec.block_mask is None
+    if low and high and low.op == high.op == "const":
+        span, is_even = high.value - low.value, True
+    if not staged_formulas(call.spec).is_plain:
+        return span > 2 * BLOCK
+    # A mask that is no window is taken to hide half of the keys, as a causal one does.
+    return span > (_SHORT_ROW // 2 if is_even else _SHORT_ROW)
 
 
 def _count_shares(launcher: Launcher, call: Call) -> int:
