@@ -106,8 +106,7 @@ def _hand_over(
     if not C.is_one_pass:
         for n in gl.static_range(len(accs)):
             if len(accs[n]) > 0:
-                boxes = pipelines.boxes(shared.resident[n if C.sums_d_scores else 0], block.slot)
-                own = products.matrices(boxes[: len(accs[n])], accs[n][len(accs[n]) - 1].shape[1])
+                own = _pieces(shared.resident[n if C.sums_d_scores else 0], n, block.slot, C)
                 products.write_pieces(products.own_halves(own, W), accs[n])
         fence_async_shared()
     for n in gl.static_range(len(shared.resident)):
@@ -132,10 +131,12 @@ def _receive(
 
 
 @gluon.jit
-def _pieces(operands: gl.tuple, N: gl.constexpr, slot: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """Those of Q or K or, if N is 1, of dO or V."""
-    boxes = pipelines.boxes(operands[N], slot)[: C.value_pieces if N else C.key_pieces]
-    return products.matrices(boxes, C.last_of_values if N else C.last_of_keys)
+def _pieces(
+    operand: gl.tuple, OF_VALUES: gl.constexpr, slot: gl.tensor, C: gl.constexpr
+) -> gl.tuple:
+    """A stage as the pieces of Q or K or, OF_VALUES, of dO or V."""
+    boxes = pipelines.boxes(operand, slot)[: C.value_pieces if OF_VALUES else C.key_pieces]
+    return products.matrices(boxes, C.last_of_values if OF_VALUES else C.last_of_keys)
 
 
 @gluon.jit
@@ -159,19 +160,19 @@ def _step(
     work_tile, step = block.work_tile, counts[0]
     resident = pinned(block.slot)  # Else addresses are hoisted, and spilled.
     slot = pipelines.slot_of(step, C.stages)
-    first, query_slot = _pieces(shared.streamed, 0, slot, C), slot if C.down else resident
+    first, query_slot = _pieces(shared.streamed[0], False, slot, C), slot if C.down else resident
     ADDS_OFFSET: gl.constexpr = C.adds_offset and not MAY_BE_HUGE
     # Shared memory is slow during the products, so read before them if the registers allow it.
     READS_EARLY: gl.constexpr = not C.down or (C.step <= HALF and F.is_plain and not MAY_BE_HUGE)
     if READS_EARLY and not ADDS_OFFSET:
         offset = pinned(statistics.read(shared.statistics.offset, query_slot, W, C))
-    own = products.own_halves(_pieces(shared.resident, 0, resident, C), W)
+    own = products.own_halves(_pieces(shared.resident[0], False, resident, C), W)
     product = products.multiply_rows(own, first)
     if ADDS_OFFSET:
         product = statistics.add(shared.statistics, slot, statistics.OFFSET, product)
-    second = _pieces(shared.streamed, 1, pipelines.receive(shared.streamed[1], step), C)
+    second = _pieces(shared.streamed[1], True, pipelines.receive(shared.streamed[1], step), C)
     if C.sums_d_scores:
-        own_values = products.own_halves(_pieces(shared.resident, 1, resident, C), W)
+        own_values = products.own_halves(_pieces(shared.resident[1], True, resident, C), W)
         d_weighted = products.multiply_rows(own_values, second)
     if C.adds_delta:
         d_weighted = statistics.add(shared.statistics, slot, statistics.DELTA, d_weighted)

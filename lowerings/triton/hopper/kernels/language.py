@@ -123,19 +123,22 @@ def select_once(condition: gl.tensor, a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def execute(INSTRUCTION: gl.constexpr) -> None:
+    """One PTX instruction with no operands in registers. Triton needs a result, so it gets zero."""
+    CODE: gl.constexpr = INSTRUCTION + " mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(CODE, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def finish_stores() -> None:
     """Wait until TMA has written. `store_wait` waits only until it has read shared memory."""
-    gl.inline_asm_elementwise(
-        "cp.async.bulk.wait_group 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1
-    )
+    execute("cp.async.bulk.wait_group 0;")
 
 
 @gluon.jit
 def await_store_reads() -> None:
     """`store_wait(0)`, less the barrier that Triton puts after it."""
-    gl.inline_asm_elementwise(
-        "cp.async.bulk.wait_group.read 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1
-    )
+    execute("cp.async.bulk.wait_group.read 0;")
 
 
 @gluon.jit
@@ -144,6 +147,4 @@ def keep_order() -> None:
 
     It moves no instruction across a profiler's event, which has no other effect.
     """
-    gl.inline_asm_elementwise(
-        "pmevent 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1
-    )
+    execute("pmevent 0;")

@@ -22,6 +22,7 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     add_async,
     await_store_reads,
     barrier,
+    execute,
     reinterpret,
     store_async,
     zeros,
@@ -45,20 +46,20 @@ def new_exchange(q: gl.tensor, d_q: gl.tensor, C: gl.constexpr) -> gl.tuple:
 
 @gluon.constexpr_function
 def _meeting(verb: str, consumer: int) -> str:
-    return f"bar.{verb} {_FIRST_BARRIER + consumer}, 256; mov.u32 $0, 0;"
+    return f"bar.{verb} {_FIRST_BARRIER + consumer}, 256;"
 
 
 @gluon.jit
 def take_turn(W: gl.constexpr) -> None:
     """After it, consumer W may write its half of dS, and its buffer for results."""
     await_store_reads()
-    gl.inline_asm_elementwise(_meeting("sync", W), "=r", [], gl.int32, is_pure=False, pack=1)
+    execute(_meeting("sync", W))
 
 
 @gluon.jit
 def give_turn(W: gl.constexpr) -> None:
     """To consumer W."""
-    gl.inline_asm_elementwise(_meeting("arrive", W), "=r", [], gl.int32, is_pure=False, pack=1)
+    execute(_meeting("arrive", W))
 
 
 @gluon.jit
