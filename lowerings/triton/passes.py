@@ -68,7 +68,7 @@ def block_mask(program: Launches, call: BlockMaskCall, block_mask: Tensor) -> No
 def _patching(shape: BlockMaskShape) -> tuple[int, int, int]:
     """Rows, columns and warps of a patch."""
     if shape.rows > _MANY_ROWS:
-        return _LARGE_PATCH, _LARGE_PATCH, 8
+        return _LARGE_PATCH, _LARGE_PATCH, 4
     return (_PATCH, _PATCH, 4) if shape.rows > 1 else (1, _PATCH, 2)
 
 

@@ -47,7 +47,11 @@ _HOPPER = {
         256: Tiles(128, 32, 8, 3),
     },
     "backward_keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(32, 128, 8, 3)},
-    "backward_dense": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 64, 4, 1)},
+    "backward_dense": {
+        64: Tiles(64, 64, 4, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(64, 64, 4, 1),
+    },
     "tangent": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
 }
 _HOPPER_READING_DENSE = {

@@ -204,6 +204,18 @@ def test_one_backward_pass_in_pieces(program, head_dim, head_dim_v):
         check_fast(program, inputs)
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 160])  # Steps of 128, 64 and 32 queries.
+def test_gradients_by_query_and_by_key_at_odd_lengths(head_dim):
+    def program(q, k, v, by_query, by_key):
+        return attend(scores(q, k) * by_query + by_key, v)
+
+    def inputs(m):
+        reads = m.randn(2, 4, 331, 1, mean=1, std=0.1), m.randn(2, 4, 1, 525)
+        return *m.qkv(331, 525, h=4, hk=2, d=head_dim), *reads
+
+    check_fast(program, inputs)
+
+
 @pytest.mark.parametrize("program", [unmasked, masked])
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_each_program_takes_many_blocks(program, head_dim):

@@ -39,6 +39,7 @@ class StagedFormulas(Formulas):
     staged_slots: tuple[int, ...] = ()  # The captured tensors that come as dense tiles.
     stages_full_tiles: bool = False
     is_plain: bool = False  # Whether a full tile's score is its product, and has no weight.
+    is_biased: bool = False  # Whether that score depends on a pair's place too.
     # Whether the mask only selects between a full tile's score and none. Then `visible` gives what
     # it asks beside its band, and a partial tile is a full one with some pairs taken out.
     selects: bool = False
@@ -118,6 +119,7 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
         key_types=tuple(map(_stored_type, by_key)),
         staged_slots=tuple(x.value.number for x in dense),
         is_plain=scores[0].op == "product" and spec.weight.equals(1),
+        is_biased=bool(scores[0].indices & {"i", "j"}),
         selects=selects,
         has_rest=visible is not TRUE,
         has_table=has_table,

@@ -44,7 +44,7 @@ class Config:
     blocks: tl.constexpr
     dense_stages: tl.constexpr
     registers: tl.constexpr
-    has_features: tl.constexpr
+    adds_delta: tl.constexpr
     spare_registers: tl.constexpr
     width: tl.constexpr
     key_pieces: tl.constexpr
@@ -54,7 +54,6 @@ class Config:
     last_of_values: tl.constexpr
     head_dim_v: tl.constexpr
     fixes_shift: tl.constexpr
-    adds_delta: tl.constexpr
     adds_offset: tl.constexpr
     is_backward: tl.constexpr
     is_one_pass: tl.constexpr
@@ -107,14 +106,13 @@ def pipeline_of(sums: Sums, call: Call) -> PipelineConfig | None:
         sum(x.primitive_bitwidth // 8 for x in formulas.key_types),
         sum(call.captured[n].element_size() for n in formulas.staged_slots),
     )
-    return tiles.choose(sums, pieces_of(sums, call), staged, any(_addends(call)))
+    return tiles.choose(sums, pieces_of(sums, call), staged, not formulas.is_weighted)
 
 
-def _addends(call: Call) -> tuple[bool, bool]:
-    """Whether the tensor cores may add delta to dP, and the offset to S. No formula is between."""
+def _may_add_offset(call: Call) -> bool:
+    """Whether the tensor cores may add the log-sum-exp to S. No formula is between the two."""
     formulas = staged_formulas(call.spec)
-    is_moderate = 1 / _LARGEST_GAIN < formulas.gain < _LARGEST_GAIN
-    return not formulas.is_weighted, formulas.is_tame and is_moderate
+    return formulas.is_plain and 1 / _LARGEST_GAIN < formulas.gain < _LARGEST_GAIN
 
 
 def _may_fix_shift(call: Call) -> bool:
@@ -135,8 +133,8 @@ def config_for(sums: Sums, call: Call) -> Config:
         (head_dims(call)[1], _may_fix_shift(call)) if sums is Sums.OUT else (0, False)
     )
     pipeline = pipeline_of(sums, call)
-    adds = _addends(call) if pipeline and pipeline.has_features else (False, False)
-    return _config(sums, pipeline, pieces_of(sums, call), head_dim_v, fixes_shift, *adds)
+    adds_offset = pipeline is not None and pipeline.adds_delta and _may_add_offset(call)
+    return _config(sums, pipeline, pieces_of(sums, call), head_dim_v, fixes_shift, adds_offset)
 
 
 @cache

@@ -122,7 +122,7 @@ def backward(
     if Sums.ALL in launches and gradients.q is not None:
         padded = next_power_of_2(width)
         together = _SCALED_AT_ONCE // padded
-        sizes = (Count(heads), Count(queries), head_dim, together, padded)
+        sizes = (Count(heads), Count(queries), head_dim, width, together, padded)
         args = (d_q, strided(gradients.q), formulas.d_gain, *sizes)
         program.launch(scale_rows, batch * heads * cdiv(queries, together), args)
     return reads

@@ -90,7 +90,7 @@ class PipelineConfig:
     blocks: int  # of the resident operands,
     dense_stages: int = 2  # and of dense masks and biases.
     registers: int = 240  # For a thread of a consumer. The other warps get what remains.
-    has_features: bool = False  # For the row statistics; see `statistics.py`.
+    adds_delta: bool = False  # By the tensor cores, which takes room; see `statistics.py`.
 
 
 class StagedBytes(NamedTuple):
@@ -113,12 +113,12 @@ def in_rounds(pieces: Pieces) -> tuple[Sums, ...]:
 
 
 def choose(
-    sums: Sums, pieces: Pieces, staged: StagedBytes, wants_features: bool
+    sums: Sums, pieces: Pieces, staged: StagedBytes, may_add_delta: bool
 ) -> PipelineConfig | None:
     """The deepest pipeline that leaves room for what the formulas read."""
     candidates = [*_and_shallower(sums, deepest := _deepest(sums, pieces))]
-    if wants_features and sums in (Sums.ALL, Sums.D_KV):
-        candidates.insert(0, replace(deepest, has_features=True))
+    if may_add_delta and sums in (Sums.ALL, Sums.D_KV):
+        candidates.insert(0, replace(deepest, adds_delta=True))
     return next((x for x in candidates if _bytes(sums, x, pieces, staged) <= _SHARED_MEMORY), None)
 
 
@@ -159,7 +159,7 @@ def _bytes(sums: Sums, pipeline: PipelineConfig, pieces: Pieces, staged: StagedB
     has_one = sums in (Sums.OUT, Sums.D_V)  # Its result replaces its only resident operand.
     resident = BLOCK * (max(key_row, value_row) if has_one else key_row + value_row)
     queries, keys = (step, BLOCK) if sums.goes_down else (BLOCK, step)
-    by_query = 8 + 2 * LEAST_FEATURES * pipeline.has_features
+    by_query = 8 + 2 * LEAST_FEATURES * pipeline.adds_delta
     statistics = by_query * queries * (pipeline.stages if sums.goes_down else pipeline.blocks)
     formulas = STATE_STAGES * (queries * staged.query + keys * staged.key)
     formulas += pipeline.dense_stages * BLOCK * step * staged.pair

@@ -110,11 +110,11 @@ def scale_rows(
     heads: tl.tensor,
     length: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """target = sums * factor, where `sums` is contiguous, and has whole `shuffled` groups."""
-    WIDTH: tl.constexpr = (HEAD_DIM + SHUFFLED - 1) // SHUFFLED * SHUFFLED
+    """target = sums * factor, where `sums` is contiguous, with WIDTH `shuffled` columns."""
     blocks = tl.cdiv(length, ROWS)
     head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
     rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]

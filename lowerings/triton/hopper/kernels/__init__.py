@@ -8,6 +8,7 @@ scheduler hands out, and a *step* is one tile of its scores. Read in this order:
     forward        the forward kernel's producers; `softmax` is its consumer
     backward       the backward kernel's producers; `gradients` is its consumer, with `one_pass`
     statistics     how that gets each row's maximum, sum and delta
+    read_sums      its gradients of reads by row or by column
     products       matmuls on a head_dim that comes in pieces
     selection      which pairs of a partial tile count
     staging        brings what the formulas read into shared memory

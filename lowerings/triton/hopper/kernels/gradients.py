@@ -5,7 +5,7 @@ A tile has those rows down, so it is transposed when they are keys. Its WGMMAs a
     for dK and dV    S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q
     for dQ           S = Q K^T      dP = dO V^T                      dQ += dS K
 
-A pass that sums dK also adds to the gradients of reads by row or by column, in no fixed order.
+A pass that sums dK also adds to the gradients of reads by row or by column; see `read_sums.py`.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from compile_attn.lowerings.triton.hopper.kernels import (
     one_pass,
     pipelines,
     products,
+    read_sums,
     selection,
     staging,
     statistics,
@@ -29,13 +30,12 @@ from compile_attn.lowerings.triton.hopper.kernels.language import (
     as_operand,
     barrier,
     constant,
-    down,
+    in_order,
     keep_order,
     pinned,
     select_once,
 )
 from compile_attn.lowerings.triton.kernels.forward import LOG2_E
-from compile_attn.lowerings.triton.kernels.functions import tile
 from compile_attn.lowerings.triton.kernels.memory import row_offsets
 
 
@@ -166,23 +166,26 @@ def _step(
     READS_EARLY: gl.constexpr = not C.down or (C.step <= HALF and F.is_plain and not MAY_BE_HUGE)
     if READS_EARLY and not ADDS_OFFSET:
         offset = pinned(statistics.read(shared.statistics.offset, query_slot, W, C))
+    # Beside S and dP, a bias would spill. So dP then overlaps only the exponentials.
+    DELAYS: gl.constexpr = C.sums_d_scores and IS_FULL and F.is_biased
+    if DELAYS:
+        dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, C.down, F, C)
     own = products.own_halves(_pieces(shared.resident[0], False, resident, C), W)
     product = products.multiply_rows(own, first)
     if ADDS_OFFSET:
         product = statistics.add(shared.statistics, slot, statistics.OFFSET, product)
     second = _pieces(shared.streamed[1], True, pipelines.receive(shared.streamed[1], step), C)
-    if C.sums_d_scores:
-        own_values = products.own_halves(_pieces(shared.resident[1], True, resident, C), W)
-        d_weighted = products.multiply_rows(own_values, second)
-    if C.adds_delta:
-        d_weighted = statistics.add(shared.statistics, slot, statistics.DELTA, d_weighted)
+    STARTS_BOTH: gl.constexpr = C.sums_d_scores and not DELAYS
+    if STARTS_BOTH:
+        d_weighted = _start_d_weighted(second, slot, resident, shared, W, C)
 
     at, by_query, by_key = staging.read_step_state(
         shared.step_states, step, block.turn, work_tile, W, C.down, C
     )
-    dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, C.down, F, C)
+    if not DELAYS:
+        dense, dense_count = staging.read_dense(shared.dense, counts[1], IS_FULL, W, C.down, F, C)
     staged = (by_query, by_key, dense)
-    product = mma_wait(C.value_pieces + C.adds_delta if C.sums_d_scores else 0, deps=[product])
+    product = mma_wait(C.value_pieces + C.adds_delta if STARTS_BOTH else 0, deps=[product])
     scores = gl.broadcast(F.score(product, staged, at, call, IS_FULL), product)[0]
     UNIT: gl.constexpr = F.gain if IS_FULL else 1.0
     rate = constant(UNIT * LOG2_E, gl.float32)
@@ -192,12 +195,16 @@ def _step(
             i = gl.minimum(pinned(at.i), call.queries - 1)
             row_max = gl.load(shared.row_max + row_offsets(call, at.b, at.h, i, call.queries))
             scores, rate = pinned(scores * UNIT) - row_max, constant(LOG2_E, gl.float32)
-    if ADDS_OFFSET:
-        probability = gl.exp2(scores * rate)
+    if not (ADDS_OFFSET or READS_EARLY):
+        offset = statistics.read(shared.statistics.offset, query_slot, W, C)
+    exponents = scores * rate if ADDS_OFFSET else gl.fma(scores, rate, offset)
+    if DELAYS:
+        exponents = in_order(exponents)
+        d_weighted = _start_d_weighted(second, slot, resident, shared, W, C)
+        keep_order()
+        probability = in_order(gl.exp2(pinned(exponents)))
     else:
-        if not READS_EARLY:
-            offset = statistics.read(shared.statistics.offset, query_slot, W, C)
-        probability = gl.exp2(gl.fma(scores, rate, offset))
+        probability = gl.exp2(exponents)
     SELECTS: gl.constexpr = F.selects and (F.is_masked or F.is_tame) and not MAY_BE_HUGE
     if SELECTS:
         probability = _selected(probability, is_partial, step, block, shared, call, W, F, C)
@@ -226,10 +233,9 @@ def _step(
     along = pipelines.read_number(
         shared.step_states.starts, pipelines.slot_of(step, staging.STATE_STAGES)
     )
-    SUMS_READS: gl.constexpr = C.down and C.sums_d_scores
-    starts = (along, work_tile.start + W * HALF)
-    if SUMS_READS and not IS_FULL:
-        _add_sums(block.d_reads, gradients, at, starts, call, IS_FULL, C)
+    by_pair = read_sums.ByPair(gradients, at, along, work_tile.start + W * HALF)
+    if not IS_FULL:
+        read_sums.add(block.d_reads, by_pair, call, IS_FULL, C)
     weights, d_product = probability * factor, gradients[0]
     if SELECTS and F.isolates:
         d_product = _selected(d_product, is_partial, step, block, shared, call, W, F, C)
@@ -245,32 +251,76 @@ def _step(
                 d_product = gl.where(is_inside, d_product, 0.0)
     if C.sums_d_scores:
         d_product = pinned(d_product)
-    if C.adds_delta:  # Rounding P any earlier would take more registers.
-        keep_order()
-        weights = pinned(weights)
-    dtype: gl.constexpr = first[0].dtype
-    weights, d_product = as_operand(weights, dtype, C.width), d_product.to(dtype)
+    tiles, streamed = (d_product, weights, by_pair), (first, second)
+    accs, is_usual = _accumulate(
+        accs, tiles, streamed, step, resident, block, shared, call, IS_FULL, W, F, C
+    )
+    return accs, (step + 1, dense_count), is_usual
 
-    second_accs = products.accumulate(accs[1], weights, second)
+
+@gluon.jit
+def _accumulate(
+    accs: gl.tuple,
+    tiles: gl.tuple,
+    streamed: gl.tuple,
+    step: gl.tensor,
+    resident: gl.tensor,
+    block: gl.tuple,
+    shared: gl.tuple,
+    call: gl.tuple,
+    IS_FULL: gl.constexpr,
+    W: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """The end of a step: the WGMMAs that take dS and P, with all else in their shadow."""
+    dtype: gl.constexpr = streamed[0][0].dtype
+    weights, d_product = as_operand(tiles[1], dtype, C.width), tiles[0].to(dtype)
+    # Consumer 1 has to wait for its turn. Where the two have equal work, dK fills that time.
+    IS_EVEN: gl.constexpr = F.is_plain and C.key_pieces == 1 and C.last_of_keys == C.width
+    D_Q_LAST: gl.constexpr = C.is_one_pass and W == 1 and IS_EVEN
+    second_accs = products.accumulate(accs[1], weights, streamed[1])
+    operand = as_operand(d_product, dtype, C.width)
+    if D_Q_LAST:
+        first_accs = products.accumulate(accs[0], operand, streamed[0])
     if C.is_one_pass:
         one_pass.share(shared.exchange, step, d_product, W)
-    if SUMS_READS and IS_FULL:  # While the other consumer catches up.
-        _add_sums(block.d_reads, gradients, at, starts, call, IS_FULL, C)
-    d_product = as_operand(d_product, dtype, C.width)
+    if IS_FULL:  # While the other consumer catches up.
+        read_sums.add(block.d_reads, tiles[2], call, IS_FULL, C)
     if C.is_one_pass:
         part = one_pass.start_part(shared, step, resident, W, C)
-    first_accs = products.accumulate(accs[0], d_product, first)
+    if not D_Q_LAST:
+        first_accs = products.accumulate(accs[0], operand, streamed[0])
     if C.is_one_pass:
         corner = one_pass.place_part(step, block, shared, call, W, C)
-    second_accs = products.finished(second_accs, weights, len(first_accs))
+    second_accs = products.finished(second_accs, weights, len(first_accs) + D_Q_LAST)
     if C.sums_weights:
         pipelines.release_after_wgmma(shared.streamed[1], step)
-    if C.is_one_pass:
+    if C.is_one_pass and not D_Q_LAST:
         one_pass.add_part(mma_wait(C.key_pieces, deps=[part]), corner, block, shared, W)
     is_usual = _receive(step + 1, block, shared, F, C)
-    first_accs = products.finished(first_accs, d_product, 0)
+    first_accs = products.finished(first_accs, operand, 1 if D_Q_LAST else 0)
     pipelines.release_after_wgmma(shared.streamed[0], step)
-    return (first_accs, second_accs), (step + 1, dense_count), is_usual
+    if D_Q_LAST:
+        one_pass.add_part(mma_wait(0, deps=[part]), corner, block, shared, W)
+    return (first_accs, second_accs), is_usual
+
+
+@gluon.jit
+def _start_d_weighted(
+    second: gl.tuple,
+    slot: gl.tensor,
+    resident: gl.tensor,
+    shared: gl.tuple,
+    W: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """Start dP, less delta if the tensor cores add that."""
+    own = products.own_halves(_pieces(shared.resident[1], True, resident, C), W)
+    d_weighted = products.multiply_rows(own, second)
+    if C.adds_delta:
+        d_weighted = statistics.add(shared.statistics, slot, statistics.DELTA, d_weighted)
+    return d_weighted
 
 
 @gluon.jit
@@ -294,39 +344,3 @@ def _selected(
         is_visible = selection.visible(shared.step_states, step, staged, at, call, F, C)
         x = select_once(is_visible, x, constant(0.0, gl.float32))
     return x
-
-
-@gluon.jit
-def _add_sums(
-    d_reads: gl.tuple,
-    gradients: gl.tuple,
-    at: gl.tuple,
-    starts: gl.tuple,
-    call: gl.tuple,
-    IS_FULL: gl.constexpr,
-    C: gl.constexpr,
-) -> None:
-    """Add to the gradients of reads by row and column. Each warp sums its own 16 keys.
-
-    So no warp waits for another.
-    """
-    for n in gl.static_range(len(gradients[1])):
-        sums = gl.sum(
-            tile(gradients[1][n], gradients[0], at, call, IS_FULL).reshape([4, HALF // 4, C.step]),
-            1,
-        )
-        i = gl.multiple_of(starts[0], C.step) + gl.arange(
-            0, C.step, gl.SliceLayout(0, sums.type.layout)
-        )
-        i = gl.broadcast(i[None, :], sums)[0]
-        target = d_reads[n] + row_offsets(call, at.b, at.h, i, call.queries)
-        gl.atomic_add(target, sums, i < call.queries, sem="relaxed")
-    for n in gl.static_range(len(gradients[2])):
-        j = starts[1] + gl.arange(0, HALF, down(C.step))
-        target = d_reads[len(gradients[1]) + n] + row_offsets(call, at.b, at.h, j, call.keys)
-        gl.atomic_add(
-            target,
-            gl.sum(tile(gradients[2][n], gradients[0], at, call, IS_FULL), 1),
-            j < call.keys,
-            sem="relaxed",
-        )

@@ -148,3 +148,11 @@ def keep_order() -> None:
     It moves no instruction across a profiler's event, which has no other effect.
     """
     execute("pmevent 0;")
+
+
+@gluon.jit
+def in_order(x: gl.tensor) -> gl.tensor:
+    """`x`, which neither LLVM nor ptxas computes any later than here."""
+    x = pinned(x)
+    keep_order()
+    return x

@@ -5,7 +5,7 @@ many from shared memory is slow while WGMMAs run. So the tensor cores add them, 
 a statistic is the sum of three bfloat16 numbers, which a product takes as more features.
 
     C.adds_delta     dP - delta = [V, 1] [dO, -delta]^T
-    C.adds_offset    S + offset / gain = [K, 1] [Q, offset / gain]^T
+    C.adds_offset    S + offset / gain = [K, 1] [Q, offset / gain]^T, only beside delta
 """
 
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class Statistics(NamedTuple):
     is_huge: Any  # Whether any maximum is, or is a mask's. Then `offset` leaves it out.
     offset: Any  # From a score in base 2 to the logarithm of its probability.
     delta: Any
-    features: Any  # Those two for the tensor cores, with `C.has_features`.
+    features: Any  # Those two for the tensor cores, with `C.adds_delta`.
 
 
 @gluon.jit
@@ -50,7 +50,7 @@ def allocate(C: gl.constexpr) -> gl.tuple:
     STAGES: gl.constexpr = C.stages if C.down else C.blocks
     QUERIES: gl.constexpr = C.step if C.down else BLOCK
     features = ()
-    if C.has_features:
+    if C.adds_delta:
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * _FEATURES, 16, 2)
         features = gl.allocate_shared_memory(gl.bfloat16, [STAGES, QUERIES, _FEATURES], LAYOUT)
         BY_ROW: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
@@ -80,20 +80,19 @@ def write(
 ) -> None:
     row_max, log2_sum, delta = loaded
     is_huge = (row_max > HUGE) | (row_max <= MASKED_ROW)
-    if C.adds_offset and C.adds_delta:  # S gets delta times zero, but no NaN in V may reach dV.
+    if C.adds_offset:  # S gets delta times zero, but no NaN in V may reach dV.
         is_huge |= ~(gl.abs(delta) < _LARGEST_DELTA)
     is_huge = gl.max(is_huge.to(gl.int32), 0)
     pipelines.write_number(statistics.is_huge, slot, is_huge)
     offset = -gl.where(is_huge != 0, log2_sum, gl.fma(row_max, LOG2_E, log2_sum))
     statistics.offset.index(slot).store(offset)
-    if C.adds_delta:
-        _write_features(statistics.features.index(slot), DELTA, -delta)
-    else:
-        statistics.delta.index(slot).store(delta)
     if C.adds_offset:
         _write_features(statistics.features.index(slot), OFFSET, offset * (1 / (F.gain * LOG2_E)))
-    if C.has_features:
+    if C.adds_delta:
+        _write_features(statistics.features.index(slot), DELTA, -delta)
         fence_async_shared()
+    else:
+        statistics.delta.index(slot).store(delta)
 
 
 @gluon.jit
