@@ -401,6 +401,15 @@ def test_dropout_drops_the_pairs_that_the_tiled_lowering_drops(head_dim):
     assert names == BOTH
 
 
+@pytest.mark.parametrize("value", [0.25, -1.5])
+def test_weights_that_are_one_value_or_zero(value):
+    def program(q, k, v):
+        i, j = grid(s := causal(scores(q, k)))
+        return (s.softmax(-1) * torch.where((i + j) % 4 == 1, value, 0.0)).to(v.dtype) @ v
+
+    check_fast(program, lambda m: m.qkv(N, d=64))
+
+
 def test_deterministic_gradients_repeat_bit_for_bit():
     compile_attn.enable("triton")
     torch.use_deterministic_algorithms(True)

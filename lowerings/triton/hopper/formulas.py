@@ -22,6 +22,7 @@ from compile_attn.lowerings.triton.hopper.kernels import language, selection
 from compile_attn.lowerings.triton.printer import Printer
 
 _PER_PAIR = frozenset({"product", "d_score", "d_weight"})
+_LARGEST_KEPT = 2.0**10  # Its logarithm goes into the exponents, and takes bits from them.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,10 +131,12 @@ def staged_formulas(spec: Spec) -> StagedFormulas:
 
 
 def _as_dropout(weight: Expr) -> tuple[Expr, float]:
-    """Where a weight is not zero, and its one value there. That is zero for any other weight."""
+    """Where a weight is not zero, and its one positive value there. Zero for any other weight."""
     weight, gain = codegen.without_gain(weight)
     if weight.op == "where" and weight.args[1].op == "const" and weight.args[2].equals(0):
-        return weight.args[0], gain * weight.args[1].value
+        gain *= weight.args[1].value
+        if 1 / _LARGEST_KEPT < gain < _LARGEST_KEPT:
+            return weight.args[0], gain
     return TRUE, 0.0
 
 

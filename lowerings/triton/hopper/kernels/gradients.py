@@ -221,11 +221,17 @@ def _step(
             shared.step_states, step, block.turn, work_tile, W, C.down, C
         )
         staged = (by_query, by_key, dense)
-    factor = F.weight(staged, at, call, IS_FULL)
     if C.adds_delta:
-        d_score = probability * d_weighted
-    else:
+        weights, d_score = probability, probability * d_weighted
+    elif F.kept_gain != 0:  # The statistics have taken it in.
         delta = statistics.read(shared.statistics.delta, query_slot, W, C)
+        is_kept = F.kept(staged, at, call, IS_FULL)
+        weights = select_once(is_kept, probability, constant(0.0, gl.float32))
+        d_score = gl.fma(weights, d_weighted, probability * -delta)
+    else:
+        factor = F.weight(staged, at, call, IS_FULL)
+        delta = statistics.read(shared.statistics.delta, query_slot, W, C)
+        weights = probability * factor
         d_score = probability * (
             gl.fma(d_weighted, factor, -delta) if F.is_weighted else d_weighted - delta
         )
@@ -236,7 +242,7 @@ def _step(
     by_pair = read_sums.ByPair(gradients, at, along, work_tile.start + W * HALF)
     if not IS_FULL:
         read_sums.add(block.d_reads, by_pair, call, IS_FULL, C)
-    weights, d_product = probability * factor, gradients[0]
+    d_product = gradients[0]
     if SELECTS and F.isolates:
         d_product = _selected(d_product, is_partial, step, block, shared, call, W, F, C)
     if not IS_FULL:

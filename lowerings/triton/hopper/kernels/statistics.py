@@ -8,6 +8,7 @@ a statistic is the sum of three bfloat16 numbers, which a product takes as more 
     C.adds_offset    S + offset / gain = [K, 1] [Q, offset / gain]^T, only beside delta
 """
 
+import math
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -79,6 +80,8 @@ def write(
     statistics: gl.tuple, slot: gl.tensor, loaded: gl.tuple, F: gl.constexpr, C: gl.constexpr
 ) -> None:
     row_max, log2_sum, delta = loaded
+    if F.kept_gain != 0:  # P then comes with dropout's factor, and no pair is multiplied by it.
+        log2_sum, delta = log2_sum - _log2(F.kept_gain), delta * (1 / F.kept_gain)
     is_huge = (row_max > HUGE) | (row_max <= MASKED_ROW)
     if C.adds_offset:  # S gets delta times zero, but no NaN in V may reach dV.
         is_huge |= ~(gl.abs(delta) < _LARGEST_DELTA)
@@ -93,6 +96,11 @@ def write(
         fence_async_shared()
     else:
         statistics.delta.index(slot).store(delta)
+
+
+@gluon.constexpr_function
+def _log2(x: float) -> float:
+    return math.log2(x)
 
 
 @gluon.jit
