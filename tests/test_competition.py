@@ -127,6 +127,20 @@ def test_sdpa_with_a_mask_of_keys_stays_at_any_length():
     assert fused(outcomes_of(lambda *x: F.scaled_dot_product_attention(*x), *inputs)) == [False]
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_sdpa_is_priced_on_the_kernel_that_takes_its_bias(is_learned, autocast):
+    """On a CPU, a bias that gets a gradient makes SDPA store the weights."""
+
+    def program(q, k, v, bias):
+        with torch.autocast("cpu", enabled=autocast):
+            return F.scaled_dot_product_attention(q, k, v, bias[None])
+
+    bias = torch.empty(4, 1024, 1024, requires_grad=is_learned)
+    inputs = (*operands(32, 4, 1024, requires_grad=True), bias)
+    assert fused(outcomes_of(program, *inputs)) == [is_learned]
+
+
 def test_a_short_first_batch_does_not_make_memory_quadratic(monkeypatch):
     monkeypatch.setattr(competition, "SMALL_BYTES", 2**18)
     compile_attn.enable()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from compile_attn._torch.fakes import is_distributed, is_plain_fake
+from compile_attn._torch.fakes import is_distributed, is_plain_fake, is_under_transform
 from compile_attn._torch.flex import FLEX
 from compile_attn._torch.operators import (
     in_schema_order,
@@ -115,9 +116,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    like = sdpa(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    with _as_given(attn_mask, value_of) as mask:
+        like = sdpa(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     if not is_plain_fake(like) or (is_causal and attn_mask is not None):
         return like
     if any(is_distributed(x) and not is_replica(x) for x in (query, key, value)):
@@ -148,6 +150,25 @@ def _attention(
         scores = scores * _LOG2_E / _LOG2_E
     out = F.dropout(safe_softmax(scores), dropout_p).to(like.dtype) @ value
     return laid_out_like(out, like)
+
+
+@contextmanager
+def _as_given(mask: Tensor | None, value_of: Callable[[Tensor], Value]) -> Iterator[Tensor | None]:
+    """The mask, with the `requires_grad` that a trace's tensors lack.
+
+    Only SDPA's slower kernels give a gradient for a mask, so the flag decides what we compete with.
+    """
+    is_local = is_plain_fake(mask) and not is_distributed(mask) and not is_under_transform()
+    if mask is None or not (is_local and torch.is_grad_enabled() and value_of(mask).requires_grad):
+        yield mask
+        return
+    if torch.is_autocast_enabled(device := mask.device.type) and mask.dtype != torch.float64:
+        mask = mask.to(torch.get_autocast_dtype(device))  # Autocast's own copy would lack the flag.
+    with ExitStack() as stack:
+        if not mask.requires_grad:
+            stack.callback(mask.requires_grad_().requires_grad_, False)
+        stack.enter_context(torch.no_grad())  # Nothing may be saved for backward.
+        yield mask
 
 
 def _may_be_replaced(result: Value, query: Tensor, policy: Policy) -> bool:
