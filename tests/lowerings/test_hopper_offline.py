@@ -81,7 +81,7 @@ def test_a_head_dim_in_pieces_with_no_mask():
 
 
 def test_every_head_dim_has_its_pipelines():
-    choose = partial(tiles.choose, staged=tiles.StagedBytes(0, 0, 0), wants_features=True)
+    choose = partial(tiles.choose, staged=tiles.StagedBytes(0, 0, 0), may_add_delta=True)
     for dims in product(range(8, 257, 8), repeat=2):
         pieces = tiles.Pieces.of(*dims)
         assert pieces.key_dim >= dims[0] and pieces.value_dim >= dims[1]
